@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.25)
+project(Tandem VERSION 0.1.0 LANGUAGES CXX)
+
+option(TANDEM_BUILD_TESTS "Build the tests and benchmarks" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# The compiler must not fuse multiplies and adds by itself: equal bits depend on every fused
+# operation being written out.
+add_compile_options(-Wall -Wextra -Werror -Wno-sign-compare -Wno-missing-field-initializers
+                    -ffp-contract=off)
+# The prebuilt Abseil links only with NDEBUG, so use CHECK and never assert.
+add_compile_definitions(NDEBUG ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
+add_link_options(LINKER:--as-needed)
+include_directories(${PROJECT_SOURCE_DIR})
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+
+# tandem_library(NAME SOURCES files... DEPS targets...)
+function(tandem_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_library(${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(${name} PUBLIC ${ARG_DEPS} absl::check absl::log absl::status
+                        absl::status_macros absl::statusor absl::str_format absl::strings
+                        Threads::Threads)
+endfunction()
+
+# tandem_program(NAME SOURCES files... DEPS targets...) goes to build/bin and into `programs`.
+add_custom_target(programs)
+function(tandem_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  add_dependencies(programs ${name})
+endfunction()
+
+add_subdirectory(proto)
+add_subdirectory(kernels)
+add_subdirectory(engine)
+add_subdirectory(worker)
+add_subdirectory(router)
+
+if(TANDEM_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,24 @@
+# tandem_proto(NAME STEM [SERVICE]) compiles STEM.proto, and with SERVICE its gRPC stubs too.
+function(tandem_proto name stem)
+  set(out ${PROJECT_BINARY_DIR}/generated)
+  file(MAKE_DIRECTORY ${out})
+  set(files ${out}/${stem}.pb.cc ${out}/${stem}.pb.h)
+  set(options --cpp_out=${out})
+  if("SERVICE" IN_LIST ARGN)
+    list(APPEND files ${out}/${stem}.grpc.pb.cc ${out}/${stem}.grpc.pb.h)
+    list(APPEND options --grpc_out=${out}
+         --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+  endif()
+  add_custom_command(
+    OUTPUT ${files}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${options} ${stem}.proto
+    DEPENDS ${stem}.proto)
+  add_library(${name} STATIC ${files})
+  target_include_directories(${name} SYSTEM PUBLIC ${out})
+  target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+endfunction()
+
+tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
+tandem_proto(tandem_health_proto grpc/health/v1/health)
+
+tandem_library(tandem_support SOURCES support/files.cc DEPS nlohmann_json::nlohmann_json)

@@ -1,0 +1,85 @@
+#include "proto/support/files.h"
+
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxJsonDepth = 128;
+
+// Copying and printing a JSON value recurse, so depth is bounded before a value exists.
+bool NestsTooDeep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '[' || c == '{') {
+      if (++depth > kMaxJsonDepth) return true;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+absl::Status RefuseLfsPointer(std::string_view head, const std::filesystem::path& path) {
+  if (!head.starts_with("version https://git-lfs")) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      path.string(), " is a Git LFS pointer, not the file itself; run `git lfs pull` there"));
+}
+
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored)) {
+    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is a folder, not a file"));
+  }
+  std::ifstream file(path, std::ios::binary);
+  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path.string()));
+  std::ostringstream buffer;
+  buffer << file.rdbuf();
+  std::string text = std::move(buffer).str();
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  RETURN_IF_ERROR(RefuseLfsPointer(text, path));
+  return text;
+}
+
+absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what) {
+  if (NestsTooDeep(text)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(what, " nests deeper than ", kMaxJsonDepth, " levels"));
+  }
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    return absl::InvalidArgumentError(absl::StrCat(what, " is not valid JSON: ", error.what()));
+  }
+}
+
+absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  ASSIGN_OR_RETURN(Json json, ParseJson(text, path.string()));
+  if (!json.is_object()) {
+    return absl::InvalidArgumentError(absl::StrCat(path.string(), " must hold a JSON object"));
+  }
+  return json;
+}
+
+absl::StatusOr<Json> ReadOptionalJsonObject(const std::filesystem::path& path) {
+  absl::StatusOr<Json> json = ReadJsonObject(path);
+  if (absl::IsNotFound(json.status())) return Json::object();
+  return json;
+}
+
+}  // namespace tandem

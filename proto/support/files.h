@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace tandem {
+
+// JSON whose objects keep their key order. Key look-up is linear: use nlohmann::json for big maps.
+using Json = nlohmann::ordered_json;
+
+// Reads a whole text file, less any byte-order mark. Errors name the path; a missing file is
+// NotFound, and a Git LFS pointer is reported as such.
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
+
+// Parses `text`, refusing nesting deeper than 128. Errors begin with `what`.
+absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what);
+
+// Reads a file that must hold one JSON object.
+absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
+
+// As ReadJsonObject, but a missing file is an empty object.
+absl::StatusOr<Json> ReadOptionalJsonObject(const std::filesystem::path& path);
+
+// Fails, saying how to get the real file, if `head` is the start of a Git LFS pointer.
+absl::Status RefuseLfsPointer(std::string_view head, const std::filesystem::path& path);
+
+}  // namespace tandem

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace tandem {
+
+// What the user called a model: a folder, or a hub name such as "Qwen/Qwen3-0.6B".
+struct ModelReference {
+  std::string name;
+  std::string revision = "main";  // A branch, tag or commit; hub names only.
+};
+
+enum class ModelFiles {
+  kText,  // Configuration, tokenizer and chat template.
+  kAll,   // The weights too.
+};
+
+// Returns the folder that holds `files` of the model. A hub model that is whole in the Hugging Face
+// cache is used without the network. Otherwise the `tandem` program beside this one downloads it,
+// so that routers and workers link no HTTP client.
+absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, ModelFiles files);
+
+}  // namespace tandem

@@ -1,0 +1,3 @@
+add_subdirectory(text/tokenizer)
+add_subdirectory(text/template)
+add_subdirectory(cli)
