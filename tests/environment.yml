@@ -1,4 +1,4 @@
-# The oracle (transformers) and the stock clients that the end-to-end tests use.
+# What the tests need from conda-forge: a CPU-only PyTorch and grpcurl. The rest is in requirements.txt.
 name: tandem-test
 channels:
   - conda-forge
@@ -6,9 +6,4 @@ dependencies:
   - python=3.13
   - pip
   - pytorch-cpu=2.14.1
-  - transformers=5.17.0
-  - jinja2
-  - numpy
-  - pytest
-  - mypy=2.3.0
   - grpcurl=1.9.3
