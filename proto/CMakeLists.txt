@@ -18,6 +18,8 @@ function(tandem_proto name stem)
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 
+add_subdirectory(contract)
+
 tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
 tandem_proto(tandem_health_proto grpc/health/v1/health)
 

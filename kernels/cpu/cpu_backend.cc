@@ -1,0 +1,128 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/arena.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/kv_layout.h"
+#include "kernels/cpu/matmul.h"
+#include "kernels/cpu/row_ops.h"
+#include "kernels/cpu/row_scanner.h"
+
+namespace tandem {
+namespace cpu {
+namespace {
+
+class CpuBackend : public Backend {
+ public:
+  CpuBackend(Precision precision, int threads) : precision_(precision), pool_(threads) {}
+
+  std::string numeric_class() const override {
+    return absl::StrCat("cpu-", absl::AsciiStrToLower(TargetName()),
+                        precision_ == Precision::kFloat32 ? "-f32" : "-bf16");
+  }
+
+  size_t FreeMemory() const override { return AvailableMemory(); }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes) override {
+    return buffers_.Allocate(bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape) override {
+    return PackedMatrix::Create(shape, VectorLanes(), matrices_);
+  }
+
+  void WriteRows(Matrix& matrix, int first_row, std::span<const std::byte> values) override {
+    const size_t row_bytes = matrix.shape().columns * SizeOf(matrix.shape().type);
+    pool_.RunGrouped(values.size() / row_bytes, kMatrixBlock, [&](int row) {
+      static_cast<PackedMatrix&>(matrix).WriteRow(first_row + row, &values[row * row_bytes]);
+    });
+  }
+
+  void Upload(std::span<const float> values, Tensor out) override {
+    std::ranges::copy(values, out.data);
+  }
+
+  absl::StatusOr<std::vector<float>> Download(Tensor in) override {
+    return std::vector<float>(in.data, in.data + in.size());
+  }
+
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
+    pool_.Run(out.rows, [&](int row) {
+      static_cast<const PackedMatrix&>(table).ReadRow(tokens[row], out.row(row));
+    });
+  }
+
+  void GatherRows(Tensor in, std::span<const int> rows, Tensor out) override {
+    pool_.RunGrouped(out.rows, kRowGrain,
+                     [&](int row) { std::copy_n(in.row(rows[row]), in.columns, out.row(row)); });
+  }
+
+  void Add(Tensor addend, Tensor sum) override { AddRows(addend, sum, pool_); }
+
+  void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
+    NormalizeRows(in, weight, epsilon, out, pool_);
+  }
+
+  void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
+    cpu::MatMul({in, static_cast<const PackedMatrix&>(weights), bias, out, precision_, packed_},
+                pool_);
+  }
+
+  size_t KvBytesPerPage(const AttentionShape& shape) const override {
+    const DType type = precision_ == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+    return SizeOf(type) * shape.kv_heads * KvLayout(shape).head_elements;
+  }
+
+  void BeginPass(std::span<const RowRange> ranges) override {
+    ranges_ = ranges;
+    slots_.clear();
+    for (const RowRange& range : ranges) {
+      for (int at = range.first_position; at < range.first_position + range.rows; ++at) {
+        slots_.push_back({range.pages[at / kPageTokens], at % kPageTokens});
+      }
+    }
+  }
+
+  void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
+                      Tensor qkv, KvView cache) override {
+    RotateAndStoreRows({shape, norms, rotation, qkv, cache, slots_, precision_}, pool_);
+  }
+
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
+    cpu::Attend({shape, qkv, cache, ranges_, out, precision_, partials_}, pool_);
+  }
+
+  absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
+                                                          std::span<const RowJob> jobs) override {
+    std::vector<ProcessedRow> results(jobs.size());
+    const RowScanner& scanner = VectorRowScanner();
+    pool_.Run(jobs.size(), [&](int i) {
+      results[i] = ProcessRow({rows[i].data, rows[i].size()}, jobs[i], scanner);
+    });
+    return results;
+  }
+
+ private:
+  const Precision precision_;
+  ThreadPool pool_;
+  Arena matrices_;  // Apart from the buffers, so that a pass streams through contiguous memory.
+  Arena buffers_;
+  std::span<const RowRange> ranges_;
+  std::vector<CacheSlot> slots_;
+  hwy::AlignedVector<float> packed_;
+  std::vector<float> partials_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> NewCpuBackend(Precision precision, int threads) {
+  return std::make_unique<cpu::CpuBackend>(precision,
+                                           threads > 0 ? threads : cpu::AvailableCores());
+}
+
+}  // namespace tandem

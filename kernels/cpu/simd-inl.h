@@ -1,0 +1,89 @@
+// Vector types and functions shared by the kernels. Highway includes this once for each target.
+#if defined(TANDEM_KERNELS_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef TANDEM_KERNELS_CPU_SIMD_INL_H_
+#undef TANDEM_KERNELS_CPU_SIMD_INL_H_
+#else
+#define TANDEM_KERNELS_CPU_SIMD_INL_H_
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <cmath>
+
+#include "proto/contract/portable_math.h"
+
+// Loops over a tile's registers must unroll fully, or the tile lives in memory.
+#define TANDEM_UNROLL _Pragma("GCC unroll 16")
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::CappedTag<float, 16>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Vector = hn::Vec<Floats>;
+inline constexpr Floats kFloats;
+inline constexpr Words kWords;
+inline constexpr int kLanes = hn::MaxLanes(kFloats);
+inline constexpr int kRegisters = HWY_REGISTERS;
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(kFloats, value); }
+
+HWY_INLINE Vector Widen(const float* from) { return hn::LoadU(kFloats, from); }
+
+template <class Half>
+HWY_INLINE Vector Widen(const Half* from) {
+  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Half, Floats>(), from));
+}
+
+// Lanes past `count` read as `fill`.
+HWY_INLINE Vector LoadUpTo(const float* from, int count, float fill = 0) {
+  return count >= kLanes ? Widen(from) : hn::LoadNOr(Splat(fill), kFloats, from, HWY_MAX(count, 0));
+}
+
+HWY_INLINE void StoreUpTo(Vector values, float* to, int count) {
+  if (count >= kLanes) {
+    hn::StoreU(values, kFloats, to);
+  } else if (count > 0) {
+    hn::StoreN(values, kFloats, to, count);
+  }
+}
+
+// portable::ExpFloat in each lane, bit for bit.
+HWY_INLINE Vector Exp(Vector x) {
+  const auto underflows = hn::Lt(x, Splat(portable::kExpMin));
+  x = hn::IfThenElse(hn::Gt(x, Splat(portable::kExpMax)), Splat(portable::kExpMax), x);
+  const Vector n = hn::Round(hn::Mul(x, Splat(portable::kLog2E)));
+  const Vector r = hn::Sub(hn::Sub(x, hn::Mul(n, Splat(portable::kLn2High))),
+                           hn::Mul(n, Splat(portable::kLn2Low)));
+  Vector sum = Splat(portable::kExpSeries[0]);
+  TANDEM_UNROLL
+  for (size_t i = 1; i < portable::kExpSeries.size(); ++i) {
+    sum = hn::Add(hn::Mul(sum, r), Splat(portable::kExpSeries[i]));
+  }
+  // Adding 2^23 leaves the biased exponent in the low bits.
+  const auto exponent = hn::BitCast(kWords, hn::Add(n, Splat(0x1p23F + 127)));
+  const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(exponent));
+  return hn::IfThenZeroElse(underflows, hn::Mul(sum, power));
+}
+
+HWY_INLINE void Normalize(const float* in, const float* weight, int count, float epsilon,
+                          float* out) {
+  Vector squares = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vector x = LoadUpTo(in + i, count - i);
+    squares = hn::MulAdd(x, x, squares);
+  }
+  const Vector scale = Splat(1 / std::sqrt(hn::ReduceSum(kFloats, squares) / count + epsilon));
+  for (int i = 0; i < count; i += kLanes) {
+    const Vector x = hn::Mul(LoadUpTo(in + i, count - i), scale);
+    StoreUpTo(hn::Mul(x, LoadUpTo(weight + i, count - i)), out + i, count - i);
+  }
+}
+
+}  // namespace tandem::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

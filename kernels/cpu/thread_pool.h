@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace tandem::cpu {
+
+// Runs loops of a few microseconds and up on the caller and its helper threads.
+//
+// Each thread starts on its own contiguous share, so that it streams through memory, and then takes
+// from the others. A loop never waits for a helper that has not joined it, so losing a core to
+// another process costs only that core's work. Helpers sleep when no loop comes for a while.
+class ThreadPool {
+ public:
+  // `threads` counts the caller.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+
+  // Calls body(task) once for each task in [0, tasks). One caller at a time.
+  void Run(int tasks, absl::FunctionRef<void(int)> body);
+
+  // As Run, giving each task `grain` items, for items too small to be worth a task each.
+  void RunGrouped(int items, int grain, absl::FunctionRef<void(int)> body);
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int> next = 0;
+    int end = 0;
+  };
+
+  void Help(int thread);
+  uint32_t AwaitChange(uint32_t phase);
+  void Work(int thread);
+
+  std::vector<Share> shares_;
+  const absl::FunctionRef<void(int)>* body_ = nullptr;
+  alignas(64) std::atomic<uint32_t> phase_ = 0;  // Odd while a loop is open.
+  std::atomic<int> joined_ = 0;                  // Helpers that may be inside the loop.
+  std::atomic<int> sleepers_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace tandem::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/tensor.h"
+
+namespace tandem {
+
+inline constexpr int kPageTokens = 16;
+
+// Consecutive rows of a pass that are consecutive positions of one sequence.
+struct RowRange {
+  int first_row = 0;
+  int rows = 0;
+  int first_position = 0;
+  std::span<const int32_t> pages;  // Position p lies in page pages[p / kPageTokens].
+};
+
+// One layer's keys and values. The layout inside a page is the backend's own.
+struct KvView {
+  std::byte* data = nullptr;  // This layer's part of page 0.
+  size_t page_stride = 0;     // Bytes.
+};
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;  // Divides heads.
+  int head_dim = 0;  // Even.
+  int window = 0;    // A row sees this many positions, its own included. 0 means all.
+
+  int qkv_columns() const { return (heads + 2 * kv_heads) * head_dim; }
+};
+
+// RMS norms over each head of the queries and keys. Empty tensors mean none.
+struct HeadNorms {
+  Tensor query;  // [1, head_dim]
+  Tensor key;    // [1, head_dim]
+  float epsilon = 0;
+};
+
+}  // namespace tandem

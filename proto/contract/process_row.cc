@@ -1,0 +1,241 @@
+#include "proto/contract/process_row.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numbers>
+
+#include "proto/contract/portable_math.h"
+
+namespace tandem {
+namespace {
+
+// As a floor, this keeps every token that is not masked.
+constexpr float kKeepAll = std::numeric_limits<float>::lowest();
+// Most rows have few tokens near the top, so a search lowers its floor only as far as it must.
+constexpr std::array<float, 7> kSearchFloors = {-3, -6, -9, -12, -16, -28, kKeepAll};
+
+float LogOfMass(uint64_t mass) {
+  return static_cast<float>(portable::Log(static_cast<double>(mass) / kMassScale));
+}
+
+// The least float that is not below `value`.
+float RoundUp(double value) {
+  if (value <= kKeepAll) return kKeepAll;
+  const auto nearest = static_cast<float>(value);
+  return nearest >= value ? nearest : std::nextafter(nearest, -kMinusInfinity);
+}
+
+bool Adjusts(const RowJob& job) {
+  return !job.mask.empty() || !job.seen.empty() || !job.settings->logit_bias.empty();
+}
+
+// Every filter keeps the tokens at or above some value of z, so each is a way to find that floor.
+class RowProcessor {
+ public:
+  RowProcessor(std::span<const float> logits, const RowJob& job, const RowScanner& scanner,
+               std::span<float> scratch)
+      : logits_(logits), job_(job), scanner_(scanner), z_(scratch) {}
+
+  ProcessedRow Run() {
+    const float raw_max = scanner_.Max(logits_);
+    if (!std::isfinite(raw_max)) return {.fault = RowFault::kNotFinite};
+    if (job_.settings != nullptr) {
+      Sample(raw_max);
+    } else {
+      row_.candidates = {{.token = *job_.given}};
+    }
+    if (job_.top_logprobs && row_.fault == RowFault::kNone) AddLogprobs(raw_max);
+    return std::move(row_);
+  }
+
+ private:
+  void Sample(float max) {
+    std::span<const float> x = logits_;
+    if (Adjusts(job_)) {
+      Adjust();
+      x = z_;
+      max = scanner_.Max(x);
+      if (!std::isfinite(max)) {
+        row_.fault = max == kMinusInfinity ? RowFault::kNothingAllowed : RowFault::kNotFinite;
+        return;
+      }
+    }
+    if (job_.settings->temperature == 0) return KeepOnly(scanner_.Find(x, max));
+
+    scanner_.Scale(x, max, job_.settings->temperature, z_.data());
+    const float floor = job_.settings->mirostat ? MirostatFloor() : FilterFloor();
+    if (floor > 0) return KeepOnly(scanner_.Find(z_, 0));
+    row_.lse = LogOfMass(scanner_.MassFrom(z_, floor));
+    if (job_.given) {
+      const float z = z_[*job_.given];
+      row_.candidates = {{.token = *job_.given, .z = z >= floor ? z : kMinusInfinity}};
+      return;
+    }
+    CandidateList list(job_);
+    scanner_.OfferFrom(z_, floor, job_, list);
+    list.MoveTo(row_);
+  }
+
+  void Adjust() {
+    std::ranges::copy(logits_, z_.begin());
+    if (!job_.mask.empty()) scanner_.ApplyMask(z_, job_.mask);
+    for (const auto [token, bias] : job_.settings->logit_bias) z_[token] += bias;
+    const Penalties& penalties = job_.settings->penalties;
+    for (const auto [token, count] : job_.seen) {
+      float& x = z_[token];
+      x = x > 0 ? x / penalties.repeat : x * penalties.repeat;
+      if (count > 0) x -= static_cast<float>(count) * penalties.frequency + penalties.presence;
+    }
+  }
+
+  void KeepOnly(TokenId best) {
+    const TokenId token = job_.given.value_or(best);
+    row_.candidates = {{.token = token, .z = token == best ? 0 : kMinusInfinity}};
+  }
+
+  // Surprise is (lse - z) / ln 2, and may be at most mu.
+  float MirostatFloor() const {
+    const float lse = LogOfMass(scanner_.MassFrom(z_, kKeepAll));
+    return RoundUp(std::min(1.0, lse - job_.mu * std::numbers::ln2));
+  }
+
+  float FilterFloor() {
+    const SamplingSettings& settings = *job_.settings;
+    float floor = kKeepAll;
+    if (settings.top_k > 0 && settings.top_k < z_.size()) floor = TopKFloor(settings.top_k);
+    if (settings.top_p < 1) floor = TopPFloor(floor, settings.top_p);
+    if (settings.min_p > 0) floor = std::max(floor, RoundUp(portable::Log(settings.min_p)));
+    return floor;
+  }
+
+  float TopKFloor(size_t k) {
+    for (const float floor : kSearchFloors) {
+      scanner_.SortedFrom(z_, floor, sorted_);
+      if (sorted_.size() >= k) return sorted_[k - 1];
+    }
+    return kKeepAll;
+  }
+
+  // A token stays if strictly better survivors hold at most top_p of the surviving mass.
+  float TopPFloor(float survivors, float top_p) {
+    const auto limit =
+        static_cast<uint64_t>(top_p * static_cast<double>(scanner_.MassFrom(z_, survivors)));
+    uint64_t mass = 0;
+    size_t counted = 0;
+    for (const float floor : kSearchFloors) {
+      scanner_.SortedFrom(z_, std::max(floor, survivors), sorted_);
+      for (; counted < sorted_.size(); ++counted) {
+        mass += Mass(sorted_[counted]);
+        if (mass > limit) return sorted_[counted];
+      }
+    }
+    return survivors;
+  }
+
+  void AddLogprobs(float raw_max) {
+    scanner_.Scale(logits_, raw_max, 1, z_.data());
+    const float lse = LogOfMass(scanner_.MassFrom(z_, kKeepAll));
+    for (Candidate& candidate : row_.candidates) candidate.logprob = z_[candidate.token] - lse;
+    if (*job_.top_logprobs == 0) return;
+
+    std::vector<TokenId> tokens;
+    scanner_.TokensFrom(z_, TopKFloor(*job_.top_logprobs), tokens);
+    std::ranges::stable_sort(tokens, [&](TokenId a, TokenId b) { return z_[a] > z_[b]; });
+    tokens.resize(std::min<size_t>(tokens.size(), *job_.top_logprobs));
+    for (const TokenId token : tokens) row_.top.push_back({token, z_[token] - lse});
+  }
+
+  std::span<const float> logits_;
+  const RowJob& job_;
+  const RowScanner& scanner_;
+  std::span<float> z_;
+  std::vector<float> sorted_;
+  ProcessedRow row_;
+};
+
+}  // namespace
+
+uint64_t Mass(float z) {
+  return static_cast<uint64_t>(std::nearbyint(portable::ExpFloat(z) * kMassScale));
+}
+
+void CandidateList::Offer(TokenId token, float z) {
+  const double score = z + Gumbel(job_.noise, job_.index, token);
+  if (score <= threshold()) return;
+  best_.insert(std::ranges::upper_bound(best_, score, std::greater(), &Entry::score),
+               {score, {.token = token, .z = z}});
+  if (best_.size() > job_.candidates + 1) best_.pop_back();
+}
+
+double CandidateList::threshold() const {
+  return best_.size() > job_.candidates ? best_.back().score : kMinusInfinity;
+}
+
+void CandidateList::MoveTo(ProcessedRow& row) const {
+  row.bound = threshold();
+  for (size_t i = 0; i < best_.size() && i < job_.candidates; ++i) {
+    row.candidates.push_back(best_[i].candidate);
+  }
+}
+
+float RowScanner::Max(std::span<const float> x) const {
+  float max = kMinusInfinity;
+  for (const float value : x) {
+    if (std::isnan(value)) return value;
+    max = std::max(max, value);
+  }
+  return max;
+}
+
+TokenId RowScanner::Find(std::span<const float> x, float value) const {
+  return static_cast<TokenId>(std::ranges::find(x, value) - x.begin());
+}
+
+void RowScanner::ApplyMask(std::span<float> x, std::span<const uint32_t> mask) const {
+  for (size_t token = 0; token < x.size(); ++token) {
+    if ((mask[token / 32] >> (token % 32) & 1) == 0) x[token] = kMinusInfinity;
+  }
+}
+
+void RowScanner::Scale(std::span<const float> x, float max, float temperature, float* z) const {
+  for (size_t token = 0; token < x.size(); ++token) z[token] = (x[token] - max) / temperature;
+}
+
+uint64_t RowScanner::MassFrom(std::span<const float> z, float floor) const {
+  uint64_t mass = 0;
+  for (const float value : z) mass += value >= floor ? Mass(value) : 0;
+  return mass;
+}
+
+void RowScanner::SortedFrom(std::span<const float> z, float floor,
+                            std::vector<float>& values) const {
+  values.clear();
+  std::ranges::copy_if(z, std::back_inserter(values), [&](float value) { return value >= floor; });
+  std::ranges::sort(values, std::greater());
+}
+
+void RowScanner::TokensFrom(std::span<const float> z, float floor,
+                            std::vector<TokenId>& tokens) const {
+  tokens.clear();
+  for (TokenId token = 0; token < z.size(); ++token) {
+    if (z[token] >= floor) tokens.push_back(token);
+  }
+}
+
+void RowScanner::OfferFrom(std::span<const float> z, float floor, const RowJob& /*job*/,
+                           CandidateList& list) const {
+  for (TokenId token = 0; token < z.size(); ++token) {
+    if (z[token] >= floor) list.Offer(token, z[token]);
+  }
+}
+
+ProcessedRow ProcessRow(std::span<const float> logits, const RowJob& job,
+                        const RowScanner& scanner) {
+  thread_local std::vector<float> scratch;
+  scratch.resize(logits.size());
+  return RowProcessor(logits, job, scanner, scratch).Run();
+}
+
+}  // namespace tandem
