@@ -1,0 +1,437 @@
+#include "router/text/tokenizer/tokenizer_files.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "router/text/tokenizer/tokenizer_json.h"
+
+namespace tandem {
+namespace {
+
+using nlohmann::json;
+
+// What ByteLevel splits on when its `use_regex` is set.
+constexpr std::string_view kByteLevelPattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+constexpr char kSpaceMarker[] = "\u2581";
+constexpr size_t kMaxSteps = 64;
+
+// A JSON value that knows its place, for errors. A missing value is null.
+class Field {
+ public:
+  Field(const json* value, std::string path) : value_(value), path_(std::move(path)) {}
+
+  Field operator[](const std::string& key) const {
+    const bool found = present() && value_->contains(key);
+    return {found ? &value_->at(key) : nullptr,
+            absl::StrCat(path_, path_.ends_with(' ') ? "" : ".", key)};
+  }
+
+  bool present() const { return value_ != nullptr && !value_->is_null(); }
+  bool is_object() const { return present() && value_->is_object(); }
+  bool Equals(const json& other) const { return present() && *value_ == other; }
+
+  absl::StatusOr<std::string> Text() const {
+    if (!present() || !value_->is_string()) return Invalid("a string");
+    return value_->get<std::string>();
+  }
+
+  absl::StatusOr<bool> Flag(bool missing) const {
+    if (!present()) return missing;
+    if (!value_->is_boolean()) return Invalid("true or false");
+    return value_->get<bool>();
+  }
+
+  absl::StatusOr<int> NumberBelow(int limit) const {
+    if (!present() || !value_->is_number_unsigned() || value_->get<uint64_t>() >= limit) {
+      return Invalid(absl::StrCat("a whole number below ", limit));
+    }
+    return value_->get<int>();
+  }
+
+  // The elements of an array or the values of an object; none if missing.
+  absl::StatusOr<std::vector<Field>> Items() const {
+    std::vector<Field> items;
+    if (!present()) return items;
+    if (!value_->is_structured()) return Invalid("a list");
+    for (const auto& item : value_->items()) {
+      items.emplace_back(&item.value(), absl::StrCat(path_, "[", item.key(), "]"));
+      items.back().key_ = item.key();
+    }
+    return items;
+  }
+
+  // Set for a result of Items.
+  const std::string& key() const { return key_; }
+
+  absl::Status Invalid(std::string_view expected) const {
+    return absl::InvalidArgumentError(absl::StrCat(Describe(), "; it must be ", expected));
+  }
+
+  absl::Status Unsupported(std::string_view supported) const {
+    return absl::UnimplementedError(absl::StrCat(Describe(), "; Tandem supports ", supported));
+  }
+
+ private:
+  std::string Describe() const {
+    return absl::StrCat(path_, " is ",
+                        present() ? value_->dump(-1, ' ', true).substr(0, 80) : "missing");
+  }
+
+  const json* value_;
+  std::string path_;
+  std::string key_;
+};
+
+// The steps of a stage in order, with each Sequence replaced by its list named `list`.
+absl::StatusOr<std::vector<Field>> Steps(const Field& stage, const std::string& list) {
+  std::vector<Field> steps;
+  if (!stage["type"].Equals("Sequence")) {
+    if (stage.present()) steps.push_back(stage);
+    return steps;
+  }
+  ASSIGN_OR_RETURN(const std::vector<Field> items, stage[list].Items());
+  for (const Field& item : items) {
+    ASSIGN_OR_RETURN(const std::vector<Field> inner, Steps(item, list));
+    steps.insert(steps.end(), inner.begin(), inner.end());
+    if (steps.size() > kMaxSteps) return stage.Unsupported(absl::StrCat(kMaxSteps, " steps"));
+  }
+  return steps;
+}
+
+absl::StatusOr<std::string> NonEmptyText(const Field& field) {
+  ASSIGN_OR_RETURN(std::string text, field.Text());
+  if (text.empty()) return field.Invalid("some text");
+  return text;
+}
+
+absl::StatusOr<Pattern> ReadPattern(const Field& pattern) {
+  if (!pattern["Regex"].present()) {
+    ASSIGN_OR_RETURN(std::string text, NonEmptyText(pattern["String"]));
+    return Pattern::Literal(std::move(text));
+  }
+  ASSIGN_OR_RETURN(const std::string source, pattern["Regex"].Text());
+  return Pattern::Regex(source);
+}
+
+absl::StatusOr<NormalizerStep> ReadNormalizerStep(const Field& step) {
+  ASSIGN_OR_RETURN(const std::string type, step["type"].Text());
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+    return NormalForm{.composed = type.back() == 'C', .compatible = type[2] == 'K'};
+  }
+  if (type == "Prepend") {
+    ASSIGN_OR_RETURN(std::string prefix, step["prepend"].Text());
+    return PrependStep{std::move(prefix)};
+  }
+  if (type == "Replace") {
+    ASSIGN_OR_RETURN(Pattern pattern, ReadPattern(step["pattern"]));
+    ASSIGN_OR_RETURN(std::string content, step["content"].Text());
+    return ReplaceStep{std::move(pattern), std::move(content)};
+  }
+  return step["type"].Unsupported("NFC, NFD, NFKC, NFKD, Prepend, Replace and Sequence");
+}
+
+absl::StatusOr<SplitStep> ReadSplit(const Field& step) {
+  constexpr std::pair<const char*, SplitStep::Behavior> kBehaviors[] = {
+      {"Removed", SplitStep::kRemoved},
+      {"Isolated", SplitStep::kIsolated},
+      {"MergedWithPrevious", SplitStep::kMergedWithPrevious},
+      {"MergedWithNext", SplitStep::kMergedWithNext},
+      {"Contiguous", SplitStep::kContiguous}};
+  ASSIGN_OR_RETURN(Pattern pattern, ReadPattern(step["pattern"]));
+  ASSIGN_OR_RETURN(const bool invert, step["invert"].Flag(false));
+  for (const auto& [name, behavior] : kBehaviors) {
+    if (step["behavior"].Equals(name)) return SplitStep{std::move(pattern), behavior, invert};
+  }
+  return step["behavior"].Unsupported(
+      "Removed, Isolated, MergedWithPrevious, MergedWithNext and Contiguous");
+}
+
+absl::StatusOr<MarkSpacesStep> ReadMetaspace(const Field& step) {
+  ASSIGN_OR_RETURN(const std::string marker, NonEmptyText(step["replacement"]));
+  if (FirstChar(marker).size != marker.size()) return step["replacement"].Invalid("one character");
+  ASSIGN_OR_RETURN(const bool add_prefix_space, step["add_prefix_space"].Flag(true));
+  const Field scheme = step["prepend_scheme"];
+  if (!add_prefix_space || scheme.Equals("never")) {
+    return MarkSpacesStep{marker, MarkSpacesStep::kNever};
+  }
+  if (scheme.Equals("first")) return MarkSpacesStep{marker, MarkSpacesStep::kFirst};
+  if (scheme.Equals("always") || !scheme.present()) return MarkSpacesStep{marker};
+  return scheme.Unsupported("always, first and never");
+}
+
+absl::Status ReadPreTokenizerStep(const Field& step, TokenizerSpec& spec) {
+  if (spec.bpe.byte_level) return step["type"].Unsupported("no step after ByteLevel");
+  std::vector<PreTokenizerStep>& steps = spec.pre_tokenizer;
+  ASSIGN_OR_RETURN(const std::string type, step["type"].Text());
+  if (type == "Split") {
+    ASSIGN_OR_RETURN(SplitStep split, ReadSplit(step));
+    steps.emplace_back(std::move(split));
+  } else if (type == "Digits") {
+    ASSIGN_OR_RETURN(const bool individual, step["individual_digits"].Flag(false));
+    ASSIGN_OR_RETURN(Pattern digits, Pattern::Regex(individual ? R"(\p{N})" : R"(\p{N}+)"));
+    steps.emplace_back(SplitStep{std::move(digits)});
+  } else if (type == "Metaspace") {
+    ASSIGN_OR_RETURN(const MarkSpacesStep mark, ReadMetaspace(step));
+    ASSIGN_OR_RETURN(const bool split, step["split"].Flag(true));
+    steps.emplace_back(mark);
+    if (split)
+      steps.emplace_back(SplitStep{Pattern::Literal(mark.marker), SplitStep::kMergedWithNext});
+  } else if (type == "ByteLevel") {
+    ASSIGN_OR_RETURN(const bool add_prefix_space, step["add_prefix_space"].Flag(true));
+    ASSIGN_OR_RETURN(const bool use_regex, step["use_regex"].Flag(true));
+    if (add_prefix_space) steps.emplace_back(MarkSpacesStep{" "});
+    if (use_regex) {
+      ASSIGN_OR_RETURN(Pattern words, Pattern::Regex(kByteLevelPattern));
+      steps.emplace_back(SplitStep{std::move(words)});
+    }
+    spec.bpe.byte_level = true;
+  } else {
+    return step["type"].Unsupported("ByteLevel, Digits, Metaspace, Split and Sequence");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadModel(const Field& model, TokenizerSpec& spec) {
+  BpeSpec& bpe = spec.bpe;
+  // Early files name no type.
+  if (model["type"].present() ? !model["type"].Equals("BPE") : bpe.merges.empty()) {
+    return model["type"].Unsupported("BPE");
+  }
+  if (bpe.vocabulary.empty()) return model["vocab"].Invalid("a map of tokens to ids, not empty");
+  if (model["merges"].present()) return model["merges"].Invalid("a list");
+  if (model["dropout"].present() && !model["dropout"].Equals(0)) {
+    return model["dropout"].Unsupported("no dropout");
+  }
+  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (model[affix].present() && !model[affix].Equals("")) return model[affix].Unsupported("none");
+  }
+  if (model["unk_token"].present()) {
+    ASSIGN_OR_RETURN(bpe.unknown_token, model["unk_token"].Text());
+  }
+  ASSIGN_OR_RETURN(bpe.fuse_unknown, model["fuse_unk"].Flag(false));
+  ASSIGN_OR_RETURN(bpe.byte_fallback, model["byte_fallback"].Flag(false));
+  ASSIGN_OR_RETURN(bpe.ignore_merges, model["ignore_merges"].Flag(false));
+  for (const auto& [token, id] : bpe.vocabulary) spec.size = std::max(spec.size, id + 1);
+  return absl::OkStatus();
+}
+
+absl::Status ReadPostProcessorStep(const Field& step, TokenizerSpec& spec) {
+  ASSIGN_OR_RETURN(const std::string type, step["type"].Text());
+  std::vector<TokenId> prefix;
+  if (type == "RobertaProcessing" || type == "BertProcessing") {
+    for (const auto& [name, ids] : {std::pair{"cls", &prefix}, std::pair{"sep", &spec.suffix}}) {
+      ASSIGN_OR_RETURN(const std::vector<Field> pair, step[name].Items());
+      if (pair.size() != 2) return step[name].Invalid("a token and its id");
+      ASSIGN_OR_RETURN(ids->emplace_back(), pair[1].NumberBelow(spec.size));
+    }
+  } else if (type == "TemplateProcessing") {
+    ASSIGN_OR_RETURN(const std::vector<Field> items, step["single"].Items());
+    int texts = 0;
+    for (const Field& item : items) {
+      if (item["Sequence"].present()) {
+        ++texts;
+        continue;
+      }
+      ASSIGN_OR_RETURN(const std::string name, item["SpecialToken"]["id"].Text());
+      const Field list = step["special_tokens"][name]["ids"];
+      if (!list.present()) return list.Invalid("a list");
+      ASSIGN_OR_RETURN(const std::vector<Field> ids, list.Items());
+      std::vector<TokenId>& side = texts == 0 ? prefix : spec.suffix;
+      for (const Field& id : ids) {
+        ASSIGN_OR_RETURN(side.emplace_back(), id.NumberBelow(spec.size));
+      }
+    }
+    if (texts != 1) return step["single"].Unsupported("templates that hold the text once");
+  } else if (type != "ByteLevel") {  // ByteLevel only adjusts offsets.
+    return step["type"].Unsupported(
+        "BertProcessing, ByteLevel, RobertaProcessing, TemplateProcessing and Sequence");
+  }
+  spec.prefix.insert(spec.prefix.begin(), prefix.begin(), prefix.end());
+  return absl::OkStatus();
+}
+
+// Accepts the orders of steps in which a token's bytes do not depend on its neighbours.
+absl::StatusOr<DecoderSpec> ReadDecoder(const Field& stage) {
+  ASSIGN_OR_RETURN(const std::vector<Field> steps, Steps(stage, "decoders"));
+  if (steps.empty()) return stage.Unsupported("only tokenizers with a decoder");
+  DecoderSpec decoder;
+  Tokenizer::Decoding& decoding = decoder.decoding;
+  bool fused = false;
+  for (const Field& step : steps) {
+    ASSIGN_OR_RETURN(const std::string type, step["type"].Text());
+    const bool spelled = !fused && !decoding.byte_fallback;
+    if (type == "Replace" && spelled) {
+      ASSIGN_OR_RETURN(const std::string from, NonEmptyText(step["pattern"]["String"]));
+      ASSIGN_OR_RETURN(const std::string to, step["content"].Text());
+      if (to.size() > from.size()) return step["content"].Unsupported("none longer than `pattern`");
+      decoder.replacements.emplace_back(from, to);
+    } else if (type == "Metaspace" && spelled) {
+      ASSIGN_OR_RETURN(const MarkSpacesStep mark, ReadMetaspace(step));
+      decoder.replacements.emplace_back(mark.marker, " ");
+      decoding.strips_first_token = mark.prepend != MarkSpacesStep::kNever;
+    } else if (type == "ByteFallback" && spelled) {
+      decoding.byte_fallback = true;
+    } else if (type == "ByteLevel" && spelled) {
+      decoder.byte_level = fused = true;
+    } else if (type == "Fuse") {
+      fused = true;
+    } else if (type == "Strip" && fused) {
+      if (!step["content"].Equals(" ")) return step["content"].Unsupported("only a space");
+      if (!step["stop"].Equals(0)) return step["stop"].Unsupported("only 0");
+      ASSIGN_OR_RETURN(const int spaces, step["start"].NumberBelow(1 << 16));
+      decoding.stripped_spaces += spaces;
+    } else {
+      return step["type"].Unsupported(
+          "Replace, Metaspace, ByteFallback or ByteLevel, Fuse and Strip, in that order");
+    }
+  }
+  return decoder;
+}
+
+// Gathers added tokens. As in `tokenizers`, the id written beside one is not read: it has its id in
+// the vocabulary, or else the next free one.
+class AddedTokenList {
+ public:
+  explicit AddedTokenList(TokenizerSpec& spec) : spec_(spec) {}
+
+  // A later entry for the same text replaces an earlier one.
+  absl::Status Define(const Field& entry) {
+    ASSIGN_OR_RETURN(const std::string content, entry["content"].Text());
+    if (content.empty()) return absl::OkStatus();
+    AddedToken& token = Get(content);
+    ASSIGN_OR_RETURN(token.special, entry["special"].Flag(false));
+    ASSIGN_OR_RETURN(token.normalized, entry["normalized"].Flag(!token.special));
+    ASSIGN_OR_RETURN(token.single_word, entry["single_word"].Flag(false));
+    ASSIGN_OR_RETURN(token.lstrip, entry["lstrip"].Flag(false));
+    ASSIGN_OR_RETURN(token.rstrip, entry["rstrip"].Flag(false));
+    return absl::OkStatus();
+  }
+
+  // Makes special a token that the configuration names, as it does `eos_token`. One that the
+  // tokenizer lacks is passed over, since the model has no embedding for it.
+  absl::Status MarkSpecial(const Field& name) {
+    if (!name.present()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::string content, (name.is_object() ? name["content"] : name).Text());
+    if (!index_.contains(content)) {
+      if (content.empty() || !spec_.bpe.vocabulary.contains(content)) return absl::OkStatus();
+      if (name.is_object()) {
+        RETURN_IF_ERROR(Define(name));
+      }
+    }
+    Get(content).special = true;
+    return absl::OkStatus();
+  }
+
+ private:
+  AddedToken& Get(const std::string& content) {
+    const auto [entry, is_new] = index_.try_emplace(content, spec_.added_tokens.size());
+    if (is_new) {
+      const auto known = spec_.bpe.vocabulary.find(content);
+      spec_.added_tokens.push_back(
+          {content, known == spec_.bpe.vocabulary.end() ? spec_.size++ : known->second});
+    }
+    return spec_.added_tokens[entry->second];
+  }
+
+  TokenizerSpec& spec_;
+  absl::flat_hash_map<std::string, size_t> index_;  // Into spec_.added_tokens.
+};
+
+absl::Status ReadAddedTokens(const Field& file, const Field& config, const Field& special_map,
+                             TokenizerSpec& spec) {
+  AddedTokenList list(spec);
+  ASSIGN_OR_RETURN(const std::vector<Field> entries, file["added_tokens"].Items());
+  for (const Field& entry : entries) RETURN_IF_ERROR(list.Define(entry));
+
+  const Field overrides = config["added_tokens_decoder"];
+  ASSIGN_OR_RETURN(const std::vector<Field> unordered, overrides.Items());
+  std::map<int, const Field*> by_id;
+  for (const Field& entry : unordered) {
+    int id = 0;
+    if (!absl::SimpleAtoi(entry.key(), &id)) return overrides.Invalid("keyed by token ids");
+    by_id[id] = &entry;
+  }
+  for (const auto& [id, entry] : by_id) RETURN_IF_ERROR(list.Define(*entry));
+
+  // special_tokens_map.json counts only in folders older than `added_tokens_decoder`.
+  const auto named = [&](const std::string& key) {
+    return !overrides.present() && special_map[key].present() ? special_map[key] : config[key];
+  };
+  for (const char* role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
+    RETURN_IF_ERROR(list.MarkSpecial(named(absl::StrCat(role, "_token"))));
+  }
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    ASSIGN_OR_RETURN(const std::vector<Field> names, named(key).Items());
+    for (const Field& name : names) RETURN_IF_ERROR(list.MarkSpecial(name));
+  }
+  return absl::OkStatus();
+}
+
+// For a Llama model with a SentencePiece vocabulary, transformers takes the handling of spaces
+// from tokenizer_config.json. The normalizer in Llama 2's file would add one after every special
+// token.
+absl::Status ApplyLlamaSpacing(const Field& config, const Field& model_config,
+                               TokenizerSpec& spec) {
+  const Field name = config["tokenizer_class"];
+  const Field model_type = model_config["model_type"];
+  if (!(name.Equals("LlamaTokenizer") || name.Equals("LlamaTokenizerFast")) ||
+      (model_type.present() && !model_type.Equals("llama")) || !spec.bpe.byte_fallback ||
+      spec.bpe.byte_level) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const bool legacy, config["legacy"].Flag(false));
+  ASSIGN_OR_RETURN(const bool add_prefix_space, config["add_prefix_space"].Flag(true));
+  MarkSpacesStep mark{kSpaceMarker, legacy ? MarkSpacesStep::kAlways : MarkSpacesStep::kFirst};
+  if (!add_prefix_space) mark.prepend = MarkSpacesStep::kNever;
+  spec.normalizer.clear();
+  spec.pre_tokenizer = {mark};
+  spec.decoder = {.replacements = {{kSpaceMarker, " "}},
+                  .decoding = {.byte_fallback = true, .stripped_spaces = add_prefix_space ? 1 : 0}};
+  return absl::OkStatus();
+}
+
+// The result points into `root`.
+absl::StatusOr<Field> ReadOptionalFile(const std::filesystem::path& path, json& root) {
+  const absl::Status status = ReadTokenizerJson(path, root);
+  if (!status.ok() && !absl::IsNotFound(status)) return status;
+  return Field(&root, absl::StrCat(path.string(), ": "));
+}
+
+}  // namespace
+
+absl::StatusOr<TokenizerSpec> ReadTokenizerFiles(const std::filesystem::path& model_folder) {
+  TokenizerSpec spec;
+  json roots[4];
+  const std::filesystem::path path = model_folder / "tokenizer.json";
+  RETURN_IF_ERROR(ReadTokenizerJson(path, roots[0], &spec.bpe));
+  const Field file(&roots[0], absl::StrCat(path.string(), ": "));
+  ASSIGN_OR_RETURN(const Field config,
+                   ReadOptionalFile(model_folder / "tokenizer_config.json", roots[1]));
+  ASSIGN_OR_RETURN(const Field special_map,
+                   ReadOptionalFile(model_folder / "special_tokens_map.json", roots[2]));
+  ASSIGN_OR_RETURN(const Field model_config,
+                   ReadOptionalFile(model_folder / "config.json", roots[3]));
+
+  RETURN_IF_ERROR(ReadModel(file["model"], spec));
+  RETURN_IF_ERROR(ReadAddedTokens(file, config, special_map, spec));
+  ASSIGN_OR_RETURN(std::vector<Field> steps, Steps(file["normalizer"], "normalizers"));
+  for (const Field& step : steps) {
+    ASSIGN_OR_RETURN(NormalizerStep normalizer, ReadNormalizerStep(step));
+    spec.normalizer.push_back(std::move(normalizer));
+  }
+  ASSIGN_OR_RETURN(steps, Steps(file["pre_tokenizer"], "pretokenizers"));
+  for (const Field& step : steps) RETURN_IF_ERROR(ReadPreTokenizerStep(step, spec));
+  ASSIGN_OR_RETURN(steps, Steps(file["post_processor"], "processors"));
+  for (const Field& step : steps) RETURN_IF_ERROR(ReadPostProcessorStep(step, spec));
+  ASSIGN_OR_RETURN(spec.decoder, ReadDecoder(file["decoder"]));
+  RETURN_IF_ERROR(ApplyLlamaSpacing(config, model_config, spec));
+  return spec;
+}
+
+}  // namespace tandem
