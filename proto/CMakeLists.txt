@@ -23,4 +23,8 @@ add_subdirectory(contract)
 tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
 tandem_proto(tandem_health_proto grpc/health/v1/health)
 
-tandem_library(tandem_support SOURCES support/files.cc DEPS nlohmann_json::nlohmann_json)
+tandem_library(
+  tandem_support
+  SOURCES support/files.cc support/hub_cache.cc support/model_location.cc support/process.cc
+  DEPS nlohmann_json::nlohmann_json)
+tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -22,5 +23,10 @@ enum class ModelFiles {
 // cache is used without the network. Otherwise the `tandem` program beside this one downloads it,
 // so that routers and workers link no HTTP client.
 absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, ModelFiles files);
+
+// The same, with the caller's own way to fill the cache.
+using Downloader = std::function<absl::Status(const ModelReference&, ModelFiles)>;
+absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, ModelFiles files,
+                                                  const Downloader& download);
 
 }  // namespace tandem

@@ -1,0 +1,70 @@
+#include "proto/support/flags.h"
+
+#include <cstdlib>
+#include <iostream>
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kUsageError = 2;
+
+void NameVariables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_lnames().empty() || option == app.get_help_ptr() ||
+        option == app.get_version_ptr()) {
+      continue;
+    }
+    const std::string name = absl::StrReplaceAll(option->get_lnames().front(), {{"-", "_"}});
+    option->envname("TANDEM_" + absl::AsciiStrToUpper(name));
+  }
+  for (CLI::App* command : app.get_subcommands({})) NameVariables(*command);
+}
+
+// CLI11 drops a variable that fails its option's check and keeps the default. This throws instead.
+void CheckVariables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    const char* value = std::getenv(option->get_envname().c_str());
+    if (value == nullptr || *value == '\0') continue;
+    if (option->count() == 0) {
+      option->add_result(value);
+    } else if (option->results().front() != value) {
+      continue;
+    }
+    try {
+      if (!option->get_callback_run()) option->run_callback();
+    } catch (const CLI::ParseError& error) {
+      throw CLI::ValidationError(absl::StrCat(option->get_envname(), "=", value), error.what());
+    }
+  }
+  for (CLI::App* command : app.get_subcommands()) CheckVariables(*command);
+}
+
+}  // namespace
+
+std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv) {
+  NameVariables(app);
+  try {
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::Success&) {
+      throw;
+    } catch (const CLI::ParseError&) {
+      CheckVariables(app);  // If a variable is at fault, name it.
+      throw;
+    }
+    CheckVariables(app);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    std::cerr << "error: " << error.what() << " (see --help)\n";
+    return kUsageError;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tandem

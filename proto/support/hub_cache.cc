@@ -1,0 +1,155 @@
+#include "proto/support/hub_cache.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "proto/support/files.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A name that stays inside the folder that it is appended to.
+bool IsFileName(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
+}
+
+bool IsFile(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+absl::Status RequireFile(const fs::path& snapshot, std::string_view name) {
+  if (IsFile(snapshot / name)) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat(snapshot.string(), " lacks ", name));
+}
+
+}  // namespace
+
+std::optional<std::string> FirstVariable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return std::nullopt;
+}
+
+fs::path ExpandHome(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t slash = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, slash - 1);
+  if (const auto home = FirstVariable({"HOME"}); home && user.empty()) {
+    return *home + path.substr(slash);
+  }
+  const passwd* entry = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
+  return entry == nullptr ? path : entry->pw_dir + path.substr(slash);
+}
+
+fs::path HubHome() {
+  if (const auto home = FirstVariable({"HF_HOME"})) return ExpandHome(*home);
+  return ExpandHome(FirstVariable({"XDG_CACHE_HOME"}).value_or("~/.cache")) / "huggingface";
+}
+
+bool HubIsOffline() {
+  const std::string value =
+      absl::AsciiStrToLower(FirstVariable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or(""));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+bool IsHubName(std::string_view name) {
+  const std::vector<std::string_view> parts = absl::StrSplit(name, '/');
+  return parts.size() <= 2 && std::ranges::all_of(parts, [](std::string_view part) {
+           return !part.empty() && part.front() != '.' && part.front() != '-' &&
+                  !absl::StrContains(part, "--") && std::ranges::all_of(part, [](char c) {
+                    return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
+                  });
+         });
+}
+
+bool IsHash(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
+  // An index has up to 100,000 keys, too many for the linear look-up of `Json`.
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
+  const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const auto map = json.find("weight_map");
+  if (map == json.end() || !map->is_object() || map->empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(index.string(), " is not a JSON object with a weight_map"));
+  }
+  std::set<std::string> names;
+  for (const nlohmann::json& shard : *map) {
+    const std::string name = shard.is_string() ? shard.get<std::string>() : shard.type_name();
+    if (!IsFileName(name) || !name.ends_with(".safetensors")) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(index.string(), " names \"", absl::CHexEscape(name),
+                       "\", which is not a safetensors file beside it"));
+    }
+    names.insert(name);
+  }
+  return std::vector<std::string>(names.begin(), names.end());
+}
+
+absl::StatusOr<HubCache> HubCache::Of(const ModelReference& model) {
+  if (!IsHubName(model.name)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("\"", model.name, "\" is not a hub name such as Qwen/Qwen3-0.6B"));
+  }
+  for (const std::string_view part : absl::StrSplit(model.revision, '/')) {
+    if (!IsFileName(part)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--revision \"", model.revision, "\" is not a branch, tag or commit"));
+    }
+  }
+  const auto chosen = FirstVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
+  std::error_code error;
+  const fs::path root = fs::absolute(chosen ? ExpandHome(*chosen) : HubHome() / "hub", error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the Hugging Face cache");
+  return HubCache(root / ("models--" + absl::StrReplaceAll(model.name, {{"/", "--"}})),
+                  model.revision);
+}
+
+fs::path HubCache::Lock(std::string_view hash) const {
+  return folder_.parent_path() / ".locks" / folder_.filename() / absl::StrCat(hash, ".lock");
+}
+
+absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
+  std::string commit = revision_;
+  if (!IsHash(commit, 40)) commit = absl::StripAsciiWhitespace(ReadTextFile(Ref()).value_or(""));
+  if (!IsHash(commit, 40)) {
+    return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
+  }
+  fs::path snapshot = Snapshot(commit);
+  for (const std::string_view name : kRequiredTextFiles) {
+    RETURN_IF_ERROR(RequireFile(snapshot, name));
+  }
+  if (files == ModelFiles::kText || IsFile(snapshot / kSingleWeightsFile)) return snapshot;
+  if (!IsFile(snapshot / kWeightsIndexFile)) return RequireFile(snapshot, kSingleWeightsFile);
+  ASSIGN_OR_RETURN(const auto shards, ReadShardNames(snapshot / kWeightsIndexFile));
+  for (const std::string& shard : shards) RETURN_IF_ERROR(RequireFile(snapshot, shard));
+  return snapshot;
+}
+
+bool HubCache::KnowsOptionalFiles(const fs::path& snapshot) const {
+  return std::ranges::all_of(kOptionalTextFiles, [&](std::string_view name) {
+    return IsFile(snapshot / name) || IsFile(Absent(snapshot.filename().string()) / name);
+  });
+}
+
+}  // namespace tandem

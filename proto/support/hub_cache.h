@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/support/model_location.h"
+
+namespace tandem {
+
+// The files of a model that Tandem reads, besides its weights.
+inline constexpr std::array<std::string_view, 2> kRequiredTextFiles = {"config.json",
+                                                                       "tokenizer.json"};
+inline constexpr std::array<std::string_view, 5> kOptionalTextFiles = {
+    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json"};
+inline constexpr std::string_view kSingleWeightsFile = "model.safetensors";
+inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
+
+// The first of these environment variables that is set and not empty.
+std::optional<std::string> FirstVariable(std::initializer_list<const char*> names);
+
+// Replaces a leading `~` or `~user` with that home folder.
+std::filesystem::path ExpandHome(const std::string& path);
+
+// The folder of the token file and, by default, of the cache.
+std::filesystem::path HubHome();
+
+// Whether HF_HUB_OFFLINE forbids the network.
+bool HubIsOffline();
+
+// Whether `name` is NAME or OWNER/NAME in the hub's alphabet.
+bool IsHubName(std::string_view name);
+
+// Whether `text` is `digits` lower-case hexadecimal digits.
+bool IsHash(std::string_view text, size_t digits);
+
+// The distinct files that a safetensors index names. Each must lie beside the index.
+absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::path& index);
+
+// One model's part of the cache that huggingface_hub also uses. A snapshot holds links to blobs,
+// which are named after their hashes.
+class HubCache {
+ public:
+  // Fails if the name or the revision is malformed.
+  static absl::StatusOr<HubCache> Of(const ModelReference& model);
+
+  std::filesystem::path Ref() const { return folder_ / "refs" / revision_; }
+  std::filesystem::path Blob(std::string_view hash) const { return folder_ / "blobs" / hash; }
+  std::filesystem::path Lock(std::string_view hash) const;
+  std::filesystem::path Snapshot(std::string_view commit) const {
+    return folder_ / "snapshots" / commit;
+  }
+  // Holds an empty file for each file that the commit is known to lack.
+  std::filesystem::path Absent(std::string_view commit) const {
+    return folder_ / ".no_exist" / commit;
+  }
+
+  // The revision's snapshot if it has every required file; else NotFound, naming what is missing.
+  absl::StatusOr<std::filesystem::path> Find(ModelFiles files) const;
+  // Whether each optional file is either in `snapshot` or known not to exist.
+  bool KnowsOptionalFiles(const std::filesystem::path& snapshot) const;
+
+ private:
+  HubCache(std::filesystem::path folder, std::string revision)
+      : folder_(std::move(folder)), revision_(std::move(revision)) {}
+
+  std::filesystem::path folder_;
+  std::string revision_;
+};
+
+}  // namespace tandem
