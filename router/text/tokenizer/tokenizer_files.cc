@@ -398,7 +398,7 @@ absl::Status ApplyLlamaSpacing(const Field& config, const Field& model_config,
 
 // The result points into `root`.
 absl::StatusOr<Field> ReadOptionalFile(const std::filesystem::path& path, json& root) {
-  const absl::Status status = ReadTokenizerJson(path, root);
+  absl::Status status = ReadTokenizerJson(path, root);
   if (!status.ok() && !absl::IsNotFound(status)) return status;
   return Field(&root, absl::StrCat(path.string(), ": "));
 }

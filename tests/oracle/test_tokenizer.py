@@ -1,0 +1,326 @@
+"""The tokenizer against the `tokenizers` library and transformers."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+from transformers import AutoTokenizer
+
+PROSE = (
+    "The quick brown fox isn't here; they've gone, I'M told, and we'll say it'S 3.14159 or 1,024.",
+    "Größe naïve café déjà Ångström İstanbul ǅ ſ 'ſ ﬁne Tiếng Việt e\u0301 a\u0323\u0307\u0323",
+    "Съешь ещё этих булок Ελληνικά κείμενο שלום עולם مرحبا بالعالم ٣٤٥",
+    "你好，世界。 今天天气很好 こんにちは カタカナ ｶﾞ 한글 안녕하세요 \u1112\u1161\u11ab",
+    "नमस्ते दुनिया क़ \u0958 สวัสดีครับ தமிழ் ½ ² Ⅷ ① １２３ ™ \u212b \ufdfa",
+    "🙂 👩‍👩‍👧‍👦 🇩🇪 👍🏽 ❤️ 𝔘𝔫𝔦 ▁ ▁▁ Ġ \U0010ffff \ufffd \ufeff <0x41>",
+    'def f(x): return {"a": [1, 22, 333333]} // i++; x->y != z && #include <map> https://a.b/?q=1',
+)
+WORDS = [word for line in PROSE for word in line.split(" ")]
+SPACES = [*"\t\n\r\v\f\x00\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u202f\u3000", "\r\n", "\n\n"]
+# Blocks that Unicode 9 had settled: the reference normalizes by that version.
+BLOCKS = [
+    (0x20, 0x7F),
+    (0x80, 0x530),
+    (0x900, 0x980),
+    (0x1100, 0x1200),
+    (0x1E00, 0x20C0),
+    (0x3000, 0x3100),
+    (0x4E00, 0x9FD0),
+    (0xAC00, 0xD7A4),
+    (0xFF00, 0xFFF0),
+    (0x1F300, 0x1F650),
+]
+LONG_RUNS = [unit * 100_000 for unit in ("A", " ", "\n")] + [" " * 100_000 + "x"]
+
+
+def varied_texts(count, markers, seed=0):
+    rng = random.Random(seed)
+    makers = [
+        lambda: " ".join(rng.choices(WORDS, k=rng.randint(1, 4))),
+        lambda: rng.choice(WORDS),
+        lambda: " " * rng.randint(1, 5),
+        lambda: rng.choice(SPACES) * rng.randint(1, 2),
+        lambda: str(rng.randrange(10 ** rng.randint(1, 9))),
+        lambda: "".join(map(chr, rng.choices(range(*rng.choice(BLOCKS)), k=rng.randint(1, 4)))),
+        lambda: rng.choice(markers)[: rng.choice([None, None, None, -1])],
+    ]
+    return ["".join(rng.choice(makers)() for _ in range(rng.randrange(8))) for _ in range(count)]
+
+
+def split(pattern, behavior="isolated", invert=False):
+    return pre_tokenizers.Split(Regex(pattern), behavior, invert)
+
+
+def gpt4_split(digits):
+    return split(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+def train(tokenizer, alphabet, limit=1000):
+    trainer = trainers.BpeTrainer(
+        vocab_size=1200,
+        special_tokens=["<unk>", "<s>", "</s>"],
+        initial_alphabet=alphabet,
+        limit_alphabet=limit,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(varied_texts(600, ["  "], seed=1), trainer)
+
+
+def add_tokens(tokenizer):
+    tokenizer.add_special_tokens(
+        [
+            AddedToken("<|end|>", rstrip=True, normalized=False),
+            AddedToken("<|end|>!", normalized=False),
+            AddedToken("<｜pad｜>", lstrip=True, normalized=False),
+            AddedToken("[INST]", normalized=True),
+        ]
+    )
+    tokenizer.add_tokens(
+        [
+            AddedToken("<think>", normalized=False),
+            AddedToken("zork", single_word=True, normalized=False),
+            AddedToken("two words", lstrip=True, rstrip=True, normalized=True),
+        ]
+    )
+    return tokenizer
+
+
+def with_bos():
+    return processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+
+
+def byte_level(*splits, normalizer=None, post=None, prefix_space=False, **options):
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.normalizer = normalizer
+    last = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=not splits)
+    # Training on whole texts makes tokens that cross the splits, so a missed split shows.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    train(tokenizer, pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, last])
+    tokenizer.post_processor = post
+    tokenizer.decoder = decoders.ByteLevel()
+    if options.get("ignore_merges"):
+        # Leaves words in the vocabulary that no merge reaches.
+        spec = json.loads(tokenizer.to_str())
+        del spec["model"]["merges"][::3]
+        tokenizer = Tokenizer.from_str(json.dumps(spec))
+    return add_tokens(tokenizer)
+
+
+def sentencepiece(normalizer=None, pre_tokenizer=None, decoder=None, byte_fallback=True):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=byte_fallback))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.post_processor = with_bos()
+    tokenizer.decoder = decoder or decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", left=1),
+        ]
+    )
+    train(tokenizer, ["▁"], limit=200)
+    spec = json.loads(tokenizer.to_str())
+    vocab = spec["model"]["vocab"]
+    for byte in range(256 if byte_fallback else 0):
+        vocab.setdefault(f"<0x{byte:02X}>", len(vocab))
+    return add_tokens(Tokenizer.from_str(json.dumps(spec)))
+
+
+def llama2():
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    return sentencepiece(normalizer=normalizers.Sequence(steps))
+
+
+FAMILIES = {
+    "llama2": llama2,
+    "mistral": lambda: sentencepiece(
+        pre_tokenizer=pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    ),
+    "llama3": lambda: byte_level(
+        gpt4_split(r"\p{N}{1,3}"),
+        post=processors.Sequence([processors.ByteLevel(), with_bos()]),
+        ignore_merges=True,
+    ),
+    "qwen": lambda: byte_level(gpt4_split(r"\p{N}"), normalizer=normalizers.NFC()),
+}
+VARIANTS = {
+    "deepseek": lambda: byte_level(
+        split(r"\p{N}{1,3}"),
+        split("[一-龥\u3040-ゟ゠-ヿ]+"),
+        split(
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?"""
+            r"[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ),
+        normalizer=normalizers.Sequence([]),
+    ),
+    "scripts": lambda: byte_level(split(r"\p{Han}+|[\p{Lu}\p{Lo}&&[^\p{Han}]]+|\s+$|^.")),
+    "nfkc": lambda: byte_level(normalizer=normalizers.NFKC(), prefix_space=True),
+    "nfd": lambda: byte_level(pre_tokenizers.Digits(), normalizer=normalizers.NFD()),
+    "nfkd": lambda: byte_level(
+        normalizer=normalizers.Sequence(
+            [normalizers.NFKD(), normalizers.Replace(Regex(" {2,}"), " ")]
+        )
+    ),
+    "metaspace": lambda: sentencepiece(
+        pre_tokenizer=pre_tokenizers.Metaspace(), decoder=decoders.Metaspace(), byte_fallback=False
+    ),
+    "empty_matches": lambda: byte_level(split(r"\d*")),
+    **{
+        behavior: lambda behavior=behavior: byte_level(
+            split(r"[\se]", behavior), split(r"\p{L}", behavior, invert=True)
+        )
+        for behavior in ("removed", "merged_with_previous", "merged_with_next", "contiguous")
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def ask(build):
+    """Sends requests to the driver, and returns its lines."""
+
+    def run(folder, requests):
+        result = subprocess.run(
+            [build / "testbin/tokenizer_driver", folder],
+            input="".join(f"{request}\n" for request in requests),
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    return run
+
+
+def encode(ask, folder, texts, verb="text"):
+    lines = ask(folder, [f"{verb} {text.encode().hex()}" for text in texts])
+    return [list(map(int, line.split())) for line in lines]
+
+
+def assert_same(inputs, ours, theirs):
+    wrong = [case for case in zip(inputs, ours, theirs, strict=True) if case[1] != case[2]]
+    count = len(wrong)
+    assert count == 0, ascii(min(wrong, key=lambda case: len(case[0])))[:1000]
+
+
+def assert_decodes_alike(ask, folder, reference, sequences):
+    for keep in (0, 1):
+        lines = ask(folder, [f"decode {keep} {' '.join(map(str, ids))}" for ids in sequences])
+        theirs = reference.decode_batch(sequences, skip_special_tokens=not keep)
+        assert_same(sequences, [bytes.fromhex(line).decode() for line in lines], theirs)
+
+
+def decodable(reference, sequences):
+    """Drops the normalized special token, which the reference rewrites and may fail to skip."""
+    inst = reference.token_to_id("[INST]")
+    return [[token for token in ids if token != inst] for ids in sequences]
+
+
+def one_bos(ids, bos):
+    return ids[1:] if bos is not None and ids[:2] == [bos, bos] else ids
+
+
+def assert_agrees(ask, folder, count, extra_texts=()):
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    markers = [token.content for token in reference.get_added_tokens_decoder().values()]
+    texts = [*varied_texts(count, sorted(markers)), *extra_texts]
+    bos = next(iter(reference.encode("").ids), None)
+    theirs = [one_bos(encoding.ids, bos) for encoding in reference.encode_batch_fast(texts)]
+    assert_same(texts, encode(ask, folder, texts), theirs)
+
+    sequences = decodable(reference, theirs)
+    if not reference.model.byte_fallback:
+        # Random ids make invalid UTF-8. With byte fallback the reference then also drops the whole
+        # characters of that run of bytes, which a stream has already sent.
+        rng = random.Random(2)
+        ids = range(3, 300)
+        sequences += [rng.choices(ids, k=6) for _ in range(count // 10)]
+    assert_decodes_alike(ask, folder, reference, sequences)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "FacebookAI/roberta-base"],
+)
+def test_published_tokenizer(ask, name):
+    files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    assert_agrees(ask, Path(snapshot_download(name, allow_patterns=files)), 10_000, LONG_RUNS)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_pipeline(ask, tmp_path, name):
+    FAMILIES[name]().save(str(tmp_path / "tokenizer.json"))
+    assert_agrees(ask, tmp_path, 10_000, LONG_RUNS)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_pipeline(ask, tmp_path, name):
+    VARIANTS[name]().save(str(tmp_path / "tokenizer.json"))
+    assert_agrees(ask, tmp_path, 1000)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_literal_prompt_has_no_special_tokens(ask, tmp_path, name):
+    reference = FAMILIES[name]()
+    reference.save(str(tmp_path / "tokenizer.json"))
+    reference.encode_special_tokens = True
+    texts = [f"x{text}" for text in varied_texts(1000, ["<s>", "<|end|>", "[INST]", "<think>"])]
+    lines = ask(tmp_path, [f"prompt {t.encode().hex()} 0 {len(t.encode())}" for t in texts])
+    theirs = [e.ids for e in reference.encode_batch_fast(texts, add_special_tokens=False)]
+    assert_same(texts, [list(map(int, line.split())) for line in lines], theirs)
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type", "config"),
+    [
+        ("llama2", "llama", {"tokenizer_class": "LlamaTokenizer"}),
+        ("llama2", "llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("llama2", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        ("llama2", "mistral", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False}),
+        ("mistral", "mistral", {"tokenizer_class": "LlamaTokenizer", "add_eos_token": True}),
+        ("llama3", "llama", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("qwen", "qwen3", {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}),
+    ],
+)
+def test_folder_reads_as_in_transformers(ask, tmp_path, family, model_type, config):
+    tokenizer = FAMILIES[family]()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    added = {token.pop("id"): token for token in json.loads(tokenizer.to_str())["added_tokens"]}
+    added[tokenizer.token_to_id("<think>")]["rstrip"] = True
+    added[tokenizer.token_to_id("[INST]")]["normalized"] = False
+    added[tokenizer.get_vocab_size()] = added[1] | {"content": "<|only_in_config|>"}
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "q"}
+    config = config | names | {"added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    texts = varied_texts(1000, [token["content"] for token in added.values()])
+    bos = next(iter(reference("").input_ids), None)
+    theirs = [one_bos(ids, bos) for ids in reference(texts).input_ids]
+    assert_same(texts, encode(ask, tmp_path, texts), theirs)
+    theirs = reference(texts, add_special_tokens=False).input_ids
+    assert_same(texts, encode(ask, tmp_path, texts, "prompt"), theirs)
+    theirs = decodable(tokenizer, theirs)
+    lines = ask(tmp_path, [f"decode 0 {' '.join(map(str, ids))}" for ids in theirs])
+    ours = [bytes.fromhex(line).decode() for line in lines]
+    assert_same(texts, ours, reference.decode(theirs, skip_special_tokens=True))
