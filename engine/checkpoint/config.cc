@@ -1,0 +1,99 @@
+#include "engine/checkpoint/config.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+// Far above any real size, and small enough that sums of a few sizes fit an int.
+constexpr int kMaxInt = 1 << 26;
+
+}  // namespace
+
+Config::Config(std::shared_ptr<const Json> json, std::string prefix,
+               std::shared_ptr<absl::Status> status)
+    : json_(std::move(json)), prefix_(std::move(prefix)), status_(std::move(status)) {}
+
+absl::StatusOr<Config> Config::Read(const std::filesystem::path& file) {
+  ASSIGN_OR_RETURN(Json json, ReadJsonObject(file));
+  return Config(std::make_shared<Json>(std::move(json)), file.string() + ": ",
+                std::make_shared<absl::Status>());
+}
+
+const Json* Config::Find(std::string_view key) const {
+  const auto found = json_->find(key);
+  return found == json_->end() || found->is_null() ? nullptr : &*found;
+}
+
+bool Config::Has(std::string_view key) const { return Find(key) != nullptr; }
+
+bool Config::IsNull(std::string_view key) const { return json_->contains(key) && !Has(key); }
+
+int Config::Int(std::string_view key, std::optional<int> fallback, int min) const {
+  const Json* value = Find(key);
+  if (value == nullptr && fallback) return *fallback;
+  const double number = value != nullptr && value->is_number() ? value->get<double>() : NAN;
+  if (number >= min && number <= kMaxInt && number == std::floor(number)) {
+    return static_cast<int>(number);
+  }
+  Refuse(key, absl::StrCat("it must be an integer from ", min, " to ", kMaxInt));
+  return 1;
+}
+
+double Config::Positive(std::string_view key, std::optional<double> fallback) const {
+  const Json* value = Find(key);
+  if (value == nullptr && fallback) return *fallback;
+  if (value != nullptr && value->is_number() && value->get<double>() > 0) {
+    return value->get<double>();
+  }
+  Refuse(key, "it must be a number above 0");
+  return 1;
+}
+
+bool Config::Bool(std::string_view key, bool fallback) const {
+  const Json* value = Find(key);
+  if (value != nullptr && value->is_boolean()) return value->get<bool>();
+  if (value != nullptr) Refuse(key, "it must be true or false");
+  return fallback;
+}
+
+std::string Config::String(std::string_view key, std::string_view fallback) const {
+  const Json* value = Find(key);
+  if (value != nullptr && value->is_string()) return value->get<std::string>();
+  if (value != nullptr) Refuse(key, "it must be a string");
+  return std::string(fallback);
+}
+
+std::vector<std::string> Config::Strings(std::string_view key) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return {};
+  if (value->is_array() && std::ranges::all_of(*value, &Json::is_string)) {
+    return value->get<std::vector<std::string>>();
+  }
+  Refuse(key, "it must be a list of strings");
+  return {};
+}
+
+Config Config::Child(std::string_view key) const {
+  const Json* value = Find(key);
+  const bool is_object = value != nullptr && value->is_object();
+  if (value != nullptr && !is_object) Refuse(key, "it must be an object");
+  return {std::make_shared<Json>(is_object ? *value : Json::object()),
+          absl::StrCat(prefix_, key, "."), status_};
+}
+
+void Config::Refuse(std::string_view key, std::string_view reason) const {
+  const Json* value = Find(key);
+  const std::string shown = value == nullptr ? "missing" : value->dump(-1, ' ', true).substr(0, 200);
+  status_->Update(
+      absl::InvalidArgumentError(absl::StrCat(prefix_, key, " is ", shown, "; ", reason)));
+}
+
+std::string Config::Dump() const { return json_->dump(); }
+
+}  // namespace tandem

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/support/files.h"
+
+namespace tandem {
+
+// Typed access to a model's config.json. A null value counts as absent.
+//
+// A reader that meets a missing or wrong value returns a harmless one and records the first such
+// error, so that a config reads as a plain list of fields followed by one check of status().
+class Config {
+ public:
+  static absl::StatusOr<Config> Read(const std::filesystem::path& file);
+
+  bool Has(std::string_view key) const;
+  bool IsNull(std::string_view key) const;  // Present, and null.
+
+  // An integer of at least `min`.
+  int Int(std::string_view key, std::optional<int> fallback = {}, int min = 1) const;
+  double Positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool Bool(std::string_view key, bool fallback) const;
+  std::string String(std::string_view key, std::string_view fallback) const;
+  std::vector<std::string> Strings(std::string_view key) const;
+  // A nested object, empty if absent. It shares this config's status.
+  Config Child(std::string_view key) const;
+
+  // Records that `key` is at fault: `reason` continues "key is VALUE; ".
+  void Refuse(std::string_view key, std::string_view reason) const;
+  absl::Status status() const { return *status_; }
+
+  std::string Dump() const;
+
+ private:
+  Config(std::shared_ptr<const Json> json, std::string prefix, std::shared_ptr<absl::Status> status);
+  const Json* Find(std::string_view key) const;
+
+  std::shared_ptr<const Json> json_;
+  std::string prefix_;  // Precedes a key in errors.
+  std::shared_ptr<absl::Status> status_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,175 @@
+#include "engine/checkpoint/safetensors.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "proto/support/files.h"
+
+namespace tandem {
+
+namespace fs = std::filesystem;
+
+class WeightFile {
+ public:
+  WeightFile(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+  WeightFile(const WeightFile&) = delete;
+  WeightFile& operator=(const WeightFile&) = delete;
+  ~WeightFile() { close(descriptor_); }
+
+  absl::Status Read(uint64_t offset, std::span<std::byte> out) const {
+    while (!out.empty()) {
+      const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
+      if (count == 0) return Truncated(offset + out.size());
+      if (count < 0) return absl::ErrnoToStatus(errno, "cannot read " + path_.string());
+      offset += count;
+      out = out.subspan(count);
+    }
+    return absl::OkStatus();
+  }
+
+  uint64_t size() const { return lseek(descriptor_, 0, SEEK_END); }
+
+  absl::Status Truncated(uint64_t needed) const {
+    return absl::DataLossError(absl::StrCat(path_.string(), " is truncated: it has ", size(),
+                                            " bytes and needs ", needed, "; download it again"));
+  }
+
+ private:
+  fs::path path_;
+  int descriptor_;
+};
+
+namespace {
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr char kSingleFile[] = "model.safetensors";
+constexpr char kIndexFile[] = "model.safetensors.index.json";
+
+absl::Status NoWeights(const fs::path& folder) {
+  std::string hint;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const fs::path extension = entry.path().extension();
+    if (extension == ".gguf" || extension == ".bin" || extension == ".pt" || extension == ".pth") {
+      hint = absl::StrCat("; ", entry.path().filename().string(),
+                          " cannot be used: get the model's safetensors release");
+    }
+  }
+  return absl::NotFoundError(
+      absl::StrCat(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile, hint));
+}
+
+absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
+  std::error_code ignored;
+  if (fs::exists(folder / kSingleFile, ignored)) return std::set<std::string>{kSingleFile};
+  const fs::path index = folder / kIndexFile;
+  if (!fs::exists(index, ignored)) return NoWeights(folder);
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
+  const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!json.contains("weight_map")) {
+    return absl::InvalidArgumentError(index.string() + " is not a JSON object with a weight_map");
+  }
+  std::set<std::string> names;
+  for (const auto& [tensor, file] : json["weight_map"].items()) {
+    if (!file.is_string() || fs::path(file.get<std::string>()).has_parent_path()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          index.string(), " must map ", tensor, " to the name of a file in the same folder"));
+    }
+    names.insert(file.get<std::string>());
+  }
+  return names;
+}
+
+absl::StatusOr<std::string> ReadHeader(const WeightFile& file, const fs::path& path) {
+  std::string head(std::min<uint64_t>(file.size(), 64), '\0');
+  RETURN_IF_ERROR(file.Read(0, std::as_writable_bytes(std::span(head))));
+  RETURN_IF_ERROR(RefuseLfsPointer(head, path));
+  std::array<std::byte, 8> length_bytes;
+  RETURN_IF_ERROR(file.Read(0, length_bytes));
+  const auto length = std::bit_cast<uint64_t>(length_bytes);
+  if (length > kMaxHeaderBytes) {
+    return absl::InvalidArgumentError(path.string() + " is not a safetensors file");
+  }
+  std::string header(length, '\0');
+  RETURN_IF_ERROR(file.Read(length_bytes.size(), std::as_writable_bytes(std::span(header))));
+  return header;
+}
+
+std::string Show(const std::vector<int64_t>& shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+}  // namespace
+
+absl::Status StoredTensor::Read(uint64_t start, std::span<std::byte> out) const {
+  return file->Read(offset + start, out);
+}
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
+  Checkpoint checkpoint;
+  checkpoint.folder_ = folder;
+  ASSIGN_OR_RETURN(const std::set<std::string> names, ListFiles(folder));
+  for (const std::string& name : names) RETURN_IF_ERROR(checkpoint.AddFile(folder / name));
+  return checkpoint;
+}
+
+absl::Status Checkpoint::AddFile(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return absl::ErrnoToStatus(errno, "cannot read " + path.string());
+  const auto file = std::make_shared<const WeightFile>(path, descriptor);
+  ASSIGN_OR_RETURN(const std::string header, ReadHeader(*file, path));
+  const uint64_t data_start = sizeof(uint64_t) + header.size();
+  uint64_t data_bytes = 0;
+  try {
+    const nlohmann::json json = nlohmann::json::parse(header);
+    for (const auto& [name, tensor] : json.items()) {
+      if (name == "__metadata__") continue;
+      const auto [begin, end] = tensor.at("data_offsets").get<std::array<int64_t, 2>>();
+      if (begin < 0 || end < begin) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(path.string(), " gives ", name, " impossible data_offsets"));
+      }
+      data_bytes = std::max<uint64_t>(data_bytes, end);
+      entries_[name] = {file, tensor.at("dtype").get<std::string>(),
+                        tensor.at("shape").get<std::vector<int64_t>>(), data_start + begin,
+                        static_cast<uint64_t>(end - begin)};
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path.string(), " has a malformed safetensors header: ", error.what()));
+  }
+  const uint64_t needed = data_start + data_bytes;
+  return needed <= file->size() ? absl::OkStatus() : file->Truncated(needed);
+}
+
+absl::StatusOr<StoredTensor> Checkpoint::Find(const std::string& name,
+                                              const std::vector<int64_t>& shape) const {
+  const auto refuse = [&](const auto&... reason) {
+    return absl::InvalidArgumentError(absl::StrCat(folder_.string(), ": tensor ", name, reason...));
+  };
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return refuse(" is missing");
+  const Entry& entry = found->second;
+  if (entry.shape != shape) {
+    return refuse(" has shape ", Show(entry.shape), "; config.json implies ", Show(shape));
+  }
+  static const std::map<std::string, DType> types = {
+      {"F32", DType::kFloat32}, {"F16", DType::kFloat16}, {"BF16", DType::kBFloat16}};
+  const auto type = types.find(entry.type);
+  if (type == types.end()) return refuse(" is ", entry.type, "; BF16, F16 and F32 are supported");
+  uint64_t bytes = SizeOf(type->second);
+  for (const int64_t extent : shape) bytes *= extent;
+  if (bytes != entry.bytes) return refuse(" has ", entry.bytes, " bytes; its shape needs ", bytes);
+  return StoredTensor{type->second, entry.file.get(), entry.offset};
+}
+
+}  // namespace tandem

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "proto/contract/token.h"
+
+namespace tandem {
+
+// Whose carried state (keys and values, convolution history, recurrent memory) a group of rows
+// updates.
+enum class RowState {
+  kPerSequence,  // Batched decode: each row is the next token of its own sequence.
+  kShared,       // Prefill chunk or draft check: the rows update one sequence, in order.
+};
+
+// What an engine remembers of one sequence. Destroying it frees that; it must not outlive the
+// engine.
+class SequenceState {
+ public:
+  virtual ~SequenceState() = default;
+  // Committed positions.
+  virtual int length() const = 0;
+};
+
+// An immutable share of one block of a sequence's state, which keeps that memory alive.
+class StateBlock {
+ public:
+  virtual ~StateBlock() = default;
+  // Whether a sequence can go on from the end of this block. State that cannot be truncated is
+  // saved only at some boundaries.
+  virtual bool resumable() const = 0;
+  // Whether a sequence holds it too, so that destroying this share would free nothing.
+  virtual bool in_use() const = 0;
+};
+
+struct RowGroup {
+  RowState row_state = RowState::kShared;
+  std::vector<SequenceState*> states;  // One for each row, or one for them all.
+  std::vector<TokenId> tokens;         // One for each row.
+  int tentative_rows = 0;              // The last ones of a kShared group. They await Commit.
+};
+
+// The work of one forward pass. Rows are numbered through the groups in order.
+struct StackedStep {
+  std::vector<RowGroup> groups;  // No sequence appears twice.
+  std::vector<int> logit_rows;
+  std::vector<int> tap_layers;  // Layers whose outputs are wanted.
+};
+
+// Views of the backend's memory, valid until the next pass.
+struct StepOutputs {
+  Tensor logits;             // [logit_rows, vocab_size]
+  std::vector<Tensor> taps;  // Each [rows, width]
+};
+
+struct EngineInfo {
+  std::string architecture;
+  int vocab_size = 0;
+  int context_length = 0;
+  int cache_tokens = 0;    // Positions that all sequences together can hold.
+  int block_tokens = 0;    // Positions in a StateBlock.
+  int max_rows = 0;        // In one pass.
+  int max_logit_rows = 0;  // In one pass.
+};
+
+// A loaded model of any architecture. The logits of a position depend on the tokens up to it alone,
+// bit for bit, however they were grouped into passes. One thread at a time.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  virtual const EngineInfo& info() const = 0;
+  int vocab_size() const { return info().vocab_size; }
+  virtual Backend& backend() = 0;
+  // Positions that no sequence or block holds.
+  virtual int free_tokens() const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<SequenceState>> NewState() = 0;
+  // Sets memory aside for the sequence to reach `length` positions: all of it, or none.
+  [[nodiscard]] virtual bool Reserve(SequenceState& state, int length) = 0;
+
+  // Enqueues all groups of the step as one pass, reading each weight once. It reserves what is not
+  // reserved yet. An invalid step advances no sequence.
+  virtual absl::StatusOr<StepOutputs> Forward(const StackedStep& step) = 0;
+  // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever undone.
+  virtual absl::Status Commit(SequenceState& state, int rows) = 0;
+
+  // Shares block `index`, which must be wholly committed.
+  virtual std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) = 0;
+  // Starts a new state from a sequence's first blocks, the last of which must be resumable.
+  virtual absl::Status Restore(SequenceState& state, std::span<const StateBlock* const> blocks) = 0;
+
+  // One row, for tests and embedders. `position` must be the state's length.
+  absl::StatusOr<std::vector<float>> ForwardToken(TokenId token, int position,
+                                                  SequenceState& state);
+};
+
+}  // namespace tandem

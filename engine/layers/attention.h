@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "engine/layers/linear.h"
+#include "engine/layers/rms_norm.h"
+
+namespace tandem {
+
+struct AttentionConfig {
+  int hidden = 0;
+  AttentionShape shape;  // Of the whole layer, before it is split over ranks.
+  bool qkv_bias = false;
+  bool output_bias = false;
+  std::optional<float> head_norm_epsilon;  // If set, queries and keys are normalised by head.
+};
+
+// Grouped-query attention with rotary positions, over a paged cache.
+class Attention {
+ public:
+  // The layer keeps its keys and values `page_offset` bytes into each page.
+  static absl::StatusOr<Attention> Load(WeightLoader& loader, const Communicator& ranks,
+                                        const std::string& name, const AttentionConfig& config,
+                                        size_t page_offset);
+
+  // This rank's part.
+  const AttentionShape& shape() const { return shape_; }
+  int scratch_columns() const {
+    return qkv_.outputs() + shape_.heads * shape_.head_dim + output_.outputs();
+  }
+
+  absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const;
+
+ private:
+  AttentionShape shape_;
+  size_t page_offset_ = 0;
+  Linear qkv_;
+  Linear output_;
+  RmsNorm query_norm_;
+  RmsNorm key_norm_;
+};
+
+}  // namespace tandem

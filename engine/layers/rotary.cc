@@ -1,0 +1,115 @@
+#include "engine/layers/rotary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "proto/contract/portable_math.h"
+
+namespace tandem {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr char kOriginalContext[] = "original_max_position_embeddings";
+constexpr int kMaxContext = 1 << 26;
+
+}  // namespace
+
+Rotary::Rotary(const Config& config, int head_dim)
+    : context_length_(config.Int("max_position_embeddings")) {
+  const Config rope = config.Child(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const double theta = rope.Positive(
+      "rope_theta", config.Child("rope_parameters")
+                        .Positive("rope_theta", config.Positive("rope_theta", 10000)));
+  for (const Config* place : {&config, &rope}) {
+    if (place->Positive("partial_rotary_factor", 1) != 1) {
+      place->Refuse("partial_rotary_factor", "only 1 is supported");
+    }
+  }
+  for (const char* layer_type : {"full_attention", "sliding_attention"}) {
+    if (rope.Has(layer_type)) rope.Refuse(layer_type, "RoPE by layer type is not supported");
+  }
+  // Rounded to float32 where transformers rounds, since the position multiplies any difference.
+  for (int i = 0; i < head_dim; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
+    frequencies_.push_back(1 / static_cast<float>(portable::Exp(exponent * portable::Log(theta))));
+  }
+
+  const char* type_key = rope.Has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope.String(type_key, "default");
+  if (type == "linear") {
+    for (float& frequency : frequencies_) frequency /= static_cast<float>(rope.Positive("factor"));
+  } else if (type == "llama3") {
+    ScaleAsLlama3(rope);
+  } else if (type == "yarn") {
+    ScaleAsYarn(config, rope, theta);
+  } else if (type != "default") {
+    rope.Refuse(type_key, "default, linear, llama3 and yarn are supported");
+  }
+}
+
+// Slow waves are slowed by `factor`, fast ones are left, and those between are blended.
+void Rotary::ScaleAsLlama3(const Config& rope) {
+  const double factor = rope.Positive("factor");
+  const double low = rope.Positive("low_freq_factor");
+  const double high = rope.Positive("high_freq_factor");
+  const int original = rope.Int(kOriginalContext, context_length_);
+  for (float& frequency : frequencies_) {
+    const double turns = original * static_cast<double>(frequency) / kTurn;
+    const double kept = turns <= low ? 0 : (turns >= high ? 1 : (turns - low) / (high - low));
+    frequency = static_cast<float>(frequency * (kept + (1 - kept) / factor));
+  }
+}
+
+// As llama3, but blended by dimension, and with larger attention logits.
+void Rotary::ScaleAsYarn(const Config& config, const Config& rope, double theta) {
+  const int original = config.Int(kOriginalContext, rope.Int(kOriginalContext, context_length_));
+  const double factor = rope.Positive("factor", static_cast<double>(context_length_) / original);
+  context_length_ = std::clamp<double>(original * factor, context_length_, kMaxContext);
+
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * portable::Log(factor) + 1;
+  };
+  const double usual = rope.Has("mscale") && rope.Has("mscale_all_dim")
+                           ? gain(rope.Positive("mscale")) / gain(rope.Positive("mscale_all_dim"))
+                           : gain(1);
+  amplitude_ = static_cast<float>(rope.Positive("attention_factor", usual));
+
+  const double half = frequencies_.size();
+  const auto dimension_turning = [&](double turns) {
+    return half * portable::Log(original / (turns * kTurn)) / portable::Log(theta);
+  };
+  double low = dimension_turning(rope.Positive("beta_fast", 32));
+  double high = dimension_turning(rope.Positive("beta_slow", 1));
+  if (rope.Bool("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * half - 1);
+  for (int i = 0; i < half; ++i) {
+    const double slowed = std::clamp((i - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
+    frequencies_[i] = static_cast<float>(frequencies_[i] * (1 - slowed + slowed / factor));
+  }
+}
+
+Tensor Rotary::operator()(Pass& pass) const {
+  const int half = frequencies_.size();
+  const Tensor rotation = pass.Take(2 * half);
+  std::vector<float> values(rotation.size());
+  float* row = values.data();
+  for (const RowRange& range : pass.ranges) {
+    for (int offset = 0; offset < range.rows; ++offset, row += 2 * half) {
+      const auto position = static_cast<float>(range.first_position + offset);
+      for (int i = 0; i < half; ++i) {
+        const auto [sine, cosine] = portable::SinCos(position * frequencies_[i]);
+        row[i] = static_cast<float>(cosine) * amplitude_;
+        row[half + i] = static_cast<float>(sine) * amplitude_;
+      }
+    }
+  }
+  pass.backend.Upload(values, rotation);
+  return rotation;
+}
+
+}  // namespace tandem

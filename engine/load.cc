@@ -1,0 +1,83 @@
+#include "engine/load.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "engine/models/dense.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kProbeTokens = 2;
+
+struct Architecture {
+  std::string_view name;
+  std::string_view model_type;
+  DenseFamily family;
+};
+
+constexpr std::array kArchitectures = {
+    Architecture{"LlamaForCausalLM", "llama", DenseFamily::kLlama},
+    Architecture{"MistralForCausalLM", "mistral", DenseFamily::kMistral},
+    Architecture{"Qwen2ForCausalLM", "qwen2", DenseFamily::kQwen2},
+    Architecture{"Qwen3ForCausalLM", "qwen3", DenseFamily::kQwen3},
+};
+
+absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
+  const std::vector<std::string> names = config.Strings("architectures");
+  const std::string model_type = config.String("model_type", "");
+  std::vector<std::string_view> known;
+  for (const Architecture& architecture : kArchitectures) {
+    if (names.empty() ? model_type == architecture.model_type : names[0] == architecture.name) {
+      return architecture;
+    }
+    known.push_back(architecture.name);
+  }
+  config.Refuse(names.empty() ? "model_type" : "architectures",
+                "the supported architectures are " + absl::StrJoin(known, ", "));
+  return config.status();
+}
+
+// Catches what the facts in a class's name miss, such as a change to a kernel.
+absl::StatusOr<uint32_t> HashProbe(Engine& engine, absl::crc32c_t hash) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<SequenceState> state, engine.NewState());
+  for (int at = 0; at < std::min(kProbeTokens, engine.info().context_length); ++at) {
+    ASSIGN_OR_RETURN(const std::vector<float> logits,
+                     engine.ForwardToken(engine.vocab_size() / (at + 2), at, *state));
+    hash = absl::ExtendCrc32c(
+        hash, {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
+  }
+  return static_cast<uint32_t>(hash);
+}
+
+}  // namespace
+
+absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
+                                        const std::shared_ptr<Backend>& backend,
+                                        const LoadOptions& options) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
+  if (config.Has("quantization_config")) {
+    config.Refuse("quantization_config", "quantised checkpoints are not supported");
+  }
+  ASSIGN_OR_RETURN(const DenseConfig dense, DenseConfig::Read(config, architecture.family));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(folder));
+  WeightLoader loader(checkpoint, *backend, options.matrix_type);
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   LoadDenseModel(dense, loader, *backend, *options.ranks));
+
+  LoadedEngine loaded;
+  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(std::string(architecture.name), backend,
+                                                 options.ranks, std::move(model), options.limits));
+  ASSIGN_OR_RETURN(const uint32_t probe,
+                   HashProbe(*loaded.engine, absl::ComputeCrc32c(config.Dump())));
+  loaded.numeric_class = absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(),
+                                         options.ranks->size(), loader.checksum(), probe);
+  return loaded;
+}
+
+}  // namespace tandem

@@ -1,0 +1,254 @@
+#include "engine/paged_engine.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "engine/state/paged_state.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxLogitRows = 512;
+constexpr size_t kDefaultContexts = 16;
+
+template <class... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// One sequence's rows in a pass.
+struct Extension {
+  PagedState* state;
+  int rows;
+  int tentative_rows;
+};
+
+class PagedEngine : public Engine {
+ public:
+  PagedEngine(EngineInfo info, std::shared_ptr<Backend> backend, std::shared_ptr<Communicator> ranks,
+              std::unique_ptr<Model> model)
+      : info_(std::move(info)),
+        backend_(std::move(backend)),
+        ranks_(std::move(ranks)),
+        model_(std::move(model)),
+        pool_(info_.cache_tokens / kPageTokens),
+        all_rows_(info_.max_rows) {
+    std::iota(all_rows_.begin(), all_rows_.end(), 0);
+  }
+
+  absl::Status AllocateBuffers() {
+    const ModelSizes& sizes = model_->sizes();
+    ASSIGN_OR_RETURN(scratch_, AllocateRows(info_.max_rows, sizes.scratch_columns));
+    ASSIGN_OR_RETURN(logits_, AllocateRows(info_.max_logit_rows, sizes.vocab_size));
+    ASSIGN_OR_RETURN(cache_, backend_->Allocate(sizes.page_bytes * pool_.free_pages()));
+    return absl::OkStatus();
+  }
+
+  const EngineInfo& info() const override { return info_; }
+  Backend& backend() override { return *backend_; }
+  int free_tokens() const override { return pool_.free_pages() * kPageTokens; }
+
+  absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
+    return std::make_unique<PagedState>(pool_);
+  }
+
+  bool Reserve(SequenceState& state, int length) override {
+    return static_cast<PagedState&>(state).Reserve(length);
+  }
+
+  absl::StatusOr<StepOutputs> Forward(const StackedStep& step) override {
+    RETURN_IF_ERROR(Flatten(step));
+    RETURN_IF_ERROR(CheckRows(step));
+    RETURN_IF_ERROR(PlaceRows());
+    ASSIGN_OR_RETURN(StepOutputs outputs, PrepareOutputs(step));
+
+    const ModelSizes& sizes = model_->sizes();
+    const int rows = tokens_.size();
+    const auto tap = [&](int layer, Tensor output) {
+      for (size_t i = 0; i < step.tap_layers.size(); ++i) {
+        if (step.tap_layers[i] != layer) continue;
+        backend_->GatherRows(output, std::span(all_rows_).first(rows), outputs.taps[i]);
+      }
+    };
+    backend_->BeginPass(ranges_);
+    const Pass pass = {.backend = *backend_,
+                       .ranks = *ranks_,
+                       .tokens = tokens_,
+                       .ranges = ranges_,
+                       .cache = {cache_->data(), sizes.page_bytes},
+                       .scratch = scratch_->View(rows, sizes.scratch_columns),
+                       .tap = tap};
+    RETURN_IF_ERROR(model_->Forward(pass, step.logit_rows, outputs.logits));
+    for (const auto [state, added, tentative] : extensions_) {
+      state->Advance(added - tentative, tentative);
+    }
+    return outputs;
+  }
+
+  absl::Status Commit(SequenceState& state, int rows) override {
+    auto& paged = static_cast<PagedState&>(state);
+    if (rows < 0 || rows > paged.tentative_rows()) {
+      return Invalid("cannot keep ", rows, " of ", paged.tentative_rows(), " tentative rows");
+    }
+    paged.Advance(rows, 0);
+    return absl::OkStatus();
+  }
+
+  std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
+    CHECK_LE((index + 1) * kPageTokens, state.length());
+    return std::make_unique<PageBlock>(pool_, static_cast<const PagedState&>(state).pages()[index]);
+  }
+
+  absl::Status Restore(SequenceState& state, std::span<const StateBlock* const> blocks) override {
+    auto& paged = static_cast<PagedState&>(state);
+    if (!paged.pages().empty()) return Invalid("only a new state can be restored");
+    for (const StateBlock* block : blocks) paged.Append(static_cast<const PageBlock&>(*block));
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::StatusOr<std::unique_ptr<Buffer>> AllocateRows(int rows, int columns) {
+    return backend_->Allocate(sizeof(float) * rows * columns);
+  }
+
+  absl::Status Flatten(const StackedStep& step) {
+    tokens_.clear();
+    extensions_.clear();
+    for (const RowGroup& group : step.groups) {
+      const int rows = group.tokens.size();
+      const bool shared = group.row_state == RowState::kShared;
+      if (rows == 0 || group.states.size() != (shared ? 1 : rows)) {
+        return Invalid("a group has ", rows, " rows and ", group.states.size(), " states");
+      }
+      if (group.tentative_rows < 0 || group.tentative_rows > (shared ? rows : 0)) {
+        return Invalid("a group cannot have ", group.tentative_rows, " tentative rows");
+      }
+      tokens_.insert(tokens_.end(), group.tokens.begin(), group.tokens.end());
+      for (SequenceState* state : group.states) {
+        extensions_.push_back(
+            {static_cast<PagedState*>(state), shared ? rows : 1, group.tentative_rows});
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckRows(const StackedStep& step) const {
+    const int rows = tokens_.size();
+    if (rows == 0 || rows > info_.max_rows) {
+      return Invalid("the step has ", rows, " rows; a pass takes 1 to ", info_.max_rows);
+    }
+    if (step.logit_rows.size() > std::min(rows, info_.max_logit_rows)) {
+      return Invalid("the step asks for ", step.logit_rows.size(), " rows of logits; at most ",
+                     std::min(rows, info_.max_logit_rows), " fit");
+    }
+    const auto check = [](std::span<const int> values, int end, const char* what) {
+      const auto bad = std::ranges::find_if(values, [&](int v) { return v < 0 || v >= end; });
+      return bad == values.end() ? absl::OkStatus()
+                                 : Invalid(what, " ", *bad, " is outside [0, ", end, ")");
+    };
+    RETURN_IF_ERROR(check(tokens_, info_.vocab_size, "token"));
+    RETURN_IF_ERROR(check(step.logit_rows, rows, "logit row"));
+    RETURN_IF_ERROR(check(step.tap_layers, model_->sizes().layers, "tap layer"));
+
+    std::vector<const PagedState*> states(extensions_.size());
+    std::ranges::transform(extensions_, states.begin(), &Extension::state);
+    std::ranges::sort(states);
+    if (std::ranges::adjacent_find(states) != states.end()) {
+      return Invalid("a sequence appears twice in the step");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status PlaceRows() {
+    ranges_.clear();
+    int first_row = 0;
+    for (const auto [state, rows, tentative] : extensions_) {
+      const int end = state->length() + rows;
+      if (state->tentative_rows() > 0) return Invalid("a sequence's last pass awaits Commit");
+      if (end > info_.context_length) {
+        return Invalid("a sequence would have ", end, " tokens; the context is ",
+                       info_.context_length);
+      }
+      if (!state->Reserve(end)) return absl::ResourceExhaustedError("the cache is full");
+      ranges_.push_back({first_row, rows, state->length(), state->pages()});
+      first_row += rows;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<StepOutputs> PrepareOutputs(const StackedStep& step) {
+    const int width = model_->sizes().width;
+    StepOutputs outputs = {.logits = logits_->View(step.logit_rows.size(), info_.vocab_size)};
+    for (size_t i = 0; i < step.tap_layers.size(); ++i) {
+      if (i == taps_.size()) {
+        ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, AllocateRows(info_.max_rows, width));
+        taps_.push_back(std::move(buffer));
+      }
+      outputs.taps.push_back(taps_[i]->View(tokens_.size(), width));
+    }
+    return outputs;
+  }
+
+  const EngineInfo info_;
+  std::shared_ptr<Backend> backend_;
+  std::shared_ptr<Communicator> ranks_;
+  std::unique_ptr<Model> model_;
+  PagePool pool_;
+  std::unique_ptr<Buffer> cache_;  // [pages, page_bytes]
+  std::unique_ptr<Buffer> scratch_;
+  std::unique_ptr<Buffer> logits_;
+  std::vector<std::unique_ptr<Buffer>> taps_;
+  std::vector<int> all_rows_;  // 0, 1, 2, ...
+
+  // The current pass.
+  std::vector<TokenId> tokens_;
+  std::vector<Extension> extensions_;
+  std::vector<RowRange> ranges_;
+};
+
+absl::StatusOr<int> CachePages(int cache_tokens, int context, size_t page_bytes, size_t free_bytes) {
+  const auto pages_for = [](size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; };
+  const size_t most = free_bytes / page_bytes;
+  const size_t pages = cache_tokens > 0 ? pages_for(cache_tokens)
+                                        : std::min(most / 2, kDefaultContexts * pages_for(context));
+  if (pages > 0 && pages <= most) return pages;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "a cache of ", std::max<size_t>(pages, 1) * kPageTokens, " tokens does not fit: the free ",
+      free_bytes >> 20, " MiB hold ", most * kPageTokens, " (see --cache-tokens)"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
+                                                       std::shared_ptr<Backend> backend,
+                                                       std::shared_ptr<Communicator> ranks,
+                                                       std::unique_ptr<Model> model,
+                                                       const EngineLimits& limits) {
+  const ModelSizes& sizes = model->sizes();
+  if (limits.context_length < 0 || limits.cache_tokens < 0 || limits.max_batch_tokens < 1) {
+    return Invalid("the context, cache and batch sizes must be positive");
+  }
+  if (limits.context_length > sizes.context_length) {
+    return Invalid("--context is ", limits.context_length, "; the model allows at most ",
+                   sizes.context_length);
+  }
+  const int context = limits.context_length > 0 ? limits.context_length : sizes.context_length;
+  ASSIGN_OR_RETURN(const int pages, CachePages(limits.cache_tokens, context, sizes.page_bytes,
+                                               backend->FreeMemory()));
+  EngineInfo info = {.architecture = std::move(architecture),
+                     .vocab_size = sizes.vocab_size,
+                     .context_length = context,
+                     .cache_tokens = pages * kPageTokens,
+                     .block_tokens = kPageTokens,
+                     .max_rows = limits.max_batch_tokens,
+                     .max_logit_rows = std::min(limits.max_batch_tokens, kMaxLogitRows)};
+  auto engine = std::make_unique<PagedEngine>(std::move(info), std::move(backend), std::move(ranks),
+                                              std::move(model));
+  RETURN_IF_ERROR(engine->AllocateBuffers());
+  return engine;
+}
+
+}  // namespace tandem
