@@ -1,3 +1,7 @@
 add_subdirectory(text/tokenizer)
 add_subdirectory(text/template)
 add_subdirectory(cli)
+add_subdirectory(api/http)
+add_subdirectory(sampling/grammar)
+add_subdirectory(text/output)
+add_subdirectory(generation)

@@ -1,0 +1,1 @@
+tandem_library(tandem_inference SOURCES inference.cc DEPS tandem_inference_proto)

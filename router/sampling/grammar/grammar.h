@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "proto/contract/token.h"
+
+namespace tandem {
+
+struct GrammarSpec {
+  enum class Kind {
+    kJsonSchema,
+    kRegex,
+    kEbnf,
+    kStructuralTag,  // XGrammar's JSON description of free text, tags and schemas in sequence.
+  };
+
+  Kind kind = Kind::kJsonSchema;
+  std::string text;
+  // If set, the output begins as free text, and the grammar holds only after this string.
+  std::optional<std::string> after;
+
+  auto operator<=>(const GrammarSpec&) const = default;
+};
+
+// How far one output has come through a compiled grammar. One thread at a time.
+class GrammarState {
+ public:
+  virtual ~GrammarState() = default;
+
+  // Bit t of these (vocab_size + 31) / 32 words allows token t next. The model's end tokens are
+  // allowed exactly where the output so far is a whole match. This may take milliseconds.
+  virtual std::vector<uint32_t> Mask() = 0;
+  // Returns false, and changes nothing, if the token is not allowed.
+  [[nodiscard]] virtual bool Accept(TokenId token) = 0;
+  // Whether the output is a whole match that nothing but an end token could follow. Quick.
+  virtual bool complete() const = 0;
+  virtual std::unique_ptr<GrammarState> Clone() const = 0;
+};
+
+}  // namespace tandem
