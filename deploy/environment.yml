@@ -21,5 +21,6 @@ dependencies:
   - pcre2=10.47
   - libutf8proc=2.11.3
   - cli11=2.7.2
+  - libboost-devel=1.91.0
   - gtest=1.17.0
   - gmock=1.17.0
