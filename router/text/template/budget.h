@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
+// What an untrusted template may use, and how its failures travel.
+namespace tandem::jinja {
+
+inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
+inline constexpr int kMaxSyntaxDepth = 200;
+inline constexpr int64_t kMaxSteps = 50'000'000;  // A step is about one syntax node's work.
+inline constexpr int kMaxRecursion = 2000;        // Syntax nodes in progress, across macro calls.
+inline constexpr int kMaxValueDepth = 200;
+inline constexpr size_t kMaxTextBytes = size_t{64} << 20;
+inline constexpr size_t kMaxMemoryBytes = size_t{512} << 20;
+
+// Thrown inside the interpreter; ChatTemplate turns it into a status.
+struct Error {
+  std::string message;
+  int line = 0;
+  bool raised = false;  // By the template's own raise_exception.
+};
+
+// What the render on this thread has used. No value outlives its render or leaves its thread.
+struct Usage {
+  int64_t steps = 0;
+  size_t bytes = 0;
+  int recursion = 0;
+  int line = 0;
+};
+inline constinit thread_local Usage usage;
+
+template <typename... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void FailAt(int line, const Parts&... parts) {
+  throw Error{absl::StrCat(parts...), line};
+}
+
+template <typename... Parts>
+[[noreturn]] void Fail(const Parts&... parts) {
+  FailAt(usage.line, parts...);
+}
+
+inline void Spend(size_t steps) {
+  usage.steps += static_cast<int64_t>(steps);
+  if (usage.steps > kMaxSteps) Fail("rendering takes more than ", kMaxSteps, " steps");
+}
+
+// Pays for a loop over `bytes` bytes of text.
+inline void SpendOnScan(size_t bytes) { Spend(1 + bytes / 8); }
+
+// One level of recursion, and one step.
+class Descent {
+ public:
+  Descent() {
+    Spend(1);
+    if (++usage.recursion > kMaxRecursion) {
+      Fail("rendering recurses deeper than ", kMaxRecursion, " levels");
+    }
+  }
+  ~Descent() { --usage.recursion; }
+  Descent(const Descent&) = delete;
+  Descent& operator=(const Descent&) = delete;
+};
+
+// An allocator that bounds live memory, and charges steps for filling it.
+template <typename T>
+struct Metered {
+  using value_type = T;
+
+  Metered() = default;
+  template <typename U>
+  Metered(const Metered<U>&) {}  // NOLINT(google-explicit-constructor): containers rebind it.
+
+  T* allocate(size_t count) {
+    if (count > (kMaxMemoryBytes - usage.bytes) / sizeof(T)) {
+      Fail("rendering needs more than ", kMaxMemoryBytes >> 20, " MiB of memory");
+    }
+    Spend(1 + count * sizeof(T) / 128);
+    usage.bytes += count * sizeof(T);
+    return std::allocator<T>().allocate(count);
+  }
+  void deallocate(T* memory, size_t count) {
+    usage.bytes -= count * sizeof(T);
+    std::allocator<T>().deallocate(memory, count);
+  }
+  bool operator==(const Metered&) const = default;
+};
+
+template <typename T>
+using Vector = std::vector<T, Metered<T>>;
+
+template <typename T, typename... Parts>
+std::shared_ptr<T> MakeShared(Parts&&... parts) {
+  return std::allocate_shared<T>(Metered<T>(), std::forward<Parts>(parts)...);
+}
+
+}  // namespace tandem::jinja

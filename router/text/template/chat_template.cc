@@ -1,0 +1,328 @@
+#include "router/text/template/chat_template.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "router/text/template/interpreter.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+using jinja::Dict;
+using jinja::Text;
+using jinja::Type;
+using jinja::Value;
+using jinja::Values;
+
+constexpr std::string_view kStandardTokens[] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                                "pad_token", "cls_token", "mask_token"};
+
+// Added to a message that is to be continued, to find its end in the prompt. Templates may look at
+// the text, so it is the one that transformers adds, with its final space.
+constexpr std::string_view kEndMarker = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+struct Source {
+  std::string text;
+  std::string origin;  // For errors.
+};
+using Sources = std::map<std::string, Source>;  // By the template's name.
+using SpecialTokens = std::map<std::string, std::string>;
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+absl::Status ToStatus(const jinja::Error& error, std::string_view what) {
+  // A message may quote any amount of the request.
+  size_t size = std::min<size_t>(error.message.size(), 1000);
+  if (size < error.message.size()) jinja::PreviousChar(error.message, size);
+  const std::string message =
+      absl::StrCat(error.message.substr(0, size), size < error.message.size() ? "..." : "");
+  if (error.raised) return Invalid(what, " refuses the request: ", message);
+  if (error.line == 0) return Invalid(what, ": ", message);
+  return Invalid(what, ", line ", error.line, ": ", message);
+}
+
+absl::StatusOr<Source> ReadSource(const fs::path& path) {
+  std::error_code missing;
+  if (const uintmax_t size = fs::file_size(path, missing);
+      !missing && size > jinja::kMaxSourceBytes) {
+    return Invalid(path.string(), " has ", size, " bytes; the limit is ", jinja::kMaxSourceBytes);
+  }
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
+  return Source{std::move(text), path.string()};
+}
+
+absl::StatusOr<Sources> SourcesInConfig(const Json& config, const fs::path& path) {
+  const auto field = config.find("chat_template");
+  if (field == config.end() || field->is_null()) return Sources();
+  const std::string origin = absl::StrCat("chat_template in ", path.string());
+  if (field->is_string()) return Sources{{"default", {field->get<std::string>(), origin}}};
+  const absl::Status malformed =
+      Invalid(origin, " must be a string, or a list of objects with a name and a template");
+  if (!field->is_array()) return malformed;
+  Sources sources;
+  for (const Json& entry : *field) {
+    const auto name = entry.find("name");
+    const auto text = entry.find("template");
+    if (name == entry.end() || text == entry.end() || !name->is_string() || !text->is_string()) {
+      return malformed;
+    }
+    sources[name->get<std::string>()] = {text->get<std::string>(),
+                                         absl::StrCat(origin, " (", name->get<std::string>(), ")")};
+  }
+  return sources;
+}
+
+absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& tokenizer_config) {
+  Sources sources;
+  for (const auto& [name, file] :
+       {std::pair{"default", "chat_template.jinja"},
+        std::pair{"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
+    absl::StatusOr<Source> source = ReadSource(folder / file);
+    if (absl::IsNotFound(source.status())) continue;
+    ASSIGN_OR_RETURN(sources[name], std::move(source));
+  }
+  if (!sources.empty()) return sources;
+  ASSIGN_OR_RETURN(const Json own_file, ReadOptionalJsonObject(folder / "chat_template.json"));
+  ASSIGN_OR_RETURN(sources, SourcesInConfig(own_file, folder / "chat_template.json"));
+  if (!sources.empty()) return sources;
+  return SourcesInConfig(tokenizer_config, folder / "tokenizer_config.json");
+}
+
+// Adds the tokens of `config` whose names are not taken yet.
+void AddSpecialTokens(const Json& config, SpecialTokens& tokens) {
+  const auto add = [&tokens](const std::string& name, const Json& token) {
+    const Json& text = token.contains("content") ? token["content"] : token;
+    if (text.is_string()) tokens.emplace(name, text.get<std::string>());
+  };
+  for (const auto& [name, field] : config.items()) {
+    if (name.ends_with("_token")) add(name, field);
+    if (name != "extra_special_tokens" || !field.is_object()) continue;
+    for (const auto& [extra_name, token] : field.items()) add(extra_name, token);
+  }
+}
+
+absl::StatusOr<SpecialTokens> ReadSpecialTokens(const fs::path& folder, const Json& config) {
+  ASSIGN_OR_RETURN(const Json map, ReadOptionalJsonObject(folder / "special_tokens_map.json"));
+  // As in transformers, the map has the last word only beside an old tokenizer_config.json.
+  const bool map_first = !config.contains("added_tokens_decoder");
+  SpecialTokens tokens;
+  AddSpecialTokens(map_first ? map : config, tokens);
+  AddSpecialTokens(map_first ? config : map, tokens);
+  return tokens;
+}
+
+Value RequestString(std::string_view bytes) {
+  if (!jinja::IsUtf8(bytes)) jinja::Fail("the request holds a string that is not valid UTF-8");
+  return Value(Text(bytes, /*marked=*/true));
+}
+
+Value FromJson(const Json& json) {
+  const jinja::Descent descent;
+  if (json.is_string()) return RequestString(json.get_ref<const std::string&>());
+  if (json.is_boolean()) return Value::Bool(json.get<bool>());
+  if (json.is_number_unsigned()) return Value::Integer(json.get<uint64_t>());
+  if (json.is_number_integer()) return Value::Integer(json.get<int64_t>());
+  if (json.is_number_float()) return Value::Float(json.get<double>());
+  if (json.is_array()) {
+    Values items;
+    items.reserve(json.size());
+    for (const Json& item : json) items.push_back(FromJson(item));
+    return Value(std::move(items));
+  }
+  if (!json.is_object()) return Value::None();
+  Dict dict;
+  for (const auto& [key, field] : json.items()) dict.Set(RequestString(key), FromJson(field));
+  return Value(std::move(dict));
+}
+
+Value WithField(const Value& object, std::string_view name, Value field) {
+  Dict dict = object.dict();
+  dict.Set(Value::Plain(name), std::move(field));
+  return Value(std::move(dict));
+}
+
+Value FromMessage(const Json& json) {
+  Value message = FromJson(json);
+  const Value* role = message.dict().Find(Value::Plain("role"));
+  const auto is_plain = [](char c) { return absl::ascii_isalpha(c) || c == '_'; };
+  if (role == nullptr || !role->is(Type::kString) || !std::ranges::all_of(role->view(), is_plain)) {
+    return message;
+  }
+  return WithField(message, "role", Value::Plain(role->view()));
+}
+
+// Adds kEndMarker to the string `field` of `object`, or to the last text in a list of parts there.
+// Returns that text as it was.
+Value AddEndMarker(Value& object, std::string_view field) {
+  const Value* found = object.dict().Find(Value::Plain(field));
+  if (found != nullptr && found->is(Type::kString)) {
+    Value text = *found;
+    Value longer = text;
+    longer.Append(Text(kEndMarker, /*marked=*/true));
+    object = WithField(object, field, std::move(longer));
+    return text;
+  }
+  if (found != nullptr && found->is(Type::kList) && field == "content") {
+    Values parts = found->items();
+    for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
+      if (!part->is(Type::kDict) || part->dict().Find(Value::Plain("text")) == nullptr) continue;
+      Value text = AddEndMarker(*part, "text");
+      object = WithField(object, field, Value(std::move(parts)));
+      return text;
+    }
+  }
+  jinja::Fail("continue_final_message is set, but the final message has no text to continue");
+}
+
+Text CutAtEndMarker(const Text& prompt, const Text& final_text) {
+  const size_t at = jinja::FindLast(prompt.view(), absl::StripTrailingAsciiWhitespace(kEndMarker));
+  if (at == jinja::kNowhere ||
+      jinja::Find(prompt.view(), Strip(final_text, jinja::Side::kBoth).view()) == jinja::kNowhere) {
+    jinja::FailAt(0, "continue_final_message is set, but the template drops or rewrites the text",
+                  " of the final message");
+  }
+  const bool trimmed = !prompt.view().substr(at).starts_with(kEndMarker);
+  return trimmed ? Strip(prompt.Sub(0, at), jinja::Side::kRight) : prompt.Sub(0, at);
+}
+
+bool IsPresent(const Json* json) { return json != nullptr && !json->is_null(); }
+
+absl::Status CheckObjects(const Json& list, std::string_view name) {
+  if (!list.is_array()) return Invalid(name, " must be an array, not ", list.type_name());
+  for (size_t i = 0; i < list.size(); ++i) {
+    if (!list[i].is_object()) {
+      return Invalid(name, "[", i, "] must be an object, not ", list[i].type_name());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckInput(const ChatInput& input, const SpecialTokens& tokens) {
+  if (!IsPresent(input.messages) || input.messages->empty()) {
+    return Invalid("messages is empty; give at least one");
+  }
+  RETURN_IF_ERROR(CheckObjects(*input.messages, "messages"));
+  if (IsPresent(input.tools)) {
+    RETURN_IF_ERROR(CheckObjects(*input.tools, "tools"));
+  }
+  if (!IsPresent(input.arguments)) return absl::OkStatus();
+  if (!input.arguments->is_object()) {
+    return Invalid("the template arguments must be an object, not ", input.arguments->type_name());
+  }
+  for (const auto& [name, value] : input.arguments->items()) {
+    if (name == "messages" || name == "tools" || name == "continue_final_message" ||
+        tokens.contains(name) || std::ranges::count(kStandardTokens, name) > 0) {
+      return Invalid("the template argument '", name, "' is reserved; leave it out");
+    }
+    if (name != "add_generation_prompt") continue;
+    if (!value.is_boolean()) return Invalid(name, " must be a boolean, not ", value.type_name());
+    if (value.get<bool>() && input.continue_final_message) {
+      return Invalid("add_generation_prompt and continue_final_message cannot both be true");
+    }
+  }
+  return absl::OkStatus();
+}
+
+Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens,
+                  const ChatInput& input) {
+  Values messages;
+  for (const Json& message : *input.messages) messages.push_back(FromMessage(message));
+  const Value final_text =
+      input.continue_final_message ? AddEndMarker(messages.back(), "content") : Value();
+
+  Dict variables;
+  for (const auto& [name, token] : tokens) variables.Set(Value::Plain(name), Value::Plain(token));
+  variables.Set(Value::Plain("messages"), Value(std::move(messages)));
+  variables.Set(Value::Plain("tools"),
+                IsPresent(input.tools) ? FromJson(*input.tools) : Value::None());
+  variables.Set(Value::Plain("documents"), Value::None());
+  variables.Set(Value::Plain("add_generation_prompt"), Value::Bool(!input.continue_final_message));
+  if (IsPresent(input.arguments)) {
+    for (const auto& [name, value] : input.arguments->items()) {
+      variables.Set(RequestString(name), FromJson(value));
+    }
+  }
+
+  Text prompt = jinja::Run(program, variables, input.unix_time);
+  if (input.continue_final_message) return CutAtEndMarker(prompt, final_text.text());
+  return prompt;
+}
+
+absl::StatusOr<jinja::Program> CompileSource(const Source& source) {
+  try {
+    return jinja::Compile(source.text);
+  } catch (const jinja::Error& error) {
+    return ToStatus(error, source.origin);
+  }
+}
+
+}  // namespace
+
+struct ChatTemplate::Contents {
+  std::string source;
+  jinja::Program program;
+  std::optional<jinja::Program> tool_program;
+  SpecialTokens tokens;
+};
+
+ChatTemplate::ChatTemplate(std::unique_ptr<const Contents> contents)
+    : contents_(std::move(contents)) {}
+
+ChatTemplate::~ChatTemplate() = default;
+
+absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path& model_folder,
+                                                                 const fs::path& override_file) {
+  ASSIGN_OR_RETURN(const Json config,
+                   ReadOptionalJsonObject(model_folder / "tokenizer_config.json"));
+  Sources sources;
+  if (override_file.empty()) {
+    ASSIGN_OR_RETURN(sources, FindSources(model_folder, config));
+  } else {
+    absl::StatusOr<Source> source = ReadSource(override_file);
+    if (!source.ok()) return Invalid(source.status().message());
+    sources["default"] = *std::move(source);
+  }
+  if (sources.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat(model_folder.string(), " has no chat template (see --chat-template)"));
+  }
+  if (!sources.contains("default")) {
+    return Invalid(model_folder.string(),
+                   " has chat templates, but none named 'default' (see --chat-template)");
+  }
+
+  auto contents = std::make_unique<Contents>();
+  contents->source = sources["default"].text;
+  ASSIGN_OR_RETURN(contents->program, CompileSource(sources["default"]));
+  if (sources.contains("tool_use")) {
+    ASSIGN_OR_RETURN(contents->tool_program, CompileSource(sources["tool_use"]));
+  }
+  ASSIGN_OR_RETURN(contents->tokens, ReadSpecialTokens(model_folder, config));
+  return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(contents)));
+}
+
+absl::StatusOr<MarkedText> ChatTemplate::Render(const ChatInput& input) const {
+  RETURN_IF_ERROR(CheckInput(input, contents_->tokens));
+  const jinja::Program& program = IsPresent(input.tools) && contents_->tool_program
+                                      ? *contents_->tool_program
+                                      : contents_->program;
+  jinja::usage = {};
+  try {
+    return RenderPrompt(program, contents_->tokens, input).Export();
+  } catch (const jinja::Error& error) {
+    return ToStatus(error, "the chat template");
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of memory while rendering the chat template");
+  }
+}
+
+std::string_view ChatTemplate::source() const { return contents_->source; }
+
+}  // namespace tandem

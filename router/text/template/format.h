@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "router/text/template/value.h"
+
+// Python's ways of turning values into text. All of them keep marks.
+namespace tandem::jinja {
+
+// str(value).
+void AppendStr(const Value& value, Text& out);
+Value Str(const Value& value);
+
+struct JsonStyle {
+  bool ensure_ascii = false;
+  bool sort_keys = false;
+  std::optional<Text> indent;
+  Text item_separator;
+  Text key_separator;
+};
+
+// json.dumps(value).
+Text ToJson(const Value& value, const JsonStyle& style);
+
+// pattern % values.
+Text FormatPercent(const Text& pattern, const Value& values);
+
+// pattern.format(arguments).
+Text FormatBraces(const Text& pattern, const Arguments& arguments);
+
+// datetime.strftime in the C locale, for a time in UTC.
+Text FormatTime(const Text& pattern, int64_t unix_time);
+
+}  // namespace tandem::jinja
