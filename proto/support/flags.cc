@@ -26,7 +26,8 @@ void NameVariables(CLI::App& app) {
 }
 
 // CLI11 drops a variable that fails its option's check and keeps the default. This throws instead.
-void CheckVariables(CLI::App& app) {
+// After a failed parse it also converts the variables again, to name the one at fault.
+void CheckVariables(CLI::App& app, bool parse_failed) {
   for (CLI::Option* option : app.get_options()) {
     const char* value = std::getenv(option->get_envname().c_str());
     if (value == nullptr || *value == '\0') continue;
@@ -36,12 +37,12 @@ void CheckVariables(CLI::App& app) {
       continue;
     }
     try {
-      if (!option->get_callback_run()) option->run_callback();
+      if (parse_failed || !option->get_callback_run()) option->run_callback();
     } catch (const CLI::ParseError& error) {
       throw CLI::ValidationError(absl::StrCat(option->get_envname(), "=", value), error.what());
     }
   }
-  for (CLI::App* command : app.get_subcommands()) CheckVariables(*command);
+  for (CLI::App* command : app.get_subcommands()) CheckVariables(*command, parse_failed);
 }
 
 }  // namespace
@@ -54,10 +55,10 @@ std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv) {
     } catch (const CLI::Success&) {
       throw;
     } catch (const CLI::ParseError&) {
-      CheckVariables(app);  // If a variable is at fault, name it.
+      CheckVariables(app, /*parse_failed=*/true);
       throw;
     }
-    CheckVariables(app);
+    CheckVariables(app, /*parse_failed=*/false);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

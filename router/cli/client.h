@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "tandem/v1/inference.pb.h"
+
+namespace tandem {
+
+// A connection to a router that carries any number of streams on the caller's one thread.
+class Client {
+ public:
+  struct StreamHandlers {
+    std::function<void(const v1::GenerateResponse&)> on_response;
+    std::function<void(const absl::Status&)> on_end;  // May start another stream.
+  };
+
+  // Fails within seconds if nothing speaks gRPC at `address`, which is HOST:PORT.
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(const std::string& address);
+  ~Client();  // Cancels the open streams without calling their handlers.
+
+  // Whether the standard health check answers SERVING.
+  bool IsServing();
+  absl::StatusOr<v1::GetModelResponse> GetModel();
+
+  // Begins a StreamGenerate call. Its handlers run inside Poll.
+  void Start(const v1::GenerateRequest& request, StreamHandlers handlers);
+  // Handles one event of a stream, if there is one within `timeout`.
+  void Poll(absl::Duration timeout);
+  // The open streams will end as Cancelled.
+  void CancelAll();
+  int open_streams() const;
+
+ private:
+  struct State;
+  explicit Client(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,199 @@
+#include "router/cli/converse.h"
+
+#include <unistd.h>
+#include <utf8_validity.h>
+
+#include <cerrno>
+#include <csignal>
+#include <iostream>
+#include <iterator>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "router/cli/client.h"
+#include "router/cli/pull.h"
+
+namespace tandem {
+namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
+
+absl::Status RequireUtf8(std::string_view text, std::string_view what) {
+  if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(what, " is not valid UTF-8"));
+}
+
+void AddMessage(v1::GenerateRequest& request, std::string_view role, std::string_view content) {
+  v1::Message& message = *request.mutable_chat()->add_messages();
+  message.set_role(role);
+  message.set_content(content);
+}
+
+// A request with everything but the user's words.
+absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) {
+  v1::GenerateRequest request;
+  if (options.system) {
+    RETURN_IF_ERROR(RequireUtf8(*options.system, "--system"));
+    AddMessage(request, "system", *options.system);
+  }
+  v1::Sampling& sampling = *request.mutable_sampling();
+  if (options.temperature) sampling.set_temperature(*options.temperature);
+  if (options.top_k) sampling.set_top_k(*options.top_k);
+  if (options.top_p) sampling.set_top_p(*options.top_p);
+  if (options.min_p) sampling.set_min_p(*options.min_p);
+  if (options.seed) sampling.set_seed(*options.seed);
+  if (options.max_tokens) request.mutable_stopping()->set_max_tokens(*options.max_tokens);
+  for (const std::string& stop : options.stop) {
+    RETURN_IF_ERROR(RequireUtf8(stop, "--stop"));
+    request.mutable_stopping()->add_stop_strings(stop);
+  }
+  return request;
+}
+
+// The terminal on one side, and a server, perhaps a private one, on the other.
+class Conversation {
+ public:
+  static absl::StatusOr<std::unique_ptr<Conversation>> Open(const ConverseOptions& options) {
+    const ServerOptions& own = options.private_server;
+    std::filesystem::path folder;
+    if (!own.model.name.empty()) {
+      ASSIGN_OR_RETURN(folder, LocateModel(own.model, ModelFiles::kAll, DownloadModel));
+    }
+    auto self = std::make_unique<Conversation>();
+    std::string address = options.server;
+    if (!folder.empty()) {
+      ASSIGN_OR_RETURN(self->server_, LocalServer::Start(own, folder, self->interrupts_));
+      address = self->server_->address();
+    }
+    ASSIGN_OR_RETURN(self->client_, Client::Connect(address));
+    return self;
+  }
+
+  // Prints the answer as it comes and collects it in `text`, also if it is cut short.
+  absl::Status Answer(const v1::GenerateRequest& request, std::string& text) {
+    absl::Status status;
+    bool at_limit = false;
+    const auto print = [&](const v1::GenerateResponse& response) {
+      text += response.text();
+      at_limit = response.finish_reason() == v1::FINISH_REASON_LENGTH;
+      if (!(std::cout << response.text() << std::flush)) {
+        status.Update(absl::ErrnoToStatus(errno, "cannot write the answer"));
+      }
+    };
+    client_->Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
+    while (client_->open_streams() > 0) {
+      client_->Poll(kPollInterval);
+      status.Update(Check());
+      if (!status.ok()) client_->CancelAll();
+    }
+    if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << std::endl;
+    if (at_limit && !request.stopping().has_max_tokens()) {
+      std::cerr << "warning: the answer stopped at the end of the model's context\n";
+    }
+    return status;
+  }
+
+  // The next line of standard input, or nothing at its end.
+  absl::StatusOr<std::optional<std::string>> ReadLine() {
+    while (input_.find('\n') == std::string::npos) {
+      RETURN_IF_ERROR(Check());
+      if (!interrupts_.Wait({STDIN_FILENO}, kPollInterval)) continue;
+      char buffer[4096];
+      const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
+      if (count < 0) return absl::ErrnoToStatus(errno, "cannot read standard input");
+      if (count == 0 && input_.empty()) return std::nullopt;
+      input_ += count == 0 ? "\n" : std::string_view(buffer, count);
+    }
+    std::string line = input_.substr(0, input_.find('\n'));
+    input_.erase(0, line.size() + 1);
+    absl::StripTrailingAsciiWhitespace(&line);
+    return line;
+  }
+
+  // Whether the pending signal is Ctrl-C, which is then forgotten.
+  bool TakeCtrlC() {
+    if (interrupts_.Pending() != SIGINT) return false;
+    interrupts_.Clear();
+    return true;
+  }
+
+ private:
+  absl::Status Check() {
+    return server_ != nullptr ? server_->Watch(absl::ZeroDuration()) : interrupts_.Check();
+  }
+
+  Interrupts interrupts_;
+  std::unique_ptr<LocalServer> server_;
+  std::unique_ptr<Client> client_;
+  std::string input_;  // Read, but not yet returned by ReadLine.
+};
+
+std::string ReadPrompt(bool raw) {
+  if (isatty(STDIN_FILENO) == 1) std::cerr << "Type the prompt, then Ctrl-D on a new line.\n";
+  std::string prompt(std::istreambuf_iterator<char>(std::cin), {});
+  if (prompt.starts_with("\xEF\xBB\xBF")) prompt.erase(0, 3);
+  if (!raw) absl::StripTrailingAsciiWhitespace(&prompt);
+  return prompt;
+}
+
+// Whether another message might succeed where this one failed.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
+         absl::IsResourceExhausted(status);
+}
+
+}  // namespace
+
+absl::Status Generate(const ConverseOptions& options, std::optional<std::string> prompt, bool raw) {
+  ASSIGN_OR_RETURN(v1::GenerateRequest request, BaseRequest(options));
+  if (!prompt) prompt = ReadPrompt(raw);
+  if (prompt->empty()) {
+    return absl::InvalidArgumentError(
+        "the prompt is empty; give it as an argument or on standard input");
+  }
+  RETURN_IF_ERROR(RequireUtf8(*prompt, "the prompt"));
+  if (raw) {
+    request.set_text(*prompt);
+  } else {
+    AddMessage(request, "user", *prompt);
+  }
+  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  std::string answer;
+  return conversation->Answer(request, answer);
+}
+
+absl::Status Chat(const ConverseOptions& options) {
+  ASSIGN_OR_RETURN(const v1::GenerateRequest base, BaseRequest(options));
+  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  const bool interactive = isatty(STDIN_FILENO) == 1;
+  if (interactive) std::cerr << "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.\n";
+  v1::GenerateRequest history = base;
+  for (;;) {
+    if (interactive) std::cerr << "\n> ";
+    const absl::StatusOr<std::optional<std::string>> input = conversation->ReadLine();
+    if (!input.ok() || !input->has_value()) {
+      if (interactive) std::cerr << '\n';
+      return input.status();
+    }
+    const std::string& line = **input;
+    if (line == "/clear") history = base;
+    if (line == "/clear" || line.empty()) continue;
+
+    v1::GenerateRequest request = history;
+    AddMessage(request, "user", line);
+    std::string answer;
+    absl::Status status = RequireUtf8(line, "the message");
+    if (status.ok()) status = conversation->Answer(request, answer);
+    if (status.ok() || (interactive && conversation->TakeCtrlC())) {
+      AddMessage(request, "assistant", answer);
+      history = std::move(request);
+    } else if (interactive && IsRefusal(status)) {
+      std::cerr << "error: " << status.message() << '\n';
+    } else {
+      return status;
+    }
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,183 @@
+#include "router/cli/serve.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "router/cli/client.h"
+#include "router/cli/pull.h"
+
+namespace tandem {
+namespace {
+
+constexpr char kRouter[] = "tandem-router";
+constexpr char kWorker[] = "tandem-worker";
+constexpr std::string_view kListening = "listening on ";
+constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
+constexpr absl::Duration kBriefly = absl::Milliseconds(10);
+// Counted from when all children listen, so that it does not include loading the weights.
+constexpr absl::Duration kHealthyWithin = absl::Seconds(60);
+constexpr absl::Duration kStopWithin = absl::Seconds(5);
+
+int UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+Command ChildCommand(const char* program, const ChildFlags& flags, const ServerOptions& options) {
+  // In groups of their own, the children stop in our order and outlive a Ctrl-C in a chat.
+  Command command{.program = program, .hidden_variables = options.own_variables, .own_group = true};
+  for (const auto& [flag, value] : flags) {
+    if (value) command.arguments.insert(command.arguments.end(), {flag, *value});
+  }
+  return command;
+}
+
+Command WorkerCommand(const ServerOptions& options, const std::string& folder) {
+  ChildFlags flags = options.worker_flags;
+  flags["--model"] = folder;
+  flags["--host"] = "127.0.0.1";
+  flags["--port"] = "0";
+  if (options.replicas > 1 && !flags["--threads"]) {
+    flags["--threads"] = absl::StrCat(std::max(1, UsableCores() / options.replicas));
+  }
+  return ChildCommand(kWorker, flags, options);
+}
+
+Command RouterCommand(const ServerOptions& options, const std::string& folder,
+                      const std::vector<std::string>& workers) {
+  std::string name = options.model.name;
+  while (name.size() > 1 && name.back() == '/') name.pop_back();
+  ChildFlags flags = options.router_flags;
+  flags["--model"] = folder;
+  flags["--served-model-name"] =
+      options.served_model_name.empty() ? name : options.served_model_name;
+  flags["--workers"] = absl::StrJoin(workers, ",");
+  flags["--host"] = options.host;
+  flags["--port"] = absl::StrCat(options.port);
+  Command command = ChildCommand(kRouter, flags, options);
+  if (options.allow_special_tokens) command.arguments.emplace_back("--allow-special-tokens");
+  return command;
+}
+
+// Replaces a wildcard host with the loopback address.
+std::string Dialable(const std::string& address) {
+  const size_t colon = std::min(address.rfind(':'), address.size());
+  const std::string host = address.substr(0, colon);
+  const bool wildcard = host == "0.0.0.0" || host == "[::]" || host == "::";
+  return wildcard ? "127.0.0.1" + address.substr(colon) : address;
+}
+
+absl::Status RunServer(const ServerOptions& options, const std::filesystem::path& folder,
+                       Interrupts& interrupts) {
+  ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
+  for (const std::string& line : server->announcement()) std::cout << line << std::endl;
+  std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
+  for (;;) RETURN_IF_ERROR(server->Watch(kWatchInterval));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const ServerOptions& options,
+                                                                const std::filesystem::path& folder,
+                                                                Interrupts& interrupts) {
+  std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
+  for (int i = 0; i < options.replicas; ++i) {
+    RETURN_IF_ERROR(server->Launch(WorkerCommand(options, folder)));
+  }
+  RETURN_IF_ERROR(server->AwaitListening());
+  std::vector<std::string> workers;
+  for (const Child& worker : server->children_) workers.push_back(worker.address);
+  RETURN_IF_ERROR(server->Launch(RouterCommand(options, folder, workers)));
+  RETURN_IF_ERROR(server->AwaitListening());
+  server->address_ = Dialable(server->children_.back().address);
+  RETURN_IF_ERROR(server->AwaitHealthy());
+  return server;
+}
+
+LocalServer::~LocalServer() {
+  interrupts_.Clear();
+  Stop(kRouter);
+  Stop(kWorker);
+}
+
+absl::Status LocalServer::Watch(absl::Duration timeout) {
+  ReadOutput(timeout);
+  RETURN_IF_ERROR(interrupts_.Check());
+  for (Child& child : children_) {
+    if (const std::optional<absl::Status> end = child.process->Ended()) {
+      return end->ok() ? absl::AbortedError(child.program + " stopped unexpectedly") : *end;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalServer::Launch(const Command& command) {
+  ASSIGN_OR_RETURN(auto process, ChildProcess::Start(command));
+  children_.push_back({.program = command.program, .process = std::move(process)});
+  return absl::OkStatus();
+}
+
+absl::Status LocalServer::AwaitListening() {
+  while (std::ranges::any_of(children_, [](const Child& child) { return child.address.empty(); })) {
+    RETURN_IF_ERROR(Watch(kWatchInterval));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalServer::AwaitHealthy() {
+  std::unique_ptr<Client> client;
+  for (const absl::Time deadline = absl::Now() + kHealthyWithin; absl::Now() < deadline;) {
+    if (client == nullptr) client = Client::Connect(address_).value_or(nullptr);
+    if (client != nullptr && client->IsServing()) return absl::OkStatus();
+    RETURN_IF_ERROR(Watch(kBriefly));
+  }
+  return absl::DeadlineExceededError(absl::StrCat(
+      kRouter, " at ", address_, " is not healthy after ", absl::FormatDuration(kHealthyWithin)));
+}
+
+void LocalServer::ReadOutput(absl::Duration timeout) {
+  std::vector<int> outputs(children_.size());
+  std::ranges::transform(children_, outputs.begin(),
+                         [](const Child& child) { return child.process->output(); });
+  if (!interrupts_.Wait(outputs, timeout)) return;
+  for (Child& child : children_) {
+    for (const std::string& line : child.process->ReadLines()) {
+      if (!child.address.empty()) {
+        std::cerr << line + "\n";
+        continue;
+      }
+      child.announcement.push_back(line);
+      if (line.starts_with(kListening)) child.address = line.substr(kListening.size());
+    }
+  }
+}
+
+void LocalServer::Stop(const std::string& program) {
+  const auto runs = [&](const Child& child) {
+    return child.program == program && !child.process->Ended();
+  };
+  for (const Child& child : children_) {
+    if (runs(child)) child.process->Signal(SIGTERM);
+  }
+  const absl::Time deadline = absl::Now() + kStopWithin;
+  while (std::ranges::any_of(children_, runs) && absl::Now() < deadline &&
+         interrupts_.Pending() == 0) {
+    ReadOutput(kBriefly);
+  }
+}
+
+absl::Status Serve(const ServerOptions& options) {
+  ASSIGN_OR_RETURN(const auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
+  Interrupts interrupts;
+  const absl::Status status = RunServer(options, folder, interrupts);
+  return IsInterruption(status) ? absl::OkStatus() : status;
+}
+
+}  // namespace tandem

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "proto/support/model_location.h"
+#include "proto/support/process.h"
+#include "router/cli/interrupts.h"
+
+namespace tandem {
+
+// Flags to hand on to a child, such as {"--dtype", "float32"}. Those without a value are left out.
+using ChildFlags = std::map<std::string, std::optional<std::string>>;
+
+struct ServerOptions {
+  ModelReference model;
+  std::string served_model_name;  // Empty means the model as it was named.
+  std::string host = "127.0.0.1";
+  int port = 50051;
+  int replicas = 1;
+  bool allow_special_tokens = false;
+  ChildFlags router_flags;
+  ChildFlags worker_flags;
+  // The TANDEM_* variables that this program has already interpreted. Children do not see them.
+  std::vector<std::string> own_variables;
+};
+
+// A router and its workers, running as children of this process.
+class LocalServer {
+ public:
+  // Serves the model in `folder`, and returns once the router is healthy. `interrupts` must
+  // outlive the server.
+  static absl::StatusOr<std::unique_ptr<LocalServer>> Start(const ServerOptions& options,
+                                                            const std::filesystem::path& folder,
+                                                            Interrupts& interrupts);
+  // Asks the router to stop, then the workers. Kills any that take too long, or at a new signal.
+  ~LocalServer();
+
+  // HOST:PORT at which this machine reaches the router.
+  const std::string& address() const { return address_; }
+  // What the router printed up to and including its `listening on` line.
+  const std::vector<std::string>& announcement() const { return children_.back().announcement; }
+
+  // Waits at most `timeout` for something to happen. Fails after a signal or the end of a child.
+  absl::Status Watch(absl::Duration timeout);
+
+ private:
+  struct Child {
+    std::string program;
+    std::unique_ptr<ChildProcess> process;
+    std::vector<std::string> announcement;
+    std::string address;  // Empty until the child listens.
+  };
+
+  explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
+  absl::Status Launch(const Command& command);
+  absl::Status AwaitListening();
+  absl::Status AwaitHealthy();
+  void ReadOutput(absl::Duration timeout);
+  void Stop(const std::string& program);
+
+  Interrupts& interrupts_;
+  std::vector<Child> children_;  // The workers, then the router.
+  std::string address_;
+};
+
+// `tandem serve`: runs until a signal, which is OK, or until a child ends.
+absl::Status Serve(const ServerOptions& options);
+
+}  // namespace tandem

@@ -1,0 +1,347 @@
+"""`tandem pull` and LocateModel, against a hub of our own."""
+
+import fcntl
+import json
+import os
+import pty
+import random
+import shutil
+import socket
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from router.cli.mock_hub import NAME, MockHub, blob_hash
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TEXT = {
+    "config.json": b'{"model_type": "llama"}',
+    "tokenizer.json": b'{"model": {}}',
+    "tokenizer_config.json": b"{}",
+    "chat_template.jinja": b"{{ messages }}",
+}
+NEEDED = {**TEXT, WEIGHTS: random.Random(0).randbytes(300_000)}
+UNNEEDED = {"README.md": b"#", "pytorch_model.bin": b"pickle", "onnx/model.safetensors": b"other"}
+WEIGHTS_HASH = blob_hash(WEIGHTS, NEEDED[WEIGHTS])
+
+
+@pytest.fixture
+def hub():
+    with MockHub(NEEDED | UNNEEDED).running() as hub:
+        yield hub
+
+
+class User:
+    """Runs programs with an empty home folder and no settings but the mock hub's address."""
+
+    def __init__(self, build, home, hub):
+        self.tandem = build / "bin/tandem"
+        # LocateModel looks for `tandem` beside the running program.
+        self.locator = home / "bin/locate_model"
+        self.locator.parent.mkdir(parents=True)
+        shutil.copy(build / "testbin/locate_model", self.locator)
+        (home / "bin/tandem").symlink_to(self.tandem)
+        self.home = home
+        self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url}
+        self.cache = home / ".cache/huggingface/hub"
+        self.blobs = self.cache / "models--acme--tiny/blobs"
+
+    def run(self, *command, **env):
+        return subprocess.run(
+            command, env=self.env | env, cwd=self.home, capture_output=True, text=True, timeout=60
+        )
+
+    def pull(self, *flags, name=NAME, **env):
+        return self.run(self.tandem, "pull", name, *flags, **env)
+
+    def locate(self, name=NAME, files="all", revision="main", **env):
+        return self.run(self.locator, name, files, revision, **env)
+
+    def python_download(self, arguments, **env):
+        code = f"from huggingface_hub import *; print(snapshot_download({NAME!r}, {arguments}))"
+        return self.run(sys.executable, "-c", code, HF_HUB_DISABLE_TELEMETRY="1", **env)
+
+
+@pytest.fixture
+def user(build, tmp_path, hub):
+    return User(build, tmp_path / "my home", hub)
+
+
+def folder(result):
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.removesuffix("\n"))
+
+
+def contents(result):
+    return {path.name: path.read_bytes() for path in folder(result).iterdir()}
+
+
+def error(result):
+    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    return result.stderr[result.stderr.index("error: ") :]
+
+
+def ranges(hub):
+    return [request.range for request in hub.requests if request.path.endswith(WEIGHTS)]
+
+
+def shard(hub, names):
+    del hub.files[WEIGHTS]
+    hub.files[INDEX] = json.dumps({"weight_map": dict(enumerate(names))}).encode()
+
+
+def test_pull_fetches_only_what_is_needed_and_only_once(user, hub):
+    result = user.pull()
+    assert contents(result) == NEEDED
+    assert folder(result) == user.cache / "models--acme--tiny/snapshots" / hub.commit
+    assert os.readlink(folder(result) / WEIGHTS) == f"../../blobs/{WEIGHTS_HASH}"
+    assert folder(user.pull()) == folder(result)
+    assert sorted(hub.downloads()) == sorted(NEEDED)
+
+
+def test_pull_of_a_new_commit_fetches_only_the_change(user, hub):
+    old = folder(user.pull())
+    hub.files["config.json"] = b'{"model_type": "qwen3"}'
+    hub.requests.clear()
+    assert folder(user.pull()) == folder(user.locate()) != old
+    assert hub.downloads() == ["config.json"]
+
+
+def test_shards_are_those_that_the_index_names(user, hub):
+    shards = {"a 1.safetensors": b"one", "b#2.safetensors": b"two"}
+    hub.files |= shards | {"consolidated.safetensors": b"all"}
+    shard(hub, [*shards, *shards])
+    assert contents(user.pull()) == TEXT | shards | {INDEX: hub.files[INDEX]}
+    (folder(user.locate()) / "b#2.safetensors").unlink()
+    assert "lacks b#2.safetensors" in error(user.locate(HF_HUB_OFFLINE="1"))
+    assert contents(user.locate())["b#2.safetensors"] == b"two"
+
+
+def test_revisions(user, hub):
+    hub.revisions = ["refs/pr/1"]
+    assert 'no revision "main"' in error(user.pull())
+    snapshot = folder(user.pull("--revision", "refs/pr/1"))
+    assert folder(user.pull(TANDEM_REVISION=hub.commit)) == snapshot
+    for revision in ["refs/pr/1", hub.commit]:
+        assert folder(user.locate(revision=revision, HF_HUB_OFFLINE="1")) == snapshot
+    assert "--revision" in error(user.pull("--revision", "../../x"))
+
+
+@pytest.mark.parametrize(
+    ("env", "cache"),
+    [
+        ({"XDG_CACHE_HOME": "~/x"}, "x/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "~/x", "HF_HOME": "~/h"}, "h/hub"),
+        ({"HF_HOME": "~/h", "HF_HUB_CACHE": "relative"}, "relative"),
+    ],
+)
+def test_cache_location(user, env, cache):
+    assert folder(user.pull(**env)).parents[2] == user.home / cache
+
+
+def test_huggingface_hub_reads_our_cache(user):
+    snapshot = folder(user.pull())
+    assert folder(user.python_download("", HF_HUB_OFFLINE="1")) == snapshot
+    scan = "from huggingface_hub import *; c = scan_cache_dir(); print(c.size_on_disk, c.warnings)"
+    assert user.run(sys.executable, "-c", scan).stdout == f"{sum(map(len, NEEDED.values()))} []\n"
+
+
+def test_we_read_and_complete_the_cache_of_huggingface_hub(user, hub):
+    snapshot = folder(user.python_download(f"allow_patterns=['*.json', {WEIGHTS!r}]"))
+    hub.requests.clear()
+    assert folder(user.locate(HF_HUB_OFFLINE="1")) == snapshot
+    hub.revisions = []
+    assert "warning: using the cached files" in user.locate().stderr
+    hub.revisions = ["main"]
+    assert contents(user.locate()) == NEEDED
+    assert hub.downloads() == ["chat_template.jinja"]
+
+
+def test_locate_downloads_what_is_missing_then_needs_no_network(user, hub):
+    assert contents(user.locate(files="text", TANDEM_REVISION="other")) == TEXT
+    assert contents(user.locate(TANDEM_TEXT_ONLY="1")) == NEEDED
+    hub.requests.clear()
+    assert contents(user.locate()) == NEEDED
+    assert hub.requests == []
+
+
+def test_locate_reports_a_failed_download(user):
+    assert "neither a folder nor a model" in error(user.locate("acme/typo"))
+    (user.home / "bin/tandem").unlink()
+    assert "belongs beside locate_model" in error(user.locate())
+
+
+@pytest.mark.parametrize("name", ["~/a model", "~/a model//", "a model/", "acme/tiny"])
+def test_locate_takes_folders(user, hub, name):
+    expected = user.home / name.removeprefix("~/")
+    expected.mkdir(parents=True)
+    assert user.locate(name).stdout == f"{expected}\n"
+    assert "is a folder" in error(user.locate(name, revision="v2"))
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("./missing", "No such file"),
+        ("~/missing", "my home/missing"),
+        ("a/b/c", "cannot open the model folder"),
+        ("model.gguf", "is a file"),
+        ("", "empty"),
+    ],
+)
+def test_locate_refuses_what_is_no_model(user, hub, name, message):
+    (user.home / "model.gguf").touch()
+    assert message in error(user.locate(name))
+    assert hub.requests == []
+
+
+def test_offline_mode(user, hub):
+    assert "unset HF_HUB_OFFLINE" in error(user.pull(HF_HUB_OFFLINE="1"))
+    assert "unset HF_HUB_OFFLINE" in error(user.locate(HF_HUB_OFFLINE="True"))
+    assert hub.requests == []
+    assert folder(user.pull(HF_HUB_OFFLINE="0")) == folder(user.pull(HF_HUB_OFFLINE="1"))
+
+
+def test_unreachable_hub(user):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert "check the network" in error(user.pull(HF_ENDPOINT=url))
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_broken_transfer_is_resumed(user, hub, honours_ranges):
+    hub.cuts, hub.honours_ranges = [100_000, 50_000], honours_ranges
+    assert contents(user.pull()) == NEEDED
+    assert ranges(hub) == [
+        None,
+        "bytes=100000-",
+        f"bytes={150_000 if honours_ranges else 100_000}-",
+    ]
+
+
+def test_a_later_run_resumes(user, hub):
+    hub.cuts = [100_000, 0, 0, 0]
+    assert "again to resume" in error(user.pull())
+    error(user.locate(HF_HUB_OFFLINE="1"))
+    hub.requests.clear()
+    assert contents(user.pull()) == NEEDED
+    assert ranges(hub) == ["bytes=100000-"]
+
+
+@pytest.mark.parametrize("size", [1000, 300_000, 400_000])
+def test_a_bad_partial_file_is_replaced(user, size):
+    user.blobs.mkdir(parents=True)
+    (user.blobs / f"{WEIGHTS_HASH}.incomplete").write_bytes(bytes(size))
+    assert contents(user.pull()) == NEEDED
+
+
+@pytest.mark.parametrize("name", ["config.json", WEIGHTS])
+def test_a_damaged_file_is_not_kept(user, hub, name):
+    hub.damaged = name
+    assert f"{name} arrived damaged" in error(user.pull())
+    assert list(user.blobs.glob(blob_hash(name, NEEDED[name]) + "*")) == []
+
+
+def test_a_file_longer_than_listed_is_refused(user, hub):
+    hub.claims[WEIGHTS] = {"size": 10}
+    assert "more than the 10 bytes" in error(user.pull())
+
+
+def test_pull_waits_for_the_lock_of_another_download(user, hub):
+    path = user.cache / f".locks/models--acme--tiny/{WEIGHTS_HASH}.lock"
+    path.parent.mkdir(parents=True)
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        pull = subprocess.Popen([user.tandem, "pull", NAME], env=user.env, stderr=subprocess.PIPE)
+        assert any(line.startswith(b"Waiting for another") for line in pull.stderr)
+        (user.blobs / WEIGHTS_HASH).write_bytes(NEEDED[WEIGHTS])
+    assert pull.wait(60) == 0
+    assert WEIGHTS not in hub.downloads()
+
+
+def test_a_gated_model_needs_a_token(user, hub):
+    hub.token = "hf_right"
+    assert "is gated" in error(user.pull())
+    refusal = error(user.pull(HF_TOKEN="hf_wrong"))
+    assert "check that your token" in refusal and "hf_wrong" not in refusal
+    assert "no token has" in error(user.pull(HF_TOKEN="two\nlines"))
+    (user.cache.parent / "token").write_text("hf_right\r\n")
+    assert contents(user.pull()) == NEEDED
+
+
+def test_the_token_goes_to_no_other_server(user, hub):
+    hub.token = "hf_right"
+    with MockHub(hub.files).running() as other:
+        hub.weights_url = hub.pages_url = other.url
+        other.cuts = [1000]
+        assert contents(user.pull(HF_TOKEN="hf_right")) == NEEDED
+    assert ranges(other) == [None, "bytes=1000-"]
+    assert [request.authorization for request in other.requests] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [(WEIGHTS, "only pickle files"), ("tokenizer.json", "has no tokenizer.json")],
+)
+def test_an_unusable_model_is_refused_before_any_download(user, hub, missing, message):
+    del hub.files[missing]
+    assert message in error(user.pull())
+    assert hub.downloads() == []
+
+
+def test_too_little_space(user, hub):
+    hub.claims[WEIGHTS] = {"size": 10**18}
+    assert "free some space" in error(user.pull())
+    assert WEIGHTS not in hub.downloads()
+
+
+def test_a_disk_that_fills_up(user):
+    user.blobs.mkdir(parents=True)
+    (user.blobs / f"{WEIGHTS_HASH}.incomplete").symlink_to("/dev/full")
+    assert "No space left on device; free some space" in error(user.pull())
+
+
+@pytest.mark.parametrize("field", ["shard", "absolute shard", "hash", "commit"])
+def test_names_from_the_server_stay_in_the_cache(user, hub, field):
+    if field == "hash":
+        hub.claims[WEIGHTS] = {"oid": "../../../escaped".ljust(64, "0")}
+    elif field == "commit":
+        hub.claimed_commit = "../../../escaped".ljust(40, "0")
+    else:
+        name = f"{'../../../..' if field == 'shard' else user.home}/escaped.safetensors"
+        hub.files[name] = b"x"
+        shard(hub, [name])
+    assert ("beside it" if "shard" in field else "malformed") in error(user.pull())
+    assert list(user.home.rglob("escaped*")) == []
+
+
+def test_certificates_are_checked(user, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -nodes -newkey rsa:2048 -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    openssl = Path(sys.executable).with_name("openssl")
+    made = user.run(openssl, *request.split(), "-keyout", key, "-out", certificate)
+    assert made.returncode == 0, made.stderr
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with MockHub(NEEDED).running(tls) as hub:
+        assert "set SSL_CERT_FILE" in error(user.pull(HF_ENDPOINT=hub.url))
+        assert contents(user.pull(HF_ENDPOINT=hub.url + "/", SSL_CERT_FILE=certificate)) == NEEDED
+
+
+def test_only_a_terminal_gets_a_progress_bar(user):
+    assert "\r" not in user.pull("--text-only").stderr
+    screen, terminal = pty.openpty()
+    subprocess.run([user.tandem, "pull", NAME], env=user.env, stderr=terminal, check=True)
+    os.write(terminal, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert b"[####################] 100% of 300.0 kB" in shown

@@ -1,0 +1,148 @@
+"""A small Hugging Face hub on the loopback address, with faults to order."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+NAME = "acme/tiny"
+
+
+@contextlib.contextmanager
+def serving(handler, tls=None):
+    """Runs an HTTP server for the block, and gives its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def git_hash(content):
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def blob_hash(name, content):
+    large = name.endswith(".safetensors")
+    return hashlib.sha256(content).hexdigest() if large else git_hash(content)
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    range: str | None
+    authorization: str | None
+
+
+class MockHub:
+    """Serves `files` as the model NAME, under the revisions in `revisions`."""
+
+    def __init__(self, files):
+        self.files = dict(files)
+        self.revisions = ["main"]
+        self.requests = []
+        self.url = None
+        self.token = None  # If set, the model is gated behind it.
+        self.weights_url = None  # If set, weights are redirected there.
+        self.pages_url = None  # If set, later pages of the listing are linked there.
+        self.claimed_commit = None
+        self.claims = {}  # File name to the listing's fields that are to be wrong.
+        self.cuts = []  # For each coming request for weights, the bytes sent before hanging up.
+        self.honours_ranges = True
+        self.damaged = None  # The name of a file to be sent with a flipped bit.
+
+    @property
+    def commit(self):
+        return self.claimed_commit or git_hash(repr(sorted(self.files.items())).encode())
+
+    def downloads(self):
+        gets = [r.path for r in self.requests if r.method == "GET" and "/resolve/" in r.path]
+        return [path.rpartition("/")[2] for path in gets]
+
+    def entry(self, name):
+        content = self.files[name]
+        entry = {"type": "file", "path": name, "oid": git_hash(content), "size": len(content)}
+        if name.endswith(".safetensors"):
+            entry["lfs"] = {"oid": blob_hash(name, content), "size": len(content), "pointerSize": 1}
+        entry.get("lfs", entry).update(self.claims.get(name, {}))
+        return entry
+
+    @contextlib.contextmanager
+    def running(self, tls=None):
+        with serving(type("Handler", (Handler,), {"hub": self}), tls) as self.url:
+            yield self
+
+
+class Handler(BaseHTTPRequestHandler):
+    hub: MockHub
+    PAGE = 4
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=(), cut=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[:cut])
+
+    def do_GET(self):
+        hub, url = self.hub, urlsplit(self.path)
+        path = unquote(url.path)
+        hub.requests.append(
+            Request(self.command, path, self.headers["Range"], self.headers["Authorization"])
+        )
+        api, files = f"/api/models/{NAME}/", f"/{NAME}/resolve/"
+        if path.startswith(api + "revision/"):
+            self.send_revision(path.removeprefix(api + "revision/"))
+        elif path.startswith(api + "tree/"):
+            self.send_page(int(url.query.partition("cursor=")[2].partition("&")[0] or 0))
+        elif path.startswith(files):
+            self.send_file(path.removeprefix(files).partition("/")[2])
+        else:
+            self.reply(401, b'{"error": "Invalid username or password."}')
+
+    do_HEAD = do_GET
+
+    def send_revision(self, revision):
+        hub = self.hub
+        if revision not in [*hub.revisions, hub.commit]:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        info = {"id": NAME, "sha": hub.commit, "siblings": [{"rfilename": f} for f in hub.files]}
+        self.reply(200, json.dumps(info).encode())
+
+    def send_page(self, start):
+        hub, end = self.hub, start + self.PAGE
+        link = f"{hub.pages_url or hub.url}/api/models/{NAME}/tree/{hub.commit}?cursor={end}"
+        headers = {"Link": f'<{link}>; rel="next"'} if end < len(hub.files) else {}
+        page = [hub.entry(name) for name in sorted(hub.files)[start:end]]
+        self.reply(200, json.dumps(page).encode(), headers)
+
+    def send_file(self, name):
+        hub = self.hub
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, b"Restricted", {"X-Error-Code": "GatedRepo"})
+        if name not in hub.files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        content, weights = hub.files[name], name.endswith(".safetensors")
+        if weights and hub.weights_url:
+            return self.reply(302, b"Found", {"Location": hub.weights_url + self.path})
+        headers = {"ETag": f'"{blob_hash(name, content)}"', "X-Repo-Commit": hub.commit}
+        if name == hub.damaged:
+            content = content[:-1] + bytes([content[-1] ^ 1])
+        cut = hub.cuts.pop(0) if weights and hub.cuts else None
+        if not (self.headers["Range"] and hub.honours_ranges):
+            return self.reply(200, content, headers, cut)
+        start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
+        headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        self.reply(206, content[start:], headers, cut)
