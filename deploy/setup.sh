@@ -2,7 +2,7 @@
 # Functions that install Tandem's toolchain and build it. Source this file.
 # Everything installed lives under $TANDEM_HOME; delete that folder to undo it.
 
-tandem_root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tandem_root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 tandem_home=${TANDEM_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/tandem}
 
 die() {
@@ -74,6 +74,7 @@ test_environment() {
 use_toolchain() {
   build_env=$(environment build "$tandem_root/deploy/environment.yml") || exit 1
   export PATH=$build_env/bin:$PATH
+  # With paths taken from the checkout's root, all clones share what any of them compiled.
   export CCACHE_DIR=${CCACHE_DIR:-$tandem_home/ccache} CCACHE_BASEDIR=$tandem_root CCACHE_NOHASHDIR=1
 }
 
@@ -81,7 +82,10 @@ use_toolchain() {
 build_tandem() {
   use_toolchain
   local build=$tandem_root/build
-  if [ ! -e "$build/build.ninja" ] || ! grep -qsxF "CMAKE_PREFIX_PATH:PATH=$build_env" "$build/CMakeCache.txt"; then
+  # Configures afresh after a changed pin, or after the checkout has moved.
+  if [ ! -e "$build/build.ninja" ] ||
+    ! grep -qsxF "CMAKE_PREFIX_PATH:PATH=$build_env" "$build/CMakeCache.txt" ||
+    ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$tandem_root" "$build/CMakeCache.txt"; then
     cmake --fresh -S "$tandem_root" -B "$build" -G Ninja --log-level=WARNING \
       -DCMAKE_PREFIX_PATH:PATH="$build_env" \
       -DCMAKE_CXX_COMPILER="$build_env/bin/x86_64-conda-linux-gnu-g++" \
