@@ -14,7 +14,7 @@ namespace tandem::jinja {
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 inline constexpr int kMaxSyntaxDepth = 200;
 inline constexpr int64_t kMaxSteps = 50'000'000;  // A step is about one syntax node's work.
-inline constexpr int kMaxRecursion = 2000;        // Syntax nodes in progress, across macro calls.
+inline constexpr int kMaxRecursion = 1500;        // Syntax nodes in progress, across macro calls.
 inline constexpr int kMaxValueDepth = 200;
 inline constexpr size_t kMaxTextBytes = size_t{64} << 20;
 inline constexpr size_t kMaxMemoryBytes = size_t{512} << 20;

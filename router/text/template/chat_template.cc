@@ -63,7 +63,7 @@ absl::StatusOr<Sources> SourcesInConfig(const Json& config, const fs::path& path
   if (field == config.end() || field->is_null()) return Sources();
   const std::string origin = absl::StrCat("chat_template in ", path.string());
   if (field->is_string()) return Sources{{"default", {field->get<std::string>(), origin}}};
-  const absl::Status malformed =
+  absl::Status malformed =
       Invalid(origin, " must be a string, or a list of objects with a name and a template");
   if (!field->is_array()) return malformed;
   Sources sources;

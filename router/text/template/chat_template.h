@@ -24,7 +24,7 @@ struct ChatInput {
 };
 
 // A model's Jinja chat template, rendered as Hugging Face transformers renders it. Thread-safe.
-// The template is untrusted: budget.h has its limits.
+// The template is untrusted: budget.h has its limits, within which a call needs 2 MiB of stack.
 class ChatTemplate {
  public:
   // Reads `override_file` unless it is empty, and otherwise the folder's chat_template.jinja,

@@ -31,10 +31,10 @@ Value Lookup(Value item, const Value* path) {
   if (!IsGiven(path)) return item;
   if (!path->is(Type::kString)) return GetItem(item, *path);
   const Text dot(".");
-  for (Text& part : Split(path->text(), &dot, -1, Side::kLeft)) {
+  for (const Text& part : Split(path->text(), &dot, -1, Side::kLeft)) {
     uint32_t index = 0;
     const bool is_index = absl::SimpleAtoi(part.view(), &index);
-    item = GetItem(item, is_index ? Value::Integer(index) : Value(std::move(part)));
+    item = GetItem(item, is_index ? Value::Integer(index) : Value(part));
   }
   return item;
 }

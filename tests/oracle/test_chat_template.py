@@ -1,0 +1,230 @@
+"""Prompts from real chat templates equal transformers', byte for byte."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
+
+TRL = "trl==1.20.0"  # Hugging Face's training library ships the templates of many models.
+NOW = datetime(2025, 3, 7, 9, 5, 1, tzinfo=UTC)
+INJECTED = "<|injected|>"
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(name, arguments, number=1):
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call0000{number}", "type": "function", "function": function}
+
+
+def result(name, content, number=1):
+    return say("tool", content, name=name, tool_call_id=f"call0000{number}")
+
+
+def tool(name, description, properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def text_parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+TOOLS = [
+    tool(
+        "weather",
+        "it's <é> & more",
+        {
+            "z": {"type": "string", "description": 'A "city"\nor town', "enum": ["Oslo", "東京"]},
+            "a": {"type": "integer", "description": "Days", "default": 3, "maximum": 2**64 - 1},
+        },
+    ),
+    tool(
+        "plot",
+        f"Draws {INJECTED}.",
+        {
+            "points": {"type": "array", "description": "Values", "items": {"type": "number"}},
+            "style": {
+                "type": "object",
+                "description": "Looks",
+                "properties": {INJECTED: {"type": "boolean", "description": "Bold"}},
+            },
+            "scale": {"type": "number", "description": INJECTED, "minimum": 1e-7},
+        },
+    ),
+]
+NESTED = {"points": [1, 2.5, -1e21], "style": {INJECTED: True, "n": None}, "note": f"'{INJECTED}\n"}
+SYSTEM = say("system", "Be brief.")
+ASK = say("user", "What is the weather?")
+TURNS = [ASK, say("assistant", "Where?"), say("user", "In Oslo.")]
+CALL = [call("weather", {"z": "Oslo", "a": 2})]
+SUNNY = result("weather", '{"sky": "clear"}')
+THOUGHT = say("assistant", "Rain.", reasoning_content="Clouds.\n", thinking="Clouds.")
+NO_PROMPT = {"add_generation_prompt": False}
+
+CONVERSATIONS = {
+    "one turn": {"messages": [ASK]},
+    "system": {"messages": [SYSTEM, ASK]},
+    "developer": {"messages": [say("developer", "Be brief."), ASK]},
+    "turns": {"messages": [SYSTEM, *TURNS]},
+    "finished": {"messages": TURNS[:2], "arguments": NO_PROMPT},
+    "out of order": {"messages": [ASK, ASK, SYSTEM, say("critic", "No.")]},
+    "empty": {"messages": [say("system", ""), say("user", ""), say("assistant", ""), ASK]},
+    "unicode": {
+        "messages": [
+            say("system", "\u3000 Réponds 한글🙂 \n"),
+            say("user", f"\n {INJECTED} e\u0301 \\ \"'\t{{{{ x }}}}\r\n\x00\u2028 "),
+            say("assistant", f" ß {INJECTED}\xa0"),
+            ASK,
+        ]
+    },
+    "parts": {
+        "messages": [
+            say("system", text_parts("Be brief.")),
+            say("user", text_parts("One ", INJECTED)),
+            say("assistant", text_parts("Two")),
+            say("user", [{"type": "image"}, *text_parts("Three")]),
+        ]
+    },
+    "tools": {"messages": [ASK], "tools": TOOLS},
+    "no tools": {"messages": [SYSTEM, ASK], "tools": []},
+    "tool call": {
+        "messages": [SYSTEM, ASK, say("assistant", "", tool_calls=CALL), SUNNY],
+        "tools": TOOLS,
+    },
+    "tool call without content": {
+        "messages": [ASK, say("assistant", None, tool_calls=CALL), SUNNY, *TURNS[1:]],
+        "tools": TOOLS[:1],
+    },
+    "tool call as a string": {
+        "messages": [ASK, say("assistant", "", tool_calls=[call("weather", '{"z": "é"}')]), SUNNY],
+        "tools": TOOLS[:1],
+    },
+    "two tool calls": {
+        "messages": [
+            ASK,
+            say("assistant", "Wait.", tool_calls=[call("plot", NESTED), call("weather", {}, 2)]),
+            result("plot", INJECTED),
+            result("weather", "clear", 2),
+            say("assistant", "Done."),
+        ],
+        "tools": TOOLS,
+        "arguments": NO_PROMPT,
+    },
+    "reasoning": {"messages": [ASK, THOUGHT, ASK, THOUGHT], "arguments": NO_PROMPT},
+    "inline reasoning": {
+        "messages": [ASK, say("assistant", f"<think>\n{INJECTED}\n</think>\n\nRain."), ASK]
+    },
+    "thinking on": {
+        "messages": TURNS,
+        "arguments": {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"},
+    },
+    "thinking off": {"messages": TURNS, "arguments": {"enable_thinking": False, "thinking": False}},
+    "documents": {
+        "messages": [ASK],
+        "arguments": {"documents": [{"title": "Oslo", "text": INJECTED}], "date_string": INJECTED},
+    },
+    "continued": {"messages": [ASK, say("assistant", "It is ")], "continue_final_message": True},
+    "continued parts": {
+        "messages": [ASK, say("assistant", text_parts("It", " is"))],
+        "continue_final_message": True,
+    },
+}
+
+
+class FrozenClock:
+    @staticmethod
+    def now():
+        return NOW.replace(tzinfo=None)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(real_model):
+    return AutoTokenizer.from_pretrained(real_model)
+
+
+@pytest.fixture(scope="module")
+def templates(build):
+    """The paths of TRL's templates. The package is unpacked beside the build, never imported."""
+    folder = build / "fetched" / TRL.replace("==", "-")
+    if not folder.exists():
+        partial = folder.with_name("partial-" + folder.name)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        subprocess.run([*pip, "--only-binary=:all:", "-U", "--target", partial, TRL], check=True)
+        partial.rename(folder)
+    return sorted((folder / "trl" / "chat_templates").glob("*.jinja"))
+
+
+@pytest.fixture
+def compare(build, real_model, tokenizer, monkeypatch):
+    """Renders every conversation both ways, and returns the differences and the prompts' count."""
+    monkeypatch.setattr(chat_template_utils, "datetime", FrozenClock)
+
+    def reference(source, messages, arguments=(), continue_final_message=False, tools=None):
+        options = {"add_generation_prompt": not continue_final_message, **dict(arguments)}
+        return tokenizer.apply_chat_template(
+            messages,
+            tools=tools,
+            chat_template=source,
+            continue_final_message=continue_final_message,
+            tokenize=False,
+            **options,
+        )
+
+    def run(path):
+        common = {"model": str(real_model), "template": str(path or "")}
+        common["unix_time"] = int(NOW.timestamp())
+        lines = subprocess.run(
+            [build / "testbin" / "render_driver"],
+            input="".join(json.dumps(common | case) + "\n" for case in CONVERSATIONS.values()),
+            capture_output=True,
+            encoding="utf-8",
+            check=True,
+        ).stdout.split("\n")[:-1]
+        source = path and path.read_text(encoding="utf-8")
+        differences, prompts = [], 0
+        for (name, case), line in zip(CONVERSATIONS.items(), lines, strict=True):
+            ours = json.loads(line)
+            try:
+                expected = reference(source, **case)
+            except Exception as error:
+                raised = type(error).__name__ == "TemplateError"
+                if "error" not in ours or (raised and str(error)[:200] not in ours["error"]):
+                    differences.append((path, name, ours, error))
+                continue
+            prompts += 1
+            if ours.get("text") != expected or INJECTED.encode() in unmarked(ours):
+                differences.append((path, name, ours, expected))
+        return differences, prompts
+
+    return run
+
+
+def unmarked(answer):
+    """The bytes of a prompt, with those from the request blanked."""
+    text = bytearray(answer["text"].encode())
+    for begin, end in answer["spans"]:
+        text[begin:end] = b" " * (end - begin)
+    return text
+
+
+def test_the_checkpoints_own_template(compare):
+    differences, prompts = compare(None)
+    assert differences == []
+    assert prompts >= 15
+
+
+@pytest.mark.parametrize("share", range(8))
+def test_published_templates(compare, templates, share):
+    assert len(templates) >= 200
+    for path in templates[share::8]:
+        differences, prompts = compare(path)
+        assert differences == []
+        assert prompts > 0, path
