@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace tandem {
+
+struct HttpRequest {
+  std::string method;  // HEAD arrives as GET.
+  std::string target;
+  std::string body;
+};
+
+struct HttpReply {
+  int status = 200;
+  std::string json;
+  std::string_view allow;  // With status 405: the methods that the path takes. A literal.
+};
+
+// How other threads reach a connection. Thread-safe, never blocks, and may outlive the server.
+class Mailbox {
+ public:
+  virtual ~Mailbox() = default;
+
+  // Runs `task` in turn with the connection's other work, or drops it if the connection is closed.
+  virtual void Post(std::function<void()> task) = 0;
+  // Bytes that wait for the client to read.
+  virtual size_t backlog() const = 0;
+};
+
+// The way back for one request: either Reply, or any number of SendEvent and then EndEvents.
+// Call these only while handling the request, or from a task of its mailbox.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  virtual void Reply(const HttpReply& reply) = 0;
+  // Sends one server-sent event; the first commits to status 200. `data` has no line break.
+  virtual void SendEvent(std::string_view data) = 0;
+  virtual void EndEvents() = 0;
+  virtual std::shared_ptr<Mailbox> mailbox() const = 0;
+};
+
+// The work behind a reply. Its connection owns it, and destroying it stops the work.
+class PendingReply {
+ public:
+  virtual ~PendingReply() = default;
+};
+
+}  // namespace tandem

@@ -1,0 +1,409 @@
+#include "router/api/http/http_server.h"
+
+#include <algorithm>
+#include <atomic>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/strand.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "router/api/http/errors.h"
+#include "router/api/http/exchange.h"
+#include "router/api/http/openai_api.h"
+
+namespace tandem {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+// More than one, so that parsing a large request does not hold up the streams of others.
+constexpr int kThreads = 4;
+constexpr size_t kReadBytes = size_t{16} << 10;
+// How much of later requests is kept while one is being answered.
+constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
+constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
+
+class StrandMailbox final : public Mailbox {
+ public:
+  explicit StrandMailbox(asio::any_io_executor strand) : strand_(std::move(strand)) {}
+
+  void Post(std::function<void()> task) override {
+    const std::lock_guard lock(mutex_);
+    if (strand_) asio::post(*strand_, std::move(task));
+  }
+  size_t backlog() const override { return backlog_; }
+
+  void set_backlog(size_t bytes) { backlog_ = bytes; }
+  void Close() {
+    const std::lock_guard lock(mutex_);
+    strand_.reset();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<asio::any_io_executor> strand_;
+  std::atomic<size_t> backlog_ = 0;
+};
+
+// One client's socket, which carries requests one after another. Runs on the socket's strand.
+class Connection final : public Exchange, public std::enable_shared_from_this<Connection> {
+ public:
+  using OnClosed = std::function<void(Connection*)>;
+
+  Connection(tcp::socket socket, Inference& inference, HttpLimits limits, OnClosed on_closed)
+      : socket_(std::move(socket)),
+        timer_(socket_.get_executor()),
+        mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
+        inference_(inference),
+        limits_(limits),
+        on_closed_(std::move(on_closed)) {}
+
+  void Start() {
+    error_code error;
+    if (socket_.non_blocking(true, error) || socket_.set_option(tcp::no_delay(true), error)) {
+      return Close();
+    }
+    ReadHeader();
+  }
+
+  void Close() {
+    if (!socket_.is_open()) return;
+    pending_.reset();
+    mailbox_->Close();
+    StopTimer();
+    error_code ignored;
+    std::ignore = socket_.close(ignored);
+    on_closed_(this);
+  }
+
+  void Reply(const HttpReply& reply) override {
+    QueueHeader(reply.status,
+                absl::StrCat(
+                    "Content-Type: application/json\r\nContent-Length: ", reply.json.size(), "\r\n",
+                    reply.allow.empty() ? "" : absl::StrCat("Allow: ", reply.allow, "\r\n")));
+    if (!turn_.head_only) queued_ += reply.json;
+    turn_.reply_queued = true;
+    Flush();
+  }
+
+  void SendEvent(std::string_view data) override {
+    if (!std::exchange(turn_.streaming, true)) {
+      turn_.keep_alive &= turn_.chunked;
+      QueueHeader(200, absl::StrCat("Content-Type: text/event-stream\r\n"
+                                    "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
+                                    turn_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
+    }
+    const std::string event = absl::StrCat("data: ", data, "\n\n");
+    if (turn_.chunked) {
+      absl::StrAppend(&queued_, absl::Hex(event.size()), "\r\n", event, "\r\n");
+    } else {
+      queued_ += event;
+    }
+    Flush();
+  }
+
+  void EndEvents() override {
+    if (turn_.chunked) queued_ += "0\r\n\r\n";
+    turn_.reply_queued = true;
+    Flush();
+  }
+
+  std::shared_ptr<Mailbox> mailbox() const override { return mailbox_; }
+
+ private:
+  // The state of one request and its reply.
+  struct Turn {
+    bool keep_alive = false;
+    bool chunked = false;  // HTTP/1.0 has no chunks: closing the socket ends a stream.
+    bool head_only = false;
+    bool streaming = false;
+    bool reply_queued = false;  // To its last byte.
+  };
+
+  // A completion handler that keeps the connection alive, and does nothing once it is closed.
+  template <class... Args>
+  auto Then(void (Connection::*step)(Args...)) {
+    return [self = shared_from_this(), step](Args... args) {
+      if (self->socket_.is_open()) (*self.*step)(args...);
+    };
+  }
+
+  void RestartTimer() {
+    timer_.expires_after(limits_.idle_time);
+    timer_.async_wait(Then(&Connection::OnTimer));
+  }
+  void StopTimer() { timer_.expires_at(asio::steady_timer::time_point::max()); }
+  // A wait may have succeeded just before the timer was moved, so only the clock is believed.
+  void OnTimer(error_code /*error*/) {
+    if (timer_.expiry() <= std::chrono::steady_clock::now()) Close();
+  }
+
+  void ReadHeader() {
+    turn_ = {};
+    parser_.emplace();
+    parser_->header_limit(limits_.header_bytes);
+    parser_->body_limit(limits_.body_bytes);
+    RestartTimer();
+    http::async_read_header(socket_, input_, *parser_, Then(&Connection::OnHeader));
+  }
+
+  void OnHeader(error_code error, size_t bytes) {
+    if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
+        boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
+      queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
+      Flush();
+    }
+    OnRead(error, bytes);
+  }
+
+  void OnRead(error_code error, size_t /*bytes*/) {
+    if (error) return RefuseUnreadable(error);
+    if (parser_->is_done()) return Dispatch();
+    RestartTimer();
+    input_.reserve(kReadBytes);  // Beast reads no more at a time than the buffer has room for.
+    http::async_read_some(socket_, input_, *parser_, Then(&Connection::OnRead));
+  }
+
+  void RefuseUnreadable(error_code error) {
+    if (error == http::error::body_limit) {
+      Reply(ErrorReply(413, absl::StrCat("the body is over ", limits_.body_bytes, " bytes")));
+    } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
+      Reply(ErrorReply(431, absl::StrCat("the header is over ", limits_.header_bytes, " bytes")));
+    } else if (error != http::error::end_of_stream &&
+               error.category() == http::make_error_code(http::error::bad_method).category()) {
+      Reply(ErrorReply(400, absl::StrCat("the request is not valid HTTP/1.1: ", error.message())));
+    } else {
+      Close();
+    }
+  }
+
+  void Dispatch() {
+    StopTimer();
+    http::request<http::string_body> request = parser_->release();
+    turn_.keep_alive = request.keep_alive();
+    turn_.chunked = request.version() >= 11;
+    turn_.head_only = request.method() == http::verb::head;
+    answering_ = true;
+    WatchForHangUp();
+    pending_ =
+        HandleRequest({.method = turn_.head_only ? "GET" : std::string(request.method_string()),
+                       .target = std::string(request.target()),
+                       .body = std::move(request.body())},
+                      inference_, *this);
+  }
+
+  // Nothing may be written for a long time, so a hang-up shows only to a reader.
+  void WatchForHangUp() {
+    socket_.async_wait(tcp::socket::wait_read, Then(&Connection::OnReadable));
+  }
+
+  void OnReadable(error_code error) {
+    if (error == asio::error::operation_aborted || !answering_) return;
+    if (!error) input_.commit(socket_.read_some(input_.prepare(kReadBytes), error));
+    if (error && error != asio::error::would_block) {
+      // A client may close its sending half and still read a reply that is ready.
+      if (error != asio::error::eof || !turn_.reply_queued) Close();
+      return;
+    }
+    if (input_.size() > kMaxPipelinedBytes) {
+      turn_.keep_alive = false;
+      input_.clear();
+    }
+    WatchForHangUp();
+  }
+
+  void QueueHeader(int status, std::string_view fields) {
+    const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
+    absl::StrAppend(&queued_, "HTTP/1.1 ", status, " ", reason, "\r\n", fields,
+                    "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
+  }
+
+  void Flush() {
+    mailbox_->set_backlog(queued_.size() + sending_.size() - sent_);
+    if (!sending_.empty()) return;
+    if (!queued_.empty()) {
+      sending_ = std::exchange(queued_, {});
+      Write();
+    } else if (turn_.reply_queued) {
+      // Not directly: the caller may be the pending reply, which this destroys.
+      asio::post(socket_.get_executor(), Then(&Connection::EndTurn));
+    }
+  }
+
+  void Write() {
+    RestartTimer();
+    socket_.async_write_some(asio::buffer(sending_) + sent_, Then(&Connection::OnWritten));
+  }
+
+  void OnWritten(error_code error, size_t bytes) {
+    if (error) return Close();
+    sent_ += bytes;
+    if (sent_ < sending_.size()) {
+      Write();
+    } else {
+      sending_ = std::string();
+      sent_ = 0;
+      if (answering_) StopTimer();
+    }
+    Flush();
+  }
+
+  void EndTurn() {
+    pending_.reset();
+    answering_ = false;
+    error_code error;
+    if (socket_.cancel(error)) return Close();
+    if (turn_.keep_alive) return ReadHeader();
+    if (socket_.shutdown(tcp::socket::shutdown_send, error)) return Close();
+    RestartTimer();
+    Drain({}, 0);
+  }
+
+  // Closing a socket with unread input resets it, and the client would lose the reply.
+  void Drain(error_code error, size_t /*bytes*/) {
+    if (error) return Close();
+    input_.clear();
+    socket_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::Drain));
+  }
+
+  tcp::socket socket_;
+  asio::steady_timer timer_;
+  const std::shared_ptr<StrandMailbox> mailbox_;
+  Inference& inference_;
+  const HttpLimits limits_;
+  const OnClosed on_closed_;
+
+  // Bounded, because the parser buffers a chunk's header without a limit of its own.
+  boost::beast::flat_buffer input_{limits_.header_bytes + kMaxPipelinedBytes + kReadBytes};
+  std::optional<http::request_parser<http::string_body>> parser_;
+  Turn turn_;
+  bool answering_ = false;  // From a whole request until the last byte of its reply is sent.
+  std::shared_ptr<PendingReply> pending_;
+
+  std::string sending_;  // Not empty while a write is under way.
+  size_t sent_ = 0;      // Of sending_.
+  std::string queued_;   // Goes out after sending_.
+};
+
+}  // namespace
+
+// Accepts and owns the connections. Runs on a strand of its own.
+class HttpServer::Listener {
+ public:
+  Listener(Inference& inference, HttpLimits limits) : inference_(inference), limits_(limits) {}
+
+  ~Listener() {
+    asio::post(acceptor_.get_executor(), [this] {
+      error_code ignored;
+      std::ignore = acceptor_.close(ignored);
+      retry_timer_.cancel();
+      for (const auto& [key, connection] : connections_) {
+        connection->mailbox()->Post([connection] { connection->Close(); });
+      }
+    });
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  absl::Status Listen(const std::string& host, int port) {
+    if (port < 0 || port > 65535) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--http-port is ", port, "; it must be from 0 to 65535"));
+    }
+    error_code error;
+    const auto found = tcp::resolver(context_).resolve(
+        absl::StripSuffix(absl::StripPrefix(host, "["), "]"), std::to_string(port),
+        tcp::resolver::passive | tcp::resolver::numeric_service, error);
+    if (error || found.empty()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("cannot resolve --host ", host, ": ", error.message()));
+    }
+    // Of a name's addresses, the IPv4 one is what most clients try.
+    const auto v4 = std::find_if(found.begin(), found.end(), [](const auto& entry) {
+      return entry.endpoint().address().is_v4();
+    });
+    const tcp::endpoint endpoint = (v4 != found.end() ? v4 : found.begin())->endpoint();
+    if (acceptor_.open(endpoint.protocol(), error) ||
+        acceptor_.set_option(tcp::acceptor::reuse_address(true), error) ||
+        acceptor_.bind(endpoint, error) ||
+        acceptor_.listen(tcp::acceptor::max_listen_connections, error)) {
+      return absl::UnavailableError(absl::StrCat(
+          "cannot serve HTTP on ", host, ":", port, ": ", error.message(),
+          error == asio::error::address_in_use ? "; choose another port with --http-port"
+                                               : " (see --host and --http-port)"));
+    }
+    port_ = acceptor_.local_endpoint(error).port();
+    Accept();
+    for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { context_.run(); });
+    return absl::OkStatus();
+  }
+
+  int port() const { return port_; }
+
+ private:
+  void Accept() {
+    const asio::any_io_executor strand = asio::make_strand(context_);
+    acceptor_.async_accept(strand, [this](error_code error, tcp::socket socket) {
+      if (!acceptor_.is_open()) return;
+      if (error) return RetryAccept(error);
+      auto connection = std::make_shared<Connection>(
+          std::move(socket), inference_, limits_, [this](Connection* closed) {
+            asio::post(acceptor_.get_executor(), [this, closed] { connections_.erase(closed); });
+          });
+      connections_.emplace(connection.get(), connection);
+      connection->mailbox()->Post([connection] { connection->Start(); });
+      Accept();
+    });
+  }
+
+  // Out of file descriptors, accepting again at once would spin.
+  void RetryAccept(error_code error) {
+    LOG_EVERY_N_SEC(WARNING, 10) << "cannot accept an HTTP connection: " << error.message();
+    retry_timer_.expires_after(kAcceptRetryTime);
+    retry_timer_.async_wait([this](error_code /*error*/) {
+      if (acceptor_.is_open()) Accept();
+    });
+  }
+
+  Inference& inference_;
+  const HttpLimits limits_;
+  asio::io_context context_{kThreads};
+  tcp::acceptor acceptor_{asio::make_strand(context_)};
+  asio::steady_timer retry_timer_{acceptor_.get_executor()};
+  int port_ = 0;
+  std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
+  std::vector<std::thread> threads_;
+};
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
+                                                              Inference& inference,
+                                                              HttpLimits limits) {
+  auto listener = std::make_unique<Listener>(inference, limits);
+  RETURN_IF_ERROR(listener->Listen(host, port));
+  return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
+}
+
+HttpServer::HttpServer(std::unique_ptr<Listener> listener) : listener_(std::move(listener)) {}
+
+HttpServer::~HttpServer() = default;
+
+int HttpServer::port() const { return listener_->port(); }
+
+}  // namespace tandem

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "router/generation/inference.h"
+
+namespace tandem {
+
+struct HttpLimits {
+  size_t header_bytes = size_t{32} << 10;
+  size_t body_bytes = size_t{16} << 20;
+  // How long a client may take to send a whole header, more of a body, or to read more of a reply.
+  // Longer than the 60 s for which load balancers commonly keep a connection.
+  std::chrono::milliseconds idle_time = std::chrono::seconds(75);
+};
+
+// Serves the OpenAI-compatible API on a few threads of its own.
+class HttpServer {
+ public:
+  // Port 0 picks a free one. `inference` must outlive the server.
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
+                                                           Inference& inference,
+                                                           HttpLimits limits = {});
+  // Closes every connection and cancels its generations. Their sinks may outlive the server.
+  ~HttpServer();
+
+  int port() const;
+
+ private:
+  class Listener;
+
+  explicit HttpServer(std::unique_ptr<Listener> listener);
+
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "router/api/http/errors.h"
+#include "tandem/v1/inference.pb.h"
+
+namespace tandem {
+
+enum class Endpoint { kChat, kCompletions };
+
+// What a reply must contain, and in which form.
+struct ReplyOptions {
+  Endpoint endpoint = Endpoint::kChat;
+  int choices_per_prompt = 1;
+  bool stream = false;
+  bool stream_usage = false;
+  bool echo = false;
+  bool logprobs = false;
+  bool token_ids = false;
+  int64_t created = 0;  // Unix time.
+  std::optional<uint64_t> seed;
+};
+
+struct CompletionRequest {
+  std::vector<v1::GenerateRequest> prompts;  // Choice 0 of each.
+  ReplyOptions reply;
+  FieldNames field_names;
+};
+
+// Translates a body in OpenAI's form. It checks types and what only HTTP has; the ranges of the
+// settings are the router's to check. `now` and `random_seed` fill what all choices must share.
+absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::string_view body,
+                                                        int64_t now, uint64_t random_seed);
+
+}  // namespace tandem
