@@ -1,0 +1,398 @@
+// The formats whose call is one JSON object with the function's name and its arguments.
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "router/text/output/output_grammar.h"
+#include "router/text/output/tool_format.h"
+
+namespace tandem {
+namespace {
+
+using Names = absl::flat_hash_set<std::string>;
+
+// Each marker begins with '<' and has no other, so a failed match never hides the start of another.
+struct Syntax {
+  std::string_view open;
+  std::string_view close;  // Empty if the call ends with its object.
+  bool bare = false;       // `open` is optional at the answer's start and after a call.
+};
+
+constexpr Syntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
+constexpr Syntax kLlama3{.open = "<|python_tag|>", .bare = true};
+
+// Follows the strings and braces of a JSON object.
+struct Nesting {
+  int depth = 0;
+  bool in_string = false;
+  bool escaped = false;
+
+  void Add(char c) {
+    if (in_string) {
+      in_string = escaped || c != '"';
+      escaped = !escaped && c == '\\';
+    } else if (c == '"') {
+      in_string = true;
+    } else {
+      depth += (c == '{') - (c == '}');
+    }
+  }
+};
+
+bool IsJsonObject(std::string_view text) {
+  return absl::StripLeadingAsciiWhitespace(text).starts_with('{') && Json::accept(text);
+}
+
+// Reads a call's object until it is known to be a call or not to be one.
+class CallHead {
+ public:
+  enum class Verdict {
+    kUndecided,
+    kNoCall,
+    kArgumentsBegin,  // The name came first, and the last byte opened the arguments.
+    kWholeCall,       // The last byte closed the object.
+  };
+
+  Verdict Add(char c, const Names& tools) {
+    const Nesting before = nesting_;
+    nesting_.Add(c);
+    if (before.depth > 1) {
+      arguments_ += c;
+      return before.in_string || c != '<' ? Verdict::kUndecided : Verdict::kNoCall;
+    }
+    outline_ += c;
+    if (before.in_string) {
+      return nesting_.in_string || !in_key_ || EndKey() ? Verdict::kUndecided : Verdict::kNoCall;
+    }
+    if (c == '{' && before.depth == 1) {
+      if (!arguments_.empty() || !IsArgumentsKey(key_)) return Verdict::kNoCall;
+      outline_ += '}';
+      arguments_ = "{";
+      return ReadOutline(outline_ + '}', tools) ? Verdict::kArgumentsBegin : Verdict::kUndecided;
+    }
+    if (c == '}') {
+      return ReadOutline(outline_, tools) && IsJsonObject(arguments_) ? Verdict::kWholeCall
+                                                                      : Verdict::kNoCall;
+    }
+    if (c == '{' || c == ',' || c == ':') {
+      in_key_ = c != ':';
+    } else if (c == '"') {
+      string_begin_ = outline_.size();
+    } else if (!absl::ascii_isspace(c)) {
+      return Verdict::kNoCall;
+    }
+    return Verdict::kUndecided;
+  }
+
+  const std::string& name() const { return name_; }
+  const std::string& arguments() const { return arguments_; }
+
+ private:
+  static bool IsArgumentsKey(std::string_view key) {
+    return key == "arguments" || key == "parameters";
+  }
+
+  // Whether a call may have the key that has just ended.
+  bool EndKey() {
+    key_ = outline_.substr(string_begin_, outline_.size() - 1 - string_begin_);
+    if (IsArgumentsKey(key_)) return !std::exchange(has_arguments_, true);
+    if (key_ == "name") return !std::exchange(has_name_, true);
+    return key_ == "type" && !std::exchange(has_type_, true);
+  }
+
+  bool ReadOutline(std::string_view outline, const Names& tools) {
+    const Json object = Json::parse(outline, nullptr, /*allow_exceptions=*/false);
+    if (!object.is_object() || !has_name_) return false;
+    // Add lets only strings through, but for the arguments.
+    name_ = object.value("name", "");
+    if (object.value("type", "function") != "function") return false;
+    if (arguments_.empty())
+      arguments_ = object.value("arguments", object.value("parameters", "{}"));
+    return tools.contains(name_);
+  }
+
+  Nesting nesting_;
+  std::string outline_;  // The object, with {} in place of its arguments.
+  std::string arguments_;
+  std::string name_;
+  std::string key_;          // The latest.
+  size_t string_begin_ = 0;  // In outline_.
+  bool in_key_ = false;
+  bool has_name_ = false;
+  bool has_type_ = false;
+  bool has_arguments_ = false;
+};
+
+class JsonCallParser : public CallParser {
+ public:
+  JsonCallParser(Syntax syntax, std::span<const Tool> tools, bool single_call)
+      : syntax_(syntax), single_call_(single_call) {
+    for (const Tool& tool : tools) names_.insert(tool.name);
+  }
+
+  void Add(std::string_view text, OutputPiece& out) override {
+    for (const char c : text) {
+      while (!Take(c, out)) {
+      }
+    }
+  }
+
+  void Finish(OutputPiece& out) override {
+    const bool only_call_syntax = state_ == State::kObjectEnd || state_ == State::kCloseMarker ||
+                                  (state_ == State::kText && after_call_);
+    if (!only_call_syntax) Release(out);
+    held_.clear();
+  }
+
+  bool has_whole_calls() const override { return calls_ > 0 && whole_calls_ == calls_; }
+  bool done() const override { return state_ == State::kDone; }
+
+ private:
+  enum class State {
+    kText,
+    kOpenMarker,
+    kBeforeObject,
+    kHead,
+    kArguments,
+    kObjectEnd,
+    kCloseMarker,
+    kDone,
+  };
+
+  // Returns false if the state changed and the new one must take `c`.
+  bool Take(char c, OutputPiece& out) {
+    switch (state_) {
+      case State::kText:
+        return TakeText(c, out);
+      case State::kOpenMarker:
+        if (c != syntax_.open[matched_]) return Abandon(out);
+        held_ += c;
+        if (++matched_ == syntax_.open.size()) state_ = State::kBeforeObject;
+        return true;
+      case State::kBeforeObject:
+        if (c == '{') return BeginObject();
+        if (!absl::ascii_isspace(c)) return Abandon(out);
+        held_ += c;
+        return true;
+      case State::kHead:
+        return TakeHead(c, out);
+      case State::kArguments:
+        return TakeArguments(c, out);
+      case State::kObjectEnd:
+        if (absl::ascii_isspace(c)) return true;
+        EndObject();
+        return c == '}';
+      case State::kCloseMarker:
+        return TakeCloseMarker(c);
+      case State::kDone:
+        return true;
+    }
+    return true;
+  }
+
+  bool TakeText(char c, OutputPiece& out) {
+    if (c == syntax_.open.front()) {
+      state_ = State::kOpenMarker;
+      matched_ = 0;
+      return false;
+    }
+    if (syntax_.bare && c == '{' && (after_call_ || !has_text_)) return BeginObject();
+    held_ += c;
+    if (!absl::ascii_isspace(c) && !(syntax_.bare && after_call_ && c == ';')) Release(out);
+    return true;
+  }
+
+  bool BeginObject() {
+    state_ = State::kHead;
+    head_ = CallHead();
+    return false;
+  }
+
+  bool TakeHead(char c, OutputPiece& out) {
+    const CallHead::Verdict verdict = head_.Add(c, names_);
+    if (verdict == CallHead::Verdict::kNoCall) return Abandon(out);
+    held_ += c;
+    if (verdict == CallHead::Verdict::kUndecided) return true;
+    held_.clear();
+    out.calls.push_back({.index = calls_++, .name = head_.name(), .arguments = head_.arguments()});
+    if (verdict == CallHead::Verdict::kWholeCall) {
+      ++whole_calls_;
+      EndObject();
+    } else {
+      state_ = State::kArguments;
+      arguments_ = head_.arguments();
+      nesting_ = {.depth = 1};
+    }
+    return true;
+  }
+
+  // The call has been announced, so even arguments that are not JSON are passed on.
+  bool TakeArguments(char c, OutputPiece& out) {
+    if (!nesting_.in_string && syntax_.close.starts_with(c)) {
+      EndObject();
+      return false;
+    }
+    if (out.calls.empty()) out.calls.push_back({.index = calls_ - 1});
+    out.calls.back().arguments += c;
+    arguments_ += c;
+    nesting_.Add(c);
+    if (nesting_.depth == 0) {
+      whole_calls_ += IsJsonObject(arguments_);
+      state_ = State::kObjectEnd;
+    }
+    return true;
+  }
+
+  void EndObject() {
+    matched_ = 0;
+    state_ = State::kCloseMarker;
+    if (syntax_.close.empty()) EndCall();
+  }
+
+  bool TakeCloseMarker(char c) {
+    if (c == syntax_.close[matched_]) {
+      held_ += c;
+      if (++matched_ == syntax_.close.size()) {
+        held_.clear();
+        EndCall();
+      }
+      return true;
+    }
+    if (matched_ == 0 && absl::ascii_isspace(c)) {
+      held_ += c;
+      return true;
+    }
+    // The marker is missing. Its first byte alone may be the start of the next call.
+    EndCall();
+    if (done()) {
+      held_.clear();
+    } else if (matched_ > 0) {
+      state_ = matched_ == 1 ? State::kOpenMarker : State::kText;
+      after_call_ = matched_ == 1;
+    }
+    return false;
+  }
+
+  void EndCall() {
+    state_ = single_call_ ? State::kDone : State::kText;
+    after_call_ = true;
+  }
+
+  // What looked like the start of a call is text.
+  bool Abandon(OutputPiece& out) {
+    Release(out);
+    state_ = State::kText;
+    return false;
+  }
+
+  void Release(OutputPiece& out) {
+    out.text += calls_ > 0 && !has_text_ ? absl::StripLeadingAsciiWhitespace(held_) : held_;
+    held_.clear();
+    has_text_ = true;
+    after_call_ = false;
+  }
+
+  const Syntax syntax_;
+  const bool single_call_;
+  Names names_;
+
+  State state_ = State::kText;
+  std::string held_;    // Text, unless it turns out to be a call or the space around one.
+  size_t matched_ = 0;  // Bytes of a marker.
+  bool has_text_ = false;
+  bool after_call_ = false;  // No text has followed the latest call.
+  CallHead head_;
+  std::string arguments_;  // Of the call that is being streamed.
+  Nesting nesting_;        // Of arguments_.
+  int calls_ = 0;
+  int whole_calls_ = 0;
+};
+
+// One tag for each tool, spelled as the family's templates spell a call.
+Json CallTags(std::span<const Tool> tools, std::string_view before, std::string_view arguments_key,
+              std::string_view after) {
+  Json tags = Json::array();
+  for (const Tool& tool : tools) {
+    tags.push_back({{"type", "tag"},
+                    {"begin", absl::StrCat(before, "{\"name\": \"", tool.name, "\", \"",
+                                           arguments_key, "\": ")},
+                    {"content", SchemaFormat(Json::parse(tool.schema))},
+                    {"end", absl::StrCat("}", after)}});
+  }
+  return tags;
+}
+
+class Hermes : public ToolFormat {
+ public:
+  std::string_view name() const override { return "Qwen/Hermes"; }
+
+  bool IsMarker(std::string_view piece) const override {
+    return piece == kHermes.open || piece == kHermes.close;
+  }
+
+  std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
+                                        bool single_call) const override {
+    return std::make_unique<JsonCallParser>(kHermes, tools, single_call);
+  }
+
+  Json CallsGrammar(std::span<const Tool> tools, bool single_call) const override {
+    return {{"type", "tags_with_separator"},
+            {"tags", Tags(tools)},
+            {"separator", "\n"},
+            {"at_least_one", true},
+            {"stop_after_first", single_call}};
+  }
+
+  Json AnswerGrammar(std::span<const Tool> tools) const override {
+    return {{"type", "triggered_tags"},
+            {"triggers", Json::array({kHermes.open})},
+            {"tags", Tags(tools)}};
+  }
+
+ private:
+  static Json Tags(std::span<const Tool> tools) {
+    return CallTags(tools, absl::StrCat(kHermes.open, "\n"), "arguments",
+                    absl::StrCat("\n", kHermes.close));
+  }
+};
+
+class Llama3 : public ToolFormat {
+ public:
+  std::string_view name() const override { return "Llama 3"; }
+
+  bool IsMarker(std::string_view piece) const override { return piece == kLlama3.open; }
+
+  std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
+                                        bool single_call) const override {
+    return std::make_unique<JsonCallParser>(kLlama3, tools, single_call);
+  }
+
+  // Always one call: Llama's templates refuse a history with several in a turn.
+  Json CallsGrammar(std::span<const Tool> tools, bool /*single_call*/) const override {
+    return {{"type", "or"}, {"elements", CallTags(tools, "", "parameters", "")}};
+  }
+
+  Json AnswerGrammar(std::span<const Tool> tools) const override {
+    const Json first_character = {{"type", "regex"}, {"pattern", R"([^{< \t\n\r\f\v])"}};
+    const Json rest = {{"type", "any_text"}, {"excludes", Json::array({kLlama3.open})}};
+    return EitherFormat(CallsGrammar(tools, /*single_call=*/true),
+                        SequenceFormat(first_character, rest));
+  }
+};
+
+}  // namespace
+
+const ToolFormat& HermesFormat() {
+  static const Hermes format;
+  return format;
+}
+
+const ToolFormat& Llama3Format() {
+  static const Llama3 format;
+  return format;
+}
+
+}  // namespace tandem

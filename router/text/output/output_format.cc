@@ -1,0 +1,104 @@
+#include "router/text/output/output_format.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace tandem {
+namespace {
+
+std::array<const ToolFormat*, 2> KnownFormats() { return {&HermesFormat(), &Llama3Format()}; }
+
+Json ProbeTools() {
+  return Json::parse(R"([{"type": "function", "function": {
+      "name": "tandem_probe", "description": "A probe.", "parameters": {
+          "type": "object", "required": ["word"],
+          "properties": {"word": {"type": "string", "description": "A word."}}}}}])");
+}
+
+// The prompt of a question and the assistant's `reply`, or nothing if the template refuses it.
+std::string RenderExchange(const ChatTemplate& chat_template, const Json& reply) {
+  const Json messages = Json::array({{{"role", "user"}, {"content", "Question"}}, reply});
+  const Json tools = ProbeTools();
+  const Json arguments = {{"add_generation_prompt", false}};
+  const absl::StatusOr<MarkedText> prompt =
+      chat_template.Render({.messages = &messages, .tools = &tools, .arguments = &arguments});
+  return prompt.ok() ? prompt->text : "";
+}
+
+// Whether `turn` begins with exactly `call`. The template's end of turn follows it.
+bool ReadsBack(const ToolFormat& format, std::string_view turn, const Json& call) {
+  const Tool tool{.name = call["name"]};
+  const std::unique_ptr<CallParser> parser = format.NewParser({&tool, 1}, /*single_call=*/true);
+  OutputPiece read;
+  parser->Add(turn, read);
+  return read.text.empty() && parser->has_whole_calls() &&
+         Json::parse(read.calls.front().arguments) == call["arguments"];
+}
+
+const ToolFormat* DetectCalls(const ChatTemplate& chat_template) {
+  const Json call = {{"name", "tandem_probe"}, {"arguments", {{"word", "value"}}}};
+  const Json entry = {{"id", "probe0001"}, {"type", "function"}, {"function", call}};
+  const std::string calling = RenderExchange(
+      chat_template,
+      {{"role", "assistant"}, {"content", ""}, {"tool_calls", Json::array({entry})}});
+  const std::string answering =
+      RenderExchange(chat_template, {{"role", "assistant"}, {"content", "Answer"}});
+  // What the model itself would write begins where the two differ.
+  const std::string_view turn(std::ranges::mismatch(calling, answering).in1, calling.end());
+  for (const ToolFormat* format : KnownFormats()) {
+    if (ReadsBack(*format, turn, call)) return format;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
+  const std::string_view source = chat_template.source();
+  return {
+      .calls = DetectCalls(chat_template),
+      .reasoning = absl::StrContains(source, kThinkOpen) || absl::StrContains(source, kThinkClose)};
+}
+
+absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
+                                 ChatInput input, std::string_view prompt) {
+  const Json other_tools = ProbeTools();
+  input.tools = &other_tools;
+  const absl::StatusOr<MarkedText> other = chat_template.Render(input);
+  if (other.ok() && other->text == prompt) {
+    return absl::InvalidArgumentError(
+        "chat.tools_json is set, but the model's chat template ignores tools; leave them out, or "
+        "serve a template that shows them (see --chat-template)");
+  }
+  if (format.calls) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "chat.tools_json is set, but the model's chat template writes tool calls in none of the "
+      "supported formats (",
+      absl::StrJoin(KnownFormats(), ", ",
+                    [](std::string* out, const ToolFormat* known) { out->append(known->name()); }),
+      "); leave the tools out, or see --chat-template"));
+}
+
+Reasoning ReasoningAfterPrompt(const OutputFormat& format, std::string_view prompt) {
+  prompt = absl::StripTrailingAsciiWhitespace(prompt);
+  if (!format.reasoning || prompt.ends_with(kThinkClose)) return Reasoning::kNone;
+  return prompt.ends_with(kThinkOpen) ? Reasoning::kOpened : Reasoning::kPossible;
+}
+
+Reasoning ReasoningAfterPrefill(const OutputFormat& format, std::string_view prompt,
+                                std::string_view content) {
+  content = absl::StripAsciiWhitespace(content);
+  if (content.empty() || content == kThinkOpen) return ReasoningAfterPrompt(format, prompt);
+  return format.reasoning && content.starts_with(kThinkOpen) &&
+                 !absl::StrContains(content, kThinkClose)
+             ? Reasoning::kContinued
+             : Reasoning::kNone;
+}
+
+}  // namespace tandem

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "proto/support/files.h"
+#include "router/sampling/grammar/grammar.h"
+#include "router/text/output/output_format.h"
+
+namespace tandem {
+
+// The grammar of a whole output, if it needs one: any reasoning is free, and what follows is the
+// required calls, an answer that fits the request's own `constraint`, or calls of strict tools.
+absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
+                                                         std::optional<GrammarSpec> constraint);
+
+// Parts of XGrammar's structural tags.
+Json SchemaFormat(const Json& schema);
+Json SequenceFormat(const Json& first, const Json& second);
+Json EitherFormat(const Json& first, const Json& second);
+
+}  // namespace tandem

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "proto/contract/token.h"
+#include "router/text/output/output_format.h"
+#include "router/text/output/tool_format.h"
+
+namespace tandem {
+
+// What the ids of a completion's calls are made from, so that the same request gives the same ids.
+uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> prompt);
+
+// Splits one completion's text into reasoning, answer and tool calls as it comes. Time is linear,
+// and the joined pieces do not depend on how the text was cut. Whole characters stay whole.
+class OutputParser {
+ public:
+  OutputParser(const OutputPlan& plan, uint64_t call_id_seed);
+
+  // Whether a special token with this text must be added and not dropped.
+  bool IsMarker(std::string_view piece) const;
+
+  OutputPiece Add(std::string_view text);
+
+  // Adds the last of the text, and releases what was held back.
+  OutputPiece Finish(std::string_view text = "");
+
+  // Whether there were calls, and the arguments of each are a whole JSON object.
+  bool has_whole_calls() const { return calls_ && calls_->has_whole_calls(); }
+
+  // Whether the one call that was allowed has ended, so that the completion should end too.
+  bool done() const { return calls_ && calls_->done(); }
+
+ private:
+  enum class State { kStart, kReasoningStart, kReasoning, kAnswerStart, kAnswer };
+
+  OutputPiece Parse(std::string_view text, bool at_end);
+  // Returns false if the state changed and the new one must take `c`.
+  bool TakeBeforeAnswer(char c, OutputPiece& out);
+  void TakeReasoning(char c, OutputPiece& out);
+  void AddAnswer(std::string_view text, OutputPiece& out);
+
+  const ToolFormat* format_;
+  std::unique_ptr<CallParser> calls_;  // Null without tools.
+  bool reasons_;
+  bool raw_;
+  uint64_t call_id_seed_;
+
+  State state_;
+  std::string held_;  // Space, then `matched_` bytes of a marker.
+  size_t matched_ = 0;
+};
+
+}  // namespace tandem

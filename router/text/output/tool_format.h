@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/support/files.h"
+#include "router/text/output/tools.h"
+
+namespace tandem {
+
+// A call's first piece has its id and name. The pieces of one index join to its arguments.
+struct CallPiece {
+  int index = 0;
+  std::string id;
+  std::string name;
+  std::string arguments;
+
+  bool operator==(const CallPiece&) const = default;
+};
+
+// What a stretch of output adds to the reply.
+struct OutputPiece {
+  std::string text;
+  std::string reasoning;
+  std::vector<CallPiece> calls;
+
+  bool operator==(const OutputPiece&) const = default;
+};
+
+// Splits an answer into text and calls without ids, in linear time and however the answer is cut.
+// Whatever is not a call of one of its tools stays text.
+class CallParser {
+ public:
+  virtual ~CallParser() = default;
+
+  virtual void Add(std::string_view text, OutputPiece& out) = 0;
+  // Releases what was held back.
+  virtual void Finish(OutputPiece& out) = 0;
+  // Whether there were calls, and the arguments of each are a whole JSON object.
+  virtual bool has_whole_calls() const = 0;
+  // Whether the one call that was allowed has ended. Later text is ignored.
+  virtual bool done() const = 0;
+};
+
+// How one family of models writes tool calls. Stateless.
+class ToolFormat {
+ public:
+  virtual ~ToolFormat() = default;
+
+  virtual std::string_view name() const = 0;
+  // Whether the parser must see a special token with this text.
+  virtual bool IsMarker(std::string_view piece) const = 0;
+  virtual std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
+                                                bool single_call) const = 0;
+
+  // These two return a "format" of XGrammar's structural tags: calls alone, and any answer whose
+  // calls follow their schemas.
+  virtual Json CallsGrammar(std::span<const Tool> tools, bool single_call) const = 0;
+  virtual Json AnswerGrammar(std::span<const Tool> tools) const = 0;
+};
+
+// Qwen 2.5, Qwen 3 and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call>.
+const ToolFormat& HermesFormat();
+
+// Llama 3: {"name": ..., "parameters": {...}}, as the answer's start or after <|python_tag|>.
+const ToolFormat& Llama3Format();
+
+}  // namespace tandem
