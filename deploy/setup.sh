@@ -70,6 +70,29 @@ test_environment() {
   environment test "$tandem_root/tests/environment.yml" "$tandem_root/tests/requirements.txt"
 }
 
+# Prints the folder of XGrammar's C++ sources. No conda package has them, so pip downloads the source
+# archive and checks its hash. Pip also reads the archive's metadata, but compiles nothing.
+xgrammar_source() {
+  local version=0.2.8 sha256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
+  local name=xgrammar-$version
+  local folder=$tandem_home/sources/$name
+  mkdir -p "$tandem_home/sources"
+  (
+    flock 9
+    [ ! -e "$folder" ] || exit 0
+    prefix=$(environment pip "$tandem_root/deploy/pip.yml") || exit 1
+    rm -rf "$folder.part"
+    mkdir "$folder.part" && cd "$folder.part" || exit 1
+    echo "xgrammar==$version --hash=sha256:$sha256" >requirements.txt
+    "$prefix/bin/python" -m pip download --quiet --no-deps --no-binary xgrammar \
+      --requirement requirements.txt || die "cannot download the source of XGrammar $version"
+    tar --extract --no-same-owner --file "$name.tar.gz" \
+      "$name"/{LICENSE,NOTICE,cpp,include,3rdparty/picojson,3rdparty/dlpack/include} || exit 1
+    mv "$name" "$folder" && rm -rf "$folder.part"
+  ) >&2 9>"$folder.lock" || return 1
+  echo "$folder"
+}
+
 # Puts the toolchain on the PATH, and its prefix in $build_env.
 use_toolchain() {
   build_env=$(environment build "$tandem_root/deploy/environment.yml") || exit 1

@@ -1,0 +1,28 @@
+set(TANDEM_XGRAMMAR_DIR "" CACHE PATH "XGrammar's unpacked source archive; downloaded if empty")
+set(xgrammar ${TANDEM_XGRAMMAR_DIR})
+if(NOT xgrammar)
+  execute_process(COMMAND bash -c "source deploy/setup.sh && xgrammar_source"
+                  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE xgrammar
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+               ${PROJECT_SOURCE_DIR}/deploy/setup.sh)
+endif()
+
+# XGrammar's own CMake files force -Werror, link-time optimisation and Python bindings.
+file(GLOB xgrammar_sources ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/converter_ext/*.cc
+     ${xgrammar}/cpp/support/*.cc)
+add_library(xgrammar STATIC ${xgrammar_sources})
+target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
+                           ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
+# XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define.
+target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0
+                           XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+
+tandem_library(tandem_grammar
+  SOURCES child_process.cc grammar_compiler.cc regex_to_ebnf.cc schema_keywords.cc schema_to_ebnf.cc
+          xgrammar_adapter.cc
+  DEPS tandem_support tandem_tokenizer)
+target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
+target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

@@ -1,0 +1,2 @@
+add_executable(grammar_driver grammar_driver.cc)
+target_link_libraries(grammar_driver PRIVATE tandem_grammar nlohmann_json::nlohmann_json)

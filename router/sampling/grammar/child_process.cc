@@ -1,0 +1,144 @@
+#include "router/sampling/grammar/child_process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+// A quarter of a contended core. At 19 a child would starve beside a CPU worker, and time out.
+constexpr int kNiceIncrement = 5;
+constexpr int kStopPollMilliseconds = 20;
+
+// Precedes the result or the error message on the pipe.
+struct Header {
+  int64_t code;
+  uint64_t size;
+};
+
+size_t AddressSpaceBytes() {
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+void WriteAll(int fd, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) _exit(1);
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+// Leaves `pipe` as the only descriptor: an inherited socket would stay open after its owner
+// closed it.
+void CloseAllBut(int pipe) {
+  if ((pipe == 0 || close_range(0, pipe - 1, 0) == 0) && close_range(pipe + 1, ~0U, 0) == 0) return;
+  const int end = std::min(sysconf(_SC_OPEN_MAX), 1L << 16);  // Linux before 5.9.
+  for (int fd = 0; fd < end; ++fd) {
+    if (fd != pipe) close(fd);
+  }
+}
+
+[[noreturn]] void ChildMain(const std::function<absl::StatusOr<std::string>()>& work,
+                            const ChildLimits& limits, pid_t parent, int pipe) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  CloseAllBut(pipe);
+  for (const int signal : {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL}) std::signal(signal, SIG_DFL);
+  // A signal to the process group is for the parent, which may want to finish its requests.
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
+  setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + kNiceIncrement);
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  if (const size_t used = AddressSpaceBytes(); used > 0) {
+    const rlimit memory{used + limits.memory_bytes, used + limits.memory_bytes};
+    setrlimit(RLIMIT_AS, &memory);
+  }
+  try {
+    const absl::StatusOr<std::string> result = work();
+    const std::string_view body = result.ok() ? *result : result.status().message();
+    const Header header{result.status().raw_code(), body.size()};
+    WriteAll(pipe, {reinterpret_cast<const char*>(&header), sizeof(header)});
+    WriteAll(pipe, body);
+  } catch (...) {
+    _exit(1);
+  }
+  _exit(0);
+}
+
+absl::StatusOr<std::string> ReadResult(int pipe, const ChildLimits& limits,
+                                       const std::stop_token& stop) {
+  const auto deadline = std::chrono::steady_clock::now() + limits.time;
+  std::string bytes;
+  std::array<char, 1 << 16> buffer;
+  while (true) {
+    if (stop.stop_requested()) return absl::CancelledError("was cancelled by shutdown");
+    if (std::chrono::steady_clock::now() >= deadline) {
+      return absl::DeadlineExceededError(
+          absl::StrCat("took longer than ", limits.time.count(), " ms"));
+    }
+    pollfd readable{.fd = pipe, .events = POLLIN};
+    if (poll(&readable, 1, kStopPollMilliseconds) <= 0) continue;
+    const ssize_t count = read(pipe, buffer.data(), buffer.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "crashed, or needed more than ", limits.memory_bytes >> 20, " MiB of memory"));
+    }
+    bytes.append(buffer.data(), count);
+    if (bytes.size() < sizeof(Header)) continue;
+    Header header;
+    std::memcpy(&header, bytes.data(), sizeof(header));
+    if (header.size > limits.result_bytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("gave a result of more than ", limits.result_bytes >> 20, " MiB"));
+    }
+    if (bytes.size() < sizeof(header) + header.size) continue;
+    bytes.erase(0, sizeof(header));
+    if (header.code == 0) return bytes;
+    return absl::Status(static_cast<absl::StatusCode>(header.code), bytes);
+  }
+}
+
+absl::Status CouldNotStart(int error) {
+  return absl::UnavailableError(absl::ErrnoToStatus(error, "could not start").message());
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> RunInChild(const std::function<absl::StatusOr<std::string>()>& work,
+                                       const ChildLimits& limits, const std::stop_token& stop) {
+  std::array<int, 2> pipe;
+  if (pipe2(pipe.data(), O_CLOEXEC) != 0) return CouldNotStart(errno);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child == 0) ChildMain(work, limits, parent, pipe[1]);
+  const int fork_error = errno;
+  close(pipe[1]);
+  absl::StatusOr<std::string> result =
+      child < 0 ? CouldNotStart(fork_error) : ReadResult(pipe[0], limits, stop);
+  close(pipe[0]);
+  if (child > 0) {
+    kill(child, SIGKILL);
+    while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
+    }
+  }
+  return result;
+}
+
+}  // namespace tandem

@@ -1,0 +1,523 @@
+#include "router/sampling/grammar/schema_to_ebnf.h"
+
+#include <json_schema_converter.h>  // XGrammar's, for its regular expressions of numeric ranges.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "router/sampling/grammar/regex_to_ebnf.h"
+#include "router/sampling/grammar/schema_keywords.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxDepth = 200;
+constexpr int64_t kMaxListedMultiples = 2000;
+constexpr int64_t kMaxModulus = 1000;
+constexpr int64_t kIntegerLimit = 999'999'999'999'999'999;
+constexpr int kBoundedDecimals = 6;
+
+// Whitespace and digits are limited so that a weak model cannot go on for ever. The lookaheads
+// (=...) change no match; they let XGrammar rule tokens out while compiling and not at each step.
+constexpr std::string_view kCommonRules = R"(
+ws ::= ("" | " " | "\n" [ \t]{0,16}) (=["{}[\]0-9tfn\-])
+string ::= "\"" string_rest
+string_rest ::= ("\"" | [^\u0000-\u001f"\\\ud800-\udfff] string_rest | "\\" escape string_rest) (=[ \n,:}\]])
+escape ::= ["\\/bfnrt] | "u" ([0-9a-cefA-CEF] [0-9a-fA-F] | [dD] [0-7] | [dD] [89abAB] [0-9a-fA-F] [0-9a-fA-F] "\\u" [dD] [c-fC-F]) [0-9a-fA-F] [0-9a-fA-F]
+integer ::= "0" | "-"? [1-9] [0-9]{0,18}
+number ::= "-"? ("0" | [1-9] [0-9]{0,18}) ("." [0-9]{1,17})? ([eE] [+\-]? [0-9]{1,2})?
+member ::= string ":" " "? any
+any ::= string | number | "true" | "false" | "null" | "[]" | "{}" | "[" ws any ("," ws any)* ws "]" | "{" ws member ("," ws member)* ws "}"
+)";
+
+// Each pattern matches only valid values of its format, though not always all of them.
+std::optional<std::string> FormatPattern(const std::string& format, bool limited_length) {
+  const std::string leap_year = R"([12]\d(0[48]|[2468][048]|[13579][26])|2000)";
+  const std::string date =
+      R"(([12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|()" +
+      leap_year + ")-02-29)";
+  const std::string time =
+      R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
+  const std::string clock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
+  const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
+  const std::string label = "[a-z0-9]+(-[a-z0-9]+)*";
+  const std::string host = label + "(\\." + label + ")*";
+  const std::string segment = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})*)";
+  const std::string uuid_tail = "[0-9a-f]{3}-[0-9a-f]{12}";
+  if (format == "date") return date;
+  if (format == "time") return time;
+  if (format == "date-time") return date + "T" + time;
+  if (format == "duration") {
+    return R"(P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + clock + ")?|" + clock + R"(|\d+W))";
+  }
+  if (format == "email") return R"([\w+-]+(\.[\w+-]+)*@)" + host + "\\.[a-z]{2,12}";
+  if (format == "hostname") return host;
+  if (format == "ipv4") return "(" + octet + "\\.){3}" + octet;
+  if (format == "ipv6") {
+    return "([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|(([0-9a-f]{1,4}:){1,4}|:)((:[0-9a-f]{1,4}){1,3}|:)";
+  }
+  if (format == "uuid") return "[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]" + uuid_tail;
+  if (format == "uuid4") return "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab]" + uuid_tail;
+  if (format == "uri") {
+    // A length can be fitted only to a pattern with one open-ended repeat, at its end.
+    if (limited_length) return R"(https?://([a-z0-9-]{1,24}\.){1,3}[a-z]{2,8}/[\w.~+=&/?-]*)";
+    return "[a-z][a-z0-9+.-]*://" + host + R"((:\d{1,5})?([/?])" + segment + ")?(#" + segment +
+           ")?";
+  }
+  if (format == "password" || format == "binary" || format == "path") return "";
+  return std::nullopt;
+}
+
+// Reads a pair of keywords such as minItems and maxItems.
+absl::StatusOr<Count> ReadCount(const Json& schema, const std::string& noun,
+                                const std::string& path) {
+  const auto read = [&](const std::string& keyword, double otherwise) -> int64_t {
+    return std::min<double>(schema.value(keyword, otherwise), Count::kUnbounded);
+  };
+  const Count count = {read("min" + noun, 0), read("max" + noun, Count::kUnbounded)};
+  if (count.min == Count::kUnbounded) return SchemaError(path, "min" + noun + " is too large");
+  if (count.min > count.max) {
+    return SchemaError(path, absl::StrCat("unsatisfiable: min", noun, " ", count.min,
+                                          " exceeds max", noun, " ", count.max));
+  }
+  return count;
+}
+
+// The types to generate: those declared, or else those that the keywords speak of.
+std::vector<std::string> TypesToGenerate(const Json& schema) {
+  std::vector<std::string> declared = DeclaredTypes(schema);
+  if (!declared.empty()) return declared;
+  std::set<std::string> implied;
+  for (const auto& [keyword, value] : schema.items()) {
+    if (keyword.ends_with("tems")) {
+      implied.insert("array");
+    } else if (keyword.ends_with("Length") || keyword == "pattern" || keyword == "format") {
+      implied.insert("string");
+    } else if (keyword.ends_with("imum") || keyword == "multipleOf") {
+      implied.insert("number");
+    } else {
+      implied.insert("object");
+    }
+  }
+  return {implied.begin(), implied.end()};
+}
+
+absl::Status EmptyRange(const std::string& path, std::string_view what) {
+  return SchemaError(path,
+                     absl::StrCat("unsatisfiable: no ", what, " lies between minimum and maximum"));
+}
+
+// The least (`sign` 1) or greatest (-1) integer that a bound allows, clamped to just past the
+// limit.
+int64_t IntegerBound(const Json& bound, int sign, bool exclusive) {
+  const long double value = bound.is_number_float() || bound.is_number_unsigned()
+                                ? bound.get<long double>()
+                                : static_cast<long double>(bound.get<int64_t>());
+  const long double least = exclusive ? std::floor(sign * value) + 1 : std::ceil(sign * value);
+  return sign * std::clamp<long double>(least, -kIntegerLimit, kIntegerLimit + 1);
+}
+
+absl::StatusOr<std::string> NumberExpression(const Json& schema, const std::string& path) {
+  std::optional<double> low, high;
+  if (schema.contains("minimum")) low = schema["minimum"].get<double>();
+  if (schema.contains("maximum")) high = schema["maximum"].get<double>();
+  const bool above =
+      schema.contains("exclusiveMinimum") && (!low || schema["exclusiveMinimum"] >= *low);
+  const bool below =
+      schema.contains("exclusiveMaximum") && (!high || schema["exclusiveMaximum"] <= *high);
+  if (above) low = schema["exclusiveMinimum"].get<double>();
+  if (below) high = schema["exclusiveMaximum"].get<double>();
+  if (!low && !high) return "number";
+  // Up to here a double tells apart all numbers of six decimals, so an exclusive bound holds.
+  constexpr double kExactLimit = 1e9;
+  if ((above && std::abs(*low) > kExactLimit) || (below && std::abs(*high) > kExactLimit)) {
+    return SchemaError(path,
+                       "exclusiveMinimum and exclusiveMaximum of a number must be within 1e9");
+  }
+  if (low && high && (*low > *high || (*low == *high && (above || below)))) {
+    return EmptyRange(path, "number");
+  }
+  const std::string regex = xgrammar::GenerateFloatRangeRegex(low, high, above, below);
+  if (regex == "^()$")
+    return EmptyRange(path, absl::StrCat("number of ", kBoundedDecimals, " decimals"));
+  return RegexToEbnf(regex);
+}
+
+absl::StatusOr<std::string> StringExpression(const Json& schema, const std::string& path) {
+  ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
+  const bool limited = length.min > 0 || length.max < Count::kUnbounded;
+  std::string pattern = schema.value("pattern", "");
+  std::string source = "pattern";
+  if (schema.contains("format")) {
+    source = "format " + schema["format"].get<std::string>();
+    const auto implied = FormatPattern(schema["format"], length.max < Count::kUnbounded);
+    if (!implied) return SchemaError(path, source + " is not supported");
+    if (!pattern.empty() && !implied->empty()) {
+      return SchemaError(path, source + " cannot be combined with pattern");
+    }
+    pattern += *implied;
+  }
+  if (pattern.empty() && !limited) return "string";
+  if (pattern.empty() && length.max == Count::kUnbounded) {
+    // The tail is the rule that all strings share, which compiles once.
+    ASSIGN_OR_RETURN(const std::string head, JsonPatternToEbnf("", {length.min, length.min}));
+    return absl::StrCat(R"("\"" )", head, " string_rest");
+  }
+  const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern, length);
+  if (!inside.ok()) return SchemaError(path, absl::StrCat(source, ": ", inside.status().message()));
+  return absl::StrCat(R"("\"" )", *inside, R"( "\"")");
+}
+
+class Translator {
+ public:
+  explicit Translator(const Json& root) : root_(root) {}
+
+  absl::StatusOr<std::string> Translate() {
+    ASSIGN_OR_RETURN(const int top, Reference("#", "#"));
+    RETURN_IF_ERROR(CheckRecursionEnds());
+    std::string grammar = absl::StrCat("root ::= ", Name(top), kCommonRules);
+    for (size_t i = 0; i < rules_.size(); ++i) {
+      absl::StrAppend(&grammar, Name(i), " ::= ", rules_[i].body, "\n");
+    }
+    return grammar;
+  }
+
+ private:
+  struct Rule {
+    std::string body;
+    std::vector<int> needs;  // The rules that every match goes through,
+    bool is_choice = false;  // or, for a choice, through one of.
+  };
+
+  static std::string Name(int rule) { return absl::StrCat("r", rule); }
+
+  // Equal bodies share a rule, since each rule costs passes over the vocabulary.
+  int Add(Rule rule) {
+    const auto [entry, added] = by_body_.emplace(rule.body, rules_.size());
+    if (added) rules_.push_back(std::move(rule));
+    return entry->second;
+  }
+
+  int Reserve() {
+    rules_.emplace_back();
+    return rules_.size() - 1;
+  }
+
+  int Choice(const std::vector<int>& rules) {
+    if (rules.size() == 1) return rules[0];
+    const auto name = [](std::string* out, int rule) { *out += Name(rule); };
+    return Add({absl::StrJoin(rules, " | ", name), rules, /*is_choice=*/true});
+  }
+
+  absl::Status CheckRecursionEnds() const {
+    std::vector<bool> ends(rules_.size());
+    const auto has_end = [&](int rule) -> bool { return ends[rule]; };
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (size_t i = 0; i < rules_.size(); ++i) {
+        const Rule& rule = rules_[i];
+        if (!ends[i] && (rule.is_choice ? std::ranges::any_of(rule.needs, has_end)
+                                        : std::ranges::all_of(rule.needs, has_end))) {
+          ends[i] = changed = true;
+        }
+      }
+    }
+    for (const auto& [reference, rule] : by_reference_) {
+      if (!ends[rule]) return SchemaError(reference, "unsatisfiable: $ref recurses without end");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> Reference(const std::string& reference, const std::string& path) {
+    if (const auto known = by_reference_.find(reference); known != by_reference_.end()) {
+      return known->second;
+    }
+    ASSIGN_OR_RETURN(const Json* target, Resolve(root_, reference, path));
+    const int rule = by_reference_[reference] = Reserve();
+    ASSIGN_OR_RETURN(const int value, Value(*target, reference));
+    rules_[rule] = {Name(value), {value}};
+    return rule;
+  }
+
+  absl::StatusOr<int> Value(const Json& schema, const std::string& path) {
+    ASSIGN_OR_RETURN(const Json own, Constraints(schema, path));
+    if (own.size() == 1 && own.contains("$ref")) return Reference(own["$ref"], path);
+    ASSIGN_OR_RETURN(const Json flat, Flatten(root_, own, path));
+    // Merging may lead back to the same constraints, which then recurse like a $ref.
+    const auto [open, added] = open_.emplace(flat.dump(), std::nullopt);
+    if (!added) {
+      if (!open->second) by_reference_[path] = *(open->second = Reserve());
+      return *open->second;
+    }
+    if (open_.size() > kMaxDepth) {
+      return SchemaError(path, absl::StrCat("schemas are nested deeper than ", kMaxDepth));
+    }
+    ASSIGN_OR_RETURN(const int value, FlatValue(flat, path));
+    if (open->second) rules_[*open->second] = {Name(value), {value}};
+    open_.erase(open);
+    return value;
+  }
+
+  absl::StatusOr<int> FlatValue(const Json& schema, const std::string& path) {
+    if (schema.empty()) return Add({"any"});
+    if (schema.contains("anyOf")) return Branches(schema, "anyOf", path);
+    if (schema.contains("oneOf")) return Branches(schema, "oneOf", path);
+    if (schema.contains("enum")) {
+      ASSIGN_OR_RETURN(const std::vector<Json> values, EnumValues(schema, path));
+      return Add({absl::StrJoin(values, " | ", [](std::string* out, const Json& value) {
+        *out += EbnfLiteral(value.dump());
+      })});
+    }
+    std::vector<int> choices;
+    for (const std::string& type : TypesToGenerate(schema)) {
+      ASSIGN_OR_RETURN(Rule rule, Typed(schema, type, path));
+      choices.push_back(Add(std::move(rule)));
+    }
+    return Choice(choices);
+  }
+
+  absl::StatusOr<int> Branches(const Json& schema, const std::string& keyword,
+                               const std::string& path) {
+    const auto branch_path = [&](size_t i) { return absl::StrCat(path, "/", keyword, "/", i); };
+    Json shared = schema;
+    shared.erase(keyword);
+    std::vector<Json> branches(schema[keyword].begin(), schema[keyword].end());
+    if (!shared.empty() || keyword == "oneOf") {
+      for (size_t i = 0; i < branches.size(); ++i) {
+        ASSIGN_OR_RETURN(const Json flat, Flatten(root_, branches[i], branch_path(i)));
+        ASSIGN_OR_RETURN(branches[i], Merge(shared, flat, branch_path(i)));
+      }
+    }
+    if (keyword == "oneOf") {
+      RETURN_IF_ERROR(SeparateBranches(root_, branches, path));
+    }
+    std::vector<int> choices;
+    for (size_t i = 0; i < branches.size(); ++i) {
+      ASSIGN_OR_RETURN(const int rule, Value(branches[i], branch_path(i)));
+      choices.push_back(rule);
+    }
+    return Choice(choices);
+  }
+
+  absl::StatusOr<Rule> Typed(const Json& schema, const std::string& type, const std::string& path) {
+    if (type == "null") return Rule{R"("null")"};
+    if (type == "boolean") return Rule{R"("true" | "false")"};
+    if (type == "array") return Array(schema, path);
+    if (type == "object") {
+      const bool named =
+          !schema.value("properties", Json()).empty() || !schema.value("required", Json()).empty();
+      return named ? Record(schema, path) : Map(schema, path);
+    }
+    ASSIGN_OR_RETURN(std::string body, type == "string" ? StringExpression(schema, path)
+                                       : type == "integer" || schema.contains("multipleOf")
+                                           ? IntegerExpression(schema, path)
+                                           : NumberExpression(schema, path));
+    return Rule{std::move(body)};
+  }
+
+  absl::StatusOr<std::string> IntegerExpression(const Json& schema, const std::string& path) {
+    int64_t low = -kIntegerLimit, high = kIntegerLimit;
+    for (const auto& [keyword, bound] : schema.items()) {
+      const bool exclusive = keyword.starts_with("exclusive");
+      if (keyword.ends_with("inimum")) low = std::max(low, IntegerBound(bound, 1, exclusive));
+      if (keyword.ends_with("aximum")) high = std::min(high, IntegerBound(bound, -1, exclusive));
+    }
+    if (low > high) return EmptyRange(path, "integer of up to 18 digits");
+    const double multiple = schema.value("multipleOf", 1.0);
+    if (multiple < 1 || multiple > 1e15 || multiple != std::floor(multiple)) {
+      return SchemaError(path, "multipleOf must be a whole number from 1 to 1e15");
+    }
+    if (multiple > 1) return Multiples(multiple, low, high, path);
+    if (low == -kIntegerLimit && high == kIntegerLimit) return "integer";
+    return RegexToEbnf(xgrammar::GenerateRangeRegex(low, high));
+  }
+
+  absl::StatusOr<std::string> Multiples(int64_t step, int64_t low, int64_t high,
+                                        const std::string& path) {
+    if ((high - low) / step <= kMaxListedMultiples) {
+      std::vector<std::string> values;
+      for (int64_t value = low / step * step; value <= high; value += step) {
+        if (value >= low) values.push_back(absl::StrCat("\"", value, "\""));
+      }
+      if (values.empty()) return EmptyRange(path, "multipleOf");
+      return absl::StrJoin(values, " | ");
+    }
+    const bool all_signs = low == -kIntegerLimit;
+    if (step > kMaxModulus || high != kIntegerLimit || (!all_signs && (low < 0 || low > step))) {
+      return SchemaError(path, absl::StrCat("multipleOf needs a range of at most ",
+                                            kMaxListedMultiples, " multiples, or a value up to ",
+                                            kMaxModulus, " and no bound but a minimum of 0 or 1"));
+    }
+    // One rule for each remainder of the digits so far.
+    const int first = rules_.size();
+    const auto digits = [&](int64_t remainder, int from) {
+      std::vector<std::string> choices;
+      for (int digit = from; digit <= 9; ++digit) {
+        choices.push_back(
+            absl::StrCat("\"", digit, "\" ", Name(first + (remainder * 10 + digit) % step)));
+      }
+      return absl::StrJoin(choices, " | ");
+    };
+    for (int64_t remainder = 0; remainder < step; ++remainder) {
+      rules_.push_back({digits(remainder, 0) + (remainder == 0 ? R"( | "")" : "")});
+    }
+    return absl::StrCat(low <= 0 ? R"("0" | )" : "", all_signs ? R"("-"? ()" : "(", digits(0, 1),
+                        ")");
+  }
+
+  absl::StatusOr<Rule> Array(const Json& schema, const std::string& path) {
+    ASSIGN_OR_RETURN(Count count, ReadCount(schema, "Items", path));
+    const Json prefix = schema.value("prefixItems", Json::array());
+    const Json rest = schema.value("items", Json(prefix.empty() || count.min > prefix.size()));
+    if (rest == false) count.max = std::min<int64_t>(count.max, prefix.size());
+    if (count.min > count.max) {
+      return SchemaError(path, "unsatisfiable: minItems exceeds prefixItems, and items is false");
+    }
+    if (count.max == 0) return Rule{R"("[]")"};
+
+    std::vector<int> head;
+    for (int64_t i = 0; i < std::min<int64_t>(prefix.size(), count.max); ++i) {
+      ASSIGN_OR_RETURN(const int item, Value(prefix[i], absl::StrCat(path, "/prefixItems/", i)));
+      head.push_back(item);
+    }
+    Rule rule;
+    std::string tail;
+    if (count.max > head.size()) {
+      ASSIGN_OR_RETURN(const int item, Value(rest, path + "/items"));
+      if (head.empty()) head.push_back(item);
+      const int64_t taken = head.size();
+      if (count.min > taken) rule.needs.push_back(item);
+      tail = EbnfRepeat(absl::StrCat(R"(("," ws )", Name(item), ")"), Remaining(count, taken));
+    }
+    for (int64_t i = head.size() - 1; i >= 0; --i) {
+      if (i < count.min) rule.needs.push_back(head[i]);
+      tail = absl::StrCat(i > 0 ? R"("," ws )" : "", Name(head[i]), " ", tail);
+      if (i > 0 && i >= count.min) tail = Name(Add({tail + R"( | "")"}));
+    }
+    rule.body = Enclose("[", tail, "]", count.min == 0);
+    return rule;
+  }
+
+  // An object that names its properties. They come in the schema's order, and no others do.
+  absl::StatusOr<Rule> Record(const Json& schema, const std::string& path) {
+    for (const char* keyword : {"patternProperties", "propertyNames"}) {
+      if (schema.contains(keyword)) {
+        return SchemaError(
+            path, absl::StrCat(keyword, " is not supported beside properties or required"));
+      }
+    }
+    Json properties = schema.value("properties", Json::object());
+    std::set<std::string> required;
+    for (const std::string& name : schema.value("required", std::vector<std::string>())) {
+      required.insert(name);
+      if (!properties.contains(name))
+        properties[name] = schema.value("additionalProperties", Json(true));
+      if (properties[name] == false) {
+        return SchemaError(
+            path, absl::StrCat("unsatisfiable: the required property ", name, " is not allowed"));
+      }
+    }
+    Rule rule;
+    std::vector<std::pair<std::string, bool>> members;  // EBNF, and whether it is required.
+    for (const auto& [name, property] : properties.items()) {
+      if (property == false) continue;
+      ASSIGN_OR_RETURN(const int value, Value(property, absl::StrCat(path, "/properties/", name)));
+      if (required.contains(name)) rule.needs.push_back(value);
+      members.emplace_back(
+          absl::StrCat(EbnfLiteral(Json(name).dump() + ":"), R"( " "? )", Name(value)),
+          required.contains(name));
+    }
+    ASSIGN_OR_RETURN(const Count count, ReadCount(schema, "Properties", path));
+    if (count.min > std::max(required.size(), std::min<size_t>(members.size(), 1))) {
+      return SchemaError(path,
+                         "minProperties above 1 must not exceed the number of required properties");
+    }
+    if (count.max < members.size()) {
+      return SchemaError(path, "maxProperties below the number of properties is not supported");
+    }
+    if (members.empty()) return Rule{R"("{}")"};
+
+    // `from` matches one or more of the members from i on, and skips no required one.
+    std::string from;
+    bool later_required = false;
+    for (auto member = members.rbegin(); member != members.rend(); ++member) {
+      std::string body = member->first;
+      if (!from.empty()) {
+        absl::StrAppend(&body,
+                        later_required ? R"( "," ws )" + from : R"( ("" | "," ws )" + from + ")");
+        if (!member->second) absl::StrAppend(&body, " | ", from);
+      }
+      from = Name(Add({body}));
+      later_required |= member->second;
+    }
+    rule.body = Enclose("{", from, "}", required.empty() && count.min == 0);
+    return rule;
+  }
+
+  // An object whose keys the model chooses.
+  absl::StatusOr<Rule> Map(const Json& schema, const std::string& path) {
+    ASSIGN_OR_RETURN(const Count count, ReadCount(schema, "Properties", path));
+    if (count.min > 1)
+      return SchemaError(path, "minProperties above 1 is not supported: keys may repeat");
+    ASSIGN_OR_RETURN(Json keys, Flatten(root_, schema.value("propertyNames", Json(true)),
+                                        path + "/propertyNames"));
+    ASSIGN_OR_RETURN(keys, Merge(std::move(keys), {{"type", "string"}}, path + "/propertyNames"));
+    // An empty list of properties, as for a tool without arguments, asks for an empty object.
+    Json values =
+        schema.value("additionalProperties", Json(!schema.contains("properties") || count.min > 0));
+    std::string values_path = path + "/additionalProperties";
+    if (const Json patterns = schema.value("patternProperties", Json()); !patterns.empty()) {
+      if (patterns.size() > 1)
+        return SchemaError(path, "patternProperties supports only one pattern");
+      values_path = path + "/patternProperties";
+      ASSIGN_OR_RETURN(keys,
+                       Merge(std::move(keys), {{"pattern", patterns.begin().key()}}, values_path));
+      values = patterns.front();
+    }
+    if (values == false || count.max == 0) {
+      if (count.min > 0)
+        return SchemaError(path, "unsatisfiable: minProperties is 1, but no property is allowed");
+      return Rule{R"("{}")"};
+    }
+    ASSIGN_OR_RETURN(const int key, Value(keys, path + "/propertyNames"));
+    ASSIGN_OR_RETURN(const int value, Value(values, values_path));
+    const std::string member = Name(Add({absl::StrCat(Name(key), R"( ":" " "? )", Name(value))}));
+    const std::string others = EbnfRepeat(R"(("," ws )" + member + ")", Remaining(count, 1));
+    return Rule{Enclose("{", member + " " + others, "}", count.min == 0),
+                count.min > 0 ? std::vector{value} : std::vector<int>()};
+  }
+
+  static Count Remaining(Count count, int64_t taken) {
+    return {std::max<int64_t>(count.min - taken, 0),
+            count.max == Count::kUnbounded ? count.max : count.max - taken};
+  }
+
+  static std::string Enclose(std::string_view open, std::string_view inside, std::string_view close,
+                             bool may_be_empty) {
+    return absl::StrCat("\"", open, "\" ws ", inside, " ws \"", close, "\"",
+                        may_be_empty ? absl::StrCat(" | \"", open, close, "\"") : "");
+  }
+
+  const Json& root_;
+  std::vector<Rule> rules_;
+  std::map<std::string, int> by_body_;
+  std::map<std::string, int> by_reference_;
+  // The constraints being translated, each with the rule that stands for it if it recurs.
+  std::map<std::string, std::optional<int>> open_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> SchemaToEbnf(const Json& schema) {
+  return Translator(schema).Translate();
+}
+
+}  // namespace tandem

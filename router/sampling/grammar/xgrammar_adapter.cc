@@ -1,0 +1,266 @@
+#include "router/sampling/grammar/xgrammar_adapter.h"
+
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+#include <bit>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <stdexcept>
+#include <variant>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "proto/support/files.h"
+#include "router/sampling/grammar/regex_to_ebnf.h"
+#include "router/sampling/grammar/schema_to_ebnf.h"
+#include "router/text/tokenizer/unicode.h"
+
+// XGrammar's logging hooks. It warns when it ignores part of a grammar, which we make an error.
+namespace xgrammar {
+namespace {
+thread_local std::string* first_warning = nullptr;
+}  // namespace
+
+[[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/,
+                               const std::string& message) {
+  throw std::runtime_error(message);
+}
+
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
+                    const std::string& message) {
+  if (first_warning != nullptr && first_warning->empty()) *first_warning = message;
+}
+}  // namespace xgrammar
+
+namespace tandem {
+namespace {
+
+constexpr int kTrialTokens = 16;
+
+template <typename Value, typename Error>
+absl::StatusOr<Value> Unwrap(std::variant<Value, Error> result) {
+  if (auto* value = std::get_if<Value>(&result)) return std::move(*value);
+  return absl::InvalidArgumentError(std::visit(
+      [](const auto& error) { return std::string(error.what()); }, std::get<Error>(result)));
+}
+
+absl::StatusOr<std::string> RegexGrammar(std::string_view regex) {
+  ASSIGN_OR_RETURN(const std::string expression, RegexToEbnf(regex));
+  return absl::StrCat("root ::= ", expression, "\n");
+}
+
+// Replaces the schemas and regular expressions in a structural tag with our grammars for them.
+absl::Status TranslateFormats(Json& node) {
+  if (node.is_object() && (node.contains("json_schema") || node.contains("pattern"))) {
+    const bool is_schema = node.contains("json_schema");
+    if (is_schema && (node.value("type", "json_schema") != "json_schema" ||
+                      node.value("style", "json") != "json" || node.contains("excludes") ||
+                      node.value("any_order", false))) {
+      return absl::InvalidArgumentError(
+          "a schema in a tag supports neither style, excludes nor any_order");
+    }
+    ASSIGN_OR_RETURN(const std::string grammar,
+                     is_schema ? SchemaToEbnf(node["json_schema"])
+                               : RegexGrammar(node["pattern"].get<std::string>()));
+    node = {{"type", "grammar"}, {"grammar", grammar}};
+  } else if (node.is_structured()) {
+    for (Json& child : node) RETURN_IF_ERROR(TranslateFormats(child));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<xgrammar::Grammar> Parse(const GrammarSpec& spec) {
+  if (const auto at = FindInvalidUtf8(spec.text)) {
+    return absl::InvalidArgumentError(absl::StrCat("invalid UTF-8 at byte ", *at));
+  }
+  if (const size_t at = spec.text.find('\0'); at != std::string::npos) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a NUL at byte ", at, " must be written as an escape"));
+  }
+  std::string ebnf = spec.text;
+  if (spec.kind == GrammarSpec::Kind::kRegex) {
+    ASSIGN_OR_RETURN(ebnf, RegexGrammar(spec.text));
+  } else if (spec.kind != GrammarSpec::Kind::kEbnf) {
+    ASSIGN_OR_RETURN(Json json, ParseJson(spec.text, "the text"));
+    if (spec.kind == GrammarSpec::Kind::kStructuralTag) {
+      RETURN_IF_ERROR(TranslateFormats(json));
+      return Unwrap(xgrammar::Grammar::FromStructuralTag(json.dump()));
+    }
+    ASSIGN_OR_RETURN(ebnf, SchemaToEbnf(json));
+  }
+  return xgrammar::Grammar::FromEBNF(ebnf);
+}
+
+absl::StatusOr<xgrammar::Grammar> ParseWithPreamble(const GrammarSpec& spec) {
+  ASSIGN_OR_RETURN(const xgrammar::Grammar grammar, Parse(spec));
+  if (!spec.after || spec.after->empty()) return grammar;
+  const Json tag = {
+      {"type", "tag"}, {"begin", ""}, {"content", {{"type", "any_text"}}}, {"end", *spec.after}};
+  ASSIGN_OR_RETURN(const xgrammar::Grammar preamble,
+                   Unwrap(xgrammar::Grammar::FromStructuralTag(Json{{"format", tag}}.dump())));
+  if (spec.kind != GrammarSpec::Kind::kJsonSchema)
+    return xgrammar::Grammar::Concat({preamble, grammar});
+  // Models are trained to leave a blank line after their reasoning, and JSON does not mind.
+  const auto gap = xgrammar::Grammar::FromEBNF(R"(root ::= "" | "\n" | "\n\n")");
+  return xgrammar::Grammar::Concat({preamble, gap, grammar});
+}
+
+// Generates a few tokens at random, so that a grammar which compiles but then hangs or crashes the
+// matcher does so in the child process.
+absl::Status TrialRun(GrammarState& state) {
+  std::mt19937 random(0);
+  for (int step = 0; step < kTrialTokens && !state.complete(); ++step) {
+    const std::vector<uint32_t> mask = state.Mask();
+    std::vector<TokenId> allowed;
+    for (size_t word = 0; word < mask.size(); ++word) {
+      if (mask[word] != 0) allowed.push_back(word * 32 + std::countr_zero(mask[word]));
+    }
+    if (allowed.empty() || !state.Accept(allowed[random() % allowed.size()])) {
+      return absl::InvalidArgumentError("unsatisfiable: it leads to where no token is allowed");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+struct XGrammarAdapter::Vocabulary {
+  xgrammar::TokenizerInfo info;
+  std::vector<TokenId> end_tokens;
+  std::vector<uint32_t> text_tokens;  // A mask of those that may match grammar text.
+};
+
+class XGrammarAdapter::State final : public GrammarState {
+ public:
+  State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar)
+      : vocabulary_(std::move(vocabulary)), matcher_(grammar) {
+    complete_ = NothingCanFollow();
+  }
+
+  std::vector<uint32_t> Mask() override {
+    std::vector<uint32_t> mask = TextMask();
+    if (matcher_.IsCompleted()) {
+      for (const TokenId token : vocabulary_->end_tokens) mask[token / 32] |= 1U << (token % 32);
+    }
+    return mask;
+  }
+
+  bool Accept(TokenId token) override {
+    if (std::ranges::count(vocabulary_->end_tokens, token) > 0) {
+      if (!matcher_.IsCompleted()) return false;
+      complete_ = true;
+      return true;
+    }
+    if (complete_ || token < 0 || token >= vocabulary_->info.GetVocabSize() ||
+        (vocabulary_->text_tokens[token / 32] >> (token % 32) & 1) == 0) {
+      return false;
+    }
+    try {
+      if (!matcher_.AcceptToken(token)) return false;
+      complete_ = NothingCanFollow();
+    } catch (const std::exception&) {
+      return false;
+    }
+    return true;
+  }
+
+  bool complete() const override { return complete_; }
+
+  std::unique_ptr<GrammarState> Clone() const override {
+    auto copy = std::make_unique<State>(*this);
+    copy->matcher_ = matcher_.Fork();  // Copies of a GrammarMatcher share its state.
+    return copy;
+  }
+
+ private:
+  // Allows nothing if XGrammar fails.
+  std::vector<uint32_t> TextMask() {
+    std::vector<uint32_t> mask(vocabulary_->text_tokens.size());
+    if (complete_) return mask;
+    int64_t words = mask.size();
+    DLTensor tensor{.data = mask.data(),
+                    .device = {kDLCPU, 0},
+                    .ndim = 1,
+                    .dtype = xgrammar::GetBitmaskDLType(),
+                    .shape = &words};
+    try {
+      matcher_.FillNextTokenBitmask(&tensor);
+    } catch (const std::exception&) {
+      std::ranges::fill(mask, 0);
+    }
+    for (size_t i = 0; i < mask.size(); ++i) mask[i] &= vocabulary_->text_tokens[i];
+    return mask;
+  }
+
+  bool NothingCanFollow() {
+    if (!matcher_.IsCompleted()) return false;
+    // Trying bytes is much quicker than a mask, and nearly always settles it.
+    for (int byte = 0; byte < 256; ++byte) {
+      if (matcher_.AcceptString(std::string(1, static_cast<char>(byte)))) {
+        matcher_.Rollback(1);
+        return false;
+      }
+    }
+    return std::ranges::all_of(TextMask(), [](uint32_t word) { return word == 0; });
+  }
+
+  std::shared_ptr<const Vocabulary> vocabulary_;
+  xgrammar::GrammarMatcher matcher_;
+  bool complete_ = false;
+};
+
+XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
+                                 std::vector<TokenId> end_tokens) {
+  std::erase_if(end_tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
+  std::vector<std::string> pieces(
+      vocab_size);  // XGrammar takes an empty piece for a special token.
+  std::vector<uint32_t> text_tokens((vocab_size + 31) / 32);
+  for (TokenId token = 0; token < vocab_size; ++token) {
+    if (tokenizer.IsSpecial(token) || std::ranges::count(end_tokens, token) > 0) continue;
+    pieces[token] = tokenizer.Piece(token);
+    if (!pieces[token].empty()) text_tokens[token / 32] |= 1U << (token % 32);
+  }
+  // State deals with the end tokens itself, so XGrammar is told of none.
+  const xgrammar::TokenizerInfo info(pieces, xgrammar::VocabType::RAW, vocab_size,
+                                     std::vector<int32_t>());
+  vocabulary_ =
+      std::make_shared<const Vocabulary>(info, std::move(end_tokens), std::move(text_tokens));
+}
+
+XGrammarAdapter::~XGrammarAdapter() = default;
+
+absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) const {
+  std::string warning;
+  xgrammar::first_warning = &warning;
+  const absl::Cleanup stop_listening = [] { xgrammar::first_warning = nullptr; };
+  try {
+    ASSIGN_OR_RETURN(const xgrammar::Grammar grammar, ParseWithPreamble(spec));
+    xgrammar::GrammarCompiler compiler(vocabulary_->info, /*max_threads=*/1,
+                                       /*cache_enabled=*/false);
+    const xgrammar::CompiledGrammar compiled = compiler.CompileGrammar(grammar);
+    if (!warning.empty()) return absl::InvalidArgumentError("not supported: " + warning);
+    State state(vocabulary_, compiled);
+    RETURN_IF_ERROR(TrialRun(state));
+    return compiled.SerializeJSON();
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    return absl::InvalidArgumentError(absl::StripAsciiWhitespace(error.what()));
+  }
+}
+
+absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string& compiled) const {
+  try {
+    ASSIGN_OR_RETURN(
+        const xgrammar::CompiledGrammar grammar,
+        Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
+    return Loaded{std::make_shared<State>(vocabulary_, grammar), grammar.MemorySizeBytes()};
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
+}
+
+}  // namespace tandem

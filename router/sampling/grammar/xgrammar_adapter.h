@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "router/sampling/grammar/grammar.h"
+#include "router/text/tokenizer/tokenizer.h"
+
+namespace tandem {
+
+// XGrammar, set up for one vocabulary. Thread-safe.
+class XGrammarAdapter {
+ public:
+  struct Loaded {
+    std::shared_ptr<const GrammarState> start;  // To be cloned for each output.
+    size_t bytes = 0;
+  };
+
+  // Sorts the vocabulary, which takes a while.
+  XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size, std::vector<TokenId> end_tokens);
+  ~XGrammarAdapter();
+
+  // Gives the compiled grammar in serial form. A bad spec may take any time and memory, overflow
+  // the stack or throw std::bad_alloc: call this through RunInChild.
+  absl::StatusOr<std::string> Compile(const GrammarSpec& spec) const;
+
+  absl::StatusOr<Loaded> Load(const std::string& compiled) const;
+
+ private:
+  struct Vocabulary;
+  class State;
+
+  std::shared_ptr<const Vocabulary> vocabulary_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,167 @@
+"""Random tokens under a constraint, judged by Python's jsonschema and re.
+
+A model keeps to likely text. Random tokens reach the corners: escapes, broken UTF-8, range edges.
+"""
+
+import datetime
+import enum
+import json
+import random
+import re
+import subprocess
+import uuid
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    lives: int = 1
+
+
+class Owner(pydantic.BaseModel):
+    """Most of what pydantic emits."""
+
+    id: uuid.UUID
+    name: str = pydantic.Field(pattern=r"^[A-Z][a-z]+$", max_length=6, examples=["Ada"])
+    site: pydantic.HttpUrl | None = None
+    born: datetime.date
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    colour: Colour = pydantic.Field(description="A $ref with a sibling.")
+    scores: dict[Colour, pydantic.PositiveFloat]
+    place: tuple[float, bool]
+    friend: "Owner | None" = None
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
+SCHEMAS = [
+    Owner.model_json_schema(),
+    True,
+    {"type": "object"},
+    {"type": ["string", "null"], "minLength": 2, "maxLength": 5},
+    {"minLength": 3},
+    {"type": "string", "pattern": r'^[^a]\W\S\D.["\\\n]é$'},
+    {"type": "string", "pattern": r"^ab|c$", "maxLength": 4},
+    {"type": "string", "pattern": r"^\d{2}-[a-c]+$", "minLength": 5, "maxLength": 6},
+    {"type": "integer", "multipleOf": 7},
+    {"type": "integer", "multipleOf": 3, "exclusiveMinimum": 0},
+    {"type": "number", "multipleOf": 5, "minimum": -12, "maximum": 11},
+    {"type": "string", "enum": ['a"\n', "é", 3, "long"], "maxLength": 3},
+    {"const": {"title": [1.5, None]}},
+    {"prefixItems": [{"type": "null"}, {"enum": [1, 2]}], "items": {"const": 3}, "maxItems": 4},
+    {"type": "array", "prefixItems": [{"type": "boolean"}], "minItems": 3},
+    {"properties": {"a": {"const": 1}, "b": False, "c": {"const": 2}}, "minProperties": 1},
+    {"required": ["x"], "additionalProperties": {"type": "boolean"}},
+    {"patternProperties": {"^[ab]{2}$": {"type": "null"}}, "additionalProperties": False},
+    {"additionalProperties": {"type": "boolean"}, "minProperties": 1, "maxProperties": 2},
+    record(a=record(title={"type": "null"}), b=record(title={"type": "boolean"})),
+    {"allOf": [record(a={"type": "number", "minimum": 2}), record(a={"type": "integer"})]},
+    {
+        "properties": {"a": {"type": "null"}, "b": {"type": "null"}},
+        "anyOf": [{"required": ["a"]}, {"required": ["b"]}],
+    },
+    {"oneOf": [{"type": "integer"}, {"enum": [1.5, "a"]}, {"type": "array"}]},
+    {"type": "object", "properties": {"next": {"$ref": "#", "type": "object"}}},
+    *({"type": "string", "format": name} for name in FORMATS),
+]
+REGEXES = [
+    r"(?:ab|c|)+?x{2,}y{,2}",
+    r"^[\^\]\-a-c]\d\s\w$|^é+$",
+    r"\D\S\W[^\d\s][^\W]..",
+    r"(?P<name>\x41\u00e9a){2}{x}\.",
+]
+
+
+@pytest.fixture(scope="module")
+def walk(build, tmp_path_factory):
+    """Gives the texts that finished under a constraint, with a token for each byte."""
+    vocab = [f"<0x{byte:02X}>" for byte in range(256)]
+    vocab += ["é", "😀", "٣", '",', '":', '"}', '{"', "\\u", "d8", "00", "\n  ", "null", "\u2003"]
+    tokenizer = {
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {token: i for i, token in enumerate(vocab)},
+            "merges": [],
+        },
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+    folder = tmp_path_factory.mktemp("tokenizer")
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    def run(**constraint):
+        output = subprocess.run(
+            [build / "testbin/grammar_driver", folder, "200"],
+            input=json.dumps(constraint).encode(),
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        answer = json.loads(output.stdout)
+        assert "error" not in answer
+        assert len(answer["texts"]) >= 20
+        return answer["texts"]
+
+    return run
+
+
+def check(walk, schema):
+    draft = jsonschema.Draft202012Validator
+    validator = draft(schema, format_checker=draft.FORMAT_CHECKER)
+    for text in walk(json_schema=schema):
+        validator.validate(json.loads(text))
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_what_finishes_validates(walk, schema):
+    check(walk, schema)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("time", datetime.time),
+        ("date-time", datetime.datetime),
+        ("uri", pydantic.AnyUrl),
+    ],
+)
+def test_formats_that_jsonschema_checks_only_with_extras(walk, name, kind):
+    adapter = pydantic.TypeAdapter(kind)
+    for text in walk(json_schema={"type": "string", "format": name}):
+        adapter.validate_json(text)
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_random_ranges(walk, kind):
+    rng = random.Random(0)
+    for _ in range(30):
+        low = round(rng.uniform(-1, 1) * 10 ** rng.randint(0, 6), rng.choice([0, 1, 8]))
+        high = low + rng.choice([2, 2.5, 1000])
+        bounds = [
+            (rng.choice(["minimum", "exclusiveMinimum"]), low),
+            (rng.choice(["maximum", "exclusiveMaximum"]), high),
+        ]
+        check(walk, {"type": kind, **dict(rng.sample(bounds, rng.randint(1, 2)))})
+
+
+@pytest.mark.parametrize("regex", REGEXES)
+@pytest.mark.parametrize("flags", [re.UNICODE, re.ASCII])
+def test_what_finishes_matches(walk, regex, flags):
+    for text in walk(regex=regex):
+        assert re.fullmatch(regex, text, flags), text
