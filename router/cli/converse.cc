@@ -87,7 +87,7 @@ class Conversation {
       status.Update(Check());
       if (!status.ok()) client_->CancelAll();
     }
-    if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << std::endl;
+    if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << '\n' << std::flush;
     if (at_limit && !request.stopping().has_max_tokens()) {
       std::cerr << "warning: the answer stopped at the end of the model's context\n";
     }

@@ -77,7 +77,7 @@ std::string Dialable(const std::string& address) {
 absl::Status RunServer(const ServerOptions& options, const std::filesystem::path& folder,
                        Interrupts& interrupts) {
   ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
-  for (const std::string& line : server->announcement()) std::cout << line << std::endl;
+  for (const std::string& line : server->announcement()) std::cout << line << '\n' << std::flush;
   std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
   for (;;) RETURN_IF_ERROR(server->Watch(kWatchInterval));
 }
