@@ -19,7 +19,7 @@ absl::Status RunPull(const ModelReference& model, ModelFiles files) {
       .arguments = {"pull", model.name, "--revision=" + model.revision,
                     files == ModelFiles::kText ? "--text-only=true" : "--text-only=false"}};
   const auto child = ChildProcess::Start(pull);
-  const absl::Status status = child.ok() ? (*child)->Wait() : child.status();
+  absl::Status status = child.ok() ? (*child)->Wait() : child.status();
   if (status.ok()) return status;
   return {status.code(), absl::StrCat("cannot download ", model.name, ": ", status.message())};
 }
@@ -36,7 +36,7 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
   }
   // Another program may have cached only some files, and a chat template must not go missing.
   if (cached.ok() && cache.KnowsOptionalFiles(*cached)) return cached;
-  const absl::Status downloaded = download(model, files);
+  absl::Status downloaded = download(model, files);
   if (downloaded.ok()) return cache.Find(files);
   if (!cached.ok()) return downloaded;
   std::cerr << "warning: using the cached files of " << model.name

@@ -197,7 +197,7 @@ class SnapshotWriter {
     for (int fruitless = 0; have < file.size;) {
       absl::SleepFor(kRetryDelay * fruitless);
       const int64_t before = have;
-      const absl::Status status = hub_.Fetch(commit_, file.name, have, store);
+      absl::Status status = hub_.Fetch(commit_, file.name, have, store);
       if (!status.ok() && !absl::IsUnavailable(status)) return status;
       fruitless = have > before ? 0 : fruitless + 1;
       if (fruitless == kMaxFruitlessTries) {
