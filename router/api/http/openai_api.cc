@@ -101,20 +101,17 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
     return !response.tokens().empty() || response.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
   }
 
-  std::vector<v1::Token> Spell(const google::protobuf::RepeatedField<uint32_t>& ids) const {
-    std::vector<v1::Token> tokens(ids.size());
-    for (int i = 0; i < ids.size(); ++i) {
-      tokens[i].set_piece(inference_.Piece(static_cast<TokenId>(ids[i])));
-    }
-    return tokens;
+  std::vector<std::string_view> Spell(const google::protobuf::RepeatedField<uint32_t>& ids) const {
+    std::vector<std::string_view> pieces;
+    pieces.reserve(ids.size());
+    for (const uint32_t id : ids) pieces.push_back(inference_.Piece(static_cast<TokenId>(id)));
+    return pieces;
   }
 
   void PrepareEcho(int prompt, const v1::GenerateRequest& request) {
     if (request.has_tokens()) {
-      std::vector<v1::Token> tokens = Spell(request.tokens().ids());
-      std::string bytes;
-      for (const v1::Token& token : tokens) bytes += token.piece();
-      return writer_.SetEcho(prompt, {ToValidUtf8(bytes), std::move(tokens)});
+      std::vector<std::string_view> pieces = Spell(request.tokens().ids());
+      return writer_.SetEcho(prompt, {JoinAsUtf8(pieces), std::move(pieces)});
     }
     if (!options_.logprobs) return writer_.SetEcho(prompt, {request.text()});
     ++awaited_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "router/api/http/json_field.h"
 #include "router/text/tokenizer/unicode.h"
 
@@ -83,16 +84,14 @@ class CompletionLogprobs {
   void AddPrompt(const Echo& echo, const v1::GenerateResponse& piece) {
     TextOffsets walk;
     std::vector<size_t> offsets;
-    std::string bytes;
-    for (const v1::Token& token : echo.tokens) {
-      offsets.push_back(walk.Add(token.piece()));
-      bytes += token.piece();
-    }
-    const size_t spelled = CountCharacters(ToValidUtf8(bytes));
+    for (const std::string_view bytes : echo.pieces) offsets.push_back(walk.Add(bytes));
+    const size_t spelled = CountCharacters(JoinAsUtf8(echo.pieces));
     const size_t added = spelled - std::min(spelled, CountCharacters(echo.text));
-    const int unscored = std::ssize(echo.tokens) - piece.prompt_logprobs_size();
-    for (int i = 0; i < std::ssize(echo.tokens); ++i) {
-      Add(i < unscored ? echo.tokens[i] : piece.prompt_logprobs(i - unscored),
+    const int unscored = std::ssize(echo.pieces) - piece.prompt_logprobs_size();
+    for (int i = 0; i < std::ssize(echo.pieces); ++i) {
+      v1::Token bare;
+      if (i < unscored) bare.set_piece(echo.pieces[i]);
+      Add(i < unscored ? bare : piece.prompt_logprobs(i - unscored),
           offsets[i] - std::min(offsets[i], added));
     }
   }
@@ -122,7 +121,9 @@ class CompletionLogprobs {
 
 }  // namespace
 
-std::string ToValidUtf8(std::string_view bytes) {
+std::string JoinAsUtf8(const std::vector<std::string_view>& pieces) {
+  const std::string joined = absl::StrJoin(pieces, "");
+  std::string_view bytes = joined;
   std::string text;
   while (!bytes.empty()) {
     const Utf8Char next = FirstChar(bytes);
@@ -189,7 +190,6 @@ std::string ReplyWriter::Whole(const std::vector<v1::GenerateResponse>& choices)
 
 void ReplyWriter::Record(int choice, const v1::GenerateResponse& piece) {
   if (!piece.fingerprint().empty()) fingerprint_ = piece.fingerprint();
-  if (!options_.seed && piece.has_seed()) options_.seed = piece.seed();
   completion_tokens_ += piece.usage().completion_tokens();
   if (choice % options_.choices_per_prompt == 0) {
     prompt_tokens_ += piece.usage().prompt_tokens();
@@ -206,7 +206,7 @@ Json ReplyWriter::Envelope(Json choices) const {
   reply["created"] = options_.created;
   reply["model"] = model_;
   reply["system_fingerprint"] = fingerprint_;
-  if (options_.seed) reply["seed"] = *options_.seed;
+  reply["seed"] = options_.seed;
   reply["choices"] = std::move(choices);
   return reply;
 }

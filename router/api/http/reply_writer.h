@@ -15,7 +15,7 @@ namespace tandem {
 // A prompt, as a reply repeats it.
 struct Echo {
   std::string text;
-  std::vector<v1::Token> tokens;  // Their pieces. Needed only with log probabilities.
+  std::vector<std::string_view> pieces;  // Of its tokens. Needed only with log probabilities.
 };
 
 // Follows where in a text, counted in characters, each of its tokens begins.
@@ -59,7 +59,7 @@ class ReplyWriter {
   Json Message(const v1::GenerateResponse& piece, Progress& progress) const;
   Json Usage() const;
 
-  ReplyOptions options_;
+  const ReplyOptions options_;
   std::string id_;
   std::string model_;
   std::string fingerprint_;
@@ -70,7 +70,7 @@ class ReplyWriter {
   size_t completion_tokens_ = 0;
 };
 
-// `bytes` with U+FFFD for whatever is not UTF-8.
-std::string ToValidUtf8(std::string_view bytes);
+// The pieces in a row, with U+FFFD for whatever is not UTF-8.
+std::string JoinAsUtf8(const std::vector<std::string_view>& pieces);
 
 }  // namespace tandem

@@ -22,7 +22,9 @@ constexpr char kAnyObjectSchema[] = R"({"type":"object","additionalProperties":t
 // The entries that do not depend on the request.
 FieldNames UsualFieldNames(Endpoint endpoint) {
   const bool chat = endpoint == Endpoint::kChat;
-  FieldNames names = {{"mirostat.tau", "mirostat_tau"},
+  FieldNames names = {{"prompt", chat ? "messages" : "prompt"},
+                      {"tokens.ids", "prompt"},
+                      {"mirostat.tau", "mirostat_tau"},
                       {"mirostat.eta", "mirostat_eta"},
                       {"stop_strings", "stop"},
                       {"stop_tokens", "stop_token_ids"},
@@ -32,9 +34,7 @@ FieldNames UsualFieldNames(Endpoint endpoint) {
                       {"tool_choice.mode", "tool_choice"},
                       {"tool_choice.name", "tool_choice.function.name"},
                       {"arguments_json", "function.arguments"}};
-  for (const char* name : {"prompt", "text", "tokens", "tokens.ids", "chat"}) {
-    names[name] = chat ? "messages" : "prompt";
-  }
+
   for (const char* name : {"model",
                            "messages",
                            "tools",
@@ -365,11 +365,8 @@ absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::
   RETURN_IF_ERROR(error);
   RETURN_IF_ERROR(CheckChoices(request, shared));
 
-  // A seed made up here would hide from the router that a resumed request has lost its own.
-  if (!shared.sampling().has_seed() && shared.resume_tokens().empty()) {
-    shared.mutable_sampling()->set_seed(random_seed);
-  }
-  if (shared.sampling().has_seed()) request.reply.seed = shared.sampling().seed();
+  if (!shared.sampling().has_seed()) shared.mutable_sampling()->set_seed(random_seed);
+  request.reply.seed = shared.sampling().seed();
   request.reply.created = now;
   for (v1::GenerateRequest& prompt : request.prompts) prompt.MergeFrom(shared);
   return request;

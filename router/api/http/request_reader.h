@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -23,7 +22,7 @@ struct ReplyOptions {
   bool logprobs = false;
   bool token_ids = false;
   int64_t created = 0;  // Unix time.
-  std::optional<uint64_t> seed;
+  uint64_t seed = 0;
 };
 
 struct CompletionRequest {
