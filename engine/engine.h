@@ -87,7 +87,8 @@ class Engine {
   // Enqueues all groups of the step as one pass, reading each weight once. It reserves what is not
   // reserved yet. An invalid step advances no sequence.
   virtual absl::StatusOr<StepOutputs> Forward(const StackedStep& step) = 0;
-  // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever undone.
+  // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever
+  // undone.
   virtual absl::Status Commit(SequenceState& state, int rows) = 0;
 
   // Shares block `index`, which must be wholly committed.

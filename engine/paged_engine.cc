@@ -28,8 +28,8 @@ struct Extension {
 
 class PagedEngine : public Engine {
  public:
-  PagedEngine(EngineInfo info, std::shared_ptr<Backend> backend, std::shared_ptr<Communicator> ranks,
-              std::unique_ptr<Model> model)
+  PagedEngine(EngineInfo info, std::shared_ptr<Backend> backend,
+              std::shared_ptr<Communicator> ranks, std::unique_ptr<Model> model)
       : info_(std::move(info)),
         backend_(std::move(backend)),
         ranks_(std::move(ranks)),
@@ -209,7 +209,8 @@ class PagedEngine : public Engine {
   std::vector<RowRange> ranges_;
 };
 
-absl::StatusOr<int> CachePages(int cache_tokens, int context, size_t page_bytes, size_t free_bytes) {
+absl::StatusOr<int> CachePages(int cache_tokens, int context, size_t page_bytes,
+                               size_t free_bytes) {
   const auto pages_for = [](size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; };
   const size_t most = free_bytes / page_bytes;
   const size_t pages = cache_tokens > 0 ? pages_for(cache_tokens)

@@ -28,3 +28,8 @@ tandem_library(
   SOURCES support/files.cc support/hub_cache.cc support/model_location.cc support/process.cc
   DEPS nlohmann_json::nlohmann_json)
 tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
+
+tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
+tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_contract tandem_worker_proto)
+tandem_library(tandem_serving SOURCES serving.cc
+  DEPS tandem_health_proto gRPC::grpc++_reflection absl::log_globals absl::log_initialize)

@@ -89,7 +89,8 @@ Config Config::Child(std::string_view key) const {
 
 void Config::Refuse(std::string_view key, std::string_view reason) const {
   const Json* value = Find(key);
-  const std::string shown = value == nullptr ? "missing" : value->dump(-1, ' ', true).substr(0, 200);
+  const std::string shown =
+      value == nullptr ? "missing" : value->dump(-1, ' ', true).substr(0, 200);
   status_->Update(
       absl::InvalidArgumentError(absl::StrCat(prefix_, key, " is ", shown, "; ", reason)));
 }

@@ -39,7 +39,8 @@ class Config {
   std::string Dump() const;
 
  private:
-  Config(std::shared_ptr<const Json> json, std::string prefix, std::shared_ptr<absl::Status> status);
+  Config(std::shared_ptr<const Json> json, std::string prefix,
+         std::shared_ptr<absl::Status> status);
   const Json* Find(std::string_view key) const;
 
   std::shared_ptr<const Json> json_;

@@ -81,8 +81,8 @@ absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
   std::set<std::string> names;
   for (const auto& [tensor, file] : json["weight_map"].items()) {
     if (!file.is_string() || fs::path(file.get<std::string>()).has_parent_path()) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          index.string(), " must map ", tensor, " to the name of a file in the same folder"));
+      return absl::InvalidArgumentError(absl::StrCat(index.string(), " must map ", tensor,
+                                                     " to the name of a file in the same folder"));
     }
     names.insert(file.get<std::string>());
   }

@@ -14,9 +14,10 @@ class GatedMlp {
                                        const std::string& name, int hidden, int width, bool bias) {
     ASSIGN_OR_RETURN(const Slice share, ranks.Share("intermediate_size", width));
     GatedMlp mlp;
-    ASSIGN_OR_RETURN(mlp.gate_and_up_,
-                     Linear::Load(loader, {{name + ".gate_proj", share}, {name + ".up_proj", share}},
-                                  Slice::All(hidden), bias, /*gated=*/true));
+    ASSIGN_OR_RETURN(
+        mlp.gate_and_up_,
+        Linear::Load(loader, {{name + ".gate_proj", share}, {name + ".up_proj", share}},
+                     Slice::All(hidden), bias, /*gated=*/true));
     ASSIGN_OR_RETURN(
         mlp.down_, Linear::Load(loader, {{name + ".down_proj", Slice::All(hidden)}}, share, bias));
     return mlp;

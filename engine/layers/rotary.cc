@@ -19,8 +19,8 @@ Rotary::Rotary(const Config& config, int head_dim)
     : context_length_(config.Int("max_position_embeddings")) {
   const Config rope = config.Child(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
   const double theta = rope.Positive(
-      "rope_theta", config.Child("rope_parameters")
-                        .Positive("rope_theta", config.Positive("rope_theta", 10000)));
+      "rope_theta",
+      config.Child("rope_parameters").Positive("rope_theta", config.Positive("rope_theta", 10000)));
   for (const Config* place : {&config, &rope}) {
     if (place->Positive("partial_rotary_factor", 1) != 1) {
       place->Refuse("partial_rotary_factor", "only 1 is supported");

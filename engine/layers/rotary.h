@@ -10,8 +10,8 @@ namespace tandem {
 // Rotary position embedding: plain, linear, llama3 or YaRN.
 class Rotary {
  public:
-  // Reads both the old layout (rope_theta, rope_scaling) and the new (rope_parameters). Errors go to
-  // the config's status.
+  // Reads both the old layout (rope_theta, rope_scaling) and the new (rope_parameters). Errors go
+  // to the config's status.
   Rotary(const Config& config, int head_dim);
 
   // The positions that the model is meant for: YaRN may extend max_position_embeddings.

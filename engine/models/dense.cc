@@ -57,7 +57,8 @@ class DenseModel : public Model {
               .width = hidden};
     ASSIGN_OR_RETURN(embedding_, load_table("model.embed_tokens.weight"));
     for (int index = 0; index < sizes_.layers; ++index) {
-      ASSIGN_OR_RETURN(DenseLayer layer, LoadLayer(config, index, sizes_.page_bytes, loader, ranks));
+      ASSIGN_OR_RETURN(DenseLayer layer,
+                       LoadLayer(config, index, sizes_.page_bytes, loader, ranks));
       sizes_.page_bytes += backend.KvBytesPerPage(layer.attention.shape());
       layers_.push_back(std::move(layer));
     }

@@ -79,7 +79,8 @@ class Attention {
                                           tile.kv_head);
   }
   float* StoredPartials(const QueryTile& tile, int block) const {
-    return &args_.scratch[tile.partials + (block - tile.first_block) * tile.queries * partial_size_];
+    return &args_
+                .scratch[tile.partials + (block - tile.first_block) * tile.queries * partial_size_];
   }
 
   void Plan(const RowRange& range) {
@@ -217,8 +218,8 @@ class Attention {
     }
   }
 
-  // Turns scores [begin, end) into weights, exactly 0 outside [first_seen, end_seen), and writes the
-  // largest score and the weights' sum. A key's lane follows from its position alone.
+  // Turns scores [begin, end) into weights, exactly 0 outside [first_seen, end_seen), and writes
+  // the largest score and the weights' sum. A key's lane follows from its position alone.
   static HWY_NOINLINE void Soften(float* scores, int begin, int end, int first_seen, int end_seen,
                                   float* max_and_sum) {
     Vector maxima = Splat(kMinusInfinity);

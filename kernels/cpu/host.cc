@@ -39,7 +39,8 @@ size_t RoomInGroup(const std::filesystem::path& group, const char* limit_file,
   const size_t limit = NumberAt(group / limit_file).value_or(SIZE_MAX);
   size_t used = NumberAt(group / usage_file).value_or(0);
   for (const char* key : {"active_file", "inactive_file"}) {
-    used -= std::min(used, NumberAfter(group / "memory.stat", absl::StrCat(prefix, key)).value_or(0));
+    used -=
+        std::min(used, NumberAfter(group / "memory.stat", absl::StrCat(prefix, key)).value_or(0));
   }
   return limit - std::min(limit, used);
 }

@@ -6,9 +6,9 @@
 
 namespace tandem::cpu {
 
-// A layer's part of a page holds, for each key head, keys as [head_dim, kPageTokens] and then values
-// as [kPageTokens, value_dim]. So lanes run across positions in a score and across dimensions in a
-// weighted sum, and no sum crosses lanes.
+// A layer's part of a page holds, for each key head, keys as [head_dim, kPageTokens] and then
+// values as [kPageTokens, value_dim]. So lanes run across positions in a score and across
+// dimensions in a weighted sum, and no sum crosses lanes.
 struct KvLayout {
   explicit KvLayout(const AttentionShape& shape)
       : value_dim(hwy::RoundUpTo(shape.head_dim, 16)),

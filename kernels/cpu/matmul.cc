@@ -30,7 +30,8 @@ struct WidenedWeights {
 
   static HWY_INLINE Vector Column(const std::byte* step, int column, int vector) {
     if constexpr (std::is_same_v<Weight, hwy::bfloat16_t>) {
-      const auto pairs = hn::Load(kWords, reinterpret_cast<const uint32_t*>(step) + vector * kLanes);
+      const auto pairs =
+          hn::Load(kWords, reinterpret_cast<const uint32_t*>(step) + vector * kLanes);
       return hn::BitCast(kFloats, column == 0 ? hn::ShiftLeft<16>(pairs)
                                               : hn::And(pairs, hn::Set(kWords, 0xFFFF0000)));
     } else {

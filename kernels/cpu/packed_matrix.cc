@@ -55,7 +55,8 @@ void PackedMatrix::ReadRow(int row, float* values) const {
   const std::byte* start = RowStart(row);
   for (int column = 0; column < shape().columns; ++column) {
     const int in_run = column & (run() - 1);
-    values[column] = LoadValue(type, start + ((column - in_run) * 2 * lanes_ + in_run) * SizeOf(type));
+    values[column] =
+        LoadValue(type, start + ((column - in_run) * 2 * lanes_ + in_run) * SizeOf(type));
   }
 }
 

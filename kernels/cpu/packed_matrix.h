@@ -17,8 +17,8 @@ inline constexpr int kMatrixBlock = 32;
 // one lane, in the order of the columns, however many rows or threads a product has.
 //
 // A panel holds two vectors of features: [columns, 2 * lanes]. In bfloat16 it is
-// [columns / 2, 2 * lanes, 2], which suits the dot-product instruction and widens by shift and mask.
-// In a gated matrix the first vector holds gates and the second their values.
+// [columns / 2, 2 * lanes, 2], which suits the dot-product instruction and widens by shift and
+// mask. In a gated matrix the first vector holds gates and the second their values.
 class PackedMatrix : public Matrix {
  public:
   static absl::StatusOr<std::unique_ptr<PackedMatrix>> Create(const MatrixShape& shape, int lanes,

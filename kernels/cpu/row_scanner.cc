@@ -126,7 +126,8 @@ class Scanner : public RowScanner {
     const hn::RebindToSigned<Floats> integers;
     float threshold = hwy::LowestValue<float>();
     for (int first = 0; first < z.size(); first += 2 * kLanes) {
-      if (hn::AllFalse(kFloats, hn::Ge(hn::Max(At(z, first), At(z, first + kLanes)), Splat(floor)))) {
+      if (hn::AllFalse(kFloats,
+                       hn::Ge(hn::Max(At(z, first), At(z, first + kLanes)), Splat(floor)))) {
         continue;
       }
       WordVector bits[2];
@@ -134,8 +135,9 @@ class Scanner : public RowScanner {
       for (int half = 0; half < 2; ++half) {
         const int token = first + half * kLanes;
         const Vector values = At(z, token);
-        const Vector u = hn::Mul(hn::ConvertTo(kFloats, hn::BitCast(integers, hn::ShiftRight<8>(bits[half]))),
-                                 Splat(0x1p-24F));
+        const Vector u =
+            hn::Mul(hn::ConvertTo(kFloats, hn::BitCast(integers, hn::ShiftRight<8>(bits[half]))),
+                    Splat(0x1p-24F));
         const Vector limit = Exp(hn::Add(hn::Sub(values, Splat(threshold)), Splat(kMargin)));
         const auto hopeful = hn::And(hn::Ge(values, Splat(floor)), hn::Le(u, limit));
         for (uint64_t lanes = hn::BitsFromMask(kFloats, hopeful); lanes != 0; lanes &= lanes - 1) {

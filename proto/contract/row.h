@@ -64,6 +64,10 @@ struct ProcessedRow {
   double bound = kMinusInfinity;      // The best noisy score left out.
   std::vector<TokenLogprob> top;      // The likeliest tokens under the raw distribution.
 
+  // Whether the token's probability, exp(z - lse), is above 0 and at most 1.
+  bool CouldHaveGiven(const Candidate& token) const {
+    return token.z - lse <= 0 && token.z - lse > kMinusInfinity;
+  }
   bool operator==(const ProcessedRow&) const = default;
 };
 

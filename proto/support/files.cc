@@ -12,6 +12,7 @@ namespace tandem {
 namespace {
 
 constexpr int kMaxJsonDepth = 128;
+constexpr uintmax_t kMaxTextFileBytes = 256 << 20;
 
 // Copying and printing a JSON value recurse, so depth is bounded before a value exists.
 bool NestsTooDeep(std::string_view text) {
@@ -42,8 +43,11 @@ absl::Status RefuseLfsPointer(std::string_view head, const std::filesystem::path
 
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) {
-    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is a folder, not a file"));
+  // Reading a pipe or a device might never end. Asking for the size of one fails, as the largest.
+  if (std::filesystem::exists(path, ignored) &&
+      std::filesystem::file_size(path, ignored) > kMaxTextFileBytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        path.string(), " must be a regular file of at most ", kMaxTextFileBytes >> 20, " MiB"));
   }
   std::ifstream file(path, std::ios::binary);
   if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path.string()));

@@ -1,0 +1,23 @@
+#pragma once
+
+// Between the sampling contract's types and the worker protocol's messages.
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "proto/contract/row.h"
+#include "tandem/v1/worker.pb.h"
+
+namespace tandem {
+
+v1::Policy ToWire(const SamplingSettings& settings);
+SamplingSettings FromWire(const v1::Policy& policy);
+
+v1::Row ToWire(const ProcessedRow& row, int position, double mu);
+ProcessedRow FromWire(const v1::Row& row);
+
+std::string MaskToWire(std::span<const uint32_t> mask);
+std::vector<uint32_t> MaskFromWire(const std::string& words);
+
+}  // namespace tandem

@@ -1,0 +1,60 @@
+#include "worker/prefix_cache.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace tandem {
+
+std::vector<TokenId> PrefixCache::Key(std::span<const TokenId> tokens, size_t block) const {
+  const size_t size = engine_.info().block_tokens;
+  const std::span<const TokenId> key = tokens.subspan(block * size, size);
+  return {key.begin(), key.end()};
+}
+
+std::vector<PrefixCache::Nodes::iterator> PrefixCache::Match(std::span<const TokenId> tokens) {
+  std::vector<Nodes::iterator> path;
+  const Children* children = &roots_;
+  while (path.size() < tokens.size() / engine_.info().block_tokens) {
+    const auto found = children->find(Key(tokens, path.size()));
+    if (found == children->end()) break;
+    path.push_back(found->second);
+    children = &found->second->children;
+  }
+  return path;
+}
+
+void PrefixCache::Touch(const std::vector<Nodes::iterator>& path) {
+  for (const auto node : path | std::views::reverse) nodes_.splice(nodes_.end(), nodes_, node);
+}
+
+absl::Status PrefixCache::Restore(std::span<const TokenId> tokens, SequenceState& state) {
+  std::vector<Nodes::iterator> path = Match(tokens);
+  while (!path.empty() && !path.back()->block->resumable()) path.pop_back();
+  Touch(path);
+  std::vector<const StateBlock*> blocks(path.size());
+  std::ranges::transform(path, blocks.begin(), [](auto node) { return node->block.get(); });
+  return engine_.Restore(state, blocks);
+}
+
+void PrefixCache::Insert(std::span<const TokenId> tokens, const SequenceState& state) {
+  std::vector<Nodes::iterator> path = Match(tokens.first(state.length()));
+  while (path.size() < state.length() / engine_.info().block_tokens) {
+    Children& siblings = path.empty() ? roots_ : path.back()->children;
+    const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, path.size())});
+    node->siblings = &siblings;
+    node->entry = siblings.emplace(Key(tokens, path.size()), node).first;
+    path.push_back(node);
+  }
+  Touch(path);
+}
+
+bool PrefixCache::EvictOne() {
+  const auto victim = std::ranges::find_if(
+      nodes_, [&](const Node& node) { return node.children.empty() && !node.block->in_use(); });
+  if (victim == nodes_.end()) return false;
+  victim->siblings->erase(victim->entry);
+  nodes_.erase(victim);
+  return true;
+}
+
+}  // namespace tandem

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "engine/engine.h"
+
+namespace tandem {
+
+// Keeps blocks of state after their sequences end, in a tree keyed by the tokens themselves, so a
+// hit is never a hash collision. The least recently used leaves go first.
+class PrefixCache {
+ public:
+  explicit PrefixCache(Engine& engine) : engine_(engine) {}
+
+  int tokens() const { return static_cast<int>(nodes_.size()) * engine_.info().block_tokens; }
+
+  // Starts the new `state` from the longest cached prefix of `tokens` that can be resumed.
+  absl::Status Restore(std::span<const TokenId> tokens, SequenceState& state);
+  // Adds the whole blocks of `state`, whose positions hold the first of `tokens`.
+  void Insert(std::span<const TokenId> tokens, const SequenceState& state);
+
+  // Drops a block that no sequence uses, if there is one.
+  bool EvictOne();
+
+ private:
+  struct Node;
+  using Nodes = std::list<Node>;
+  using Children = std::map<std::vector<TokenId>, Nodes::iterator>;
+
+  struct Node {
+    std::unique_ptr<StateBlock> block;
+    Children children;
+    Children* siblings;
+    Children::iterator entry;  // In `siblings`.
+  };
+
+  std::vector<TokenId> Key(std::span<const TokenId> tokens, size_t block) const;
+  std::vector<Nodes::iterator> Match(std::span<const TokenId> tokens);
+  void Touch(const std::vector<Nodes::iterator>& path);
+
+  Engine& engine_;
+  Nodes nodes_;  // Least recently used first. A node comes before its parent.
+  Children roots_;
+};
+
+}  // namespace tandem

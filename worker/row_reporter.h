@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "worker/slot.h"
+
+namespace tandem {
+
+// Turns the slots' logits into rows for their routers.
+class RowReporter {
+ public:
+  explicit RowReporter(Backend& backend) : backend_(backend) {}
+
+  // Processes every row that can be, and parks those whose masks are late, so that the next pass
+  // need not wait for them. Returns whether any row was processed.
+  bool Process(std::span<Slot* const> slots);
+
+  // Takes back the memory of a slot's parked rows.
+  void Unpark(Slot& slot);
+
+ private:
+  bool ProcessWave(std::span<Slot* const> slots);
+  absl::Status Park(Slot& slot);
+
+  Backend& backend_;
+  std::vector<std::unique_ptr<Buffer>> spare_rows_;
+};
+
+}  // namespace tandem

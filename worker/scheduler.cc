@@ -1,0 +1,271 @@
+#include "worker/scheduler.h"
+
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
+#include "absl/status/status_macros.h"
+
+namespace tandem {
+namespace {
+
+// A row of logits is as large as thousands of cached positions, so few are scored in one pass.
+constexpr int kMaxScoredRows = 64;
+
+int RowsWanted(const Slot& slot) {
+  if (slot.ended || slot.logits.rows > 0) return 0;
+  return slot.sequence->wanted_length() - slot.state->length();
+}
+
+}  // namespace
+
+bool Scheduler::Older::operator()(const Slot* a, const Slot* b) const {
+  return std::tuple(a->sequence->arrival(), a->session, a->id) <
+         std::tuple(b->sequence->arrival(), b->session, b->id);
+}
+
+Scheduler::Scheduler(Engine& engine, Inbox& inbox, Send send)
+    : engine_(engine),
+      inbox_(inbox),
+      send_(std::move(send)),
+      prefixes_(engine),
+      reporter_(engine.backend()) {
+  Flush();
+}
+
+void Scheduler::Run() {
+  while (!inbox_.closed()) {
+    if (!Step()) inbox_.Await();
+  }
+}
+
+bool Scheduler::Step() {
+  bool busy = Receive();
+  // Parked rows whose masks have come. Reporting them now gives the router a pass's time for the
+  // next ones.
+  busy |= reporter_.Process(running_);
+  Flush();
+
+  const Plan plan = Schedule();
+  if (!plan.chunks.empty()) {
+    RunPass(plan);
+    Receive();
+    reporter_.Process(running_);
+  }
+  busy |= !plan.chunks.empty() || std::ranges::any_of(running_, &Slot::ended);
+  Flush();
+  return busy;
+}
+
+v1::GetLoadResponse Scheduler::load() const {
+  const std::lock_guard lock(load_mutex_);
+  return load_;
+}
+
+bool Scheduler::Receive() {
+  const std::vector<Inbox::Letter> letters = inbox_.TakeAll();
+  for (const auto& [session, request] : letters) {
+    if (request) {
+      for (const v1::Order& order : request->orders()) Obey(session, order);
+      continue;
+    }
+    for (auto at = slots_.lower_bound({session, 0});
+         at != slots_.end() && at->first.first == session; ++at) {
+      at->second.ended = true;
+      if (waiting_.erase(&at->second) > 0) turned_away_.push_back(&at->second);
+    }
+  }
+  return !letters.empty();
+}
+
+void Scheduler::Obey(SessionId session, const v1::Order& order) {
+  const std::pair key(session, order.sequence());
+  const auto found = slots_.find(key);
+  if (found == slots_.end()) {
+    if (!order.has_open()) return;  // It crossed the report that ended the sequence.
+    Slot& slot = slots_.emplace(key, Slot{session, order.sequence()}).first->second;
+    absl::StatusOr<std::unique_ptr<Sequence>> sequence =
+        Sequence::Open(order.open(), engine_.info());
+    if (sequence.ok()) {
+      slot.sequence = *std::move(sequence);
+      waiting_.insert(&slot);
+    } else {
+      slot.Fail(sequence.status());
+      turned_away_.push_back(&slot);
+    }
+    return;
+  }
+
+  Slot& slot = found->second;
+  if (slot.ended) return;
+  if (order.has_close()) {
+    slot.ended = true;
+  } else if (!order.has_step()) {
+    slot.Fail(absl::InvalidArgumentError("an open sequence takes only step and close orders"));
+  } else if (const absl::Status applied = slot.sequence->Apply(order.step()); !applied.ok()) {
+    slot.Fail(applied);
+  }
+  if (slot.ended && waiting_.erase(&slot) > 0) turned_away_.push_back(&slot);
+}
+
+Scheduler::Plan Scheduler::Schedule() {
+  for (Slot* slot : running_) {
+    if (RowsWanted(*slot) > 0) ReserveOrPreempt(*slot);
+  }
+  Plan plan = {.rows_left = engine_.info().max_rows,
+               .logit_rows_left = engine_.info().max_logit_rows,
+               .scored_rows_left = kMaxScoredRows};
+  for (Slot* slot : running_) {
+    if (RowsWanted(*slot) == 1) AddChunk(*slot, plan);
+  }
+  for (Slot* slot : running_) {
+    if (RowsWanted(*slot) > 1) AddChunk(*slot, plan);
+  }
+  // A sequence is admitted only when it can start, to find all that those before it have cached.
+  while (!waiting_.empty() && plan.rows_left > 0 && plan.logit_rows_left > 0 &&
+         plan.scored_rows_left > 0) {
+    Slot& oldest = **waiting_.begin();
+    if (!AdmitOldest()) break;
+    if (RowsWanted(oldest) > 0) AddChunk(oldest, plan);
+  }
+  std::erase_if(plan.chunks, [](const Chunk& chunk) { return chunk.slot->ended; });
+  return plan;
+}
+
+bool Scheduler::Reserve(SequenceState& state, int length) {
+  while (!engine_.Reserve(state, length)) {
+    if (!prefixes_.EvictOne()) return false;
+  }
+  return true;
+}
+
+// A sequence may be its own victim. Even alone that makes progress: opened again, it shares the
+// cached blocks that it had computed a second time.
+void Scheduler::ReserveOrPreempt(Slot& slot) {
+  while (!slot.ended && !Reserve(*slot.state, slot.sequence->wanted_length())) {
+    Preempt(*Victim(/*only_stalled=*/false));
+  }
+}
+
+bool Scheduler::AdmitOldest() {
+  Slot& slot = **waiting_.begin();
+  const Sequence& sequence = *slot.sequence;
+  const absl::Status started = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(slot.state, engine_.NewState());
+    return prefixes_.Restore(sequence.tokens().first(sequence.next_row() - 1), *slot.state);
+  }();
+  while (started.ok() && !Reserve(*slot.state, sequence.tokens().size())) {
+    Slot* victim = Victim(/*only_stalled=*/true);
+    if (victim == nullptr) {
+      slot.state = nullptr;
+      return false;
+    }
+    Preempt(*victim);
+  }
+  waiting_.erase(&slot);
+  running_.insert(std::ranges::upper_bound(running_, &slot, Older()), &slot);
+  if (started.ok()) {
+    slot.Report().set_cached_tokens(slot.state->length());
+  } else {
+    slot.state = nullptr;
+    slot.Fail(started);
+  }
+  return true;
+}
+
+// The youngest sequence whose client is not reading, or else the youngest.
+Slot* Scheduler::Victim(bool only_stalled) const {
+  Slot* youngest = nullptr;
+  for (Slot* slot : running_ | std::views::reverse) {
+    if (slot->ended) continue;
+    if (slot->sequence->stalled()) return slot;
+    if (youngest == nullptr) youngest = slot;
+  }
+  return only_stalled ? nullptr : youngest;
+}
+
+void Scheduler::Preempt(Slot& slot) {
+  ++preemptions_;
+  slot.Report().set_dropped(true);
+  slot.ended = true;
+  Release(slot);
+}
+
+void Scheduler::AddChunk(Slot& slot, Plan& plan) {
+  // Positions before this one need no logits.
+  const int plain_rows = slot.sequence->next_row() - 1 - slot.state->length();
+  const bool scores = slot.sequence->next_row() < slot.sequence->tokens().size();
+  const int most_logits = std::min(plan.logit_rows_left, scores ? plan.scored_rows_left : 1);
+  const int rows = std::min({RowsWanted(slot), plan.rows_left, plain_rows + most_logits});
+  if (rows == 0) return;
+  const int logit_rows = std::max(0, rows - plain_rows);
+  plan.chunks.push_back({&slot, rows, logit_rows});
+  plan.rows_left -= rows;
+  plan.logit_rows_left -= logit_rows;
+  if (scores) plan.scored_rows_left -= logit_rows;
+}
+
+void Scheduler::RunPass(const Plan& plan) {
+  StackedStep step;
+  int rows = 0;
+  for (const Chunk& chunk : plan.chunks) {
+    const RowState row_state = chunk.rows == 1 ? RowState::kPerSequence : RowState::kShared;
+    if (row_state == RowState::kShared || step.groups.empty() ||
+        step.groups.back().row_state == RowState::kShared) {
+      step.groups.push_back({row_state});
+    }
+    RowGroup& group = step.groups.back();
+    const auto tokens =
+        chunk.slot->sequence->tokens().subspan(chunk.slot->state->length(), chunk.rows);
+    group.states.push_back(chunk.slot->state.get());
+    group.tokens.insert(group.tokens.end(), tokens.begin(), tokens.end());
+    rows += chunk.rows;
+    for (int row = rows - chunk.logit_rows; row < rows; ++row) step.logit_rows.push_back(row);
+  }
+
+  const absl::StatusOr<StepOutputs> outputs = engine_.Forward(step);
+  ++passes_;
+  int first_logits = 0;
+  for (const auto [slot, chunk_rows, logit_rows] : plan.chunks) {
+    if (!outputs.ok()) {
+      slot->Fail(outputs.status());
+      continue;
+    }
+    slot->logits = outputs->logits.Rows(first_logits, logit_rows);
+    first_logits += logit_rows;
+    if (chunk_rows > 1) prefixes_.Insert(slot->sequence->tokens(), *slot->state);
+  }
+}
+
+void Scheduler::Release(Slot& slot) {
+  if (slot.state != nullptr) prefixes_.Insert(slot.sequence->tokens(), *slot.state);
+  slot.state = nullptr;
+  reporter_.Unpark(slot);
+}
+
+// Forgets the sequences that have ended, and sends what is to be reported.
+void Scheduler::Flush() {
+  std::map<SessionId, v1::SessionResponse> responses;
+  const auto settle = [&](Slot* slot) {
+    if (slot->report) *responses[slot->session].add_reports() = *std::exchange(slot->report, {});
+    if (!slot->ended && !slot->sequence->finished()) return false;
+    Release(*slot);
+    slots_.erase({slot->session, slot->id});
+    return true;
+  };
+  std::erase_if(running_, settle);
+  std::erase_if(turned_away_, settle);
+  {
+    const std::lock_guard lock(load_mutex_);
+    load_.set_running_sequences(running_.size());
+    load_.set_waiting_sequences(waiting_.size());
+    load_.set_free_tokens(engine_.free_tokens());
+    load_.set_prefix_tokens(prefixes_.tokens());
+    load_.set_cache_tokens(engine_.info().cache_tokens);
+    load_.set_passes(passes_);
+    load_.set_preemptions(preemptions_);
+  }
+  for (auto& [session, response] : responses) send_(session, std::move(response));
+}
+
+}  // namespace tandem

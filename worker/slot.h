@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "engine/engine.h"
+#include "worker/inbox.h"
+#include "worker/sequence.h"
+
+namespace tandem {
+
+// A sequence's place in the scheduler.
+struct Slot {
+  SessionId session;
+  uint64_t id;
+  std::unique_ptr<Sequence> sequence;
+  std::unique_ptr<SequenceState> state;  // Null while it waits.
+  // Rows of logits from sequence->next_row() on. They outlast their pass only while a mask is late.
+  Tensor logits;
+  std::unique_ptr<Buffer> parked_logits;
+  std::optional<v1::Report> report;  // Not sent yet.
+  bool ended = false;                // It is forgotten at the end of the step.
+
+  v1::Report& Report() {
+    if (!report) report.emplace().set_sequence(id);
+    return *report;
+  }
+
+  void Fail(const absl::Status& status) {
+    v1::Failure& failure = *Report().mutable_failure();
+    failure.set_code(status.raw_code());
+    failure.set_message(status.message());
+    ended = true;
+  }
+};
+
+}  // namespace tandem
