@@ -5,3 +5,10 @@ add_subdirectory(api/http)
 add_subdirectory(sampling/grammar)
 add_subdirectory(text/output)
 add_subdirectory(generation)
+add_subdirectory(api)
+add_subdirectory(cluster)
+add_subdirectory(sampling)
+
+tandem_program(tandem-router
+  SOURCES main.cc
+  DEPS tandem_flags tandem_generation tandem_grpc_api tandem_http tandem_serving)

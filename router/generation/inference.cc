@@ -9,7 +9,9 @@ void AppendResponse(v1::GenerateResponse piece, v1::GenerateResponse& whole) {
   whole.mutable_reasoning()->append(piece.reasoning());
   for (v1::ToolCall& call : *piece.mutable_tool_calls()) {
     if (call.index() < whole.tool_calls_size()) {
-      whole.mutable_tool_calls(call.index())->mutable_arguments_json()->append(call.arguments_json());
+      whole.mutable_tool_calls(call.index())
+          ->mutable_arguments_json()
+          ->append(call.arguments_json());
     } else {
       *whole.add_tool_calls() = std::move(call);
     }

@@ -1,0 +1,167 @@
+#include "router/api/grpc_service.h"
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "tandem/v1/inference.grpc.pb.h"
+
+namespace tandem {
+namespace {
+
+// A status travels in a header, and clients refuse headers of more than a few kilobytes.
+constexpr size_t kMaxMessageBytes = 2000;
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxMessageBytes))};
+}
+
+// A Generate call of either kind, owned jointly by gRPC and the router. A deadline reaches it as a
+// cancellation.
+template <class Reactor>
+class GenerateCall : public Reactor, public ResponseSink {
+ public:
+  template <class Call>
+  static Reactor* Start(std::shared_ptr<Call> call, Inference& inference,
+                        const v1::GenerateRequest& request) {
+    call->self_ = call;
+    call->cancel_ = inference.Generate(request, call);
+    return call.get();
+  }
+
+  void OnCancel() override { cancel_(); }
+  void OnDone() override { self_ = nullptr; }
+  using ResponseSink::OnDone;
+
+ private:
+  std::shared_ptr<GenerateCall> self_;
+  CancelFunction cancel_;
+};
+
+class UnaryCall : public GenerateCall<grpc::ServerUnaryReactor> {
+ public:
+  explicit UnaryCall(v1::GenerateResponse& reply) : reply_(reply) {}
+
+  using GenerateCall::OnDone;
+  void OnResponse(v1::GenerateResponse piece) override { AppendResponse(std::move(piece), reply_); }
+  void OnDone(absl::Status status) override { Finish(ToGrpc(status)); }
+  size_t backlog() const override { return 0; }
+
+ private:
+  v1::GenerateResponse& reply_;
+};
+
+class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>> {
+ public:
+  explicit StreamCall(grpc::CallbackServerContext& context) : context_(context) {}
+
+  using GenerateCall::OnDone;
+
+  void OnResponse(v1::GenerateResponse piece) override {
+    const std::lock_guard lock(mutex_);
+    if (broken_) return;
+    const size_t bytes = piece.ByteSizeLong();
+    backlog_ += bytes;
+    queue_.emplace_back(std::move(piece), bytes);
+    if (queue_.size() == 1) Proceed();
+  }
+
+  void OnDone(absl::Status status) override {
+    const std::lock_guard lock(mutex_);
+    // A status would wait behind the data that this client does not read.
+    if (absl::IsResourceExhausted(status) && !queue_.empty()) context_.TryCancel();
+    status_ = std::move(status);
+    if (queue_.empty()) Proceed();
+  }
+
+  size_t backlog() const override { return backlog_; }
+
+  void OnWriteDone(bool ok) override {
+    const std::lock_guard lock(mutex_);
+    backlog_ -= queue_.front().second;
+    queue_.pop_front();
+    broken_ = !ok;
+    if (broken_) queue_.clear();
+    Proceed();
+  }
+
+ private:
+  // No write may be outstanding.
+  void Proceed() {
+    if (!queue_.empty()) {
+      StartWrite(&queue_.front().first);
+    } else if (status_) {
+      Finish(ToGrpc(*status_));
+    }
+  }
+
+  grpc::CallbackServerContext& context_;
+  std::mutex mutex_;
+  std::deque<std::pair<v1::GenerateResponse, size_t>> queue_;  // The first is being written.
+  std::atomic<size_t> backlog_ = 0;
+  std::optional<absl::Status> status_;
+  bool broken_ = false;
+};
+
+template <class Response>
+Inference::Callback<Response> ReplyThrough(grpc::ServerUnaryReactor* reactor, Response* reply) {
+  return [reactor, reply](absl::StatusOr<Response> result) {
+    const grpc::Status status = ToGrpc(result.status());
+    if (result.ok()) *reply = *std::move(result);
+    reactor->Finish(status);
+  };
+}
+
+class Service : public v1::InferenceService::CallbackService {
+ public:
+  explicit Service(Inference& inference) : inference_(inference) {}
+
+  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* /*context*/,
+                                     const v1::GenerateRequest* request,
+                                     v1::GenerateResponse* reply) override {
+    return UnaryCall::Start(std::make_shared<UnaryCall>(*reply), inference_, *request);
+  }
+
+  grpc::ServerWriteReactor<v1::GenerateResponse>* StreamGenerate(
+      grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
+    return StreamCall::Start(std::make_shared<StreamCall>(*context), inference_, *request);
+  }
+
+  grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context,
+                                     const v1::TokenizeRequest* request,
+                                     v1::TokenizeResponse* reply) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    inference_.Tokenize(*request, ReplyThrough(reactor, reply));
+    return reactor;
+  }
+
+  grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
+                                       const v1::DetokenizeRequest* request,
+                                       v1::DetokenizeResponse* reply) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    inference_.Detokenize(*request, ReplyThrough(reactor, reply));
+    return reactor;
+  }
+
+  grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
+                                     const v1::GetModelRequest* /*request*/,
+                                     v1::GetModelResponse* reply) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    ReplyThrough(reactor, reply)(inference_.GetModel());
+    return reactor;
+  }
+
+ private:
+  Inference& inference_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference) {
+  return std::make_unique<Service>(inference);
+}
+
+}  // namespace tandem

@@ -1,0 +1,1 @@
+tandem_library(tandem_cluster SOURCES replica_link.cc DEPS tandem_worker_proto)

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "router/generation/inference.h"
+#include "router/generation/job.h"
+
+namespace tandem {
+
+// The truth about one running request. It checks a worker's rows, draws and commits each token, and
+// can open the sequence anew on any replica at any point. One thread at a time.
+class Generation {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Generation(Job job, const ServedModel& model, ResponseSink& sink, Clock::time_point arrival);
+
+  // The last response has been sent.
+  bool finished() const { return finished_; }
+  // The client is not reading, and earns no credit.
+  bool blocked() const;
+  const std::string& required_fingerprint() const { return job_.required_fingerprint; }
+  // Of the replica that it last ran on.
+  const std::string& fingerprint() const { return fingerprint_; }
+  void CountMigration() { ++migrations_; }
+
+  // Fails, naming the limit, if the replica has no room for the request.
+  absl::Status CheckFits(const v1::ReplicaInfo& replica) const;
+  // Goes on from the committed tokens on a replica that fits. If nothing is left to compute, it
+  // finishes instead.
+  std::optional<v1::OpenOrder> Open(const v1::ReplicaInfo& replica, const std::string& fingerprint);
+
+  // Returns whether the worker's sequence is still in step. If not, it must be opened again.
+  absl::StatusOr<bool> Consume(const v1::Report& report);
+  // The credit and the mask that the worker does not have yet.
+  std::optional<v1::StepOrder> NextStep();
+
+  // If the next token's mask must be computed now, the sampler to ask for it. Nothing else touches
+  // its grammar until SetMask.
+  std::shared_ptr<ConstrainedSampler> TakeMaskRequest();
+  void SetMask(std::vector<uint32_t> mask) { mask_ = std::move(mask); }
+
+ private:
+  const std::vector<TokenId>& output() const { return job_.sampler->state().output(); }
+  int prompt_length() const { return static_cast<int>(job_.prompt.size()); }
+  // The state that the next row under the policy is cut with.
+  const PolicyState& next_state() const;
+  int NextRow() const;
+  int64_t OutputLimit(const v1::ReplicaInfo& replica) const;
+
+  absl::StatusOr<ProcessedRow> Check(const v1::Row& wire) const;
+  void ScorePrompt(const ProcessedRow& row);
+  absl::Status Rescore(const ProcessedRow& row);
+  absl::StatusOr<bool> Commit(const ProcessedRow& row);
+  void Describe(const Candidate& candidate, const ProcessedRow& row, v1::Token& token) const;
+  void FinishIfNothingIsLeft();
+  void Emit();
+
+  Job job_;
+  const ServedModel& model_;
+  ResponseSink& sink_;
+  const Clock::time_point arrival_;
+  v1::GenerateResponse response_;  // Being filled.
+  std::string fingerprint_;
+  int next_scored_;  // A prompt position.
+  int limit_ = 0;    // On the output's length, with the current replica.
+  int credit_ = 0;
+  int candidates_ = kDefaultCandidates;
+  std::vector<uint32_t> mask_;  // For the next token, once it is known.
+  bool mask_requested_ = false;
+  bool mask_sent_ = false;
+  std::optional<uint32_t> cached_tokens_;
+  int migrations_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace tandem

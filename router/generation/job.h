@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "router/generation/completion.h"
+#include "router/generation/served_model.h"
+#include "router/sampling/constrained_sampler.h"
+#include "tandem/v1/inference.pb.h"
+#include "tandem/v1/worker.pb.h"
+
+namespace tandem {
+
+// A request that has been checked and tokenized, with every default resolved. Making one is slow
+// work, done off the serving threads.
+struct Job {
+  // All but the limits that depend on a replica are checked here.
+  static absl::StatusOr<Job> Prepare(const v1::GenerateRequest& request, const ServedModel& model);
+
+  // Wraps the sampler in the compiled `grammar`.
+  void Constrain(std::unique_ptr<GrammarState> state);
+  // Replays resume_tokens through the sampler, the grammar and the completion. It comes last.
+  absl::Status Resume();
+
+  std::vector<TokenId> prompt;
+  std::vector<TokenId> resume_tokens;
+  std::shared_ptr<Sampler> sampler;
+  Completion completion;
+  std::optional<GrammarSpec> grammar;
+  std::shared_ptr<ConstrainedSampler> constrained;  // The sampler, once it has the grammar.
+  std::optional<uint32_t> max_tokens;
+  std::optional<int> top_logprobs;
+  int first_scored = 0;  // Prompt positions from here on get log probabilities.
+  std::string required_fingerprint;
+
+  // What the first response starts from. It has a finish reason if resume_tokens were the whole
+  // output.
+  v1::GenerateResponse first_response;
+  // Mirostat's mu cannot be replayed without logits. This state follows the worker's scores of
+  // resume_tokens, for which a constrained request also needs their masks.
+  std::optional<PolicyState> rescoring;
+  v1::StepOrder rescoring_masks;
+};
+
+}  // namespace tandem

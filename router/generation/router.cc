@@ -1,0 +1,87 @@
+#include "router/generation/router.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "router/generation/chat_prompt.h"
+
+namespace tandem {
+namespace {
+
+constexpr std::chrono::seconds kGrammarTimeLimit(20);
+
+absl::StatusOr<v1::TokenizeResponse> TokenizeNow(const v1::TokenizeRequest& request,
+                                                 const ServedModel& model) {
+  std::vector<TokenId> ids;
+  if (request.has_chat()) {
+    ASSIGN_OR_RETURN(ChatPrompt prompt, BuildChatPrompt(request.chat(), model));
+    ids = std::move(prompt.tokens);
+  } else {
+    ASSIGN_OR_RETURN(ids, model.tokenizer->EncodeText(request.text()));
+  }
+  v1::TokenizeResponse response;
+  response.mutable_ids()->Add(ids.begin(), ids.end());
+  return response;
+}
+
+absl::StatusOr<v1::DetokenizeResponse> DetokenizeNow(const v1::DetokenizeRequest& request,
+                                                     const ServedModel& model) {
+  ASSIGN_OR_RETURN(const std::vector<TokenId> ids, model.CheckIds(request.ids(), "ids"));
+  Detokenizer detokenizer(*model.tokenizer, {.starts_text = true, .keep_special = true});
+  v1::DetokenizeResponse response;
+  for (const TokenId id : ids) response.mutable_text()->append(detokenizer.Add(id));
+  response.mutable_text()->append(detokenizer.Finish());
+  return response;
+}
+
+}  // namespace
+
+// Even a small machine gets several threads, so that one huge prompt does not hold up the rest.
+Router::Router(const ServedModel& model, Dispatcher& dispatcher)
+    : model_(model),
+      dispatcher_(dispatcher),
+      pool_(std::clamp<int>(std::thread::hardware_concurrency(), 4, 16)),
+      grammars_(*model.tokenizer, model.vocab_size, model.end_tokens, kGrammarTimeLimit) {}
+
+Router::~Router() { pool_.Stop(); }
+
+CancelFunction Router::Generate(v1::GenerateRequest request, std::shared_ptr<ResponseSink> sink) {
+  const Dispatcher::CallId id = dispatcher_.Register(std::move(sink));
+  pool_.Post([this, id, request = std::move(request)] { Prepare(id, request); });
+  return [&dispatcher = dispatcher_, id] { dispatcher.End(id, absl::CancelledError()); };
+}
+
+void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request) {
+  if (!dispatcher_.IsLive(id)) return;
+  absl::StatusOr<Job> job = Job::Prepare(request, model_);
+  if (!job.ok()) return dispatcher_.End(id, job.status());
+  if (!job->grammar) return Launch(id, *std::move(job));
+
+  const auto waiting = std::make_shared<Job>(*std::move(job));
+  grammars_.Compile(*waiting->grammar,
+                    [this, id, waiting](absl::StatusOr<std::unique_ptr<GrammarState>> grammar) {
+                      if (!grammar.ok()) return dispatcher_.End(id, grammar.status());
+                      waiting->Constrain(*std::move(grammar));
+                      pool_.Post([this, id, waiting] { Launch(id, std::move(*waiting)); });
+                    });
+}
+
+void Router::Launch(Dispatcher::CallId id, Job job) {
+  if (const absl::Status resumed = job.Resume(); !resumed.ok()) return dispatcher_.End(id, resumed);
+  dispatcher_.Run(id, std::move(job));
+}
+
+void Router::Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) {
+  pool_.Post([this, request = std::move(request), done = std::move(done)] {
+    done(TokenizeNow(request, model_));
+  });
+}
+
+void Router::Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) {
+  pool_.Post([this, request = std::move(request), done = std::move(done)] {
+    done(DetokenizeNow(request, model_));
+  });
+}
+
+}  // namespace tandem

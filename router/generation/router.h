@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "router/generation/dispatcher.h"
+#include "router/generation/inference.h"
+#include "router/generation/served_model.h"
+#include "router/generation/task_pool.h"
+#include "router/sampling/grammar/grammar_compiler.h"
+
+namespace tandem {
+
+// Prepares requests on its own threads and hands them to the dispatcher. Both of its arguments must
+// outlive it.
+class Router : public Inference {
+ public:
+  Router(const ServedModel& model, Dispatcher& dispatcher);
+  ~Router() override;
+
+  CancelFunction Generate(v1::GenerateRequest request, std::shared_ptr<ResponseSink> sink) override;
+  void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) override;
+  void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) override;
+  v1::GetModelResponse GetModel() const override { return dispatcher_.GetModel(); }
+  std::string_view Piece(TokenId token) const override { return model_.tokenizer->Piece(token); }
+
+ private:
+  void Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request);
+  void Launch(Dispatcher::CallId id, Job job);
+
+  const ServedModel& model_;
+  Dispatcher& dispatcher_;
+  TaskPool pool_;
+  GrammarCompiler grammars_;  // Posts to the pool until it is destroyed.
+};
+
+}  // namespace tandem

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "proto/contract/sampling_settings.h"
+#include "router/text/template/chat_template.h"
+#include "router/text/tokenizer/tokenizer.h"
+
+namespace tandem {
+
+struct ServedModelOptions {
+  std::string name;
+  std::filesystem::path chat_template;  // Empty for the checkpoint's own.
+  bool allow_special_tokens = false;    // Whether those typed in a chat message count as such.
+};
+
+// All that a router knows of its model: everything but the weights.
+struct ServedModel {
+  static absl::StatusOr<ServedModel> Load(const std::filesystem::path& folder,
+                                          const ServedModelOptions& options);
+
+  // Fails, naming `field`, if an id is outside the vocabulary.
+  absl::StatusOr<std::vector<TokenId>> CheckIds(absl::Span<const uint32_t> ids,
+                                                std::string_view field) const;
+
+  ServedModelOptions options;
+  int vocab_size = 0;
+  std::unique_ptr<Tokenizer> tokenizer;
+  // A model with no usable template still serves raw prompts; chats get this error.
+  absl::StatusOr<std::unique_ptr<ChatTemplate>> chat_template;
+  std::vector<TokenId> end_tokens;
+  SamplingSettings sampling_defaults;
+  std::string text_hash;  // Of all the above that can change an answer.
+};
+
+}  // namespace tandem

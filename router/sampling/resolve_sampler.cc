@@ -1,0 +1,77 @@
+#include "router/sampling/resolve_sampler.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "proto/support/files.h"
+#include "tandem/v1/inference.pb.h"
+
+namespace tandem {
+namespace {
+
+void OverridePenalties(const v1::Sampling& request, Penalties& penalties) {
+  if (request.has_repeat_penalty()) penalties = {.repeat = request.repeat_penalty()};
+  if (request.has_penalize_prompt()) penalties.include_prompt = request.penalize_prompt();
+  if (request.has_repeat_last_n()) penalties.last_n = request.repeat_last_n();
+  penalties.frequency = request.frequency_penalty();
+  penalties.presence = request.presence_penalty();
+}
+
+}  // namespace
+
+absl::StatusOr<SamplingSettings> ReadCheckpointDefaults(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "generation_config.json";
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(file));
+  std::optional<std::string> problem;
+  const auto number = [&](const char* key, float neutral) {
+    const Json value = config.value(key, Json());
+    if (!value.is_null() && !value.is_number()) problem = absl::StrCat(key, " must be a number");
+    return value.is_number() ? value.get<float>() : neutral;
+  };
+  SamplingSettings settings = {
+      .temperature = number("temperature", 1),
+      .top_k = static_cast<uint32_t>(std::clamp(number("top_k", 0), 0.0F, 1e9F)),
+      .top_p = number("top_p", 1),
+      .min_p = number("min_p", 0),
+      .penalties = {.repeat = number("repetition_penalty", 1), .include_prompt = true}};
+  if (config.value("do_sample", Json()) == false) settings.temperature = 0;
+  if (!problem) problem = FindInvalidSetting(settings, 0);
+  if (problem) return absl::InvalidArgumentError(absl::StrCat(file.string(), ": ", *problem));
+  return settings;
+}
+
+absl::StatusOr<std::unique_ptr<Sampler>> ResolveSampler(const v1::Sampling& request,
+                                                        const SamplingSettings& checkpoint,
+                                                        const SamplerSeed& seed, int vocab_size) {
+  const bool use_defaults = !request.has_mirostat() &&
+                            (!request.has_checkpoint_defaults() || request.checkpoint_defaults());
+  SamplingSettings settings = use_defaults ? checkpoint : SamplingSettings();
+  if (request.has_temperature()) settings.temperature = request.temperature();
+  if (request.has_top_k()) settings.top_k = request.top_k();
+  if (request.has_top_p()) settings.top_p = request.top_p();
+  if (request.has_min_p()) settings.min_p = request.min_p();
+  OverridePenalties(request, settings.penalties);
+  for (const auto& [token, bias] : request.logit_bias()) {
+    settings.logit_bias.push_back({static_cast<TokenId>(token), bias});
+  }
+  if (request.has_mirostat()) {
+    settings.mirostat = MirostatSettings();
+    if (request.mirostat().has_tau()) settings.mirostat->tau = request.mirostat().tau();
+    if (request.mirostat().has_eta()) settings.mirostat->eta = request.mirostat().eta();
+  }
+  if (const auto problem = FindInvalidSetting(settings, vocab_size)) {
+    return absl::InvalidArgumentError(*problem);
+  }
+
+  if (request.has_mirostat()) {
+    ASSIGN_OR_RETURN(MirostatSampler sampler, MirostatSampler::Create(std::move(settings), seed));
+    return std::make_unique<MirostatSampler>(std::move(sampler));
+  }
+  ASSIGN_OR_RETURN(FilterSampler sampler,
+                   FilterSampler::Create(std::move(settings), seed, use_defaults));
+  return std::make_unique<FilterSampler>(std::move(sampler));
+}
+
+}  // namespace tandem

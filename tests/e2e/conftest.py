@@ -1,0 +1,33 @@
+"""Running servers. harness/server.py has their methods, and ways to start others."""
+
+import pytest
+
+from e2e.scripted_worker import ScriptedWorker
+from harness import tiny
+from harness.server import route, serve
+
+
+@pytest.fixture(scope="session")
+def server(real_model):
+    """The real model at default settings, named "smollm"."""
+    with serve(real_model, router_flags=["--served-model-name", "smollm"]) as router:
+        yield router
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama's folder. Ids below 256 are bytes, and tiny.END ends a completion."""
+    return tiny.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with serve(tiny_model) as router:
+        yield router
+
+
+@pytest.fixture
+def scripted(tiny_model):
+    """A router for the tiny model, whose `worker` emits its `script`."""
+    with ScriptedWorker(tiny.VOCAB_SIZE) as worker, route(tiny_model, [worker]) as router:
+        yield router

@@ -1,0 +1,176 @@
+"""One request, one answer: equal bits whatever else the server is doing."""
+
+import random
+from contextlib import ExitStack
+
+import pytest
+
+from harness import tiny
+from harness.protos import pb
+from harness.server import Worker, bits, ids, join, request, route, serve
+
+POLICIES = {
+    "greedy": {"temperature": 0},
+    "temperature": {"temperature": 0.9},
+    "filters": {"temperature": 1.2, "top_k": 40, "top_p": 0.9, "min_p": 0.01},
+    "penalties": {
+        "repeat_penalty": 1.3,
+        "penalize_prompt": True,
+        "frequency_penalty": 0.2,
+        "presence_penalty": 0.3,
+        "repeat_last_n": 9,
+    },
+    "bias": {"temperature": 0.7, "logit_bias": {44: 4.0, 46: -100.0}},
+    "mirostat": {"mirostat": {"tau": 3, "eta": 0.3}, "frequency_penalty": 0.1},
+}
+OUTPUT_TOKENS = 24
+
+
+def probes(prompt_tokens):
+    """A request for each policy, with overlapping prompts. The first also scores its prompt."""
+    text = random.Random(0).choices(range(256), k=prompt_tokens + 5 * len(POLICIES))
+    return [
+        request(
+            text[: prompt_tokens + 5 * index],
+            OUTPUT_TOKENS,
+            stopping={"ignore_eos": True},
+            sampling={**policy, "seed": index},
+            logprobs={"top": 3, "prompt": index == 0},
+        )
+        for index, policy in enumerate(POLICIES.values())
+    ]
+
+
+def crowd(count):
+    rng = random.Random(1)
+    prompts = [rng.choices(range(256), k=rng.randint(1, 70)) for _ in range(count)]
+    return [request(p, rng.randint(20, 40), stopping={"ignore_eos": True}) for p in prompts]
+
+
+class Case:
+    """Requests, and their answers when each runs alone on a cold cache."""
+
+    def __init__(self, folder, flags, prompt_tokens):
+        self.folder, self.flags, self.prompt_tokens = folder, flags, prompt_tokens
+        self.requests = probes(prompt_tokens)
+        self.replies = []
+        for message in self.requests:
+            with self.serve("--threads", 2) as server:
+                self.replies.append(server.generate(message))
+        assert all(reply.usage.cached_tokens == 0 for reply in self.replies)
+        assert len({tuple(ids(reply)) for reply in self.replies}) == len(POLICIES)
+
+    def serve(self, *flags):
+        return serve(self.folder, *self.flags, *flags)
+
+    def check(self, replies):
+        for name, reply, expected in zip(POLICIES, replies, self.replies, strict=True):
+            assert reply.fingerprint == expected.fingerprint
+            assert bits(reply) == bits(expected), name
+
+
+@pytest.fixture(scope="module", params=["real", "tiny-window-float32"])
+def case(request, real_model, tmp_path_factory):
+    # The prompts cross the boundaries of pages and of attention's blocks of 256 keys.
+    if request.param == "real":
+        return Case(real_model, [], 250)
+    folder = tiny.save_model(tmp_path_factory.mktemp("tiny"), "Mistral", sliding_window=300)
+    return Case(folder, ["--dtype", "float32"], 600)
+
+
+def test_among_31_others(case):
+    others = crowd(32 - len(case.requests))
+    with case.serve() as server:
+        replies = server.generate_all([*others[:13], *case.requests, *others[13:]])
+        assert server.worker.load().passes < 200
+    case.check(replies[13:-13])
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 512])
+def test_in_chunks(case, chunk):
+    with case.serve("--max-batch-tokens", chunk) as server:
+        case.check(server.generate_all(case.requests))
+        assert server.worker.load().passes >= case.prompt_tokens // chunk
+
+
+def test_on_one_thread(case):
+    with case.serve("--threads", 1) as server:
+        case.check(server.generate_all(case.requests))
+
+
+def test_on_a_warm_prefix_cache(case):
+    with case.serve() as server:
+        server.generate_all(case.requests)
+        replies = server.generate_all(case.requests)
+    case.check(replies)
+    # A prompt that is scored cannot come from the cache.
+    expected = [0] + [(len(one.tokens.ids) - 1) // 16 * 16 for one in case.requests[1:]]
+    assert [reply.usage.cached_tokens for reply in replies] == expected
+
+
+def test_after_preemption(case):
+    with case.serve("--cache-tokens", case.prompt_tokens + 100) as server:
+        replies = server.generate_all([*crowd(3), *case.requests])
+        assert server.worker.load().preemptions > 0
+    case.check(replies[3:])
+
+
+@pytest.mark.parametrize("cut", [1, 13, OUTPUT_TOKENS])
+def test_after_resume_tokens(case, cut):
+    with case.serve() as server:
+        replies = []
+        for message in case.requests:
+            received = []
+            for piece in server.stream(message):
+                received.append(piece)
+                if len(join(received).tokens) == cut:
+                    break
+            resumed = pb.GenerateRequest(resume_tokens=ids(join(received)))
+            resumed.MergeFrom(message)
+            rest = server.generate(resumed)
+            assert rest.usage.completion_tokens == OUTPUT_TOKENS
+            replies.append(join([*received, rest]))
+    case.check(replies)
+
+
+def test_after_the_death_of_a_worker(tiny_model):
+    long = request("Hello", 2000, stopping={"ignore_eos": True}, logprobs={})
+    long.sampling.MergeFrom(pb.Sampling(**POLICIES["mirostat"], seed=5))
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(tiny_model)) for _ in range(2)]
+        server = stack.enter_context(route(tiny_model, workers))
+        expected = server.generate(long)
+        stream = server.stream(long)
+        first = next(stream)
+        workers[0].kill()
+        reply = join([first, *stream])
+    assert reply.usage.migrations == 1
+    assert bits(reply) == bits(expected)
+
+
+def test_streamed_pieces_join_to_the_whole_reply(tiny_server):
+    for message in probes(100):
+        assert bits(join(tiny_server.stream(message))) == bits(tiny_server.generate(message))
+
+
+def test_seeds_and_choices(tiny_server):
+    def sample(choice=0, **sampling):
+        ignore = {"ignore_eos": True}
+        return tiny_server.generate(request("a", stopping=ignore, choice=choice, sampling=sampling))
+
+    assert sample(seed=0).HasField("seed")
+    assert ids(sample(seed=0)) == ids(sample(seed=0))
+    assert ids(sample(seed=0)) != ids(sample(seed=1))
+    assert ids(sample(seed=0)) != ids(sample(seed=0, choice=1))
+    unseeded = sample()
+    assert unseeded.seed != sample().seed
+    assert ids(sample(seed=unseeded.seed)) == ids(unseeded)
+
+
+def test_the_fingerprint_names_the_weights_and_the_precision(tiny_model, tiny_server, tmp_path):
+    fingerprints = set(tiny_server.model().fingerprints)
+    other_weights = tiny.save_model(tmp_path, attention_bias=True)
+    for folder, flags in [(tiny_model, ["--dtype", "float32"]), (other_weights, [])]:
+        with serve(folder, *flags) as server:
+            fingerprints |= set(server.model().fingerprints)
+    assert len(fingerprints) == 3

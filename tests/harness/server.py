@@ -1,0 +1,162 @@
+"""Real router and worker processes on free loopback ports."""
+
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+
+import grpc
+
+from harness.protos import ROOT, pb, pb_grpc, worker_grpc, worker_pb
+
+BIN = ROOT / "build" / "bin"
+TIMEOUT = 300
+
+
+def eventually(condition):
+    """Waits for `condition` to return something true, and returns that."""
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def request(prompt, max_tokens=16, *, stopping=None, **fields):
+    """A request for text, token ids, or a list of (role, content) messages."""
+    if isinstance(prompt, str):
+        fields["text"] = prompt
+    elif prompt and isinstance(prompt[0], tuple):
+        messages = [{"role": role, "content": content} for role, content in prompt]
+        fields["chat"] = {"messages": messages, **fields.get("chat", {})}
+    else:
+        fields["tokens"] = {"ids": prompt}
+    return pb.GenerateRequest(stopping={"max_tokens": max_tokens, **(stopping or {})}, **fields)
+
+
+def ids(response):
+    return [token.id for token in response.tokens]
+
+
+def bits(response):
+    """Everything that "one request, one answer" covers, as bytes."""
+    answer = pb.GenerateResponse(
+        text=response.text,
+        tokens=response.tokens,
+        prompt_logprobs=response.prompt_logprobs,
+        finish_reason=response.finish_reason,
+    )
+    return answer.SerializeToString()
+
+
+def join(pieces):
+    """The reply that streamed pieces add up to, tool calls and reasoning aside."""
+    whole = pb.GenerateResponse()
+    text = ""
+    for piece in pieces:
+        whole.MergeFrom(piece)
+        text += piece.text
+    whole.text = text
+    return whole
+
+
+class Program:
+    """A running server program. Leaving its context checks that it stops cleanly."""
+
+    def __init__(self, name, *flags):
+        command = [BIN / name, *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.killed = False
+        for line in self.process.stdout:
+            if line.startswith("http on "):
+                self.url = f"http://{line.split()[2]}"
+            if line.startswith("listening on "):
+                self.address = line.split()[2]
+                self.channel = grpc.insecure_channel(
+                    self.address, [("grpc.max_receive_message_length", -1)]
+                )
+                return
+        raise AssertionError(f"{name} exited with {self.process.wait()}")
+
+    def kill(self):
+        self.killed = True
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            assert self.process.wait(60) == 0 or self.killed
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+            self.channel.close()
+
+
+class Worker(Program):
+    def __init__(self, model, *flags, port=0):
+        super().__init__("tandem-worker", "--model", model, "--port", port, *flags)
+
+    def load(self):
+        stub = worker_grpc.WorkerServiceStub(self.channel)
+        return stub.GetLoad(worker_pb.GetLoadRequest(), timeout=TIMEOUT)
+
+    def idle(self):
+        """Whether it has no sequence, and holds no page outside its prefix cache."""
+        load = self.load()
+        sequences = load.running_sequences + load.waiting_sequences
+        return sequences == 0 and load.free_tokens + load.prefix_tokens == load.cache_tokens
+
+
+class Router(Program):
+    """`url` is its HTTP address, `stub` its gRPC client, and `worker` its first worker."""
+
+    def __init__(self, model, workers, *flags):
+        addresses = ",".join(worker.address for worker in workers)
+        ports = ["--port", 0, "--http-port", 0]
+        super().__init__("tandem-router", "--model", model, "--workers", addresses, *ports, *flags)
+        self.worker = workers[0]
+        self.stub = pb_grpc.InferenceServiceStub(self.channel)
+
+    def model(self):
+        return self.stub.GetModel(pb.GetModelRequest(), timeout=TIMEOUT)
+
+    def generate(self, message):
+        return self.stub.Generate(message, timeout=TIMEOUT)
+
+    def generate_all(self, messages):
+        """Runs the requests at the same time."""
+        futures = [self.stub.Generate.future(message, timeout=TIMEOUT) for message in messages]
+        return [future.result() for future in futures]
+
+    def stream(self, message):
+        return self.stub.StreamGenerate(message, timeout=TIMEOUT)
+
+    def tokenize(self, text):
+        return list(self.stub.Tokenize(pb.TokenizeRequest(text=text), timeout=TIMEOUT).ids)
+
+    def refusal(self, message):
+        """The status code and the message of a request that must fail."""
+        try:
+            self.generate(message)
+        except grpc.RpcError as error:
+            return error.code(), error.details()
+        raise AssertionError("the request was served")
+
+
+@contextmanager
+def route(model, workers, *flags):
+    """A router whose `workers` are all ready."""
+    with Router(model, workers, *flags) as router:
+        eventually(lambda: router.model().ready_replicas == len(workers))
+        yield router
+
+
+@contextmanager
+def serve(model, *worker_flags, router_flags=()):
+    """A ready router with one worker."""
+    with ExitStack() as stack:
+        worker = stack.enter_context(Worker(model, *worker_flags))
+        yield stack.enter_context(route(model, [worker], *router_flags))

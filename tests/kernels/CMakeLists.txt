@@ -1,0 +1,2 @@
+tandem_library(tandem_plain_backend SOURCES plain_backend.cc DEPS tandem_cpu)
+tandem_test(kernels_test SOURCES backend_test.cc host_test.cc DEPS tandem_plain_backend)

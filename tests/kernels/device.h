@@ -1,0 +1,70 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/convert.h"
+#include "tests/status_helpers.h"
+
+namespace tandem {
+
+using Values = std::vector<float>;
+
+// Normal values that bfloat16 holds exactly, so that no backend has a reason to differ on them.
+inline Values RandomValues(size_t count, uint32_t seed, float deviation = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  Values values(count);
+  for (float& value : values) value = hwy::F32FromBF16(hwy::BF16FromF32(normal(random)));
+  return values;
+}
+
+// A backend and the tensors of one test. Each tensor is followed by NaNs, which spoil a result that
+// reads past it; Read checks that nothing wrote there.
+class Device {
+ public:
+  explicit Device(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {}
+
+  Backend* operator->() const { return backend_.get(); }
+
+  Tensor Put(Values values, int columns) {
+    const int rows = values.size() / columns;
+    values.resize(values.size() + kGuard, NAN);
+    buffers_.push_back(Must(backend_->Allocate(values.size() * sizeof(float))));
+    backend_->Upload(values, buffers_.back()->View(1, values.size()));
+    return buffers_.back()->View(rows, columns);
+  }
+
+  Tensor Poisoned(int rows, int columns) { return Put(Values(rows * columns, NAN), columns); }
+
+  std::unique_ptr<Matrix> PutMatrix(const Values& values, const MatrixShape& shape) {
+    const size_t size = SizeOf(shape.type);
+    std::vector<std::byte> bytes(values.size() * size);
+    for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);
+    std::unique_ptr<Matrix> matrix = Must(backend_->NewMatrix(shape));
+    const int split = shape.rows / 3;
+    backend_->WriteRows(*matrix, split, std::span(bytes).subspan(split * shape.columns * size));
+    backend_->WriteRows(*matrix, 0, std::span(bytes).first(split * shape.columns * size));
+    return matrix;
+  }
+
+  Values Read(Tensor tensor) {
+    for (const float guard : Must(backend_->Download({tensor.row(tensor.rows), 1, kGuard}))) {
+      EXPECT_TRUE(std::isnan(guard));
+    }
+    return Must(backend_->Download(tensor));
+  }
+
+ private:
+  static constexpr int kGuard = 64;
+
+  std::unique_ptr<Backend> backend_;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,1 @@
+tandem_test(scheduler_test SOURCES scheduler_test.cc DEPS tandem_scheduler tandem_tiny_engine)

@@ -1,0 +1,240 @@
+#include "worker/scheduler.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "proto/wire.h"
+#include "tests/engine/tiny_engine.h"
+#include "tests/status_helpers.h"
+
+namespace tandem {
+namespace {
+
+constexpr SessionId kSession = 1;
+
+v1::OpenOrder Opening(const std::vector<TokenId>& prompt, int max_tokens, int age_seconds = 0) {
+  v1::OpenOrder open;
+  open.mutable_prompt()->Add(prompt.begin(), prompt.end());
+  *open.mutable_policy() = ToWire(SamplingSettings());
+  open.set_max_tokens(max_tokens);
+  open.set_candidates(kDefaultCandidates);
+  open.set_top_logprobs(2);
+  open.set_age_micros(age_seconds * uint64_t{1'000'000});
+  open.mutable_step()->set_credit(max_tokens);
+  return open;
+}
+
+// A scheduler, and as much of a router as it takes to drive one.
+class Bench {
+ public:
+  struct Request {
+    v1::OpenOrder open;
+    std::vector<std::string> rows;  // Serialised.
+    uint64_t sequence = 0;
+    int drops = 0;
+    int cached_tokens = 0;
+    std::string failure;
+  };
+
+  explicit Bench(const EngineLimits& limits = {})
+      : engine_(Must(LoadTinyEngine({.limits = limits})).engine),
+        scheduler_(*engine_, inbox_, [this](SessionId, const v1::SessionResponse& response) {
+          for (const v1::Report& report : response.reports()) Take(report);
+        }) {}
+
+  Request& Start(const v1::OpenOrder& open) {
+    Request& request = requests_.emplace_back(open);
+    Open(request);
+    return request;
+  }
+
+  void Close(const Request& request) {
+    v1::Order order;
+    order.mutable_close();
+    Send(request, order);
+    live_.erase(request.sequence);
+  }
+
+  void Step(const Request& request, const v1::StepOrder& step) {
+    v1::Order order;
+    *order.mutable_step() = step;
+    Send(request, order);
+  }
+
+  void EndSession() { inbox_.Post({kSession, std::nullopt}); }
+  void Run(int steps = 100'000) {
+    while (steps-- > 0 && scheduler_.Step()) continue;
+  }
+  v1::GetLoadResponse load() const { return scheduler_.load(); }
+  bool idle() const {
+    return load().running_sequences() + load().waiting_sequences() == 0 &&
+           load().free_tokens() + load().prefix_tokens() == load().cache_tokens();
+  }
+
+ private:
+  void Send(const Request& request, v1::Order order) {
+    order.set_sequence(request.sequence);
+    v1::SessionRequest message;
+    *message.add_orders() = std::move(order);
+    inbox_.Post({kSession, message});
+  }
+
+  void Open(Request& request) {
+    request.sequence = ++last_sequence_;
+    live_[request.sequence] = &request;
+    v1::Order order;
+    *order.mutable_open() = request.open;
+    Send(request, order);
+  }
+
+  void Take(const v1::Report& report) {
+    if (!live_.contains(report.sequence())) return;
+    Request& request = *live_[report.sequence()];
+    request.cached_tokens += report.cached_tokens();
+    request.failure = report.failure().message();
+    for (const v1::Row& row : report.rows()) {
+      request.rows.push_back(row.SerializeAsString());
+      if (row.position() >= request.open.prompt_size()) {
+        request.open.add_committed(row.candidates(0).id());
+      }
+      request.open.set_score_from(row.position() + 1);
+    }
+    if (report.dropped()) {
+      ++request.drops;
+      if (request.open.step().credit() > request.open.committed_size()) Open(request);
+    }
+  }
+
+  std::unique_ptr<Engine> engine_;
+  Inbox inbox_;
+  Scheduler scheduler_;
+  std::list<Request> requests_;
+  std::map<uint64_t, Request*> live_;
+  uint64_t last_sequence_ = 0;
+};
+
+std::vector<std::string> Alone(const v1::OpenOrder& open) {
+  Bench bench;
+  const Bench::Request& request = bench.Start(open);
+  bench.Run();
+  return request.rows;
+}
+
+TEST(Scheduler, RandomTrafficOnASmallCacheGivesEachItsOwnAnswer) {
+  for (const int batch : {1, 5, 64}) {
+    std::mt19937 random(batch);
+    Bench bench({.cache_tokens = 128, .max_batch_tokens = batch});
+    std::vector<std::pair<v1::OpenOrder, const Bench::Request*>> kept;
+    for (int i = 0; i < 60; ++i) {
+      // A common start, and then one of a few branches.
+      std::vector<TokenId> prompt(1 + random() % 60, 7);
+      for (size_t at = random() % 50; at < prompt.size(); ++at) prompt[at] = i % 3;
+      v1::OpenOrder open = Opening(prompt, 1 + random() % 68, 1000 - i);
+      if (i % 4 == 0) open.set_score_from(1 + random() % prompt.size());
+      const Bench::Request& request = bench.Start(open);
+      bench.Run(random() % 20);
+      if (i % 5 == 0) {
+        bench.Close(request);
+      } else {
+        kept.emplace_back(open, &request);
+      }
+    }
+    bench.Run();
+    for (const auto& [open, request] : kept) {
+      ASSERT_EQ(request->open.committed_size(), open.max_tokens());
+      ASSERT_EQ(request->rows, Alone(open));
+    }
+    EXPECT_TRUE(bench.idle());
+    EXPECT_EQ(bench.load().preemptions() > 0, batch > 1);
+  }
+}
+
+TEST(Scheduler, PrefillAndDecodeShareAPass) {
+  Bench bench({.max_batch_tokens = 11});
+  const Bench::Request& decoding = bench.Start(Opening({1}, 50));
+  bench.Run(1);
+  const Bench::Request& prefilling = bench.Start(Opening(std::vector<TokenId>(30, 2), 50));
+  bench.Run(3);
+  EXPECT_EQ(decoding.rows.size(), 4);
+  EXPECT_EQ(prefilling.rows.size(), 1);
+}
+
+TEST(Scheduler, ReusesWholeBlocksButAlwaysComputesTheLastToken) {
+  Bench bench;
+  bench.Start(Opening(std::vector<TokenId>(40, 3), 1));
+  bench.Run();
+  for (const auto& [length, cached] : {std::pair(16, 0), {17, 16}, {32, 16}, {33, 32}, {60, 32}}) {
+    const Bench::Request& request = bench.Start(Opening(std::vector<TokenId>(length, 3), 1));
+    bench.Run();
+    EXPECT_EQ(request.cached_tokens, cached) << length;
+  }
+}
+
+TEST(Scheduler, PreemptsTheYoungestButAStalledOneFirst) {
+  Bench bench({.cache_tokens = 96});
+  v1::OpenOrder slow = Opening({1}, 90, 300);
+  slow.mutable_step()->set_credit(20);
+  const Bench::Request& stalled = bench.Start(slow);
+  const Bench::Request& young = bench.Start(Opening({2}, 60, 100));
+  const Bench::Request& old = bench.Start(Opening({3}, 60, 200));
+  bench.Run(40);
+  EXPECT_EQ(stalled.rows.size(), 20);
+  EXPECT_EQ(std::tuple(stalled.drops, young.drops), std::tuple(1, 0));
+  bench.Run();
+  EXPECT_EQ(std::tuple(old.drops, young.drops), std::tuple(0, 1));
+  EXPECT_EQ(young.rows.size(), 60);
+}
+
+TEST(Scheduler, ARowWaitsForItsMaskAndTheBatchDoesNot) {
+  Bench bench;
+  v1::OpenOrder open = Opening({1, 2}, 2);
+  open.set_masked(true);
+  const Bench::Request& masked = bench.Start(open);
+  const Bench::Request& free = bench.Start(Opening({3}, 9));
+  bench.Run();
+  EXPECT_EQ(free.rows.size(), 9);
+  EXPECT_EQ(masked.rows.size(), 0);
+
+  v1::StepOrder step;
+  step.add_masks()->set_words(MaskToWire(std::vector<uint32_t>(3, ~0U)));
+  step.mutable_masks(0)->add_indices(0);
+  step.add_masks()->set_words(MaskToWire(std::vector<uint32_t>{0, 0, 1 << 5}));
+  step.mutable_masks(1)->add_indices(1);
+  bench.Step(masked, step);
+  bench.Run();
+  ASSERT_EQ(masked.rows.size(), 2);
+  EXPECT_EQ(masked.rows[0], Alone(Opening({1, 2}, 1))[0]);
+  EXPECT_EQ(masked.open.committed(1), 69);
+  EXPECT_TRUE(bench.idle());
+}
+
+TEST(Scheduler, ABadOrderFailsItsSequenceAlone) {
+  Bench bench;
+  v1::OpenOrder short_mask = Opening({1}, 5);
+  short_mask.mutable_step()->add_masks()->set_words("abc");
+  v1::OpenOrder late_score = Opening({1}, 5);
+  late_score.set_score_from(2);
+  const Bench::Request& good = bench.Start(Opening({1}, 5));
+  for (const v1::OpenOrder& open : {Opening({}, 5), Opening({kTinyVocabulary}, 5),
+                                    Opening({1}, kTinyContext), short_mask, late_score}) {
+    const Bench::Request& bad = bench.Start(open);
+    bench.Run(1);
+    EXPECT_NE(bad.failure, "");
+  }
+  EXPECT_EQ(good.rows, Alone(Opening({1}, 5)));
+  EXPECT_TRUE(bench.idle());
+}
+
+TEST(Scheduler, SequencesDieWithTheirSession) {
+  Bench bench({.cache_tokens = 64});
+  for (int i = 0; i < 4; ++i) bench.Start(Opening(std::vector<TokenId>(20, i), 40));
+  bench.Run(3);
+  EXPECT_EQ(bench.load().waiting_sequences(), 2);
+  bench.EndSession();
+  bench.Run(1);
+  EXPECT_TRUE(bench.idle());
+}
+
+}  // namespace
+}  // namespace tandem
