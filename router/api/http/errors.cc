@@ -17,14 +17,15 @@ namespace {
 constexpr std::string_view kParamPayload = "tandem/http-param";
 
 // OpenAI's clients retry 429 and 5xx, so a request that can never succeed must get neither.
-int HttpStatus(absl::StatusCode code) {
-  switch (code) {
+int HttpStatus(const absl::Status& error) {
+  switch (error.code()) {
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kOutOfRange:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kUnimplemented:
-    case absl::StatusCode::kResourceExhausted:
       return 400;
+    case absl::StatusCode::kResourceExhausted:
+      return error.message().ends_with("try again later") ? 429 : 400;
     case absl::StatusCode::kNotFound:
       return 404;
     case absl::StatusCode::kUnavailable:
@@ -40,8 +41,8 @@ int HttpStatus(absl::StatusCode code) {
 Json ErrorCode(const absl::Status& error) {
   if (absl::IsNotFound(error)) return "model_not_found";
   if (absl::IsUnimplemented(error)) return "unsupported_parameter";
-  if (absl::IsResourceExhausted(error) ||
-      (absl::IsInvalidArgument(error) && absl::StrContains(error.message(), "the context is"))) {
+  if (absl::StrContains(error.message(), "; the context is ") ||
+      absl::StrContains(error.message(), "; the cache holds ")) {
     return "context_length_exceeded";
   }
   return nullptr;
@@ -99,8 +100,8 @@ absl::Status RenameFields(const absl::Status& error, const FieldNames& names) {
 
 HttpReply ErrorReply(const absl::Status& error) {
   const std::optional<absl::Cord> param = error.GetPayload(kParamPayload);
-  return MakeReply(HttpStatus(error.code()), error.message(),
-                   param ? Json(std::string(*param)) : Json(), ErrorCode(error));
+  return MakeReply(HttpStatus(error), error.message(), param ? Json(std::string(*param)) : Json(),
+                   ErrorCode(error));
 }
 
 HttpReply ErrorReply(int status, std::string_view message) {

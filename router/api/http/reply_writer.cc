@@ -84,6 +84,7 @@ class CompletionLogprobs {
   void AddPrompt(const Echo& echo, const v1::GenerateResponse& piece) {
     TextOffsets walk;
     std::vector<size_t> offsets;
+    offsets.reserve(echo.pieces.size());
     for (const std::string_view bytes : echo.pieces) offsets.push_back(walk.Add(bytes));
     const size_t spelled = CountCharacters(JoinAsUtf8(echo.pieces));
     const size_t added = spelled - std::min(spelled, CountCharacters(echo.text));
