@@ -1,11 +1,10 @@
 """Python stubs of the project's protos, generated as a user would generate them."""
 
 import importlib
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -14,7 +13,8 @@ def _generate():
     with tempfile.TemporaryDirectory() as out:
         files = ["tandem/v1/inference.proto", "tandem/v1/worker.proto"]
         options = [f"-I{ROOT / 'proto'}", f"--python_out={out}", f"--grpc_python_out={out}"]
-        assert protoc.main(["protoc", *options, *files]) == 0
+        # In a process of its own: its Protobuf clashes with the one that PyTorch loads.
+        subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *files], check=True)
         sys.path.insert(0, out)
         names = ["inference_pb2", "inference_pb2_grpc", "worker_pb2", "worker_pb2_grpc"]
         modules = [importlib.import_module(f"tandem.v1.{name}") for name in names]
