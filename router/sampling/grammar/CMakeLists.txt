@@ -22,7 +22,7 @@ set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMAND
 
 tandem_library(tandem_grammar
   SOURCES child_process.cc grammar_compiler.cc regex_to_ebnf.cc schema_keywords.cc schema_to_ebnf.cc
-          xgrammar_adapter.cc
+          string_lengths.cc xgrammar_adapter.cc
   DEPS tandem_support tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

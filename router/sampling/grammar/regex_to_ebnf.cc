@@ -67,6 +67,8 @@ struct Term {
   std::string atom;  // EBNF.
   Count atom_length = {1, 1};
   Count repeats = {1, 1};
+  // The atom less its JSON escapes, if it has some. XGrammar is quick to repeat only a bare class.
+  std::string bare;
 };
 
 Count Length(const std::vector<Term>& terms) {
@@ -130,7 +132,10 @@ class Translator {
       ASSIGN_OR_RETURN(const std::vector<Term> terms, Sequence(depth));
       std::string& choice = choices.emplace_back(terms.empty() ? "\"\"" : "");
       for (const Term& term : terms)
-        absl::StrAppend(&choice, " ", EbnfRepeat(term.atom, term.repeats));
+        absl::StrAppend(
+            &choice, " ",
+            EbnfRepeat(term.repeats.max > 1 && !term.bare.empty() ? term.bare : term.atom,
+                       term.repeats));
       const Count own = Length(terms);
       length = {std::min(length.min, own.min), std::max(length.max, own.max)};
     } while (Eat("|"));
@@ -153,7 +158,7 @@ class Translator {
     }
     if (depth > 0 || !json_length_) return terms;
     // A schema's pattern is searched for. With one anchor, the other side is left open.
-    if (starts != ends || regex_.empty()) {
+    if (starts != ends) {
       ASSIGN_OR_RETURN(Term any, OneOf({{0, kLastCodePoint}}));
       any.repeats = {};
       terms.insert(starts ? terms.end() : terms.begin(), std::move(any));
@@ -292,8 +297,9 @@ class Translator {
       if (!escapes.empty()) choices.push_back(absl::StrCat(R"("\\" [)", escapes, "]"));
       set = Subtract(set, {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}});
     }
+    std::string ranges;
     if (!set.empty()) {
-      std::string ranges = "[";
+      ranges = "[";
       for (const auto& [low, high] : set) {
         ranges += low == high ? EbnfChar(low) : absl::StrCat(EbnfChar(low), "-", EbnfChar(high));
       }
@@ -302,7 +308,7 @@ class Translator {
       choices.push_back(ranges);
     }
     if (choices.empty()) return Error("matches no character that can be generated");
-    return Term{absl::StrCat("(", absl::StrJoin(choices, " | "), ")")};
+    return Term{.atom = absl::StrCat("(", absl::StrJoin(choices, " | "), ")"), .bare = ranges};
   }
 
   const std::string_view regex_;

@@ -27,7 +27,7 @@ std::string EbnfLiteral(std::string_view text);
 absl::StatusOr<std::string> RegexToEbnf(std::string_view regex);
 
 // An EBNF expression for the inside of a JSON string whose value has JSON Schema's `pattern` and
-// `length` characters.
+// `length` characters. A repeated class leaves out the characters that JSON would escape.
 absl::StatusOr<std::string> JsonPatternToEbnf(std::string_view pattern, Count length);
 
 }  // namespace tandem

@@ -13,8 +13,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_keywords.h"
+#include "router/sampling/grammar/string_lengths.h"
 
 namespace tandem {
 namespace {
@@ -24,6 +26,7 @@ constexpr int64_t kMaxListedMultiples = 2000;
 constexpr int64_t kMaxModulus = 1000;
 constexpr int64_t kIntegerLimit = 999'999'999'999'999'999;
 constexpr int kBoundedDecimals = 6;
+constexpr int64_t kLongUri = 100;  // Longer than any scheme and host that we generate.
 
 // Whitespace and digits are limited so that a weak model cannot go on for ever. The lookaheads
 // (=...) change no match; they let XGrammar rule tokens out while compiling and not at each step.
@@ -37,6 +40,10 @@ number ::= "-"? ("0" | [1-9] [0-9]{0,18}) ("." [0-9]{1,17})? ([eE] [+\-]? [0-9]{
 member ::= string ":" " "? any
 any ::= string | number | "true" | "false" | "null" | "[]" | "{}" | "[" ws any ("," ws any)* ws "]" | "{" ws member ("," ws member)* ws "}"
 )";
+
+// Like string_rest, but each escape is two bytes, which keeps a LengthCounter simple.
+constexpr std::string_view kCountedRest =
+    R"x( ("\"" | [^\u0000-\u001f"\\\ud800-\udfff] $0 | "\\" ["\\/bfnrt] $0) (=[ \n,:}\]]))x";
 
 // Each pattern matches only valid values of its format, though not always all of them.
 std::optional<std::string> FormatPattern(const std::string& format, bool limited_length) {
@@ -151,31 +158,6 @@ absl::StatusOr<std::string> NumberExpression(const Json& schema, const std::stri
   return RegexToEbnf(regex);
 }
 
-absl::StatusOr<std::string> StringExpression(const Json& schema, const std::string& path) {
-  ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
-  const bool limited = length.min > 0 || length.max < Count::kUnbounded;
-  std::string pattern = schema.value("pattern", "");
-  std::string source = "pattern";
-  if (schema.contains("format")) {
-    source = "format " + schema["format"].get<std::string>();
-    const auto implied = FormatPattern(schema["format"], length.max < Count::kUnbounded);
-    if (!implied) return SchemaError(path, source + " is not supported");
-    if (!pattern.empty() && !implied->empty()) {
-      return SchemaError(path, source + " cannot be combined with pattern");
-    }
-    pattern += *implied;
-  }
-  if (pattern.empty() && !limited) return "string";
-  if (pattern.empty() && length.max == Count::kUnbounded) {
-    // The tail is the rule that all strings share, which compiles once.
-    ASSIGN_OR_RETURN(const std::string head, JsonPatternToEbnf("", {length.min, length.min}));
-    return absl::StrCat(R"("\"" )", head, " string_rest");
-  }
-  const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern, length);
-  if (!inside.ok()) return SchemaError(path, absl::StrCat(source, ": ", inside.status().message()));
-  return absl::StrCat(R"("\"" )", *inside, R"( "\"")");
-}
-
 class Translator {
  public:
   explicit Translator(const Json& root) : root_(root) {}
@@ -187,6 +169,9 @@ class Translator {
     for (size_t i = 0; i < rules_.size(); ++i) {
       absl::StrAppend(&grammar, Name(i), " ::= ", rules_[i].body, "\n");
     }
+    for (const auto& [name, body] : length_rules_) {
+      absl::StrAppend(&grammar, name, " ::= ", body, "\n");
+    }
     return grammar;
   }
 
@@ -195,6 +180,7 @@ class Translator {
     std::string body;
     std::vector<int> needs;  // The rules that every match goes through,
     bool is_choice = false;  // or, for a choice, through one of.
+    Count length;            // What a LengthCounter will ask of a string here.
   };
 
   static std::string Name(int rule) { return absl::StrCat("r", rule); }
@@ -211,10 +197,19 @@ class Translator {
     return rules_.size() - 1;
   }
 
-  int Choice(const std::vector<int>& rules) {
+  absl::StatusOr<int> Choice(const std::vector<int>& rules, const std::string& path) {
     if (rules.size() == 1) return rules[0];
+    Count length;
+    for (const int rule : rules) {
+      length = {std::max(length.min, rules_[rule].length.min),
+                std::min(length.max, rules_[rule].length.max)};
+    }
+    if (length.min > length.max) {
+      return SchemaError(path,
+                         "the minLength of one branch must not exceed the maxLength of another");
+    }
     const auto name = [](std::string* out, int rule) { *out += Name(rule); };
-    return Add({absl::StrJoin(rules, " | ", name), rules, /*is_choice=*/true});
+    return Add({absl::StrJoin(rules, " | ", name), rules, /*is_choice=*/true, length});
   }
 
   absl::Status CheckRecursionEnds() const {
@@ -243,7 +238,7 @@ class Translator {
     ASSIGN_OR_RETURN(const Json* target, Resolve(root_, reference, path));
     const int rule = by_reference_[reference] = Reserve();
     ASSIGN_OR_RETURN(const int value, Value(*target, reference));
-    rules_[rule] = {Name(value), {value}};
+    rules_[rule] = {.body = Name(value), .needs = {value}, .length = rules_[value].length};
     return rule;
   }
 
@@ -281,7 +276,7 @@ class Translator {
       ASSIGN_OR_RETURN(Rule rule, Typed(schema, type, path));
       choices.push_back(Add(std::move(rule)));
     }
-    return Choice(choices);
+    return Choice(choices, path);
   }
 
   absl::StatusOr<int> Branches(const Json& schema, const std::string& keyword,
@@ -304,23 +299,60 @@ class Translator {
       ASSIGN_OR_RETURN(const int rule, Value(branches[i], branch_path(i)));
       choices.push_back(rule);
     }
-    return Choice(choices);
+    return Choice(choices, path);
   }
 
   absl::StatusOr<Rule> Typed(const Json& schema, const std::string& type, const std::string& path) {
     if (type == "null") return Rule{R"("null")"};
     if (type == "boolean") return Rule{R"("true" | "false")"};
+    if (type == "string") return String(schema, path);
     if (type == "array") return Array(schema, path);
     if (type == "object") {
       const bool named =
           !schema.value("properties", Json()).empty() || !schema.value("required", Json()).empty();
       return named ? Record(schema, path) : Map(schema, path);
     }
-    ASSIGN_OR_RETURN(std::string body, type == "string" ? StringExpression(schema, path)
-                                       : type == "integer" || schema.contains("multipleOf")
+    ASSIGN_OR_RETURN(std::string body, type == "integer" || schema.contains("multipleOf")
                                            ? IntegerExpression(schema, path)
                                            : NumberExpression(schema, path));
     return Rule{std::move(body)};
+  }
+
+  absl::StatusOr<Rule> String(const Json& schema, const std::string& path) {
+    ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
+    std::string pattern = schema.value("pattern", "");
+    std::string source = "pattern";
+    if (schema.contains("format")) {
+      source = "format " + schema["format"].get<std::string>();
+      const auto implied = FormatPattern(schema["format"], length.max < Count::kUnbounded);
+      if (!implied) return SchemaError(path, source + " is not supported");
+      if (!pattern.empty() && !implied->empty()) {
+        return SchemaError(path, source + " cannot be combined with pattern");
+      }
+      pattern += *implied;
+    }
+    if (!pattern.empty()) {
+      // A URI may end anywhere in its path, so a counter can keep a generous limit, like
+      // pydantic's.
+      const bool counted =
+          source == "format uri" && length.max >= kLongUri && length.max < Count::kUnbounded;
+      const absl::StatusOr<std::string> inside =
+          JsonPatternToEbnf(pattern, counted ? Count{.min = length.min} : length);
+      if (!inside.ok())
+        return SchemaError(path, absl::StrCat(source, ": ", inside.status().message()));
+      const std::string rest = *inside + R"( "\"")";
+      if (!counted) return Rule{R"("\"" )" + rest};
+      return Counted(LengthRuleName(length) + "_uri", rest, length);
+    }
+    if (length.min == 0 && length.max == Count::kUnbounded) return Rule{"string"};
+    const std::string name = LengthRuleName(length);
+    return Counted(name, absl::Substitute(kCountedRest, name), length);
+  }
+
+  // A string that a LengthCounter watches. `rest` follows its opening quote.
+  Rule Counted(const std::string& name, const std::string& rest, Count length) {
+    length_rules_[name] = rest;
+    return {.body = R"("\"" )" + name, .length = length};
   }
 
   absl::StatusOr<std::string> IntegerExpression(const Json& schema, const std::string& path) {
@@ -508,6 +540,7 @@ class Translator {
 
   const Json& root_;
   std::vector<Rule> rules_;
+  std::map<std::string, std::string> length_rules_;  // Bodies by name.
   std::map<std::string, int> by_body_;
   std::map<std::string, int> by_reference_;
   // The constraints being translated, each with the rule that stands for it if it recurs.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <random>
 #include <stdexcept>
 #include <variant>
@@ -16,6 +17,7 @@
 #include "proto/support/files.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
+#include "router/sampling/grammar/string_lengths.h"
 #include "router/text/tokenizer/unicode.h"
 
 // XGrammar's logging hooks. It warns when it ignores part of a grammar, which we make an error.
@@ -131,12 +133,15 @@ struct XGrammarAdapter::Vocabulary {
   xgrammar::TokenizerInfo info;
   std::vector<TokenId> end_tokens;
   std::vector<uint32_t> text_tokens;  // A mask of those that may match grammar text.
+  TokenLengths lengths;
 };
 
 class XGrammarAdapter::State final : public GrammarState {
  public:
   State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar)
-      : vocabulary_(std::move(vocabulary)), matcher_(grammar) {
+      : vocabulary_(std::move(vocabulary)),
+        matcher_(grammar),
+        counter_(LengthCounter::For(grammar.GetGrammar())) {
     complete_ = NothingCanFollow();
   }
 
@@ -159,7 +164,11 @@ class XGrammarAdapter::State final : public GrammarState {
       return false;
     }
     try {
+      std::optional<LengthCounter> counter = counter_;
+      if (counter && !counter->Advance(matcher_, vocabulary_->info.GetDecodedVocab()[token]))
+        return false;
       if (!matcher_.AcceptToken(token)) return false;
+      counter_ = std::move(counter);
       complete_ = NothingCanFollow();
     } catch (const std::exception&) {
       return false;
@@ -188,6 +197,7 @@ class XGrammarAdapter::State final : public GrammarState {
                     .shape = &words};
     try {
       matcher_.FillNextTokenBitmask(&tensor);
+      if (counter_) counter_->Narrow(matcher_, vocabulary_->lengths, mask);
     } catch (const std::exception&) {
       std::ranges::fill(mask, 0);
     }
@@ -209,6 +219,7 @@ class XGrammarAdapter::State final : public GrammarState {
 
   std::shared_ptr<const Vocabulary> vocabulary_;
   xgrammar::GrammarMatcher matcher_;
+  std::optional<LengthCounter> counter_;
   bool complete_ = false;
 };
 
@@ -226,8 +237,8 @@ XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
   // State deals with the end tokens itself, so XGrammar is told of none.
   const xgrammar::TokenizerInfo info(pieces, xgrammar::VocabType::RAW, vocab_size,
                                      std::vector<int32_t>());
-  vocabulary_ =
-      std::make_shared<const Vocabulary>(info, std::move(end_tokens), std::move(text_tokens));
+  vocabulary_ = std::make_shared<const Vocabulary>(info, std::move(end_tokens),
+                                                   std::move(text_tokens), TokenLengths(pieces));
 }
 
 XGrammarAdapter::~XGrammarAdapter() = default;

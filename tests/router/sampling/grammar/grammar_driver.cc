@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <ctime>
 #include <future>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -23,8 +24,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMaxTokens = 300;
 
-double MicrosecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+// Processor time, which a busy machine distorts less than wall time.
+double ThreadMicroseconds() {
+  timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
 // A third of the draws are among the tokens that could close something, so that walks finish.
@@ -57,7 +61,9 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
   compiler.Compile(spec, [promise](auto state) { promise->set_value(std::move(state)); });
   const auto start = promise->get_future().get();
   if (!start.ok()) return {{"error", start.status().message()}};
-  Json answer = {{"compile_ms", std::round(MicrosecondsSince(began) / 1000)}};
+  Json answer = {
+      {"compile_ms",
+       std::round(std::chrono::duration<double, std::milli>(Clock::now() - began).count())}};
 
   std::mt19937 random(0);
   std::vector<double> times;
@@ -67,9 +73,9 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
     Detokenizer detokenizer(tokenizer, {});
     std::string text;
     for (int step = 0; step < kMaxTokens && !state->complete(); ++step) {
-      const Clock::time_point before = Clock::now();
+      const double before = ThreadMicroseconds();
       const std::vector<uint32_t> mask = state->Mask();
-      times.push_back(std::round(MicrosecondsSince(before)));
+      times.push_back(std::round(ThreadMicroseconds() - before));
       const TokenId token = Draw(tokenizer, mask, random);
       CHECK(state->Accept(token)) << "token " << token << " after " << text;
       if (token < tokenizer.size()) text += detokenizer.Add(token);

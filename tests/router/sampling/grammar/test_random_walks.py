@@ -57,6 +57,9 @@ SCHEMAS = [
     {"type": "object"},
     {"type": ["string", "null"], "minLength": 2, "maxLength": 5},
     {"minLength": 3},
+    {"items": {"minLength": 1, "maxLength": 1}, "minItems": 2},
+    {"propertyNames": {"maxLength": 2}, "additionalProperties": {"minLength": 3, "maxLength": 4}},
+    {"anyOf": [record(a={"maxLength": 2}, b={"const": 1}), record(a={"maxLength": 4}, c=True)]},
     {"type": "string", "pattern": r'^[^a]\W\S\D.["\\\n]é$'},
     {"type": "string", "pattern": r"^ab|c$", "maxLength": 4},
     {"type": "string", "pattern": r"^\d{2}-[a-c]+$", "minLength": 5, "maxLength": 6},
@@ -94,6 +97,7 @@ def walk(build, tmp_path_factory):
     """Gives the texts that finished under a constraint, with a token for each byte."""
     vocab = [f"<0x{byte:02X}>" for byte in range(256)]
     vocab += ["é", "😀", "٣", '",', '":', '"}', '{"', "\\u", "d8", "00", "\n  ", "null", "\u2003"]
+    vocab += ['"abc', '""', '","a', 'ab"', '\\"a', "n\\n", "abc"]
     tokenizer = {
         "model": {
             "type": "BPE",

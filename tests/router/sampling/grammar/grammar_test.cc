@@ -1,0 +1,405 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <future>
+#include <random>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "router/sampling/grammar/child_process.h"
+#include "router/sampling/grammar/grammar_compiler.h"
+
+namespace tandem {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::StartsWith;
+using Kind = GrammarSpec::Kind;
+using Result = absl::StatusOr<std::unique_ptr<GrammarState>>;
+using namespace std::chrono_literals;
+
+testing::Matcher<absl::Status> StatusIs(
+    absl::StatusCode code, const testing::Matcher<std::string_view>& message = testing::_) {
+  return AllOf(testing::Property(&absl::Status::code, code),
+               testing::Property(&absl::Status::message, message));
+}
+
+// Ids below 256 are bytes. The model has more ids than the tokenizer.
+enum : TokenId { kAb = 256, kQuoteAbc, kBQuote, kEnd, kOtherEnd, kSpecial, kToolCall, kThought };
+constexpr int kVocabSize = 300;
+
+const Tokenizer& SmallTokenizer() {
+  static const std::unique_ptr<Tokenizer> tokenizer = [] {
+    std::string bytes;
+    for (int i = 0; i < 256; ++i) absl::StrAppendFormat(&bytes, R"("<0x%02X>": %d, )", i, i);
+    const std::filesystem::path folder = absl::StrCat(testing::TempDir(), "grammar", getpid());
+    std::filesystem::create_directories(folder);
+    std::ofstream(folder / "tokenizer.json")
+        << R"({"model": {"type": "BPE", "byte_fallback": true, "merges": [], "vocab": {)" << bytes
+        << R"("ab": 256, "\"abc": 257, "b\"": 258}},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "added_tokens": [{"content": "<end>", "special": true}, {"content": "<eot>"},
+          {"content": "<s>", "special": true}, {"content": "<tool_call>"},
+          {"content": "</think>"}]})";
+    auto loaded = Tokenizer::Load(folder);
+    std::filesystem::remove_all(folder);
+    CHECK_OK(loaded);
+    return *std::move(loaded);
+  }();
+  return *tokenizer;
+}
+
+std::unique_ptr<GrammarCompiler> NewCompiler(std::chrono::milliseconds time_limit = 5min) {
+  return std::make_unique<GrammarCompiler>(SmallTokenizer(), kVocabSize,
+                                           std::vector<TokenId>{kEnd, kOtherEnd}, time_limit);
+}
+
+std::future<Result> Submit(GrammarCompiler& compiler, GrammarSpec spec) {
+  auto promise = std::make_shared<std::promise<Result>>();
+  compiler.Compile(std::move(spec), [promise](Result r) { promise->set_value(std::move(r)); });
+  return promise->get_future();
+}
+
+bool Ready(const std::future<Result>& future) {
+  return future.wait_for(0s) == std::future_status::ready;
+}
+
+// The state outlives its compiler.
+Result TryCompile(GrammarSpec spec) { return Submit(*NewCompiler(), std::move(spec)).get(); }
+
+std::unique_ptr<GrammarState> Compile(GrammarSpec spec) {
+  Result state = TryCompile(std::move(spec));
+  CHECK_OK(state);
+  return *std::move(state);
+}
+
+std::vector<TokenId> Allowed(GrammarState& state) {
+  const std::vector<uint32_t> mask = state.Mask();
+  EXPECT_EQ(mask.size(), (kVocabSize + 31) / 32);
+  std::vector<TokenId> tokens;
+  for (TokenId token = 0; token < mask.size() * 32; ++token) {
+    if ((mask[token / 32] >> (token % 32) & 1) != 0) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+bool Feed(GrammarState& state, std::string_view text) {
+  return std::ranges::all_of(text, [&](uint8_t byte) { return state.Accept(byte); });
+}
+
+bool Matches(const GrammarState& start, std::string_view text) {
+  const std::unique_ptr<GrammarState> state = start.Clone();
+  return Feed(*state, text) && state->Accept(kEnd);
+}
+
+// Nested counts over an empty match, whose parses multiply at every level.
+GrammarSpec Pathological() {
+  std::string text = "root ::= r0\nr60 ::= [a-z]?\n";
+  for (int i = 0; i < 60; ++i) {
+    absl::StrAppendFormat(&text, "r%d ::= (r%d r%d?){0,120}\n", i, i + 1, i + 1);
+  }
+  return {Kind::kEbnf, text};
+}
+
+TEST(GrammarState, AllowsEndTokensExactlyAtWholeMatches) {
+  const auto state = Compile({Kind::kRegex, "ab?c?"});
+  EXPECT_THAT(Allowed(*state), ElementsAre('a', kAb));
+  EXPECT_FALSE(state->Accept(kEnd));
+  ASSERT_TRUE(state->Accept(kAb));
+  EXPECT_THAT(Allowed(*state), ElementsAre('c', kEnd, kOtherEnd));
+  EXPECT_FALSE(state->complete());
+  ASSERT_TRUE(state->Accept('c'));
+  EXPECT_TRUE(state->complete());
+  EXPECT_THAT(Allowed(*state), ElementsAre(kEnd, kOtherEnd));
+}
+
+TEST(GrammarState, RefusedTokenChangesNothing) {
+  const auto state = Compile({Kind::kEbnf, R"(root ::= "ac")"});
+  for (const TokenId token : std::vector<TokenId>{kAb, kSpecial, kEnd, 299, kVocabSize, -1}) {
+    EXPECT_FALSE(state->Accept(token)) << token;
+  }
+  EXPECT_TRUE(Matches(*state, "ac"));
+}
+
+TEST(GrammarState, ClonesAreIndependent) {
+  const auto state = Compile({Kind::kRegex, "a(b|c)"});
+  ASSERT_TRUE(state->Accept('a'));
+  const auto clone = state->Clone();
+  ASSERT_TRUE(clone->Accept('b'));
+  EXPECT_TRUE(clone->complete());
+  EXPECT_THAT(Allowed(*state), ElementsAre('b', 'c'));
+}
+
+TEST(GrammarState, AddedTokensMatchTextUnlessSpecialOrEnding) {
+  EXPECT_THAT(Allowed(*Compile({Kind::kRegex, "<(s|end|eot|tool_call)>"})),
+              ElementsAre('<', kToolCall));
+}
+
+TEST(GrammarState, HoldsOnlyAfterTheMarker) {
+  const auto state = Compile({Kind::kRegex, "\\d", "</think>"});
+  EXPECT_TRUE(Matches(*state, "</think>1"));
+  EXPECT_TRUE(Matches(*state, "any </thin <</think>1"));
+  EXPECT_FALSE(Matches(*state, "1"));
+  EXPECT_FALSE(Matches(*state, "</think>x</think>1"));
+  ASSERT_TRUE(state->Accept(kThought));
+  EXPECT_EQ(Allowed(*state).size(), 10);
+
+  const auto json = Compile({Kind::kJsonSchema, R"({"maxLength": 2})", "</think>"});
+  EXPECT_TRUE(Matches(*json, "\"a long quote\" and \"</think>\n\n\"ab\""));
+  EXPECT_FALSE(Matches(*json, "</think>\"abc\""));
+}
+
+TEST(GrammarState, MaskAgreesWithAccept) {
+  const auto start =
+      Compile({Kind::kJsonSchema, R"({"items": {"minLength": 2, "maxLength": 3}, "minItems": 3})"});
+  std::mt19937 random(0);
+  for (int walk = 0; walk < 10; ++walk) {
+    const auto state = start->Clone();
+    for (int step = 0; step < 30 && !state->complete(); ++step) {
+      std::vector<TokenId> accepted;
+      for (TokenId token = 0; token < kVocabSize; ++token) {
+        if (state->Clone()->Accept(token)) accepted.push_back(token);
+      }
+      ASSERT_EQ(Allowed(*state), accepted);
+      ASSERT_THAT(accepted, testing::Not(IsEmpty()));
+      ASSERT_TRUE(state->Accept(accepted[random() % accepted.size()]));
+    }
+  }
+}
+
+TEST(JsonSchema, LengthsHoldWithinTokensThatOpenOrClose) {
+  EXPECT_THAT(Allowed(*Compile({Kind::kJsonSchema, R"({"maxLength": 2})"})), ElementsAre('"'));
+  const auto state = Compile({Kind::kJsonSchema, R"({"minLength": 3, "maxLength": 3})"});
+  EXPECT_THAT(Allowed(*state), ElementsAre('"', kQuoteAbc));
+  ASSERT_TRUE(Feed(*state, "\"a"));
+  EXPECT_FALSE(state->Accept(kBQuote));
+  ASSERT_TRUE(state->Accept('a'));
+  EXPECT_FALSE(state->Accept(kAb));
+  EXPECT_TRUE(state->Accept(kBQuote));
+  EXPECT_TRUE(state->complete());
+}
+
+TEST(JsonSchema, AcceptsValidTextsAndNoOthers) {
+  struct Case {
+    std::string schema;
+    std::vector<std::string> good, bad;
+  };
+  const std::vector<Case> cases = {
+      {R"({"type": "object"})",
+       {"{}", R"({"a":[1,{"b": null}], "c": -0.5e3})", "{\n  \"a\": \"\\ud83d\\ude00\"\n}"},
+       {"[]", "{\n\n\"a\":1}", "{\"a\":  1}", R"({"a":01})", R"({"a":"\ud83d"})"}},
+      {R"({"properties": {"z": {"const": 1}, "a": {"const": 2}, "m": {"const": 3}}, "required": ["a"]})",
+       {R"({"a":2})", R"({"z":1,"a":2})", R"({"a":2,"m":3})", R"({"z":1,"a":2,"m":3})"},
+       {"{}", R"({"z":1})", R"({"m":3})", R"({"z":1,"m":3})", R"({"a":2,})"}},
+      {R"({"minLength": 2, "maxLength": 3})",
+       {R"("é😀")", R"("\"\n\\")"},
+       {R"("é")", R"("\n")", R"("abcd")", "\"a\tb\""}},
+      {R"({"pattern": "^https://"})", {R"("https://a.b")"}, {R"("http://a")"}},
+      {R"({"pattern": "^[a-z]+$", "minLength": 2, "maxLength": 3})",
+       {R"("ab")", R"("abc")"},
+       {R"("a")", R"("abcd")"}},
+      {R"({"format": "uri", "maxLength": 100})",
+       {"\"http://a.bc/" + std::string(88, 'x') + "\""},
+       {"\"http://a.bc/" + std::string(89, 'x') + "\"", R"("a")"}},
+      {R"({"format": "date"})",
+       {R"("2024-02-29")", R"("1999-12-31")"},
+       {R"("2023-02-29")", R"("2024-04-31")"}},
+      {R"({"type": "integer", "exclusiveMinimum": -2.5, "maximum": 10})",
+       {"-2", "0", "10"},
+       {"-3", "11", "1.5"}},
+      {R"({"type": "integer", "multipleOf": 7})", {"0", "-14", "7007"}, {"1", "07", "-"}},
+      {R"({"type": "number", "exclusiveMinimum": 0, "maximum": 1})",
+       {"0.25", "1"},
+       {"0", "0.0", "1.01"}},
+      {R"({"prefixItems": [{"const": 1}, {"const": 2}], "items": {"const": 3}, "maxItems": 3})",
+       {"[]", "[1]", "[1,2]", "[1, 2, 3]"},
+       {"[2]", "[1,3]", "[1,2,3,3]"}},
+      {R"({"$schema": "s", "$id": "i", "title": "t", "x-a": 1, "items": {"$ref": "#"}, "uniqueItems": false})",
+       {"[[],[[]]]"},
+       {"[1]"}},
+      {R"({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": {"type": "null"}}})", {"null"}, {"1"}},
+  };
+  for (const Case& c : cases) {
+    const auto state = Compile({Kind::kJsonSchema, c.schema});
+    for (const std::string& text : c.good) EXPECT_TRUE(Matches(*state, text)) << c.schema << text;
+    for (const std::string& text : c.bad) EXPECT_FALSE(Matches(*state, text)) << c.schema << text;
+  }
+}
+
+void ExpectRefusals(Kind kind, const std::string& field,
+                    const std::vector<std::pair<std::string, std::string>>& cases) {
+  const auto compiler = NewCompiler();
+  testing::internal::CaptureStderr();
+  for (const auto& [text, reason] : cases) {
+    EXPECT_THAT(Submit(*compiler, {kind, text}).get().status(),
+                StatusIs(absl::StatusCode::kInvalidArgument,
+                         AllOf(StartsWith(field + ": "), HasSubstr(reason))))
+        << text.substr(0, 200);
+  }
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+}
+
+TEST(JsonSchema, RefusesByName) {
+  ExpectRefusals(
+      Kind::kJsonSchema, "json_schema",
+      {
+          {"{", "not valid JSON"},
+          {"3", "an object or a boolean"},
+          {std::string(10000, '['), "nests deeper"},
+          {std::string(300000, ' '), "the limit is 262144"},
+          {R"({"properties": {"a": {"not": {}}}})",
+           "keyword not is not supported (at #/properties/a)"},
+          {R"({"uniqueItems": true})", "uniqueItems"},
+          {R"({"if": true})", "keyword if"},
+          {R"({"type": "text"})", "type must be"},
+          {R"({"items": [{}]})", "prefixItems"},
+          {R"({"format": "iri"})", "format iri"},
+          {R"({"format": "date", "pattern": "^2"})", "cannot be combined with pattern"},
+          {R"({"format": "email", "maxLength": 9})", "maxLength"},
+          {R"x({"pattern": "(?=a)b"})x", "pattern: lookahead"},
+          {R"({"enum": ["a"], "pattern": "b"})", "pattern is not supported beside enum"},
+          {R"({"multipleOf": 0.1})", "multipleOf"},
+          {R"({"multipleOf": 3, "minimum": 100})", "multipleOf"},
+          {R"({"minProperties": 2})", "minProperties"},
+          {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", "oneOf may overlap"},
+          {R"({"anyOf": [{"maxLength": 1}, {"minLength": 3}]})", "minLength of one branch"},
+          {R"({"allOf": [{"additionalProperties": false}, {"properties": {"a": {}}}]})",
+           "additionalProperties"},
+          {R"({"$ref": "other.json"})", "$ref must begin"},
+          {R"({"$ref": "#/$defs/a"})", "points to nothing"},
+      });
+}
+
+TEST(JsonSchema, RefusesTheUnsatisfiable) {
+  ExpectRefusals(
+      Kind::kJsonSchema, "json_schema",
+      {
+          {"false", "false is unsatisfiable"},
+          {R"({"enum": []})", "enum must be a list that is not empty"},
+          {R"({"type": "string", "const": 1})", "no value of enum or const meets type"},
+          {R"({"minimum": 2, "maximum": 1})", "between minimum and maximum"},
+          {R"({"exclusiveMinimum": 0, "maximum": 1e-9})", "no number of 6 decimals"},
+          {R"({"type": "integer", "minimum": 0.2, "maximum": 0.8})", "no integer"},
+          {R"({"multipleOf": 5, "minimum": 1, "maximum": 4})", "no multipleOf"},
+          {R"({"minItems": 2, "maxItems": 1})", "minItems 2 exceeds maxItems 1"},
+          {R"({"minLength": 2, "maxLength": 1})", "minLength 2 exceeds maxLength 1"},
+          {R"({"items": false, "minItems": 1})", "minItems exceeds"},
+          {R"({"required": ["a"], "additionalProperties": false})", "required property a"},
+          {R"({"allOf": [{"type": "null"}, {"type": "string"}]})", "both the type"},
+          {R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})", "recurses without end"},
+          {R"({"$ref": "#"})", "recurses without end"},
+      });
+}
+
+TEST(Regex, RefusesByName) {
+  ExpectRefusals(Kind::kRegex, "regex",
+                 {
+                     {"(a", "unclosed ("},
+                     {"a)", "unmatched )"},
+                     {"[a", "unclosed ["},
+                     {"[b-a]", "range"},
+                     {"a**", "nothing to repeat"},
+                     {"a{2,1}", "count"},
+                     {"(a)\\1", "\\1 is not"},
+                     {"\\bword", "\\b is not"},
+                     {"a^b", "^ and $"},
+                     {"(?i)a", "flags"},
+                     {"a\\", "unfinished"},
+                     {"\xff", "UTF-8"},
+                     {std::string(1000, '('), "nested deeper"},
+                 });
+}
+
+TEST(Ebnf, RefusesByName) {
+  ExpectRefusals(Kind::kEbnf, "grammar",
+                 {
+                     {R"(start ::= "a")", "root"},
+                     {"root ::= missing", "missing"},
+                     {R"(root ::= "a)", "line 1"},
+                     {"root ::= root", "unsatisfiable"},
+                     {R"x(root ::= Regex("a(?=b)"))x", "Lookahead"},
+                     {std::string("root ::= \"a\"\0b", 14), "NUL"},
+                 });
+}
+
+std::string ToolTag(const std::string& schema) {
+  return R"({"type": "structural_tag", "format": {"type": "triggered_tags",
+      "triggers": ["<tool_call>"], "tags": [{"type": "tag", "begin": "<tool_call>", "end": "</tool_call>",
+      "content": {"type": "json_schema", "json_schema": )" +
+         schema + "}}]}}";
+}
+
+TEST(StructuralTag, EnforcesAndChecksItsSchemas) {
+  const auto state =
+      Compile({Kind::kStructuralTag, ToolTag(R"({"properties": {"pattern": {"maxLength": 2}}})")});
+  EXPECT_TRUE(Matches(*state, "no call"));
+  EXPECT_TRUE(Matches(*state, R"("a <tool_call>{"pattern": "ab"}</tool_call> "long")"));
+  EXPECT_FALSE(Matches(*state, R"(<tool_call>{"pattern": "abc"}</tool_call>)"));
+  ASSERT_TRUE(state->Accept(kToolCall));
+  EXPECT_THAT(Allowed(*state), ElementsAre('{'));
+  ExpectRefusals(Kind::kStructuralTag, "tools", {{ToolTag(R"({"contains": {}})"), "contains"}});
+}
+
+TEST(GrammarCompiler, SharesAndCachesEqualSpecs) {
+  const auto compiler = NewCompiler();
+  std::vector<std::future<Result>> futures(1000);  // Far more than the queue holds.
+  for (auto& future : futures) future = Submit(*compiler, {Kind::kRegex, "a"});
+  for (auto& future : futures) {
+    const Result state = future.get();
+    ASSERT_TRUE(state.ok() && (*state)->Accept('a'));
+  }
+  EXPECT_TRUE(Ready(Submit(*compiler, {Kind::kRegex, "a"})));
+}
+
+TEST(GrammarCompiler, RefusesWhatOverrunsTheTimeLimit) {
+  EXPECT_THAT(Submit(*NewCompiler(100ms), Pathological()).get().status(),
+              StatusIs(absl::StatusCode::kInvalidArgument,
+                       StartsWith("grammar: compiling took longer than 100 ms")));
+}
+
+TEST(GrammarCompiler, SlowGrammarHoldsUpNeitherOthersNorShutdown) {
+  auto compiler = NewCompiler();
+  std::future<Result> slow = Submit(*compiler, Pathological());
+  EXPECT_TRUE(Submit(*compiler, {Kind::kRegex, "a"}).get().ok());
+  EXPECT_FALSE(Ready(slow));
+  compiler.reset();
+  ASSERT_TRUE(Ready(slow));
+  EXPECT_THAT(slow.get().status(), StatusIs(absl::StatusCode::kCancelled));
+}
+
+TEST(GrammarCompiler, BoundsItsQueue) {
+  const auto compiler = NewCompiler();
+  std::future<Result> last;
+  for (int i = 0; i < 300; ++i)
+    last = Submit(*compiler, {Kind::kEbnf, Pathological().text + std::string(i, '\n')});
+  EXPECT_THAT(last.get().status(), StatusIs(absl::StatusCode::kResourceExhausted));
+}
+
+TEST(RunInChild, SurvivesWhatTheChildDoes) {
+  using Output = absl::StatusOr<std::string>;
+  const auto run = [](const std::function<Output()>& work) {
+    return RunInChild(work, {.time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20}, {});
+  };
+  const std::string large(1 << 20, 'x');
+  EXPECT_TRUE(run([&] { return large; }).value_or("") == large);
+  EXPECT_THAT(run([] { return absl::NotFoundError("gone"); }).status(),
+              StatusIs(absl::StatusCode::kNotFound, "gone"));
+  const auto exhausted = [](const char* why) {
+    return StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr(why));
+  };
+  EXPECT_THAT(run([&] { return large + "x"; }).status(), exhausted("result of more than 1 MiB"));
+  EXPECT_THAT(run([] { return std::string(1 << 30, 'x'); }).status(),
+              exhausted("256 MiB of memory"));
+  EXPECT_THAT(run([] { return std::to_string(std::raise(SIGSEGV)); }).status(),
+              exhausted("crashed"));
+}
+
+}  // namespace
+}  // namespace tandem
