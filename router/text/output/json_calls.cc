@@ -135,6 +135,10 @@ class JsonCallParser : public CallParser {
 
   void Add(std::string_view text, OutputPiece& out) override {
     for (const char c : text) {
+      if (held_.size() >= kMaxHeldBytes) {
+        Release(out);
+        state_ = single_call_ && calls_ > 0 ? State::kDone : State::kText;
+      }
       while (!Take(c, out)) {
       }
     }
@@ -329,9 +333,7 @@ class Hermes : public ToolFormat {
  public:
   std::string_view name() const override { return "Qwen/Hermes"; }
 
-  bool IsMarker(std::string_view piece) const override {
-    return piece == kHermes.open || piece == kHermes.close;
-  }
+  std::vector<std::string_view> markers() const override { return {kHermes.open, kHermes.close}; }
 
   std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
                                         bool single_call) const override {
@@ -363,7 +365,7 @@ class Llama3 : public ToolFormat {
  public:
   std::string_view name() const override { return "Llama 3"; }
 
-  bool IsMarker(std::string_view piece) const override { return piece == kLlama3.open; }
+  std::vector<std::string_view> markers() const override { return {kLlama3.open}; }
 
   std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
                                         bool single_call) const override {

@@ -63,7 +63,9 @@ OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
   const std::string_view source = chat_template.source();
   return {
       .calls = DetectCalls(chat_template),
-      .reasoning = absl::StrContains(source, kThinkOpen) || absl::StrContains(source, kThinkClose)};
+      .reasoning = absl::StrContains(source, kThinkOpen) || absl::StrContains(source, kThinkClose),
+      .developer_role =
+          absl::StrContains(source, "'developer'") || absl::StrContains(source, "\"developer\"")};
 }
 
 absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
@@ -73,16 +75,32 @@ absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const Output
   const absl::StatusOr<MarkedText> other = chat_template.Render(input);
   if (other.ok() && other->text == prompt) {
     return absl::InvalidArgumentError(
-        "chat.tools_json is set, but the model's chat template ignores tools; leave them out, or "
+        "tools_json is set, but the model's chat template ignores tools; leave them out, or "
         "serve a template that shows them (see --chat-template)");
   }
   if (format.calls) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
-      "chat.tools_json is set, but the model's chat template writes tool calls in none of the "
+      "tools_json is set, but the model's chat template writes tool calls in none of the "
       "supported formats (",
       absl::StrJoin(KnownFormats(), ", ",
                     [](std::string* out, const ToolFormat* known) { out->append(known->name()); }),
       "); leave the tools out, or see --chat-template"));
+}
+
+absl::Status CheckCallsAreShown(const ChatTemplate& chat_template, ChatInput input,
+                                std::string_view prompt) {
+  const auto has_calls = [](const Json& message) { return message.contains("tool_calls"); };
+  if (std::none_of(input.messages->begin(), input.messages->end(), has_calls)) {
+    return absl::OkStatus();
+  }
+  Json without_calls = *input.messages;
+  for (Json& message : without_calls) message.erase("tool_calls");
+  input.messages = &without_calls;
+  const absl::StatusOr<MarkedText> other = chat_template.Render(input);
+  if (!other.ok() || other->text != prompt) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "messages has tool_calls, which the model's chat template ignores in this request; leave "
+      "them out, or see --chat-template");
 }
 
 Reasoning ReasoningAfterPrompt(const OutputFormat& format, std::string_view prompt) {

@@ -18,6 +18,7 @@ inline constexpr std::string_view kThinkClose = "</think>";
 struct OutputFormat {
   const ToolFormat* calls = nullptr;  // Null if there are none that we can read.
   bool reasoning = false;             // Between kThinkOpen and kThinkClose.
+  bool developer_role = false;        // Whether the template knows that role.
 };
 
 // Has the template write a call, and picks the format whose parser reads it back. Markers alone
@@ -27,6 +28,11 @@ OutputFormat DetectOutputFormat(const ChatTemplate& chat_template);
 // Fails unless `prompt`, which `input` rendered to, depends on the tools and calls can be read.
 absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
                                  ChatInput input, std::string_view prompt);
+
+// Fails if the messages have tool calls on which `prompt`, which `input` rendered to, does not
+// depend.
+absl::Status CheckCallsAreShown(const ChatTemplate& chat_template, ChatInput input,
+                                std::string_view prompt);
 
 // Where an output begins.
 enum class Reasoning {

@@ -12,7 +12,7 @@ namespace {
 absl::StatusOr<Json> ConstraintFormat(const GrammarSpec& constraint) {
   switch (constraint.kind) {
     case GrammarSpec::Kind::kJsonSchema: {
-      ASSIGN_OR_RETURN(const Json schema, ParseJson(constraint.text, "constraint.json_schema"));
+      ASSIGN_OR_RETURN(const Json schema, ParseJson(constraint.text, "json_schema"));
       return SchemaFormat(schema);
     }
     case GrammarSpec::Kind::kRegex:
@@ -53,11 +53,15 @@ absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
   if (plan.call_required) {
     if (constraint) {
       return absl::InvalidArgumentError(
-          "constraint conflicts with chat.tool_choice, which requires a call; drop one of them");
+          "constraint conflicts with tool_choice, which requires a call; drop one of them");
     }
     answer = plan.calls->CallsGrammar(plan.tools, plan.single_call);
   } else if (constraint) {
     if (!plan.calls && plan.reasoning == Reasoning::kNone) return constraint;
+    if (!plan.calls && plan.reasoning != Reasoning::kPossible) {
+      constraint->after = kThinkClose;
+      return constraint;
+    }
     ASSIGN_OR_RETURN(answer, ConstraintFormat(*constraint));
     if (plan.calls) {
       answer = EitherFormat(answer, plan.calls->CallsGrammar(Loosen(plan.tools), plan.single_call));

@@ -25,20 +25,13 @@ uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> pro
 }
 
 OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed)
-    : format_(plan.calls),
-      calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
-      reasons_(plan.reasoning != Reasoning::kNone),
+    : calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
       raw_(plan.raw),
       call_id_seed_(call_id_seed),
       state_(plan.reasoning == Reasoning::kPossible    ? State::kStart
              : plan.reasoning == Reasoning::kOpened    ? State::kReasoningStart
              : plan.reasoning == Reasoning::kContinued ? State::kReasoning
                                                        : State::kAnswer) {}
-
-bool OutputParser::IsMarker(std::string_view piece) const {
-  return (reasons_ && (piece == kThinkOpen || piece == kThinkClose)) ||
-         (format_ && format_->IsMarker(piece));
-}
 
 OutputPiece OutputParser::Add(std::string_view text) { return Parse(text, /*at_end=*/false); }
 
@@ -76,7 +69,7 @@ bool OutputParser::TakeBeforeAnswer(char c, OutputPiece& out) {
   }
   if (c == kThinkOpen[matched_]) {
     ++matched_;
-  } else if (matched_ > 0 || !absl::ascii_isspace(c)) {
+  } else if (matched_ > 0 || !absl::ascii_isspace(c) || held_.size() >= kMaxHeldBytes) {
     state_ = State::kAnswer;
     AddAnswer(std::exchange(held_, {}), out);
     return false;
@@ -98,7 +91,7 @@ void OutputParser::TakeReasoning(char c, OutputPiece& out) {
   held_ += c;
   if (c == kThinkClose[matched_]) {
     if (++matched_ == kThinkClose.size()) state_ = State::kAnswerStart;
-  } else if (c != '\n') {
+  } else if (c != '\n' || held_.size() >= kMaxHeldBytes) {
     out.reasoning += std::exchange(held_, {});
   }
 }

@@ -22,9 +22,6 @@ class OutputParser {
  public:
   OutputParser(const OutputPlan& plan, uint64_t call_id_seed);
 
-  // Whether a special token with this text must be added and not dropped.
-  bool IsMarker(std::string_view piece) const;
-
   OutputPiece Add(std::string_view text);
 
   // Adds the last of the text, and releases what was held back.
@@ -45,9 +42,7 @@ class OutputParser {
   void TakeReasoning(char c, OutputPiece& out);
   void AddAnswer(std::string_view text, OutputPiece& out);
 
-  const ToolFormat* format_;
   std::unique_ptr<CallParser> calls_;  // Null without tools.
-  bool reasons_;
   bool raw_;
   uint64_t call_id_seed_;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,6 +11,9 @@
 #include "router/text/output/tools.h"
 
 namespace tandem {
+
+// A parser that has held back this much gives it out as it is, which keeps responses small.
+inline constexpr size_t kMaxHeldBytes = 256 << 10;
 
 // A call's first piece has its id and name. The pieces of one index join to its arguments.
 struct CallPiece {
@@ -51,8 +55,8 @@ class ToolFormat {
   virtual ~ToolFormat() = default;
 
   virtual std::string_view name() const = 0;
-  // Whether the parser must see a special token with this text.
-  virtual bool IsMarker(std::string_view piece) const = 0;
+  // What the parser looks for, and a tokenizer may hold as special tokens.
+  virtual std::vector<std::string_view> markers() const = 0;
   virtual std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
                                                 bool single_call) const = 0;
 

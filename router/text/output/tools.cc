@@ -74,15 +74,15 @@ absl::StatusOr<Tool> ReadTool(const Json& tool, const std::string& place) {
 }  // namespace
 
 absl::StatusOr<std::vector<Tool>> ReadTools(const Json& tools) {
-  if (!tools.is_array()) return Expected("chat.tools_json", "an array", &tools);
+  if (!tools.is_array()) return Expected("tools_json", "an array", &tools);
   if (tools.size() > kMaxTools) {
     return absl::InvalidArgumentError(
-        absl::StrCat("chat.tools_json has ", tools.size(), " tools; the limit is ", kMaxTools));
+        absl::StrCat("tools_json has ", tools.size(), " tools; the limit is ", kMaxTools));
   }
   std::vector<Tool> result;
   absl::flat_hash_set<std::string> names;
   for (const Json& entry : tools) {
-    const std::string place = absl::StrCat("chat.tools_json[", result.size(), "]");
+    const std::string place = absl::StrCat("tools_json[", result.size(), "]");
     ASSIGN_OR_RETURN(Tool tool, ReadTool(entry, place));
     if (!names.insert(tool.name).second) {
       return absl::InvalidArgumentError(absl::StrCat(place, ".function.name is \"", tool.name,

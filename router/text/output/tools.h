@@ -15,7 +15,7 @@ struct Tool {
   bool strict = false;  // The schema is enforced even if no call is required.
 };
 
-// Checks an array of tools in OpenAI's form. Errors name the place, from "chat.tools_json" on.
+// Checks an array of tools in OpenAI's form. Errors name the place, from "tools_json" on.
 absl::StatusOr<std::vector<Tool>> ReadTools(const Json& tools);
 
 }  // namespace tandem

@@ -1,6 +1,2 @@
-add_executable(output_test output_format_test.cc output_parser_test.cc)
-target_link_libraries(output_test PRIVATE tandem_output GTest::gmock_main)
-target_compile_options(output_test PRIVATE -O0)
+tandem_test(output_test SOURCES output_format_test.cc output_parser_test.cc DEPS tandem_output)
 target_compile_definitions(output_test PRIVATE TEMPLATES_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
-add_test(NAME output_test COMMAND output_test --gtest_brief=1)
-set_tests_properties(output_test PROPERTIES TIMEOUT 600)

@@ -84,7 +84,7 @@ TEST(Tools, AreRefusedWithThePlaceOfTheFault) {
   const auto error = [](const std::string& json) {
     return std::string(ReadTools(Json::parse(json)).status().message());
   };
-  EXPECT_EQ(error("{}"), "chat.tools_json is {}; it must be an array");
+  EXPECT_EQ(error("{}"), "tools_json is {}; it must be an array");
   EXPECT_THAT(error("[3]"), HasSubstr("tools_json[0] is 3"));
   EXPECT_THAT(error(R"([{"type": "search"}])"), HasSubstr(R"([0].type is "search")"));
   EXPECT_THAT(error(R"([{"type": "function"}])"), HasSubstr("[0].function is missing"));
@@ -112,7 +112,7 @@ TEST(OutputGrammar, IsAddedOnlyWhereItIsNeeded) {
   plan.call_required = true;
   EXPECT_NE(*OutputGrammar(plan, std::nullopt), std::nullopt);
   EXPECT_THAT(OutputGrammar(plan, digits).status().message(),
-              HasSubstr("constraint conflicts with chat.tool_choice"));
+              HasSubstr("constraint conflicts with tool_choice"));
 }
 
 }  // namespace

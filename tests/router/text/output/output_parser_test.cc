@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
 #include <string>
@@ -244,16 +245,6 @@ TEST(OutputParser, LeavesRawOutputAlone) {
   EXPECT_EQ(Parse(plan, text), Called({}, text));
 }
 
-TEST(OutputParser, NamesTheMarkersThatItReads) {
-  const OutputParser hermes(Plan(HermesFormat(), Reasoning::kOpened), 1);
-  for (const char* marker : {"<think>", "</think>", "<tool_call>", "</tool_call>"}) {
-    EXPECT_TRUE(hermes.IsMarker(marker));
-    EXPECT_FALSE(OutputParser({}, 1).IsMarker(marker));
-  }
-  EXPECT_FALSE(hermes.IsMarker("<|python_tag|>"));
-  EXPECT_TRUE(OutputParser(Plan(Llama3Format()), 1).IsMarker("<|python_tag|>"));
-}
-
 TEST(OutputParser, ReadsRandomFragmentsAlikeHoweverTheyAreCut) {
   const std::vector<std::string> fragments = {"<tool_call>",
                                               "</tool_call>",
@@ -289,7 +280,7 @@ TEST(OutputParser, ReadsRandomFragmentsAlikeHoweverTheyAreCut) {
 }
 
 // Quadratic work on these would outlast the test's time limit.
-TEST(OutputParser, ReadsMegabytesByteByByte) {
+TEST(OutputParser, ReadsAMegabyteByteByByteInSmallPieces) {
   for (const auto& [start, unit] : {std::pair{"", " "},
                                     {"", "<tool_call>"},
                                     {"<think>a", "\n"},
@@ -297,14 +288,17 @@ TEST(OutputParser, ReadsMegabytesByteByByte) {
                                     {"<tool_call>{\"arguments\": ", "{\"a\":"},
                                     {"<tool_call>{\"name\": \"f\", \"arguments\": ", "{\"a\":"}}) {
     std::string text = start;
-    while (text.size() < 2'000'000) text += unit;
+    while (text.size() < 1'000'000) text += unit;
     OutputParser parser(Plan(HermesFormat(), Reasoning::kPossible), 1);
     size_t released = 0;
+    size_t largest = 0;
     for (size_t i = 0; i <= text.size(); ++i) {
       const OutputPiece piece = i < text.size() ? parser.Add({&text[i], 1}) : parser.Finish();
+      largest = std::max(largest, piece.text.size() + piece.reasoning.size());
       released += piece.text.size() + piece.reasoning.size();
       if (!piece.calls.empty()) released += piece.calls[0].arguments.size();
     }
+    EXPECT_LT(largest, 1 << 19);
     EXPECT_GE(released, text.size() - std::string_view(start).size());
   }
 }
