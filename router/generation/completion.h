@@ -1,36 +1,51 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
+#include "router/text/output/output_parser.h"
+#include "router/text/output/special_markers.h"
 #include "router/text/tokenizer/detokenizer.h"
 #include "router/text/tokenizer/stop_matcher.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
 
-// Turns an output's tokens into text and decides where it ends. What it releases is a function of
-// the tokens so far, so replaying them restores it.
+// Turns an output's tokens into text, reasoning and tool calls, and decides where it ends. What it
+// releases is a function of the tokens so far, so replaying them restores it.
 class Completion {
  public:
+  struct Options {
+    bool starts_text = false;  // As for a Detokenizer.
+    std::vector<std::string> stop_strings;
+    std::vector<TokenId> end_tokens;
+    uint64_t call_id_seed = 0;
+  };
+
   // Reasons to end that lie outside the text.
   struct Limits {
     bool grammar_complete = false;
     bool length_reached = false;
   };
 
-  Completion(Detokenizer detokenizer, std::vector<std::string> stop_strings,
-             std::vector<TokenId> end_tokens);
+  // `tokenizer` must outlive this.
+  Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Options options);
 
   const std::vector<TokenId>& end_tokens() const { return end_tokens_; }
+  const SpecialMarkers& markers() const { return markers_; }
 
-  // Gives `response` the text that the token releases and, if the output ends with it, the reason.
-  // Reasons rank: stop string, grammar complete, end token, length.
+  // Gives `response` what the token releases and, if the output ends with it, the reason. Reasons
+  // rank: stop string, grammar or single call complete, end token, length. All but the last become
+  // TOOL_CALLS if there were calls and each is whole.
   void Add(TokenId token, Limits limits, v1::GenerateResponse& response);
 
  private:
+  const Tokenizer* tokenizer_;
+  SpecialMarkers markers_;
   Detokenizer detokenizer_;
   StopMatcher stops_;
+  OutputParser parser_;
   std::vector<TokenId> end_tokens_;
 };
 

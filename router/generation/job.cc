@@ -9,6 +9,7 @@
 #include "proto/wire.h"
 #include "router/generation/chat_prompt.h"
 #include "router/sampling/resolve_sampler.h"
+#include "router/text/output/output_grammar.h"
 
 namespace tandem {
 namespace {
@@ -100,9 +101,11 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const Serve
   RETURN_IF_ERROR(CheckFields(request, model));
   v1::GenerateResponse first;
   std::vector<TokenId> prompt;
+  OutputPlan plan;
   if (request.has_chat()) {
     ASSIGN_OR_RETURN(ChatPrompt chat, BuildChatPrompt(request.chat(), model));
     prompt = std::move(chat.tokens);
+    plan = std::move(chat.output);
     first.set_unix_time(chat.unix_time);
   } else {
     ASSIGN_OR_RETURN(prompt, RawPrompt(request, model));
@@ -122,18 +125,24 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const Serve
   if (!stopping.ignore_eos()) {
     end_tokens.insert(end_tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
   }
-  const bool starts_text = request.has_chat() && !request.chat().continue_final_message();
+  Completion completion(
+      *model.tokenizer, plan,
+      {.starts_text = request.has_chat() && !request.chat().continue_final_message(),
+       .stop_strings = {stopping.stop_strings().begin(), stopping.stop_strings().end()},
+       .end_tokens = std::move(end_tokens),
+       .call_id_seed = plan.calls ? CallIdSeed(first.seed(), request.choice(), prompt) : 0});
+  const std::optional<GrammarSpec> constraint = GrammarOf(request.constraint());
+  ASSIGN_OR_RETURN(std::optional<GrammarSpec> grammar, OutputGrammar(plan, constraint));
 
-  Job job = {
-      .prompt = std::move(prompt),
-      .resume_tokens = std::move(resume_tokens),
-      .sampler = std::move(sampler),
-      .completion = Completion(Detokenizer(*model.tokenizer, {.starts_text = starts_text}),
-                               {stopping.stop_strings().begin(), stopping.stop_strings().end()},
-                               std::move(end_tokens)),
-      .grammar = GrammarOf(request.constraint()),
-      .required_fingerprint = request.fingerprint(),
-      .first_response = std::move(first)};
+  Job job = {.prompt = std::move(prompt),
+             .resume_tokens = std::move(resume_tokens),
+             .sampler = std::move(sampler),
+             .completion = std::move(completion),
+             .grammar = std::move(grammar),
+             .has_tools = plan.calls != nullptr,
+             .required_fingerprint = request.fingerprint(),
+             .first_response = std::move(first)};
+  if (constraint) job.constraint_kind = constraint->kind;
   if (stopping.has_max_tokens()) job.max_tokens = stopping.max_tokens();
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();
   // A client that resumes has had the prompt's scores: they come before the first token.
@@ -143,7 +152,12 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const Serve
 }
 
 void Job::Constrain(std::unique_ptr<GrammarState> state) {
+  state = completion.markers().AllowIn(std::move(state));
   sampler = constrained = std::make_shared<ConstrainedSampler>(sampler->Clone(), std::move(state));
+}
+
+absl::Status Job::GrammarError(const absl::Status& error) const {
+  return constraint_kind ? BlameConstraint(error, *constraint_kind, has_tools) : error;
 }
 
 absl::Status Job::Resume() {

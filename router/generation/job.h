@@ -22,6 +22,8 @@ struct Job {
 
   // Wraps the sampler in the compiled `grammar`.
   void Constrain(std::unique_ptr<GrammarState> state);
+  // An error from compiling `grammar`, with the field that caused it.
+  absl::Status GrammarError(const absl::Status& error) const;
   // Replays resume_tokens through the sampler, the grammar and the completion. It comes last.
   absl::Status Resume();
 
@@ -30,6 +32,8 @@ struct Job {
   std::shared_ptr<Sampler> sampler;
   Completion completion;
   std::optional<GrammarSpec> grammar;
+  std::optional<GrammarSpec::Kind> constraint_kind;  // Of the request's own part in `grammar`.
+  bool has_tools = false;
   std::shared_ptr<ConstrainedSampler> constrained;  // The sampler, once it has the grammar.
   std::optional<uint32_t> max_tokens;
   std::optional<int> top_logprobs;

@@ -61,7 +61,8 @@ void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request) 
   const auto waiting = std::make_shared<Job>(*std::move(job));
   grammars_.Compile(*waiting->grammar,
                     [this, id, waiting](absl::StatusOr<std::unique_ptr<GrammarState>> grammar) {
-                      if (!grammar.ok()) return dispatcher_.End(id, grammar.status());
+                      if (!grammar.ok())
+                        return dispatcher_.End(id, waiting->GrammarError(grammar.status()));
                       waiting->Constrain(*std::move(grammar));
                       pool_.Post([this, id, waiting] { Launch(id, std::move(*waiting)); });
                     });

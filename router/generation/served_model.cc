@@ -73,6 +73,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
         "this model cannot chat, only complete text (see --chat-template): ", status.message()));
     LOG(WARNING) << model.chat_template.status().message();
   }
+  if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
   model.text_hash = HashText(folder, model);
   return model;
 }

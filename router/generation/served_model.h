@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "proto/contract/sampling_settings.h"
+#include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
 #include "router/text/tokenizer/tokenizer.h"
 
@@ -34,6 +35,7 @@ struct ServedModel {
   std::unique_ptr<Tokenizer> tokenizer;
   // A model with no usable template still serves raw prompts; chats get this error.
   absl::StatusOr<std::unique_ptr<ChatTemplate>> chat_template;
+  OutputFormat output_format;
   std::vector<TokenId> end_tokens;
   SamplingSettings sampling_defaults;
   std::string text_hash;  // Of all the above that can change an answer.

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 namespace tandem {
 namespace {
@@ -74,6 +76,16 @@ absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
   const Json tag = {{"type", "structural_tag"}, {"format", AfterReasoning(plan.reasoning, answer)}};
   return GrammarSpec{.kind = GrammarSpec::Kind::kStructuralTag,
                      .text = tag.dump(-1, ' ', false, Json::error_handler_t::replace)};
+}
+
+absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constraint,
+                             bool has_tools) {
+  std::string_view message = error.message();
+  if (!absl::ConsumePrefix(&message, "tools:")) return error;
+  const std::string_view field = constraint == GrammarSpec::Kind::kJsonSchema ? "json_schema"
+                                 : constraint == GrammarSpec::Kind::kRegex    ? "regex"
+                                                                              : "grammar";
+  return {error.code(), absl::StrCat(field, has_tools ? " or tools:" : ":", message)};
 }
 
 Json SchemaFormat(const Json& schema) { return {{"type", "json_schema"}, {"json_schema", schema}}; }

@@ -14,6 +14,11 @@ namespace tandem {
 absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
                                                          std::optional<GrammarSpec> constraint);
 
+// The compiler blames the tools for any fault in a structural tag. This names the `constraint`
+// that OutputGrammar wrapped in one.
+absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constraint,
+                             bool has_tools);
+
 // Parts of XGrammar's structural tags.
 Json SchemaFormat(const Json& schema);
 Json SequenceFormat(const Json& first, const Json& second);
