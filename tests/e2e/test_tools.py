@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import cache
 
 import grpc
+import openai
 import pytest
 import tokenizers
 import transformers
@@ -250,6 +251,23 @@ def test_developer_is_system_unless_the_template_knows_it(model):
     assert model("reasoning").prompt(message).startswith("<|im_start|>instructions\nBe brief.")
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_openai_client_makes_a_round_trip(model, name):
+    server = model(name)
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {"model": server.router.model().name, "messages": messages, "tools": TOOLS, "seed": 0}
+    (call,) = server.say(FORMATS[name]('{"n": 7}'), chat()).tool_calls
+    with openai.OpenAI(base_url=f"{server.router.url}/v1", api_key="none") as client:
+        choice = client.chat.completions.create(**fields).choices[0]
+        (made,) = choice.message.tool_calls
+        assert (made.id, made.function.arguments) == (call.id, '{"n": 7}')
+        assert (made.function.name, choice.finish_reason) == ("count", "tool_calls")
+        messages += [choice.message, {"role": "tool", "tool_call_id": made.id, "content": "Done"}]
+        client.chat.completions.create(**fields)
+    prompt = server.tokenizer.decode(list(server.router.worker.opens[-1].prompt))
+    assert FORMATS[name]('{"n": 7}') in prompt and "Done" in prompt
+
+
 def history(role="assistant", **call):
     return [{"role": role, "tool_calls": [{"name": "count", **call}]}]
 
@@ -268,7 +286,7 @@ def history(role="assistant", **call):
         ("hermes", chat(tool_choice={"mode": 9}), "tool_choice.mode is 9"),
         ("hermes", chat(tool_choice=REQUIRED, continue_final_message=True), "continue_final"),
         ("hermes", chat(tool_choice=REQUIRED, fields={"constraint": {"regex": "a"}}), "conflicts"),
-        ("hermes", chat([tool("f", {"a": {"not": {}}})], tool_choice=REQUIRED), "not"),
+        ("hermes", chat([tool("f", {"a": {"contains": {}}})], tool_choice=REQUIRED), "contains"),
         ("hermes", chat(messages=history(arguments_json="[]")), "tool_calls[0].arguments_json"),
         ("hermes", chat(messages=history("user")), 'its role must be "assistant"'),
         ("reasoning", chat(None, fields={"constraint": {"regex": "("}}), "regex: "),
