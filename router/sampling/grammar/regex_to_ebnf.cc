@@ -89,10 +89,12 @@ bool FitLength(std::vector<Term>& terms, Count wanted) {
   });
   if (term == terms.rend()) return false;
   Count repeats = std::exchange(term->repeats, {0, 0});
+  const bool counted =
+      term == terms.rbegin() && repeats.max == Count::kUnbounded && wanted.max >= kCountedLength;
   const Count others = Length(terms);
   repeats.min = std::max(repeats.min, wanted.min - others.min);
   if (wanted.max < Count::kUnbounded) repeats.max = std::min(repeats.max, wanted.max - others.max);
-  term->repeats = repeats;
+  term->repeats = {repeats.min, counted ? Count::kUnbounded : repeats.max};
   return repeats.min <= repeats.max;
 }
 

@@ -26,6 +26,10 @@ std::string EbnfLiteral(std::string_view text);
 // as on \w and \W beyond ASCII, it matches only what both do.
 absl::StatusOr<std::string> RegexToEbnf(std::string_view regex);
 
+// From this maximum length on, a pattern that ends in * or + keeps its open end: it may stop at any
+// character there, so the caller can count them, which is far cheaper to compile.
+inline constexpr int64_t kCountedLength = 64;
+
 // An EBNF expression for the inside of a JSON string whose value has JSON Schema's `pattern` and
 // `length` characters. A repeated class leaves out the characters that JSON would escape.
 absl::StatusOr<std::string> JsonPatternToEbnf(std::string_view pattern, Count length);

@@ -26,7 +26,6 @@ constexpr int64_t kMaxListedMultiples = 2000;
 constexpr int64_t kMaxModulus = 1000;
 constexpr int64_t kIntegerLimit = 999'999'999'999'999'999;
 constexpr int kBoundedDecimals = 6;
-constexpr int64_t kLongUri = 100;  // Longer than any scheme and host that we generate.
 
 // Whitespace and digits are limited so that a weak model cannot go on for ever. The lookaheads
 // (=...) change no match; they let XGrammar rule tokens out while compiling and not at each step.
@@ -48,15 +47,15 @@ constexpr std::string_view kCountedRest =
 // Each pattern matches only valid values of its format, though not always all of them.
 std::optional<std::string> FormatPattern(const std::string& format, bool limited_length) {
   const std::string leap_year = R"([12]\d(0[48]|[2468][048]|[13579][26])|2000)";
-  const std::string date =
+  std::string date =
       R"(([12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|()" +
       leap_year + ")-02-29)";
-  const std::string time =
+  std::string time =
       R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
   const std::string clock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string label = "[a-z0-9]+(-[a-z0-9]+)*";
-  const std::string host = label + "(\\." + label + ")*";
+  std::string host = label + "(\\." + label + ")*";
   const std::string segment = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})*)";
   const std::string uuid_tail = "[0-9a-f]{3}-[0-9a-f]{12}";
   if (format == "date") return date;
@@ -65,7 +64,9 @@ std::optional<std::string> FormatPattern(const std::string& format, bool limited
   if (format == "duration") {
     return R"(P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + clock + ")?|" + clock + R"(|\d+W))";
   }
-  if (format == "email") return R"([\w+-]+(\.[\w+-]+)*@)" + host + "\\.[a-z]{2,12}";
+  if (format == "email") {  // Bounded, or a model that has not thought of the @ never stops.
+    return R"([\w+-]{1,16}(\.[\w+-]{1,16})?@([a-z0-9]{1,16}[.-]){0,2}[a-z0-9]{1,16}\.[a-z]{2,8})";
+  }
   if (format == "hostname") return host;
   if (format == "ipv4") return "(" + octet + "\\.){3}" + octet;
   if (format == "ipv6") {
@@ -332,17 +333,14 @@ class Translator {
       pattern += *implied;
     }
     if (!pattern.empty()) {
-      // A URI may end anywhere in its path, so a counter can keep a generous limit, like
-      // pydantic's.
-      const bool counted =
-          source == "format uri" && length.max >= kLongUri && length.max < Count::kUnbounded;
-      const absl::StatusOr<std::string> inside =
-          JsonPatternToEbnf(pattern, counted ? Count{.min = length.min} : length);
+      const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern, length);
       if (!inside.ok())
         return SchemaError(path, absl::StrCat(source, ": ", inside.status().message()));
       const std::string rest = *inside + R"( "\"")";
-      if (!counted) return Rule{R"("\"" )" + rest};
-      return Counted(LengthRuleName(length) + "_uri", rest, length);
+      if (length.max < kCountedLength || length.max == Count::kUnbounded)
+        return Rule{R"("\"" )" + rest};
+      const Count limit = {.max = length.max};
+      return Counted(absl::StrCat(LengthRuleName(limit), "_", length_rules_.size()), rest, limit);
     }
     if (length.min == 0 && length.max == Count::kUnbounded) return Rule{"string"};
     const std::string name = LengthRuleName(length);
@@ -432,7 +430,7 @@ class Translator {
     for (int64_t i = head.size() - 1; i >= 0; --i) {
       if (i < count.min) rule.needs.push_back(head[i]);
       tail = absl::StrCat(i > 0 ? R"("," ws )" : "", Name(head[i]), " ", tail);
-      if (i > 0 && i >= count.min) tail = Name(Add({tail + R"( | "")"}));
+      if (i > 0 && i >= count.min) tail = Name(Add({absl::StrCat(tail, R"( | "")")}));
     }
     rule.body = Enclose("[", tail, "]", count.min == 0);
     return rule;
@@ -483,8 +481,8 @@ class Translator {
     for (auto member = members.rbegin(); member != members.rend(); ++member) {
       std::string body = member->first;
       if (!from.empty()) {
-        absl::StrAppend(&body,
-                        later_required ? R"( "," ws )" + from : R"( ("" | "," ws )" + from + ")");
+        absl::StrAppend(&body, later_required ? absl::StrCat(R"( "," ws )", from)
+                                              : absl::StrCat(R"( ("" | "," ws )", from, ")"));
         if (!member->second) absl::StrAppend(&body, " | ", from);
       }
       from = Name(Add({body}));

@@ -97,7 +97,7 @@ absl::StatusOr<xgrammar::Grammar> Parse(const GrammarSpec& spec) {
 }
 
 absl::StatusOr<xgrammar::Grammar> ParseWithPreamble(const GrammarSpec& spec) {
-  ASSIGN_OR_RETURN(const xgrammar::Grammar grammar, Parse(spec));
+  ASSIGN_OR_RETURN(xgrammar::Grammar grammar, Parse(spec));
   if (!spec.after || spec.after->empty()) return grammar;
   const Json tag = {
       {"type", "tag"}, {"begin", ""}, {"content", {{"type", "any_text"}}}, {"end", *spec.after}};

@@ -388,7 +388,7 @@ TEST(RunInChild, SurvivesWhatTheChildDoes) {
     return RunInChild(work, {.time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20}, {});
   };
   const std::string large(1 << 20, 'x');
-  EXPECT_TRUE(run([&] { return large; }).value_or("") == large);
+  EXPECT_TRUE(run([&] { return Output(large); }).value_or("") == large);
   EXPECT_THAT(run([] { return absl::NotFoundError("gone"); }).status(),
               StatusIs(absl::StatusCode::kNotFound, "gone"));
   const auto exhausted = [](const char* why) {

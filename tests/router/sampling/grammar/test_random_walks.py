@@ -57,6 +57,13 @@ SCHEMAS = [
     {"type": "object"},
     {"type": ["string", "null"], "minLength": 2, "maxLength": 5},
     {"minLength": 3},
+    # XGrammar gives these strings one rule for the repeat that they begin with.
+    record(
+        a={"pattern": "^[ab]{1,2}c$"},
+        b={"pattern": "^[ab]{1,2}c{61}d*$", "maxLength": 70},
+        c={"pattern": "^[ab]{1,2}c{61}d*$", "maxLength": 64},
+    ),
+    {"items": {"pattern": "^a{60}b|^[a-c]{62,}$", "maxLength": 64}, "minItems": 1},
     {"items": {"minLength": 1, "maxLength": 1}, "minItems": 2},
     {"propertyNames": {"maxLength": 2}, "additionalProperties": {"minLength": 3, "maxLength": 4}},
     {"anyOf": [record(a={"maxLength": 2}, b={"const": 1}), record(a={"maxLength": 4}, c=True)]},
