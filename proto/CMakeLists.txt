@@ -25,8 +25,8 @@ tandem_proto(tandem_health_proto grpc/health/v1/health)
 
 tandem_library(
   tandem_support
-  SOURCES support/files.cc support/hub_cache.cc support/model_location.cc support/process.cc
-  DEPS nlohmann_json::nlohmann_json)
+  SOURCES support/files.cc support/json_parser.cc support/hub_cache.cc support/model_location.cc support/process.cc
+  DEPS absl::flat_hash_map nlohmann_json::nlohmann_json)
 tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
 
 tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)

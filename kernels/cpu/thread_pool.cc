@@ -10,15 +10,16 @@ namespace {
 
 // Longer than the serial parts of a step; far shorter than a step.
 constexpr std::chrono::microseconds kSpinTime(300);
-constexpr int kSpinsPerYield = 256;
 
-// Yielding lets the router and the network threads share a small machine with the kernels.
-void Relax(int spins) {
-  if (spins % kSpinsPerYield == 0) {
-    std::this_thread::yield();
-  } else {
+// Returns the first value of `word` that differs from `old`. It spins for a while and then sleeps.
+// It never yields: on a busy machine that gives away a whole time slice, in every loop of a step.
+uint32_t AwaitChange(const std::atomic<uint32_t>& word, uint32_t old) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 1; word == old; ++spins) {
     hwy::Pause();
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) word.wait(old);
   }
+  return word;
 }
 
 }  // namespace
@@ -47,10 +48,10 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   }
   body_ = &body;
   ++phase_;
-  if (sleepers_ > 0) phase_.notify_all();
+  phase_.notify_all();
   Work(0);
   ++phase_;
-  for (int spins = 1; joined_ > 0; ++spins) Relax(spins);
+  for (uint32_t joined = joined_; joined > 0;) joined = AwaitChange(joined_, joined);
 }
 
 void ThreadPool::RunGrouped(int items, int grain, absl::FunctionRef<void(int)> body) {
@@ -62,25 +63,13 @@ void ThreadPool::RunGrouped(int items, int grain, absl::FunctionRef<void(int)> b
 void ThreadPool::Help(int thread) {
   uint32_t phase = 0;
   while (!stopping_) {
-    phase = AwaitChange(phase);
+    phase = AwaitChange(phase_, phase);
     if (phase % 2 == 0) continue;
     ++joined_;
     if (phase_ == phase) Work(thread);  // Otherwise the loop closed before this thread joined.
     --joined_;
+    joined_.notify_one();
   }
-}
-
-uint32_t ThreadPool::AwaitChange(uint32_t phase) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  for (int spins = 1; phase_ == phase; ++spins) {
-    Relax(spins);
-    if (spins % kSpinsPerYield == 0 && std::chrono::steady_clock::now() > deadline) {
-      ++sleepers_;
-      phase_.wait(phase);
-      --sleepers_;
-    }
-  }
-  return phase_;
 }
 
 void ThreadPool::Work(int thread) {

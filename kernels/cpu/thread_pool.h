@@ -35,14 +35,12 @@ class ThreadPool {
   };
 
   void Help(int thread);
-  uint32_t AwaitChange(uint32_t phase);
   void Work(int thread);
 
   std::vector<Share> shares_;
   const absl::FunctionRef<void(int)>* body_ = nullptr;
   alignas(64) std::atomic<uint32_t> phase_ = 0;  // Odd while a loop is open.
-  std::atomic<int> joined_ = 0;                  // Helpers that may be inside the loop.
-  std::atomic<int> sleepers_ = 0;
+  std::atomic<uint32_t> joined_ = 0;             // Helpers that may be inside the loop.
   std::atomic<bool> stopping_ = false;
   std::vector<std::thread> helpers_;
 };

@@ -11,27 +11,7 @@
 namespace tandem {
 namespace {
 
-constexpr int kMaxJsonDepth = 128;
 constexpr uintmax_t kMaxTextFileBytes = 256 << 20;
-
-// Copying and printing a JSON value recurse, so depth is bounded before a value exists.
-bool NestsTooDeep(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxJsonDepth) return true;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
-  }
-  return false;
-}
 
 }  // namespace
 
@@ -57,18 +37,6 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   RETURN_IF_ERROR(RefuseLfsPointer(text, path));
   return text;
-}
-
-absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what) {
-  if (NestsTooDeep(text)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(what, " nests deeper than ", kMaxJsonDepth, " levels"));
-  }
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat(what, " is not valid JSON: ", error.what()));
-  }
 }
 
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {

@@ -117,6 +117,10 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const Serve
   ASSIGN_OR_RETURN(std::unique_ptr<Sampler> sampler,
                    ResolveSampler(sampling, model.sampling_defaults,
                                   {first.seed(), request.choice(), prompt}, model.vocab_size));
+  if (request.resume_tokens_size() > 0 && !sampling.has_seed() &&
+      sampler->state().settings().temperature > 0) {
+    return Invalid("resume_tokens needs the seed that drew them, which the first response gave");
+  }
   ASSIGN_OR_RETURN(std::vector<TokenId> resume_tokens,
                    model.CheckIds(request.resume_tokens(), "resume_tokens"));
   const v1::Stopping& stopping = request.stopping();

@@ -22,7 +22,8 @@ BAD_REQUESTS = [
     (request("a" * 2048), INVALID, "no room"),
     (request([1, 301]), INVALID, "tokens.ids[1] is 301"),
     (request([2**32 - 1]), INVALID, "is 4294967295"),
-    (request("a", resume_tokens=[301]), INVALID, "resume_tokens[0]"),
+    (request("a", sampling={"seed": 1}, resume_tokens=[301]), INVALID, "resume_tokens[0]"),
+    (request("a", resume_tokens=[1]), INVALID, "needs the seed"),
     (request("a", 1, resume_tokens=[1, 2]), INVALID, "max_tokens is 1"),
     (request("a", stopping={"stop_tokens": [301]}), INVALID, "stop_tokens[0]"),
     (request("a", stopping={"stop_strings": [""]}), INVALID, "stop_strings"),
@@ -42,7 +43,9 @@ BAD_REQUESTS = [
     (request("a", sampling={"mirostat": {"eta": -1}}), INVALID, "mirostat.eta"),
     (request("a", sampling={"mirostat": {}, "temperature": 0}), INVALID, "Mirostat"),
     (
-        request("a", sampling={"mirostat": {}, "logit_bias": {7: -99}}, resume_tokens=[7]),
+        request(
+            "a", sampling={"seed": 1, "mirostat": {}, "logit_bias": {7: -99}}, resume_tokens=[7]
+        ),
         INVALID,
         "resume_tokens[0] cannot have been drawn",
     ),

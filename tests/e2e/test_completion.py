@@ -12,10 +12,12 @@ from harness import tiny
 from harness.protos import pb
 from harness.server import eventually, ids, join, request, route
 
+SEED = {"seed": 1}
+
 
 def run(server, script, max_tokens=100, **fields):
     server.worker.script = list(script)
-    return list(server.stream(request("prompt", max_tokens, **fields)))
+    return list(server.stream(request("prompt", max_tokens, **{"sampling": SEED, **fields})))
 
 
 def test_characters_that_come_byte_by_byte(scripted):
@@ -55,7 +57,9 @@ def test_resuming_at_any_token_restores_held_back_text(scripted):
         reply = join([*pieces[:cut], *rest])
         assert (reply.text, ids(reply)) == ("ENé ", ids(join(pieces)))
         assert (rest[-1].stop_string, rest[-1].usage) == ("END", pieces[-1].usage)
-    code, message = scripted.refusal(request("a", stopping=stopping, resume_tokens=script))
+    code, message = scripted.refusal(
+        request("a", stopping=stopping, sampling=SEED, resume_tokens=script)
+    )
     assert code == grpc.StatusCode.INVALID_ARGUMENT and "ends after 8" in message
 
 

@@ -211,9 +211,9 @@ void ReadToolCall(const JsonField& field, v1::ToolCall& call) {
 
 void ReadMessage(const JsonField& field, v1::Message& message) {
   const JsonField role = field["role"].Required();
-  std::string name = role.String().value_or("");
-  if (name == "developer") name = "system";
-  if (name != "system" && name != "user" && name != "assistant" && name != "tool") {
+  const std::string name = role.String().value_or("");
+  if (name != "system" && name != "developer" && name != "user" && name != "assistant" &&
+      name != "tool") {
     role.Expected("system, developer, user, assistant or tool");
   }
   message.set_role(name);

@@ -104,7 +104,7 @@ TEST(RequestReaderTest, ReadsAConversation) {
       "unix_time": 5, "tools": [{"z": "it's <é> & more", "a": 1.0}], "parallel_tool_calls": false,
       "tool_choice": {"type": "function", "function": {"name": "f"}})"))
                   .chat(),
-              R"(messages { role: 'system' content: 'a\nb' }
+              R"(messages { role: 'developer' content: 'a\nb' }
       messages { role: 'user' content: 'q' name: 'ann' }
       messages { role: 'assistant' reasoning: 'hm'
                  tool_calls { id: 'c1' name: 'f' arguments_json: '{"n": 7}' }

@@ -1,0 +1,5 @@
+add_executable(machine_limits machine_limits.cc)
+target_link_libraries(machine_limits PRIVATE tandem_cpu)
+
+add_executable(engine_speed engine_speed.cc)
+target_link_libraries(engine_speed PRIVATE tandem_cpu tandem_engine)

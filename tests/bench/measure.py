@@ -1,0 +1,103 @@
+"""What the benchmarks share: a served model, and ratios from alternating pairs."""
+
+import json
+import math
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BUILD = Path(__file__).resolve().parents[2] / "build"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if result.returncode != 0:
+        raise SystemExit(f"error: {command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
+
+
+def json_of(*command: object) -> Any:
+    return json.loads(next(line for line in output_of(*command).splitlines() if line[:1] == "{"))
+
+
+def model_folder(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(output_of(BUILD / "bin/tandem", "pull", model).splitlines()[-1])
+
+
+@dataclass
+class Server:
+    address: str
+    url: str
+    worker_pid: int
+
+    def worker_peak_bytes(self) -> int:
+        status = Path(f"/proc/{self.worker_pid}/status").read_text()
+        return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
+@contextmanager
+def _started(program: str, *flags: object) -> Iterator[tuple[int, dict[str, str]]]:
+    command = [str(word) for word in (BUILD / "bin" / program, "--port", 0, *flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            addresses: dict[str, str] = {}
+            while "listening" not in addresses:
+                if process.stdout is None or not (words := process.stdout.readline().split()):
+                    raise SystemExit(f"error: {program} did not start")
+                addresses[words[0]] = words[-1]
+            yield process.pid, addresses
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def served(folder: Path, threads: int) -> Iterator[Server]:
+    with _started("tandem-worker", "--model", folder, "--threads", threads) as (pid, worker):
+        flags = ("--model", folder, "--http-port", 0, "--workers", worker["listening"])
+        with _started("tandem-router", *flags) as (_, router):
+            yield Server(router["listening"], f"http://{router['http']}", pid)
+
+
+@dataclass
+class Comparison:
+    """Rates from pairs of runs. Timings drift, so only the ratio within a pair is trusted."""
+
+    subject: list[float]
+    baseline: list[float]
+
+    def summary(self) -> str:
+        """Table cells: both medians, and the median ratio with its 95% interval."""
+        ratios = sorted(a / b for a, b in zip(self.subject, self.baseline, strict=True))
+        count = len(ratios)
+        # The sign test's interval. Fewer than 6 pairs give their whole range, which is less sure.
+        skip = 0
+        while 2 * sum(math.comb(count, k) for k in range(skip + 2)) <= 0.05 * 2**count:
+            skip += 1
+        return (
+            f"{statistics.median(self.subject):.0f} | {statistics.median(self.baseline):.0f} | "
+            f"{statistics.median(ratios):.3f} ({ratios[skip]:.3f} to {ratios[-1 - skip]:.3f})"
+        )
+
+
+def alternate(
+    subject: Callable[[], Sequence[float]], baseline: Callable[[], Sequence[float]], pairs: int
+) -> list[Comparison]:
+    """Runs both in turns, swapping which goes first. Gives a comparison for each of their rates."""
+    ours, theirs = [], []
+    for pair in range(pairs):
+        if pair % 2 == 0:
+            ours.append(subject())
+        theirs.append(baseline())
+        if pair % 2 == 1:
+            ours.append(subject())
+    return [
+        Comparison([run[i] for run in ours], [run[i] for run in theirs])
+        for i in range(len(ours[0]))
+    ]

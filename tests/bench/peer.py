@@ -1,0 +1,152 @@
+"""Alternates Tandem, measured through gRPC, with llama.cpp on the same model at 16 bits.
+
+llama.cpp is measured by its own llama-batched-bench, so it pays for no server and no sampling. Each
+case uses the fastest of the given GGUF files and of its flash attention and cache settings.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bench.measure import (
+    BUILD,
+    DEFAULT_MODEL,
+    Server,
+    alternate,
+    json_of,
+    model_folder,
+    output_of,
+    served,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    streams: int
+    prompt: int
+    output: int
+
+    def tokens(self) -> int:
+        return self.streams * (self.prompt + self.output)
+
+
+DECODE = Case("Decode, one stream", 1, 16, 128)
+PREFILL = Case("Prefill, 512 tokens", 1, 512, 1)
+BATCH = Case("Decode, 16 streams", 16, 128, 128)
+
+
+def run_tandem(server: Server, case: Case) -> tuple[float, float]:
+    """Tokens a second in the case's own phase, and output tokens a second over the whole run."""
+    result = json.loads(
+        output_of(
+            *(BUILD / "bin/tandem", "bench", "--server", server.address, "--json"),
+            *("--streams", case.streams, "--requests", case.streams),
+            *("--prompt-tokens", case.prompt, "--output-tokens", case.output),
+        )
+    )
+    if result["cached_tokens"] > 0:
+        raise SystemExit("error: a prompt came from the prefix cache")
+    last_start = result["first_token_ms"]["p99"] / 1000
+    overall = result["output_tokens_per_second"]
+    if case is PREFILL:
+        return case.prompt / last_start, overall
+    return case.streams * (case.output - 1) / (result["seconds"] - last_start), overall
+
+
+def run_peer(command: list[object], case: Case) -> tuple[float, float]:
+    # A short case runs twice, so that the run that counts is as warm as Tandem's server.
+    streams = "1,1" if case.streams == 1 else case.streams
+    sizes = ("-npl", streams, "-npp", case.prompt, "-ntg", case.output)
+    context = ("-c", case.streams * 256 * math.ceil((case.prompt + case.output) / 256))
+    lines = output_of(*command, *sizes, *context, "--output-format", "jsonl").splitlines()
+    result = json.loads([line for line in lines if line.startswith("{")][-1])
+    overall = case.streams * case.output / result["t"]
+    return result["speed_pp" if case is PREFILL else "speed_tg"], overall
+
+
+def best_peer_command(options: argparse.Namespace, case: Case) -> list[object]:
+    base = [
+        options.llama_cpp / "llama-batched-bench",
+        "-t",
+        options.threads,
+        "-tb",
+        options.threads,
+    ]
+    caches = [[], ["-kvu"]] if case.streams > 1 else [[]]
+    commands: list[list[object]] = [
+        [*base, "-m", gguf, "-fa", flash, *cache]
+        for gguf, flash, cache in itertools.product(options.gguf, ["on", "off"], caches)
+    ]
+    trials = 3 if case.streams == 1 else 1
+    return max(commands, key=lambda one: max(run_peer(one, case)[0] for _ in range(trials)))
+
+
+def report_memory(folder: Path, threads: int, weight_bytes: int) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    kv_heads = config.get("num_key_value_heads", heads)
+    token_bytes = 2 * 2 * config["num_hidden_layers"] * kv_heads * head_dim
+    for case in (DECODE, PREFILL, BATCH):
+        with served(folder, threads) as server:
+            run_tandem(server, case)
+            peak = server.worker_peak_bytes()
+        ratio = peak / (weight_bytes + case.tokens() * token_bytes)
+        print(f"{case.name}: worker's peak {peak / 1e6:.0f} MB, {ratio:.2f}x weights and cache")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="the bin folder of a native llama.cpp build")
+    parser.add_argument("gguf", type=Path, nargs="+", help="the model as f16 or bf16 GGUF files")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the same model, in 16 bits")
+    parser.add_argument("--pairs", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+
+    folder = model_folder(options.model)
+    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    limits = json_of(BUILD / "testbin/machine_limits", options.threads)
+    print(
+        f"{options.threads} threads: read {limits['read_bytes'] / 1e9:.1f} GB/s, "
+        f"float32 FMA {limits['fma_flops'] / 1e9:.0f} GFLOP/s, "
+        f"bfloat16 dot product {limits['dot_flops'] / 1e9:.0f} GFLOP/s"
+    )
+    report_memory(folder, options.threads, weight_bytes)
+    # Two operations for each weight of two bytes. Prefill skips the output head.
+    config = json.loads((folder / "config.json").read_text())
+    tables = 1 if config.get("tie_word_embeddings") else 2
+    table_bytes = 2 * config["vocab_size"] * config["hidden_size"]
+    layer_bytes = weight_bytes - tables * table_bytes
+    flops = max(limits["fma_flops"], limits["dot_flops"])
+    ceilings = {
+        DECODE: limits["read_bytes"] / (layer_bytes + table_bytes),
+        PREFILL: flops / layer_bytes,
+        BATCH: min(flops, BATCH.streams * limits["read_bytes"]) / (layer_bytes + table_bytes),
+    }
+
+    print("\n| Tokens/s | Tandem | llama.cpp | Ratio | Ceiling | llama.cpp's settings |")
+    print("|---|---|---|---|---|---|")
+    with served(folder, options.threads) as server:
+        run_tandem(server, DECODE)
+        for case, ceiling in ceilings.items():
+            command = best_peer_command(options, case)
+            phase, overall = alternate(
+                partial(run_tandem, server, case), partial(run_peer, command, case), options.pairs
+            )
+            share = statistics.median(phase.subject) / ceiling
+            settings = " ".join(Path(str(word)).name for word in command[6:])
+            print(f"| {case.name} | {phase.summary()} | {ceiling:.0f} ({share:.0%}) | {settings} |")
+            if case is BATCH:
+                print(f"| The same with its prefill | {overall.summary()} | | {settings} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+add_executable(mirostat_driver mirostat_driver.cc)
+target_link_libraries(mirostat_driver PRIVATE tandem_cpu tandem_engine tandem_samplers)
