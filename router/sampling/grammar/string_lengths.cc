@@ -1,24 +1,17 @@
 #include "router/sampling/grammar/string_lengths.h"
 
-#include <earley_parser.h>  // XGrammar's.
-#include <xgrammar/xgrammar.h>
-
 #include <algorithm>
 #include <functional>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "router/sampling/grammar/matcher_internals.h"
 
 namespace tandem {
 namespace {
 
 constexpr std::string_view kRulePrefix = "tandem_length_";
-
-struct ParserInternals : xgrammar::EarleyParser {
-  // For each byte, the rules that begin there and the states that wait for them.
-  static constexpr auto kCallers = &ParserInternals::rule_id_to_completable_states_;
-};
 
 bool StartsCharacter(char byte) { return (byte & 0xC0) != 0x80; }
 
@@ -63,17 +56,16 @@ std::optional<LengthCounter> LengthCounter::For(const xgrammar::Grammar& grammar
 }
 
 Count LengthCounter::LiveLimits(const xgrammar::GrammarMatcher& matcher) const {
-  // No header defines GrammarMatcher::Impl. In the pinned version, its only base is EarleyParser.
-  const auto* parser = reinterpret_cast<const xgrammar::EarleyParser*>(matcher.ImplPtr());
+  const xgrammar::EarleyParser& parser = ParserOf(matcher);
   Count limits;
   const auto apply = [&](const xgrammar::ParserState& state) {
     if (state.rule_id < 0) return;
     const Count& own = (*by_rule_)[state.rule_id];
     limits = {std::max(limits.min, own.min), std::min(limits.max, own.max)};
   };
-  for (const xgrammar::ParserState& state : parser->GetLatestScanableStates()) apply(state);
+  for (const xgrammar::ParserState& state : parser.GetLatestScanableStates()) apply(state);
   // A string may begin with a rule that other strings share.
-  const auto& callers = parser->*ParserInternals::kCallers;
+  const auto& callers = CallersOf(parser);
   for (const auto& [rule, caller] : callers[callers.size() - 1]) apply(caller);
   return limits;
 }

@@ -15,6 +15,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "router/sampling/grammar/mask_cache.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
 #include "router/sampling/grammar/string_lengths.h"
@@ -41,6 +42,7 @@ namespace tandem {
 namespace {
 
 constexpr int kTrialTokens = 16;
+constexpr size_t kMaskCacheBytes = 64 << 20;
 
 template <typename Value, typename Error>
 absl::StatusOr<Value> Unwrap(std::variant<Value, Error> result) {
@@ -134,12 +136,15 @@ struct XGrammarAdapter::Vocabulary {
   std::vector<TokenId> end_tokens;
   std::vector<uint32_t> text_tokens;  // A mask of those that may match grammar text.
   TokenLengths lengths;
+  mutable MaskCache masks{kMaskCacheBytes};
 };
 
 class XGrammarAdapter::State final : public GrammarState {
  public:
-  State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar)
+  State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar,
+        std::optional<int64_t> cached_as)
       : vocabulary_(std::move(vocabulary)),
+        cached_as_(cached_as),
         matcher_(grammar),
         counter_(LengthCounter::For(grammar.GetGrammar())) {
     complete_ = NothingCanFollow();
@@ -185,18 +190,26 @@ class XGrammarAdapter::State final : public GrammarState {
   }
 
  private:
-  // Allows nothing if XGrammar fails.
-  std::vector<uint32_t> TextMask() {
+  std::vector<uint32_t> MatcherMask() {
     std::vector<uint32_t> mask(vocabulary_->text_tokens.size());
-    if (complete_) return mask;
     int64_t words = mask.size();
     DLTensor tensor{.data = mask.data(),
                     .device = {kDLCPU, 0},
                     .ndim = 1,
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &words};
+    matcher_.FillNextTokenBitmask(&tensor);
+    return mask;
+  }
+
+  // Allows nothing if XGrammar fails.
+  std::vector<uint32_t> TextMask() {
+    std::vector<uint32_t> mask(vocabulary_->text_tokens.size());
+    if (complete_) return mask;
     try {
-      matcher_.FillNextTokenBitmask(&tensor);
+      mask = cached_as_
+                 ? vocabulary_->masks.Get(*cached_as_, matcher_, [&] { return MatcherMask(); })
+                 : MatcherMask();
       if (counter_) counter_->Narrow(matcher_, vocabulary_->lengths, mask);
     } catch (const std::exception&) {
       std::ranges::fill(mask, 0);
@@ -218,6 +231,7 @@ class XGrammarAdapter::State final : public GrammarState {
   }
 
   std::shared_ptr<const Vocabulary> vocabulary_;
+  std::optional<int64_t> cached_as_;
   xgrammar::GrammarMatcher matcher_;
   std::optional<LengthCounter> counter_;
   bool complete_ = false;
@@ -253,7 +267,8 @@ absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) co
                                        /*cache_enabled=*/false);
     const xgrammar::CompiledGrammar compiled = compiler.CompileGrammar(grammar);
     if (!warning.empty()) return absl::InvalidArgumentError("not supported: " + warning);
-    State state(vocabulary_, compiled);
+    // This runs in a forked child, where the cache's lock may be held for ever.
+    State state(vocabulary_, compiled, /*cached_as=*/std::nullopt);
     RETURN_IF_ERROR(TrialRun(state));
     return compiled.SerializeJSON();
   } catch (const std::bad_alloc&) {
@@ -268,7 +283,8 @@ absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string&
     ASSIGN_OR_RETURN(
         const xgrammar::CompiledGrammar grammar,
         Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
-    return Loaded{std::make_shared<State>(vocabulary_, grammar), grammar.MemorySizeBytes()};
+    const std::optional<int64_t> name = vocabulary_->masks.Register(grammar.GetGrammar());
+    return Loaded{std::make_shared<State>(vocabulary_, grammar, name), grammar.MemorySizeBytes()};
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }

@@ -156,13 +156,13 @@ TEST(GrammarState, HoldsOnlyAfterTheMarker) {
   EXPECT_FALSE(Matches(*json, "</think>\"abc\""));
 }
 
-TEST(GrammarState, MaskAgreesWithAccept) {
-  const auto start =
-      Compile({Kind::kJsonSchema, R"({"items": {"minLength": 2, "maxLength": 3}, "minItems": 3})"});
+void ExpectMasksAgreeWithAccept(const GrammarSpec& spec, int steps = 30) {
+  SCOPED_TRACE(spec.text);
+  const auto start = Compile(spec);
   std::mt19937 random(0);
   for (int walk = 0; walk < 10; ++walk) {
     const auto state = start->Clone();
-    for (int step = 0; step < 30 && !state->complete(); ++step) {
+    for (int step = 0; step < steps && !state->complete(); ++step) {
       std::vector<TokenId> accepted;
       for (TokenId token = 0; token < kVocabSize; ++token) {
         if (state->Clone()->Accept(token)) accepted.push_back(token);
@@ -172,6 +172,19 @@ TEST(GrammarState, MaskAgreesWithAccept) {
       ASSERT_TRUE(state->Accept(accepted[random() % accepted.size()]));
     }
   }
+}
+
+TEST(GrammarState, MaskAgreesWithAccept) {
+  ExpectMasksAgreeWithAccept(
+      {Kind::kJsonSchema, R"({"items": {"minLength": 2, "maxLength": 3}, "minItems": 3})"});
+}
+
+// Whether the token "ab" is allowed inside x depends on what called x, or on how often.
+TEST(GrammarState, ACachedMaskServesOnlyItsOwnContext) {
+  const std::string x = "\nx ::= \"a\" | \"b\" x \"c\" | \"d\" x";
+  ExpectMasksAgreeWithAccept({Kind::kEbnf, R"(root ::= x "b" x "c" x "b" x)" + x});
+  ExpectMasksAgreeWithAccept({Kind::kEbnf, R"(root ::= root x "b" | x "c")" + x});
+  ExpectMasksAgreeWithAccept({Kind::kRegex, "[ab]{140}c"}, 140);
 }
 
 TEST(JsonSchema, LengthsHoldWithinTokensThatOpenOrClose) {
