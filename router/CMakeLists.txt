@@ -1,13 +1,13 @@
-add_subdirectory(text/tokenizer)
-add_subdirectory(text/template)
-add_subdirectory(cli)
+add_subdirectory(api)
 add_subdirectory(api/http)
+add_subdirectory(cli)
+add_subdirectory(cluster)
+add_subdirectory(generation)
+add_subdirectory(sampling)
 add_subdirectory(sampling/grammar)
 add_subdirectory(text/output)
-add_subdirectory(generation)
-add_subdirectory(api)
-add_subdirectory(cluster)
-add_subdirectory(sampling)
+add_subdirectory(text/template)
+add_subdirectory(text/tokenizer)
 
 tandem_program(tandem-router
   SOURCES main.cc

@@ -58,7 +58,7 @@ absl::Status Generation::CheckFits(const v1::ReplicaInfo& replica) const {
         "; the context is ", replica.context_length(), " (see --context)"));
   }
   if (prompt_length() + std::max(limit, needed) > replica.cache_tokens()) {
-    return absl::ResourceExhaustedError(
+    return absl::InvalidArgumentError(
         absl::StrCat("prompt has ", prompt_length(), " tokens and the output up to ",
                      std::max(limit, needed), "; the cache holds ", replica.cache_tokens(),
                      " (lower max_tokens, or see --cache-tokens)"));

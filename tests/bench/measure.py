@@ -72,6 +72,15 @@ class Comparison:
     subject: list[float]
     baseline: list[float]
 
+    def pooled(self, size: int) -> "Comparison":
+        """Joins each `size` consecutive pairs into one. Their runs must do equal work."""
+
+        def pool(rates: list[float]) -> list[float]:
+            starts = range(0, len(rates), size)
+            return [statistics.harmonic_mean(rates[at : at + size]) for at in starts]
+
+        return Comparison(pool(self.subject), pool(self.baseline))
+
     def summary(self) -> str:
         """Table cells: both medians, and the median ratio with its 95% interval."""
         ratios = sorted(a / b for a, b in zip(self.subject, self.baseline, strict=True))

@@ -12,6 +12,8 @@ import shutil
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,9 @@ from safetensors.torch import load_file, save_file
 from bench.measure import DEFAULT_MODEL, Server, alternate, model_folder, served
 
 WIDE_VOCABULARY = 150_000
-OUTPUT_TOKENS = 96
+# A shared machine's speed drifts within a second, so the two sides of a pair take short turns.
+OUTPUT_TOKENS = 24
+TURNS = 4
 PERSON = {
     "type": "object",
     "properties": {
@@ -34,7 +38,9 @@ PERSON = {
     "additionalProperties": False,
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 20}
+GREEDY = {"temperature": 0}
 POLICIES: dict[str, dict[str, Any]] = {
+    "Greedy again, to show the noise": GREEDY,
     "Temperature 1": {},
     "Top-k, top-p and min-p": {"top_k": 40, "top_p": 0.9, "min_p": 0.05},
     "Top-p alone": {"top_p": 0.95},
@@ -69,7 +75,7 @@ def widen(source: Path, folder: Path) -> Path:
     return folder
 
 
-def decode(server: Server, fields: dict[str, Any], seeds: "itertools.count[int]") -> tuple[float]:
+def decode(server: Server, fields: dict[str, Any], seeds: Iterator[int]) -> tuple[float]:
     body = {"prompt": "People:\n", "max_tokens": OUTPUT_TOKENS, "ignore_eos": True, **fields}
     data = json.dumps({**body, "seed": next(seeds)}).encode()
     request = urllib.request.Request(f"{server.url}/v1/completions", data)
@@ -80,6 +86,15 @@ def decode(server: Server, fields: dict[str, Any], seeds: "itertools.count[int]"
     return (tokens / (time.perf_counter() - start),)
 
 
+def decode_beside(server: Server, fields: dict[str, Any], seeds: Iterator[int]) -> tuple[float]:
+    """The speed of a greedy request while another, with `fields`, shares its passes."""
+    with ThreadPoolExecutor(1) as pool:
+        neighbour = pool.submit(decode, server, fields, seeds)
+        rate = decode(server, GREEDY, itertools.count())
+        neighbour.result()
+    return rate
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -88,20 +103,22 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the rows whose names contain this")
     options = parser.parse_args()
 
+    rows = [(name, decode, fields) for name, fields in POLICIES.items()]
+    rows.append(("Greedy beside a JSON schema", decode_beside, POLICIES["JSON schema"]))
     source = model_folder(options.model)
     print("| Tokens/s | Vocabulary | Policy | Greedy | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for folder in (source, widen(source, Path(scratch) / "wide")):
             size = json.loads((folder / "config.json").read_text())["vocab_size"]
             with served(folder, options.threads) as server:
-                greedy = partial(decode, server, {"temperature": 0}, itertools.count())
-                for name, fields in POLICIES.items():
+                for name, run, fields in rows:
                     if options.only not in name:
                         continue
-                    policy = partial(decode, server, fields, itertools.count())
+                    policy = partial(run, server, fields, itertools.count())
+                    greedy = partial(run, server, GREEDY, itertools.count())
                     policy()  # Compiles the grammar, which is then cached.
-                    (comparison,) = alternate(policy, greedy, options.pairs)
-                    print(f"| {name} | {size} | {comparison.summary()} |", flush=True)
+                    (comparison,) = alternate(policy, greedy, options.pairs * TURNS)
+                    print(f"| {name} | {size} | {comparison.pooled(TURNS).summary()} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def test_a_request_that_fits_the_context_but_not_the_cache(tiny_model):
     with serve(tiny_model, "--cache-tokens", 64) as server:
         for message in [request("a" * 100), request("a" * 10, 60)]:
             code, details = server.refusal(message)
-            assert code == CODES.RESOURCE_EXHAUSTED and "the cache holds 64" in details
+            assert code == INVALID and "the cache holds 64" in details
         unlimited = server.generate(request("a" * 10, None, stopping={"ignore_eos": True}))
         assert (len(unlimited.tokens), unlimited.finish_reason) == (54, pb.FINISH_REASON_LENGTH)
 

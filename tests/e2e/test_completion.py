@@ -99,6 +99,21 @@ def test_a_dropped_sequence_is_opened_again_from_its_commits(scripted):
     assert ages == sorted(ages)
 
 
+def test_a_worker_that_dies_halfway_through_a_stop_string(tiny_model):
+    with (
+        ScriptedWorker(tiny.VOCAB_SIZE) as first,
+        ScriptedWorker(tiny.VOCAB_SIZE) as second,
+        route(tiny_model, [first, second]) as server,
+    ):
+        first.script, second.script = list(b"go EN"), list(b"go ENDing")
+        stream = server.stream(request("prompt", stopping={"stop_strings": ["END"]}))
+        pieces = [next(stream) for _ in first.script]
+        first.server.stop(0)
+        reply = join([*pieces, *stream])
+    assert (reply.text, reply.stop_string) == ("go ", "END")
+    assert reply.usage == pb.Usage(prompt_tokens=6, completion_tokens=6, migrations=1)
+
+
 def test_a_row_that_proves_no_winner_is_asked_for_again(scripted):
     def doubt_the_first_answer(report):
         if len(scripted.worker.opens) == 1:

@@ -22,7 +22,11 @@ POLICIES = {
     },
     "bias": {"temperature": 0.7, "logit_bias": {44: 4.0, 46: -100.0}},
     "mirostat": {"mirostat": {"tau": 3, "eta": 0.3}, "frequency_penalty": 0.1},
+    "grammar": {"repeat_penalty": 1.1},
+    "grammar-mirostat": {"mirostat": {"tau": 2}},
 }
+# It never completes, and what it allows depends on the place in it.
+ENDLESS = {"regex": r"([a-z]{2,5}=[0-9]{1,3},)+\x01{900}"}
 OUTPUT_TOKENS = 24
 
 
@@ -35,16 +39,17 @@ def probes(prompt_tokens):
             OUTPUT_TOKENS,
             stopping={"ignore_eos": True},
             sampling={**policy, "seed": index},
+            constraint=ENDLESS if name.startswith("grammar") else None,
             logprobs={"top": 3, "prompt": index == 0},
         )
-        for index, policy in enumerate(POLICIES.values())
+        for index, (name, policy) in enumerate(POLICIES.items())
     ]
 
 
-def crowd(count):
+def crowd(count, output_tokens):
     rng = random.Random(1)
     prompts = [rng.choices(range(256), k=rng.randint(1, 70)) for _ in range(count)]
-    return [request(p, rng.randint(20, 40), stopping={"ignore_eos": True}) for p in prompts]
+    return [request(p, output_tokens, stopping={"ignore_eos": True}) for p in prompts]
 
 
 class Case:
@@ -79,11 +84,15 @@ def case(request, real_model, tmp_path_factory):
 
 
 def test_among_31_others(case):
-    others = crowd(32 - len(case.requests))
+    others = crowd(32 - len(case.requests), output_tokens=1500)
     with case.serve() as server:
-        replies = server.generate_all([*others[:13], *case.requests, *others[13:]])
-        assert server.worker.load().passes < 200
-    case.check(replies[13:-13])
+        streams = [server.stream(message) for message in others]
+        for stream in streams:
+            next(stream)
+        replies = server.generate_all(case.requests)
+        for stream in streams:
+            stream.cancel()
+    case.check(replies)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 512])
@@ -110,7 +119,7 @@ def test_on_a_warm_prefix_cache(case):
 
 def test_after_preemption(case):
     with case.serve("--cache-tokens", case.prompt_tokens + 100) as server:
-        replies = server.generate_all([*crowd(3), *case.requests])
+        replies = server.generate_all([*crowd(3, 40), *case.requests])
         assert server.worker.load().preemptions > 0
     case.check(replies[3:])
 
@@ -133,8 +142,11 @@ def test_after_resume_tokens(case, cut):
     case.check(replies)
 
 
-def test_after_the_death_of_a_worker(tiny_model):
-    long = request("Hello", 2000, stopping={"ignore_eos": True}, logprobs={})
+@pytest.mark.parametrize(
+    "constraint", [None, {"json_schema": '{"type": "array", "minItems": 999}'}]
+)
+def test_after_the_death_of_a_worker(tiny_model, constraint):
+    long = request("Hello", 2000, stopping={"ignore_eos": True}, logprobs={}, constraint=constraint)
     long.sampling.MergeFrom(pb.Sampling(**POLICIES["mirostat"], seed=5))
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(tiny_model)) for _ in range(2)]

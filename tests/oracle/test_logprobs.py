@@ -148,5 +148,6 @@ def test_perplexity_at_the_default_precision(
             theirs += list(reference_logprobs(reference, text)[range(len(text) - 1), text[1:]])
     ratio = np.exp(np.mean(theirs) - np.mean(ours))
     record_property("perplexity_ratio", ratio)
+    record_property("mean_error", np.abs(np.subtract(ours, theirs)).mean())
     assert len(ours) == len(theirs)
     assert abs(ratio - 1) < 0.005

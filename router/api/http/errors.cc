@@ -25,7 +25,7 @@ int HttpStatus(const absl::Status& error) {
     case absl::StatusCode::kUnimplemented:
       return 400;
     case absl::StatusCode::kResourceExhausted:
-      return error.message().ends_with("try again later") ? 429 : 400;
+      return 429;
     case absl::StatusCode::kNotFound:
       return 404;
     case absl::StatusCode::kUnavailable:

@@ -190,7 +190,7 @@ TEST_F(OpenAiApiTest, MapsTheRoutersErrors) {
   using enum absl::StatusCode;
   const std::pair<absl::StatusCode, int> cases[] = {
       {kInvalidArgument, 400},   {kNotFound, 404},    {kUnimplemented, 400},     {kInternal, 500},
-      {kResourceExhausted, 400}, {kUnavailable, 503}, {kFailedPrecondition, 400}};
+      {kResourceExhausted, 429}, {kUnavailable, 503}, {kFailedPrecondition, 400}};
   int index = 0;
   for (const auto& [code, status] : cases) {
     client->Post(kChat, R"({"messages": [], "stream": true})");
