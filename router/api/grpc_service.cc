@@ -25,7 +25,7 @@ template <class Reactor>
 class GenerateCall : public Reactor, public ResponseSink {
  public:
   template <class Call>
-  static Reactor* Start(std::shared_ptr<Call> call, Inference& inference,
+  static Reactor* Start(const std::shared_ptr<Call>& call, Inference& inference,
                         const v1::GenerateRequest& request) {
     call->self_ = call;
     call->cancel_ = inference.Generate(request, call);

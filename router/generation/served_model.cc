@@ -67,7 +67,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
 
   model.chat_template = ChatTemplate::Load(folder, options.chat_template);
-  if (const absl::Status status = model.chat_template.status(); !status.ok()) {
+  if (absl::Status status = model.chat_template.status(); !status.ok()) {
     if (!options.chat_template.empty()) return status;
     model.chat_template = absl::FailedPreconditionError(absl::StrCat(
         "this model cannot chat, only complete text (see --chat-template): ", status.message()));

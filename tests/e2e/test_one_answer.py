@@ -1,13 +1,15 @@
 """One request, one answer: equal bits whatever else the server is doing."""
 
 import random
+import signal
+import time
 from contextlib import ExitStack
 
 import pytest
 
 from harness import tiny
 from harness.protos import pb
-from harness.server import Worker, bits, ids, join, request, route, serve
+from harness.server import TIMEOUT, Worker, bits, ids, join, request, route, serve
 
 POLICIES = {
     "greedy": {"temperature": 0},
@@ -46,10 +48,10 @@ def probes(prompt_tokens):
     ]
 
 
-def crowd(count, output_tokens):
+def crowd(count):
     rng = random.Random(1)
     prompts = [rng.choices(range(256), k=rng.randint(1, 70)) for _ in range(count)]
-    return [request(p, output_tokens, stopping={"ignore_eos": True}) for p in prompts]
+    return [request(p, 40, stopping={"ignore_eos": True}) for p in prompts]
 
 
 class Case:
@@ -83,16 +85,23 @@ def case(request, real_model, tmp_path_factory):
     return Case(folder, ["--dtype", "float32"], 600)
 
 
+def generate_together(server, messages):
+    """Holds the worker until the router has sent it all the requests."""
+    server.worker.process.send_signal(signal.SIGSTOP)
+    try:
+        futures = [server.stub.Generate.future(message) for message in messages]
+        time.sleep(1)
+    finally:
+        server.worker.process.send_signal(signal.SIGCONT)
+    return [future.result(TIMEOUT) for future in futures]
+
+
 def test_among_31_others(case):
-    others = crowd(32 - len(case.requests), output_tokens=1500)
+    others = crowd(32 - len(case.requests))
     with case.serve() as server:
-        streams = [server.stream(message) for message in others]
-        for stream in streams:
-            next(stream)
-        replies = server.generate_all(case.requests)
-        for stream in streams:
-            stream.cancel()
-    case.check(replies)
+        replies = generate_together(server, [*others[:12], *case.requests, *others[12:]])
+        assert server.worker.load().passes < sum(len(reply.tokens) for reply in replies) / 4
+    case.check(replies[12:-12])
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 512])
@@ -119,7 +128,7 @@ def test_on_a_warm_prefix_cache(case):
 
 def test_after_preemption(case):
     with case.serve("--cache-tokens", case.prompt_tokens + 100) as server:
-        replies = server.generate_all([*crowd(3, 40), *case.requests])
+        replies = generate_together(server, [*crowd(3), *case.requests])
         assert server.worker.load().preemptions > 0
     case.check(replies[3:])
 
@@ -145,12 +154,12 @@ def test_after_resume_tokens(case, cut):
 @pytest.mark.parametrize(
     "constraint", [None, {"json_schema": '{"type": "array", "minItems": 999}'}]
 )
-def test_after_the_death_of_a_worker(tiny_model, constraint):
-    long = request("Hello", 2000, stopping={"ignore_eos": True}, logprobs={}, constraint=constraint)
+def test_after_the_death_of_a_worker(real_model, constraint):
+    long = request("Hello", 150, stopping={"ignore_eos": True}, logprobs={}, constraint=constraint)
     long.sampling.MergeFrom(pb.Sampling(**POLICIES["mirostat"], seed=5))
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(tiny_model)) for _ in range(2)]
-        server = stack.enter_context(route(tiny_model, workers))
+        workers = [stack.enter_context(Worker(real_model)) for _ in range(2)]
+        server = stack.enter_context(route(real_model, workers))
         expected = server.generate(long)
         stream = server.stream(long)
         first = next(stream)

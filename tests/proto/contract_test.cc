@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -120,8 +121,8 @@ TEST(Draw, GivesTheContractsTokens) {
   for (uint32_t index = 0; index < 12; ++index) {
     const ProcessedRow row = ProcessRow(kLogits, state.NextJob());
     if (index == 1) {
-      std::vector<TokenId> candidates;
-      for (const Candidate& candidate : row.candidates) candidates.push_back(candidate.token);
+      std::vector<TokenId> candidates(row.candidates.size());
+      std::ranges::transform(row.candidates, candidates.begin(), &Candidate::token);
       EXPECT_THAT(candidates, testing::UnorderedElementsAre(0, 1, 2, 4));
       EXPECT_NEAR(row.lse, 0.778337, 1e-5);
       EXPECT_NEAR(row.bound, -2.653886, 1e-5);

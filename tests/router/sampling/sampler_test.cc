@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "router/sampling/constrained_sampler.h"
@@ -49,8 +50,8 @@ TEST(MirostatSampler, FollowsTheContractsTable) {
   for (const Step& step : steps) {
     const double mu_before = sampler.mu();
     const ProcessedRow row = Must(sampler.ProcessLogits(kLogits, sampler.generated_tokens()));
-    std::vector<TokenId> kept;
-    for (const Candidate& candidate : row.candidates) kept.push_back(candidate.token);
+    std::vector<TokenId> kept(row.candidates.size());
+    std::ranges::transform(row.candidates, kept.begin(), &Candidate::token);
     EXPECT_THAT(kept, testing::UnorderedElementsAreArray(step.kept));
     EXPECT_EQ(row.bound, kMinusInfinity);
     const Candidate drawn = sampler.SampleProcessed(row).value();
