@@ -11,6 +11,7 @@
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/row_ops.h"
 #include "kernels/cpu/row_scanner.h"
+#include "kernels/cpu/split_scanner.h"
 
 namespace tandem {
 namespace cpu {
@@ -99,7 +100,8 @@ class CpuBackend : public Backend {
   absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
                                                           std::span<const RowJob> jobs) override {
     std::vector<ProcessedRow> results(jobs.size());
-    const RowScanner& scanner = VectorRowScanner();
+    const SplitScanner split(VectorRowScanner(), pool_);
+    const RowScanner& scanner = jobs.size() == 1 ? split : VectorRowScanner();
     pool_.Run(jobs.size(), [&](int i) {
       results[i] = ProcessRow({rows[i].data, rows[i].size()}, jobs[i], scanner);
     });

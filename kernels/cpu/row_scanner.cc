@@ -118,14 +118,15 @@ class Scanner : public RowScanner {
             [](int token) HWY_ATTR { return hn::Iota(hn::Rebind<TokenId, Floats>(), token); });
   }
 
-  // The noise is at most -ln(u), so a token beats the threshold t only if u < exp(z - t). That test
-  // is made in float32 with a margin, and the few tokens that pass it are scored exactly.
-  void OfferFrom(std::span<const float> z, float floor, const RowJob& job,
+  // The noise is at most -ln(u), and the bits of a float are a straight-line lower bound on its
+  // logarithm. The few tokens that could pass the threshold on that bound are scored exactly.
+  void OfferFrom(std::span<const float> z, TokenId start, float floor, const RowJob& job,
                  CandidateList& list) const override {
+    constexpr float kLn2 = 0.6931472F;
     constexpr float kMargin = 0.01F;
     const hn::RebindToSigned<Floats> integers;
     float threshold = hwy::LowestValue<float>();
-    for (int first = 0; first < z.size(); first += 2 * kLanes) {
+    for (int first = start; first < z.size(); first += 2 * kLanes) {
       if (hn::AllFalse(kFloats,
                        hn::Ge(hn::Max(At(z, first), At(z, first + kLanes)), Splat(floor)))) {
         continue;
@@ -135,11 +136,13 @@ class Scanner : public RowScanner {
       for (int half = 0; half < 2; ++half) {
         const int token = first + half * kLanes;
         const Vector values = At(z, token);
-        const Vector u =
-            hn::Mul(hn::ConvertTo(kFloats, hn::BitCast(integers, hn::ShiftRight<8>(bits[half]))),
-                    Splat(0x1p-24F));
-        const Vector limit = Exp(hn::Add(hn::Sub(values, Splat(threshold)), Splat(kMargin)));
-        const auto hopeful = hn::And(hn::Ge(values, Splat(floor)), hn::Le(u, limit));
+        const Vector scaled_u =  // Times 2^24, rounded down.
+            hn::ConvertTo(kFloats, hn::BitCast(integers, hn::ShiftRight<8>(bits[half])));
+        const Vector most_noise =
+            hn::NegMulAdd(hn::ConvertTo(kFloats, hn::BitCast(integers, scaled_u)),
+                          Splat(kLn2 * 0x1p-23F), Splat((127 + 24) * kLn2 + kMargin));
+        const auto hopeful = hn::And(hn::Ge(values, Splat(floor)),
+                                     hn::Ge(hn::Add(values, most_noise), Splat(threshold)));
         for (uint64_t lanes = hn::BitsFromMask(kFloats, hopeful); lanes != 0; lanes &= lanes - 1) {
           const int id = token + hwy::Num0BitsBelowLS1Bit_Nonzero64(lanes);
           list.Offer(id, z[id]);

@@ -22,7 +22,8 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
-  // Calls body(task) once for each task in [0, tasks). One caller at a time.
+  // Calls body(task) once for each task in [0, tasks). One caller at a time, and no loop inside
+  // another, unless that one has a single task.
   void Run(int tasks, absl::FunctionRef<void(int)> body);
 
   // As Run, giving each task `grain` items, for items too small to be worth a task each.

@@ -74,7 +74,7 @@ class RowProcessor {
       return;
     }
     CandidateList list(job_);
-    scanner_.OfferFrom(z_, floor, job_, list);
+    scanner_.OfferFrom(z_, 0, floor, job_, list);
     list.MoveTo(row_);
   }
 
@@ -162,10 +162,16 @@ uint64_t Mass(float z) {
 }
 
 void CandidateList::Offer(TokenId token, float z) {
-  const double score = z + Gumbel(job_.noise, job_.index, token);
-  if (score <= threshold()) return;
-  best_.insert(std::ranges::upper_bound(best_, score, std::greater(), &Entry::score),
-               {score, {.token = token, .z = z}});
+  Insert({z + Gumbel(job_.noise, job_.index, token), {.token = token, .z = z}});
+}
+
+void CandidateList::Merge(const CandidateList& later) {
+  for (const Entry& entry : later.best_) Insert(entry);
+}
+
+void CandidateList::Insert(const Entry& entry) {
+  if (entry.score <= threshold()) return;
+  best_.insert(std::ranges::upper_bound(best_, entry.score, std::greater(), &Entry::score), entry);
   if (best_.size() > job_.candidates + 1) best_.pop_back();
 }
 
@@ -224,9 +230,9 @@ void RowScanner::TokensFrom(std::span<const float> z, float floor,
   }
 }
 
-void RowScanner::OfferFrom(std::span<const float> z, float floor, const RowJob& /*job*/,
-                           CandidateList& list) const {
-  for (TokenId token = 0; token < z.size(); ++token) {
+void RowScanner::OfferFrom(std::span<const float> z, TokenId first, float floor,
+                           const RowJob& /*job*/, CandidateList& list) const {
+  for (TokenId token = first; token < z.size(); ++token) {
     if (z[token] >= floor) list.Offer(token, z[token]);
   }
 }

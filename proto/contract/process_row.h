@@ -21,6 +21,8 @@ class CandidateList {
 
   // Tokens must come in ascending order.
   void Offer(TokenId token, float z);
+  // Takes in a list that was offered only later tokens.
+  void Merge(const CandidateList& later);
   // A token whose score is below this cannot change the result.
   double threshold() const;
   // Fills in the row's candidates and bound.
@@ -31,6 +33,8 @@ class CandidateList {
     double score;
     Candidate candidate;
   };
+
+  void Insert(const Entry& entry);
 
   const RowJob& job_;
   std::vector<Entry> best_;  // Descending; one more than the job asks for, to give the bound.
@@ -56,8 +60,9 @@ class RowScanner {
   // Replaces `tokens` with those whose values are at or above `floor`, in ascending order.
   virtual void TokensFrom(std::span<const float> z, float floor,
                           std::vector<TokenId>& tokens) const;
-  // Offers the tokens at or above `floor`, or at least all that could pass the list's threshold.
-  virtual void OfferFrom(std::span<const float> z, float floor, const RowJob& job,
+  // Of the tokens from `first` on (an even one), offers those at or above `floor`, or at least all
+  // that could pass the list's threshold.
+  virtual void OfferFrom(std::span<const float> z, TokenId first, float floor, const RowJob& job,
                          CandidateList& list) const;
 };
 
