@@ -1,41 +1,30 @@
 #include "engine/load.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "engine/models/dense.h"
+#include "engine/models/architecture.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kProbeTokens = 2;
 
-struct Architecture {
-  std::string_view name;
-  std::string_view model_type;
-  DenseFamily family;
-};
-
-constexpr std::array kArchitectures = {
-    Architecture{"LlamaForCausalLM", "llama", DenseFamily::kLlama},
-    Architecture{"MistralForCausalLM", "mistral", DenseFamily::kMistral},
-    Architecture{"Qwen2ForCausalLM", "qwen2", DenseFamily::kQwen2},
-    Architecture{"Qwen3ForCausalLM", "qwen3", DenseFamily::kQwen3},
-};
-
 absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
   const std::vector<std::string> names = config.Strings("architectures");
   const std::string model_type = config.String("model_type", "");
   std::vector<std::string_view> known;
-  for (const Architecture& architecture : kArchitectures) {
-    if (names.empty() ? model_type == architecture.model_type : names[0] == architecture.name) {
-      return architecture;
+  for (const auto family :
+       {DenseArchitectures(), LatentArchitectures(), DeltaArchitectures(), HyperArchitectures()}) {
+    for (const Architecture& architecture : family) {
+      if (names.empty() ? model_type == architecture.model_type : names[0] == architecture.name) {
+        return architecture;
+      }
+      known.push_back(architecture.name);
     }
-    known.push_back(architecture.name);
   }
   config.Refuse(names.empty() ? "model_type" : "architectures",
                 "the supported architectures are " + absl::StrJoin(known, ", "));
@@ -63,20 +52,23 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
   if (config.Has("quantization_config")) {
     config.Refuse("quantization_config", "quantised checkpoints are not supported");
+    return config.status();
   }
-  ASSIGN_OR_RETURN(const DenseConfig dense, DenseConfig::Read(config, architecture.family));
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(folder));
   WeightLoader loader(checkpoint, *backend, options.matrix_type);
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                   LoadDenseModel(dense, loader, *backend, *options.ranks));
+                   architecture.load({config, loader, *backend, *options.ranks}));
 
   LoadedEngine loaded;
   ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(std::string(architecture.name), backend,
                                                  options.ranks, std::move(model), options.limits));
   ASSIGN_OR_RETURN(const uint32_t probe,
                    HashProbe(*loaded.engine, absl::ComputeCrc32c(config.Dump())));
-  loaded.numeric_class = absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(),
-                                         options.ranks->size(), loader.checksum(), probe);
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards, options.ranks->Exchange(loader.checksum()));
+  const absl::crc32c_t weights = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
+  loaded.numeric_class =
+      absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
+                      static_cast<uint32_t>(weights), probe);
   return loaded;
 }
 

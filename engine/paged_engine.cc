@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMaxLogitRows = 512;
 constexpr size_t kDefaultContexts = 16;
+constexpr size_t kMaxCacheTokens = 1 << 26;
 
 template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {
@@ -81,7 +82,9 @@ class PagedEngine : public Engine {
                        .cache = {cache_->data(), sizes.page_bytes},
                        .scratch = scratch_->View(rows, sizes.scratch_columns),
                        .tap = tap};
-    RETURN_IF_ERROR(model_->Forward(pass, step.logit_rows, outputs.logits));
+    const absl::Status status = model_->Forward(pass, step.logit_rows, outputs.logits);
+    backend_->EndPass();
+    RETURN_IF_ERROR(status);
     for (const auto [state, added, tentative] : extensions_) {
       state->Advance(added - tentative, tentative);
     }
@@ -209,12 +212,13 @@ class PagedEngine : public Engine {
   std::vector<RowRange> ranges_;
 };
 
-absl::StatusOr<int> CachePages(int cache_tokens, int context, size_t page_bytes,
+absl::StatusOr<int> CachePages(const EngineLimits& limits, int context, size_t page_bytes,
                                size_t free_bytes) {
   const auto pages_for = [](size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; };
-  const size_t most = free_bytes / page_bytes;
-  const size_t pages = cache_tokens > 0 ? pages_for(cache_tokens)
-                                        : std::min(most / 2, kDefaultContexts * pages_for(context));
+  const size_t most = std::min(free_bytes / page_bytes, pages_for(kMaxCacheTokens));
+  const size_t usual =
+      limits.fill_memory ? most : std::min(most / 2, kDefaultContexts * pages_for(context));
+  const size_t pages = limits.cache_tokens > 0 ? pages_for(limits.cache_tokens) : usual;
   if (pages > 0 && pages <= most) return pages;
   return absl::ResourceExhaustedError(absl::StrCat(
       "a cache of ", std::max<size_t>(pages, 1) * kPageTokens, " tokens does not fit: the free ",
@@ -237,15 +241,22 @@ absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
                    sizes.context_length);
   }
   const int context = limits.context_length > 0 ? limits.context_length : sizes.context_length;
-  ASSIGN_OR_RETURN(const int pages, CachePages(limits.cache_tokens, context, sizes.page_bytes,
-                                               backend->FreeMemory()));
+  const int logit_rows = std::min(limits.max_batch_tokens, kMaxLogitRows);
+  const size_t pass_bytes =
+      sizeof(float) * (size_t{1} * limits.max_batch_tokens * sizes.scratch_columns +
+                       size_t{1} * logit_rows * sizes.vocab_size);
+  // Ranks take the same pages for the same rows, so the one with the least memory decides.
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes,
+                   ranks->Exchange(std::max(backend->FreeMemory(), pass_bytes) - pass_bytes));
+  ASSIGN_OR_RETURN(const int pages,
+                   CachePages(limits, context, sizes.page_bytes, std::ranges::min(free_bytes)));
   EngineInfo info = {.architecture = std::move(architecture),
                      .vocab_size = sizes.vocab_size,
                      .context_length = context,
                      .cache_tokens = pages * kPageTokens,
                      .block_tokens = kPageTokens,
                      .max_rows = limits.max_batch_tokens,
-                     .max_logit_rows = std::min(limits.max_batch_tokens, kMaxLogitRows)};
+                     .max_logit_rows = logit_rows};
   auto engine = std::make_unique<PagedEngine>(std::move(info), std::move(backend), std::move(ranks),
                                               std::move(model));
   RETURN_IF_ERROR(engine->AllocateBuffers());

@@ -13,6 +13,7 @@ struct EngineLimits {
   int context_length = 0;  // 0 is the model's own.
   int cache_tokens = 0;    // 0 is sixteen contexts or half the free memory, whichever is less.
   int max_batch_tokens = 512;
+  bool fill_memory = false;  // Makes a cache_tokens of 0 mean all the free memory, as on a GPU.
 };
 
 // The engine of a model whose sequences carry nothing but pages. `model` lives in `backend`.

@@ -1,10 +1,7 @@
 find_package(hwy CONFIG REQUIRED)
 
-tandem_library(tandem_cpu
-  SOURCES cpu/arena.cc cpu/attention.cc cpu/cpu_backend.cc cpu/host.cc cpu/matmul.cc
-          cpu/packed_matrix.cc cpu/row_ops.cc cpu/row_scanner.cc cpu/split_scanner.cc
-          cpu/thread_pool.cc
-  DEPS tandem_contract hwy::hwy hwy::hwy_contrib)
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
+tandem_library(tandem_cpu SOURCES ${cpu_sources} DEPS tandem_contract hwy::hwy hwy::hwy_contrib)
 # That leaves SSE2, AVX2, AVX-512, and AVX-512 with bfloat16: each other target would be one more
 # numeric class with nothing that these kernels use. Tiles are arrays, which scalable vectors forbid.
 target_compile_definitions(tandem_cpu PUBLIC

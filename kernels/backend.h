@@ -13,10 +13,12 @@
 
 namespace tandem {
 
-enum class Precision {
-  kFloat32,   // Activations and caches stay in float32.
-  kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to it.
-};
+class ExpertOps;
+class HyperOps;
+class LatentOps;
+class RecurrentOps;
+class Transport;
+struct TransportSetup;
 
 // The coarse operations that every architecture is written against.
 //
@@ -41,10 +43,14 @@ class Backend {
   virtual void Upload(std::span<const float> values, Tensor out) = 0;
   virtual absl::StatusOr<std::vector<float>> Download(Tensor in) = 0;
 
-  // out[i] = table[tokens[i]]
+  // out[i] = table[tokens[i]], or zeros where the token is -1.
   virtual void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) = 0;
   // out[i] = in[rows[i]]
   virtual void GatherRows(Tensor in, std::span<const int> rows, Tensor out) = 0;
+  // out[:, out_first : out_first + count] = in[:, in_first : in_first + count]
+  virtual void CopyColumns(Tensor in, int in_first, Tensor out, int out_first, int count) = 0;
+  // out = parts[0] + parts[1] + ..., in that order. `parts` is [any, out.size()].
+  virtual void SumParts(Tensor parts, Tensor out) = 0;
   // sum += addend
   virtual void Add(Tensor addend, Tensor sum) = 0;
   // out = in / sqrt(mean(in^2) + epsilon) * weight. `out` may be `in`.
@@ -54,11 +60,14 @@ class Backend {
 
   // Bytes that one layer needs in each page.
   virtual size_t KvBytesPerPage(const AttentionShape& shape) const = 0;
-  // Says which sequence and position each row has, until the next call. The ranges cover the rows
-  // in order, and they and their pages outlive the pass.
+  // Says which sequence and position each row has, until EndPass. The ranges cover the rows in
+  // order, and they and their pages outlive the pass.
   virtual void BeginPass(std::span<const RowRange> ranges) = 0;
+  // A backend may hold a pass's operations back until this call, to start them all at once.
+  virtual void EndPass() {}
   // Normalises and rotates the queries and keys of `qkv`, and writes its keys and values to the
-  // cache. `rotation` is [rows, head_dim]: cosines, then sines; dimension i pairs with i + half.
+  // cache. `rotation` is [rows, 2 * half]: cosines, then sines. Dimension i pairs with i + half,
+  // and those from 2 * half on are left as they are.
   virtual void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                               Tensor qkv, KvView cache) = 0;
   // Causal attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim].
@@ -67,6 +76,15 @@ class Backend {
   // ProcessRow of proto/contract for each row, with the same bits.
   virtual absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
                                                                   std::span<const RowJob> jobs) = 0;
+
+  // The operations that only some architectures need, under the same rules.
+  virtual ExpertOps& experts() = 0;
+  virtual HyperOps& hyper() = 0;
+  virtual LatentOps& latent() = 0;
+  virtual RecurrentOps& recurrent() = 0;
+
+  // Joins the backends of the other ranks. The result must not outlive this backend.
+  virtual absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) = 0;
 };
 
 }  // namespace tandem

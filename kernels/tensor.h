@@ -6,6 +6,11 @@ namespace tandem {
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
 
+enum class Precision {
+  kFloat32,   // Activations and caches stay in float32.
+  kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to it.
+};
+
 constexpr size_t SizeOf(DType type) { return type == DType::kFloat32 ? 4 : 2; }
 
 // A view of [rows, columns] contiguous float32 values in a backend's memory.

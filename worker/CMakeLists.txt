@@ -1,6 +1,7 @@
+tandem_library(tandem_device SOURCES device.cc DEPS tandem_cpu ${CMAKE_DL_LIBS})
 tandem_library(tandem_scheduler
   SOURCES prefix_cache.cc row_reporter.cc scheduler.cc sequence.cc
   DEPS tandem_engine tandem_wire)
 tandem_program(tandem-worker
   SOURCES main.cc service.cc
-  DEPS tandem_cpu tandem_flags tandem_scheduler tandem_serving)
+  DEPS tandem_device tandem_flags tandem_scheduler tandem_serving)

@@ -5,10 +5,10 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
-#include "kernels/cpu/cpu_backend.h"
 #include "proto/serving.h"
 #include "proto/support/flags.h"
 #include "proto/support/model_location.h"
+#include "worker/device.h"
 #include "worker/service.h"
 
 namespace tandem {
@@ -18,9 +18,8 @@ struct Flags {
   ModelReference model;
   std::string host = "127.0.0.1";
   int port = 0;
-  std::string device = "auto";
+  DeviceOptions device;
   std::string dtype = "auto";
-  int threads = 0;
   EngineLimits limits;
 };
 
@@ -32,19 +31,27 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--port", flags.port, "The port to listen on; 0 picks a free one")
       ->required()
       ->check(CLI::Range(0, 65535));
-  app.add_option("--device", flags.device, "Where the model runs")
+  app.add_option("--device", flags.device.device, "Where the model runs")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   app.add_option("--dtype", flags.dtype,
                  "auto keeps weights as stored, with a bfloat16 cache; float32 rounds nothing; "
                  "bfloat16 rounds the weights too")
       ->check(CLI::IsMember({"auto", "float32", "bfloat16"}));
-  app.add_option("--threads", flags.threads, "Compute threads (default: one for each core)")
+  app.add_option("--threads", flags.device.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 1024));
+  app.add_option("--gpu-memory-fraction", flags.device.gpu_memory_fraction,
+                 "The share of a GPU's memory that may be in use once the cache is allocated")
+      ->capture_default_str()
+      ->check(CLI::Range(0.01, 1.0));
+  app.add_option(
+      "--cuda-module", flags.device.cuda_module,
+      "The CUDA backend's library (default: ../lib/libtandem_cuda.so from this program)");
   app.add_option("--context", flags.limits.context_length,
                  "The longest sequence (default: the model's)")
       ->check(tokens);
   app.add_option("--cache-tokens", flags.limits.cache_tokens,
-                 "Cache size (default: 16 contexts or half the free memory, whichever is less)")
+                 "Cache size (default: what is free on a GPU; on the CPU, 16 contexts or half the "
+                 "free memory, whichever is less)")
       ->check(tokens);
   app.add_option("--max-batch-tokens", flags.limits.max_batch_tokens, "The most rows in one pass")
       ->capture_default_str()
@@ -52,14 +59,14 @@ void Declare(CLI::App& app, Flags& flags) {
 }
 
 absl::StatusOr<LoadedEngine> Load(const Flags& flags) {
-  if (flags.device == "cuda") {
-    return absl::UnimplementedError("--device cuda: this build has only the CPU backend");
-  }
+  DeviceOptions wanted = flags.device;
+  if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
+  ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, ModelFiles::kAll));
   LoadOptions options = {.limits = flags.limits};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
-  const Precision precision = flags.dtype == "float32" ? Precision::kFloat32 : Precision::kBFloat16;
-  return LoadEngine(folder, NewCpuBackend(precision, flags.threads), options);
+  options.limits.fill_memory = device.is_gpu;
+  return LoadEngine(folder, device.backend, options);
 }
 
 absl::Status Serve(const Flags& flags) {

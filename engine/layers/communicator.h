@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -21,6 +23,11 @@ class Communicator {
   virtual absl::Status AddPartials(Backend& backend, Tensor partial, Tensor sum) {
     backend.Add(partial, sum);
     return absl::OkStatus();
+  }
+
+  // Every rank's `value`, in rank order. For agreeing at start, not for use in a pass.
+  virtual absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) {
+    return std::vector{value};
   }
 
   // This rank's share of `count` things. If `replicate`, fewer things than ranks are each given to

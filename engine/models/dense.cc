@@ -1,10 +1,14 @@
-#include "engine/models/dense.h"
+// Llama, Mistral, Qwen2 and Qwen3.
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "engine/layers/gated_mlp.h"
+#include "engine/layers/vocabulary.h"
+#include "engine/models/architecture.h"
+#include "engine/models/dense_config.h"
 
 namespace tandem {
 namespace {
@@ -48,14 +52,14 @@ class DenseModel : public Model {
   absl::Status Load(const DenseConfig& config, WeightLoader& loader, const Backend& backend,
                     const Communicator& ranks) {
     const int hidden = config.attention.hidden;
-    const auto load_table = [&](const char* name) {
-      return loader.LoadMatrix({{name, Slice::All(config.vocab_size)}}, Slice::All(hidden));
-    };
     sizes_ = {.vocab_size = config.vocab_size,
               .context_length = rotary_.context_length(),
               .layers = static_cast<int>(config.windows.size()),
               .width = hidden};
-    ASSIGN_OR_RETURN(embedding_, load_table("model.embed_tokens.weight"));
+    const std::string embedding = "model.embed_tokens";
+    ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, ranks, embedding,
+                                                   config.tied_embeddings ? embedding : "lm_head",
+                                                   config.vocab_size, hidden));
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(DenseLayer layer,
                        LoadLayer(config, index, sizes_.page_bytes, loader, ranks));
@@ -63,14 +67,11 @@ class DenseModel : public Model {
       layers_.push_back(std::move(layer));
     }
     ASSIGN_OR_RETURN(norm_, RmsNorm::Load(loader, "model.norm", hidden, config.norm_epsilon));
-    head_ = embedding_;
-    if (!config.tied_embeddings) {
-      ASSIGN_OR_RETURN(head_, load_table("lm_head.weight"));
-    }
     // The residual, two norms' outputs, the rotation, and the larger half of a layer.
     sizes_.scratch_columns =
         3 * hidden + config.attention.shape.head_dim +
-        std::max(layers_[0].attention.scratch_columns(), layers_[0].mlp.scratch_columns());
+        std::max({layers_[0].attention.scratch_columns(), layers_[0].mlp.scratch_columns(),
+                  vocabulary_.scratch_columns()});
     return absl::OkStatus();
   }
 
@@ -79,37 +80,39 @@ class DenseModel : public Model {
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor rotation = rotary_(pass);
     const Tensor residual = pass.Take(sizes_.width);
-    pass.backend.Embed(*embedding_, pass.tokens, residual);
+    RETURN_IF_ERROR(vocabulary_.Embed(pass, residual));
     for (int index = 0; index < sizes_.layers; ++index) {
       RETURN_IF_ERROR(layers_[index].Forward(residual, rotation, pass));
       pass.tap(index, residual);
     }
-    if (logit_rows.empty()) return absl::OkStatus();
-
-    const Tensor chosen = pass.Take(sizes_.width).Rows(0, logits.rows);
-    pass.backend.GatherRows(residual, logit_rows, chosen);
-    pass.backend.RmsNorm(chosen, norm_.weight.values, norm_.epsilon, chosen);
-    pass.backend.MatMul(chosen, *head_, /*bias=*/{}, logits);
-    return absl::OkStatus();
+    return vocabulary_.Logits(pass, residual, logit_rows, norm_, logits);
   }
 
  private:
   ModelSizes sizes_;
   Rotary rotary_;
-  std::shared_ptr<Matrix> embedding_;
+  Vocabulary vocabulary_;
   std::vector<DenseLayer> layers_;
   RmsNorm norm_;
-  std::shared_ptr<Matrix> head_;
+};
+
+template <DenseFamily kFamily>
+absl::StatusOr<std::unique_ptr<Model>> LoadDense(const ModelSource& source) {
+  ASSIGN_OR_RETURN(const DenseConfig config, DenseConfig::Read(source.config, kFamily));
+  auto model = std::make_unique<DenseModel>(config.rotary);
+  RETURN_IF_ERROR(model->Load(config, source.loader, source.backend, source.ranks));
+  return model;
+}
+
+constexpr std::array kArchitectures = {
+    Architecture{"LlamaForCausalLM", "llama", LoadDense<DenseFamily::kLlama>},
+    Architecture{"MistralForCausalLM", "mistral", LoadDense<DenseFamily::kMistral>},
+    Architecture{"Qwen2ForCausalLM", "qwen2", LoadDense<DenseFamily::kQwen2>},
+    Architecture{"Qwen3ForCausalLM", "qwen3", LoadDense<DenseFamily::kQwen3>},
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Model>> LoadDenseModel(const DenseConfig& config,
-                                                      WeightLoader& loader, const Backend& backend,
-                                                      const Communicator& ranks) {
-  auto model = std::make_unique<DenseModel>(config.rotary);
-  RETURN_IF_ERROR(model->Load(config, loader, backend, ranks));
-  return model;
-}
+std::span<const Architecture> DenseArchitectures() { return kArchitectures; }
 
 }  // namespace tandem

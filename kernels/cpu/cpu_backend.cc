@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/arena.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/context.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kv_layout.h"
 #include "kernels/cpu/matmul.h"
@@ -53,13 +54,29 @@ class CpuBackend : public Backend {
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
     pool_.Run(out.rows, [&](int row) {
-      static_cast<const PackedMatrix&>(table).ReadRow(tokens[row], out.row(row));
+      if (tokens[row] < 0) {
+        std::fill_n(out.row(row), out.columns, 0.0F);
+      } else {
+        static_cast<const PackedMatrix&>(table).ReadRow(tokens[row], out.row(row));
+      }
     });
   }
 
   void GatherRows(Tensor in, std::span<const int> rows, Tensor out) override {
     pool_.RunGrouped(out.rows, kRowGrain,
                      [&](int row) { std::copy_n(in.row(rows[row]), in.columns, out.row(row)); });
+  }
+
+  void CopyColumns(Tensor in, int in_first, Tensor out, int out_first, int count) override {
+    pool_.RunGrouped(out.rows, kRowGrain, [&](int row) {
+      std::copy_n(in.row(row) + in_first, count, out.row(row) + out_first);
+    });
+  }
+
+  void SumParts(Tensor parts, Tensor out) override {
+    std::copy_n(parts.data, out.size(), out.data);
+    for (int part = 1; part < parts.rows; ++part)
+      Add({parts.row(part), out.rows, out.columns}, out);
   }
 
   void Add(Tensor addend, Tensor sum) override { AddRows(addend, sum, pool_); }
@@ -79,22 +96,22 @@ class CpuBackend : public Backend {
   }
 
   void BeginPass(std::span<const RowRange> ranges) override {
-    ranges_ = ranges;
-    slots_.clear();
+    context_.ranges = ranges;
+    context_.slots.clear();
     for (const RowRange& range : ranges) {
       for (int at = range.first_position; at < range.first_position + range.rows; ++at) {
-        slots_.push_back({range.pages[at / kPageTokens], at % kPageTokens});
+        context_.slots.push_back({range.pages[at / kPageTokens], at % kPageTokens});
       }
     }
   }
 
   void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                       Tensor qkv, KvView cache) override {
-    RotateAndStoreRows({shape, norms, rotation, qkv, cache, slots_, precision_}, pool_);
+    RotateAndStoreRows({shape, norms, rotation, qkv, cache, context_.slots, precision_}, pool_);
   }
 
   void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
-    cpu::Attend({shape, qkv, cache, ranges_, out, precision_, partials_}, pool_);
+    cpu::Attend({shape, qkv, cache, context_.ranges, out, precision_, partials_}, pool_);
   }
 
   absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
@@ -108,15 +125,27 @@ class CpuBackend : public Backend {
     return results;
   }
 
+  ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return *latent_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
+
+  absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) override {
+    return cpu::Connect(context_, setup);
+  }
+
  private:
   const Precision precision_;
   ThreadPool pool_;
   Arena matrices_;  // Apart from the buffers, so that a pass streams through contiguous memory.
   Arena buffers_;
-  std::span<const RowRange> ranges_;
-  std::vector<CacheSlot> slots_;
   hwy::AlignedVector<float> packed_;
   std::vector<float> partials_;
+  Context context_ = {*this, precision_, pool_};
+  std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);
+  std::shared_ptr<HyperOps> hyper_ = NewHyperOps(context_);
+  std::shared_ptr<LatentOps> latent_ = NewLatentOps(context_);
+  std::shared_ptr<RecurrentOps> recurrent_ = NewRecurrentOps(context_);
 };
 
 }  // namespace

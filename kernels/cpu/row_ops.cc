@@ -42,7 +42,7 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
     float* values = qkv + head * dim;
     const Tensor& norm = head < shape.heads ? args.norms.query : args.norms.key;
     if (norm.data != nullptr) Normalize(values, norm.data, dim, args.norms.epsilon, values);
-    Rotate(args.rotation.row(row), dim / 2, values);
+    Rotate(args.rotation.row(row), args.rotation.columns / 2, values);
   }
 
   const KvLayout layout(shape);

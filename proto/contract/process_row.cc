@@ -4,34 +4,17 @@
 #include <array>
 #include <cmath>
 #include <functional>
-#include <numbers>
-
-#include "proto/contract/portable_math.h"
 
 namespace tandem {
 namespace {
 
-// As a floor, this keeps every token that is not masked.
-constexpr float kKeepAll = std::numeric_limits<float>::lowest();
 // Most rows have few tokens near the top, so a search lowers its floor only as far as it must.
 constexpr std::array<float, 7> kSearchFloors = {-3, -6, -9, -12, -16, -28, kKeepAll};
-
-float LogOfMass(uint64_t mass) {
-  return static_cast<float>(portable::Log(static_cast<double>(mass) / kMassScale));
-}
-
-// The least float that is not below `value`.
-float RoundUp(double value) {
-  if (value <= kKeepAll) return kKeepAll;
-  const auto nearest = static_cast<float>(value);
-  return nearest >= value ? nearest : std::nextafter(nearest, -kMinusInfinity);
-}
 
 bool Adjusts(const RowJob& job) {
   return !job.mask.empty() || !job.seen.empty() || !job.settings->logit_bias.empty();
 }
 
-// Every filter keeps the tokens at or above some value of z, so each is a way to find that floor.
 class RowProcessor {
  public:
   RowProcessor(std::span<const float> logits, const RowJob& job, const RowScanner& scanner,
@@ -65,7 +48,9 @@ class RowProcessor {
     if (job_.settings->temperature == 0) return KeepOnly(scanner_.Find(x, max));
 
     scanner_.Scale(x, max, job_.settings->temperature, z_.data());
-    const float floor = job_.settings->mirostat ? MirostatFloor() : FilterFloor();
+    const float floor = job_.settings->mirostat
+                            ? MirostatFloor(scanner_.MassFrom(z_, kKeepAll), job_.mu)
+                            : FilterFloor();
     if (floor > 0) return KeepOnly(scanner_.Find(z_, 0));
     row_.lse = LogOfMass(scanner_.MassFrom(z_, floor));
     if (job_.given) {
@@ -84,9 +69,8 @@ class RowProcessor {
     for (const auto [token, bias] : job_.settings->logit_bias) z_[token] += bias;
     const Penalties& penalties = job_.settings->penalties;
     for (const auto [token, count] : job_.seen) {
-      float& x = z_[token];
-      x = x > 0 ? x / penalties.repeat : x * penalties.repeat;
-      if (count > 0) x -= static_cast<float>(count) * penalties.frequency + penalties.presence;
+      z_[token] =
+          Penalize(z_[token], count, penalties.repeat, penalties.frequency, penalties.presence);
     }
   }
 
@@ -95,19 +79,12 @@ class RowProcessor {
     row_.candidates = {{.token = token, .z = token == best ? 0 : kMinusInfinity}};
   }
 
-  // Surprise is (lse - z) / ln 2, and may be at most mu.
-  float MirostatFloor() const {
-    const float lse = LogOfMass(scanner_.MassFrom(z_, kKeepAll));
-    return RoundUp(std::min(1.0, lse - job_.mu * std::numbers::ln2));
-  }
-
   float FilterFloor() {
     const SamplingSettings& settings = *job_.settings;
     float floor = kKeepAll;
     if (settings.top_k > 0 && settings.top_k < z_.size()) floor = TopKFloor(settings.top_k);
     if (settings.top_p < 1) floor = TopPFloor(floor, settings.top_p);
-    if (settings.min_p > 0) floor = std::max(floor, RoundUp(portable::Log(settings.min_p)));
-    return floor;
+    return std::max(floor, MinPFloor(settings.min_p));
   }
 
   float TopKFloor(size_t k) {
@@ -118,10 +95,8 @@ class RowProcessor {
     return kKeepAll;
   }
 
-  // A token stays if strictly better survivors hold at most top_p of the surviving mass.
   float TopPFloor(float survivors, float top_p) {
-    const auto limit =
-        static_cast<uint64_t>(top_p * static_cast<double>(scanner_.MassFrom(z_, survivors)));
+    const uint64_t limit = TopPLimit(scanner_.MassFrom(z_, survivors), top_p);
     uint64_t mass = 0;
     size_t counted = 0;
     for (const float floor : kSearchFloors) {
@@ -156,10 +131,6 @@ class RowProcessor {
 };
 
 }  // namespace
-
-uint64_t Mass(float z) {
-  return static_cast<uint64_t>(std::nearbyint(portable::ExpFloat(z) * kMassScale));
-}
 
 void CandidateList::Offer(TokenId token, float z) {
   Insert({z + Gumbel(job_.noise, job_.index, token), {.token = token, .z = z}});

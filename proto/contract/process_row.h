@@ -6,13 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "proto/contract/floors.h"
 #include "proto/contract/row.h"
 
 namespace tandem {
-
-// Probability mass as an integer, round(2^40 * exp(z)), so that the order of a sum cannot matter.
-inline constexpr float kMassScale = 0x1p40F;
-uint64_t Mass(float z);
 
 // Keeps the tokens with the best noisy scores among those offered.
 class CandidateList {

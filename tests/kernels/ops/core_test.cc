@@ -1,38 +1,15 @@
 // Every operation, on every backend that this machine can run, against its plain twin.
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cpu/cpu_backend.h"
 #include "proto/contract/policy_state.h"
-#include "tests/kernels/device.h"
-#include "tests/kernels/plain_backend.h"
+#include "tests/kernels/harness.h"
 
 namespace tandem {
 namespace {
-
-testing::AssertionResult Near(const Values& actual, const Values& expected, float tolerance) {
-  if (actual.size() != expected.size()) return testing::AssertionFailure() << "sizes differ";
-  for (size_t i = 0; i < actual.size(); ++i) {
-    if (!(std::abs(actual[i] - expected[i]) <= tolerance * (1 + std::abs(expected[i])))) {
-      return testing::AssertionFailure() << "[" << i << "] " << actual[i] << " != " << expected[i];
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
-class BackendTest : public testing::TestWithParam<std::tuple<int64_t, Precision>> {
- protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(std::get<0>(GetParam())); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
-  static Precision precision() { return std::get<1>(GetParam()); }
-  static Device Tested(int threads = 3) { return Device(NewCpuBackend(precision(), threads)); }
-  static Device Plain() { return Device(NewPlainBackend()); }
-};
 
 // Multiplies `rows` rows, `chunk` at a time.
 Values Product(Device device, const MatrixShape& shape, int rows, int chunk, bool bias) {
@@ -186,16 +163,6 @@ TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
     ASSERT_TRUE(process(tested) == process(plain)) << trial;
   }
 }
-
-INSTANTIATE_TEST_SUITE_P(Cpu, BackendTest,
-                         testing::Combine(testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                                          testing::Values(Precision::kFloat32,
-                                                          Precision::kBFloat16)),
-                         [](const auto& info) {
-                           const bool exact = std::get<1>(info.param) == Precision::kFloat32;
-                           return hwy::TargetName(std::get<0>(info.param)) +
-                                  std::string(exact ? "_f32" : "_bf16");
-                         });
 
 }  // namespace
 }  // namespace tandem

@@ -5,8 +5,10 @@
 
 #include "kernels/convert.h"
 #include "proto/contract/process_row.h"
+#include "tests/kernels/plain/context.h"
 
 namespace tandem {
+namespace plain {
 namespace {
 
 class PlainBuffer : public Buffer {
@@ -17,20 +19,6 @@ class PlainBuffer : public Buffer {
  private:
   mutable std::vector<std::byte> bytes_;
 };
-
-struct PlainMatrix : Matrix {
-  explicit PlainMatrix(const MatrixShape& shape)
-      : Matrix(shape), values(static_cast<size_t>(shape.rows) * shape.columns) {}
-  const float* row(int index) const { return &values[index * shape().columns]; }
-
-  std::vector<float> values;
-};
-
-double Dot(const float* a, const float* b, int count) {
-  double sum = 0;
-  for (int i = 0; i < count; ++i) sum += double{a[i]} * b[i];
-  return sum;
-}
 
 void Normalize(const float* in, const float* weight, int count, float epsilon, float* out) {
   const double scale = 1 / std::sqrt(Dot(in, in, count) / count + epsilon);
@@ -67,14 +55,29 @@ class PlainBackend : public Backend {
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
     for (int row = 0; row < out.rows; ++row) {
-      std::copy_n(static_cast<const PlainMatrix&>(table).row(tokens[row]), out.columns,
-                  out.row(row));
+      for (int i = 0; i < out.columns; ++i) {
+        out.row(row)[i] =
+            tokens[row] < 0 ? 0 : static_cast<const PlainMatrix&>(table).row(tokens[row])[i];
+      }
     }
   }
 
   void GatherRows(Tensor in, std::span<const int> rows, Tensor out) override {
     for (int row = 0; row < out.rows; ++row)
       std::copy_n(in.row(rows[row]), in.columns, out.row(row));
+  }
+
+  void CopyColumns(Tensor in, int in_first, Tensor out, int out_first, int count) override {
+    for (int row = 0; row < out.rows; ++row) {
+      std::copy_n(in.row(row) + in_first, count, out.row(row) + out_first);
+    }
+  }
+
+  void SumParts(Tensor parts, Tensor out) override {
+    for (size_t i = 0; i < out.size(); ++i) {
+      out.data[i] = parts.data[i];
+      for (int part = 1; part < parts.rows; ++part) out.data[i] += parts.row(part)[i];
+    }
   }
 
   void Add(Tensor addend, Tensor sum) override {
@@ -107,10 +110,11 @@ class PlainBackend : public Backend {
   }
 
   void BeginPass(std::span<const RowRange> ranges) override {
-    places_.clear();
+    context_.ranges = ranges;
+    context_.places.clear();
     for (const RowRange& range : ranges) {
       for (int i = 0; i < range.rows; ++i)
-        places_.push_back({range.pages, range.first_position + i});
+        context_.places.push_back({range.pages, range.first_position + i});
     }
   }
 
@@ -122,7 +126,7 @@ class PlainBackend : public Backend {
         float* x = qkv.row(row) + head * dim;
         const Tensor& norm = head < shape.heads ? norms.query : norms.key;
         if (norm.data != nullptr) Normalize(x, norm.data, dim, norms.epsilon, x);
-        for (int i = 0, j = dim / 2; j < dim; ++i, ++j) {
+        for (int i = 0, j = rotation.columns / 2; j < rotation.columns; ++i, ++j) {
           const double cosine = rotation.row(row)[i];
           const double sine = rotation.row(row)[j];
           const double first = x[i];
@@ -131,14 +135,14 @@ class PlainBackend : public Backend {
         }
       }
       std::copy_n(qkv.row(row) + shape.heads * dim, 2 * shape.kv_heads * dim,
-                  Entry(shape, cache, row, places_[row].position));
+                  Entry(shape, cache, row, context_.places[row].position));
     }
   }
 
   void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
     const int dim = shape.head_dim;
     for (int row = 0; row < qkv.rows; ++row) {
-      const int end = places_[row].position + 1;
+      const int end = context_.places[row].position + 1;
       for (int head = 0; head < shape.heads; ++head) {
         std::vector<double> sums(dim);
         double total = 0;
@@ -163,23 +167,33 @@ class PlainBackend : public Backend {
     return results;
   }
 
- private:
-  struct Place {
-    std::span<const int32_t> pages;
-    int position;
-  };
+  ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return *latent_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
 
+  absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& /*setup*/) override {
+    return absl::UnimplementedError("the plain backend has one rank");
+  }
+
+ private:
   float* Entry(const AttentionShape& shape, KvView cache, int row, int position) const {
-    std::byte* page = cache.data + places_[row].pages[position / kPageTokens] * cache.page_stride;
+    std::byte* page =
+        cache.data + context_.places[row].pages[position / kPageTokens] * cache.page_stride;
     return reinterpret_cast<float*>(page) +
            position % kPageTokens * 2 * shape.kv_heads * shape.head_dim;
   }
 
-  std::vector<Place> places_;
+  Context context_ = {*this};
+  std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);
+  std::shared_ptr<HyperOps> hyper_ = NewHyperOps(context_);
+  std::shared_ptr<LatentOps> latent_ = NewLatentOps(context_);
+  std::shared_ptr<RecurrentOps> recurrent_ = NewRecurrentOps(context_);
 };
 
 }  // namespace
+}  // namespace plain
 
-std::unique_ptr<Backend> NewPlainBackend() { return std::make_unique<PlainBackend>(); }
+std::unique_ptr<Backend> NewPlainBackend() { return std::make_unique<plain::PlainBackend>(); }
 
 }  // namespace tandem

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "engine/layers/rms_norm.h"
+
+namespace tandem {
+
+// The two ends of a model: the embedding and the output head.
+class Vocabulary {
+ public:
+  // Names are those of modules. Equal names tie the two.
+  static absl::StatusOr<Vocabulary> Load(WeightLoader& loader, const Communicator& ranks,
+                                         const std::string& embedding, const std::string& head,
+                                         int vocab_size, int hidden);
+
+  // The most that either operation takes.
+  int scratch_columns() const { return head_->shape().columns; }
+
+  // Writes the embeddings of the pass's tokens to `out`.
+  absl::Status Embed(Pass pass, Tensor out) const;
+  // logits = head(norm(x[rows])), whole on the first rank.
+  absl::Status Logits(Pass pass, Tensor x, std::span<const int> rows, const RmsNorm& norm,
+                      Tensor logits) const;
+
+ private:
+  std::shared_ptr<Matrix> embedding_;
+  std::shared_ptr<Matrix> head_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,7 @@
+#include "engine/models/architecture.h"
+
+namespace tandem {
+
+std::span<const Architecture> HyperArchitectures() { return {}; }
+
+}  // namespace tandem

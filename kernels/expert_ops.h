@@ -1,0 +1,10 @@
+#pragma once
+
+namespace tandem {
+
+class ExpertOps {
+ public:
+  virtual ~ExpertOps() = default;
+};
+
+}  // namespace tandem

@@ -1,0 +1,10 @@
+#pragma once
+
+namespace tandem {
+
+class HyperOps {
+ public:
+  virtual ~HyperOps() = default;
+};
+
+}  // namespace tandem

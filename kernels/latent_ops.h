@@ -1,0 +1,10 @@
+#pragma once
+
+namespace tandem {
+
+class LatentOps {
+ public:
+  virtual ~LatentOps() = default;
+};
+
+}  // namespace tandem

@@ -1,0 +1,10 @@
+#pragma once
+
+namespace tandem {
+
+class RecurrentOps {
+ public:
+  virtual ~RecurrentOps() = default;
+};
+
+}  // namespace tandem

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace tandem {
+
+struct DeviceOptions {
+  std::string device = "auto";  // auto, cpu or cuda
+  Precision precision = Precision::kBFloat16;
+  int threads = 0;  // On the CPU; 0 is one for each core.
+  int rank = 0;     // Rank r takes visible GPU r, counting round if there are fewer.
+  double gpu_memory_fraction = 0.9;
+  std::string cuda_module;  // Empty is the one that was built with this program.
+};
+
+struct OpenedDevice {
+  std::shared_ptr<Backend> backend;
+  bool is_gpu = false;
+};
+
+// Opens the backend that the options ask for, and logs which it is and why.
+absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options);
+
+}  // namespace tandem
