@@ -1,10 +1,153 @@
 #pragma once
 
+// Attention in which all heads share one cached entry for each token, and its sparse selection.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/paged_cache.h"
+#include "kernels/tensor.h"
+#include "proto/contract/host_device.h"
+
 namespace tandem {
 
+// The widest entry that the operations take.
+inline constexpr int kMaxEntryWidth = 576;
+
+// Columns [first, first + width) of each of the `count` equal runs of a tensor's columns.
+struct Heads {
+  Tensor tensor;
+  int count = 1;
+  int first = 0;
+  int width = 0;
+
+  static Heads Of(Tensor tensor, int count = 1) {
+    return {tensor, count, 0, tensor.columns / count};
+  }
+  Heads Columns(int from, int columns) const { return {tensor, count, first + from, columns}; }
+
+  TANDEM_HOST_DEVICE float* at(int row, int head) const {
+    return tensor.data + static_cast<size_t>(row) * tensor.columns +
+           head * (tensor.columns / count) + first;
+  }
+};
+
+// Which two of `width` values turn together, by the angle of index i.
+enum class Pairing {
+  kAdjacent,  // 2i and 2i + 1
+  kHalves,    // i and i + width / 2
+};
+
+// Turns one of a head's `half` pairs by a row of a rotation, or copies it if that is null.
+TANDEM_HOST_DEVICE inline void RotatePair(const float* in, const float* rotation, Pairing pairing,
+                                          int half, int pair, float* out) {
+  const int first = pairing == Pairing::kAdjacent ? 2 * pair : pair;
+  const int second = first + (pairing == Pairing::kAdjacent ? 1 : half);
+  const float x = in[first];
+  const float y = in[second];
+  out[first] = rotation == nullptr ? x : x * rotation[pair] - y * rotation[half + pair];
+  out[second] = rotation == nullptr ? y : y * rotation[pair] + x * rotation[half + pair];
+}
+
+// One layer's entries, one for every `ratio` tokens. An entry lies in the page of its last token,
+// and is `width` consecutive values: float32 or bfloat16, as the backend's precision says.
+struct EntryCache {
+  KvView pages;
+  int width = 0;
+  int ratio = 1;  // 0 means that there are no entries.
+
+  size_t BytesPerPage(size_t element_bytes) const {
+    const int slots = ratio == 0 ? 0 : (kPageTokens + ratio - 1) / ratio;
+    return (element_bytes * slots * width + 63) / 64 * 64;
+  }
+  TANDEM_HOST_DEVICE bool EndsAt(int position) const {
+    return ratio != 0 && (position + 1) % ratio == 0;
+  }
+  // A row sees the entries that end at its position or before.
+  TANDEM_HOST_DEVICE int Visible(int position) const {
+    return ratio == 0 ? 0 : (position + 1) / ratio;
+  }
+  template <class Element>
+  TANDEM_HOST_DEVICE Element* Find(const int32_t* page_table, int entry) const {
+    const int last = (entry + 1) * ratio - 1;
+    return reinterpret_cast<Element*>(pages.data +
+                                      page_table[last / kPageTokens] * pages.page_stride) +
+           last % kPageTokens / ratio * width;
+  }
+};
+
+// For each row, the numbers of min(most, visible) entries in ascending order. The rest is unset.
+struct Selection {
+  int32_t* entries = nullptr;  // [rows, most]; null selects every visible entry.
+  int most = 0;
+
+  static Selection In(Tensor memory) {
+    return {reinterpret_cast<int32_t*>(memory.data), memory.columns};
+  }
+  TANDEM_HOST_DEVICE int32_t* row(int index) const {
+    return entries + static_cast<size_t>(index) * most;
+  }
+  TANDEM_HOST_DEVICE int Count(int visible) const {
+    return entries != nullptr && most < visible ? most : visible;
+  }
+};
+
+// For each row, entries that are found by address and not through pages, such as a sliding window.
+struct ListedEntries {
+  const void* const* addresses = nullptr;  // [rows, count]; a null address is skipped.
+  int count = 0;
+};
+
+struct LatentAttendArgs {
+  Heads queries;
+  Heads query_ends;  // The rest of each query, if `queries` is narrower than an entry.
+  float scale = 1;
+  EntryCache cache;
+  Selection selection;
+  ListedEntries listed;  // As wide as the cache's entries, and of their type.
+  Tensor sinks;          // [1, heads] or empty. exp(sink) joins the softmax's denominator.
+  Heads out;             // An entry's first `out.width` values are its value.
+
+  // A row's keys are its listed entries, which may be null, and then its selected ones.
+  template <class Element>
+  TANDEM_HOST_DEVICE const Element* Key(int row, const int32_t* page_table, int key) const {
+    if (key < listed.count) {
+      return static_cast<const Element*>(
+          listed.addresses[static_cast<size_t>(row) * listed.count + key]);
+    }
+    key -= listed.count;
+    return cache.Find<Element>(page_table,
+                               selection.entries != nullptr ? selection.row(row)[key] : key);
+  }
+};
+
+// All addresses are in the backend's memory. Store, Select and Attend work on the rows of the pass.
 class LatentOps {
  public:
   virtual ~LatentOps() = default;
+
+  // out = in / sqrt(mean(in^2) + epsilon) * weight for each head; an empty `weight` is ones. With a
+  // `bias` it is a layer norm: the mean is removed first and the bias is added last. `out` may be
+  // `in`.
+  virtual void Normalize(Heads in, Tensor weight, Tensor bias, float epsilon, Heads out) = 0;
+  // Turns each head, of an even width, by `rotation`, which is [rows, width]: cosines, then sines.
+  // An empty one copies. `out` may be `in`.
+  virtual void Rotate(Heads in, Tensor rotation, Pairing pairing, Heads out) = 0;
+  // values *= sigmoid(gates)
+  virtual void Gate(Heads gates, Heads values) = 0;
+
+  // Bytes that the cache needs in each page, a multiple of 64.
+  virtual size_t BytesPerPage(const EntryCache& cache) const = 0;
+  // Each row that is an entry's last token stores its one head as that entry.
+  virtual void Store(Heads entries, const EntryCache& cache) = 0;
+
+  // Gives each visible key the score sum over h of weights[h] * max(0, queries[h] . key), and
+  // selects the largest. Of equal scores the earlier key wins. `weights` is one head, with a value
+  // for each head of `queries`.
+  virtual void Select(Heads queries, Heads weights, const EntryCache& keys, Selection out) = 0;
+  // One softmax over the listed and the selected entries, of which there must be at least one. No
+  // other entry is read.
+  virtual void Attend(const LatentAttendArgs& args) = 0;
 };
 
 }  // namespace tandem
