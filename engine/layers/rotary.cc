@@ -11,27 +11,45 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr char kOriginalContext[] = "original_max_position_embeddings";
+constexpr char kPartialFactor[] = "partial_rotary_factor";
 constexpr int kMaxContext = 1 << 26;
+
+double YarnGain(double factor, double weight) {
+  return factor <= 1 ? 1 : 0.1 * weight * portable::Log(factor) + 1;
+}
 
 }  // namespace
 
-Rotary::Rotary(const Config& config, int head_dim)
-    : context_length_(config.Int("max_position_embeddings")) {
+Rotary::Rotary(const Config& config, int head_dim, std::optional<double> partial_factor) {
   const Config rope = config.Child(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  const double theta = rope.Positive(
-      "rope_theta",
-      config.Child("rope_parameters").Positive("rope_theta", config.Positive("rope_theta", 10000)));
-  for (const Config* place : {&config, &rope}) {
-    if (place->Positive("partial_rotary_factor", 1) != 1) {
-      place->Refuse("partial_rotary_factor", "only 1 is supported");
-    }
+  const double theta =
+      config.Child("rope_parameters").Positive("rope_theta", config.Positive("rope_theta", 10000));
+  const Config& place = rope.Has(kPartialFactor) ? rope : config;
+  const double factor = place.Positive(kPartialFactor, partial_factor.value_or(1));
+  const int columns = static_cast<int>(head_dim * std::min(factor, 1.0));
+  if (!partial_factor && factor != 1) {
+    place.Refuse(kPartialFactor, "only 1 is supported");
+  } else if (factor > 1 || columns == 0 || columns % 2 != 0) {
+    place.Refuse(kPartialFactor, "it must leave an even part of a head");
   }
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (rope.Has(layer_type)) rope.Refuse(layer_type, "RoPE by layer type is not supported");
   }
+  Read(config, rope, theta, columns, std::nullopt);
+}
+
+Rotary::Rotary(const Config& config, const Config& rope, double theta, int columns,
+               std::optional<double> attention_factor) {
+  Read(config, rope, theta, columns, attention_factor);
+}
+
+void Rotary::Read(const Config& config, const Config& rope, double theta, int columns,
+                  std::optional<double> attention_factor) {
+  context_length_ = config.Int("max_position_embeddings");
+  theta = rope.Positive("rope_theta", theta);
   // Rounded to float32 where transformers rounds, since the position multiplies any difference.
-  for (int i = 0; i < head_dim; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
+  for (int i = 0; i < columns; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(columns);
     frequencies_.push_back(1 / static_cast<float>(portable::Exp(exponent * portable::Log(theta))));
   }
 
@@ -42,9 +60,13 @@ Rotary::Rotary(const Config& config, int head_dim)
   } else if (type == "llama3") {
     ScaleAsLlama3(rope);
   } else if (type == "yarn") {
-    ScaleAsYarn(config, rope, theta);
+    ScaleAsYarn(config, rope, theta, attention_factor);
   } else if (type != "default") {
     rope.Refuse(type_key, "default, linear, llama3 and yarn are supported");
+  }
+  if (type != "default" && rope.Has("mscale_all_dim")) {
+    const double gain = YarnGain(rope.Positive("factor", 1), rope.Positive("mscale_all_dim"));
+    softmax_gain_ = static_cast<float>(gain * gain);
   }
 }
 
@@ -62,18 +84,18 @@ void Rotary::ScaleAsLlama3(const Config& rope) {
 }
 
 // As llama3, but blended by dimension, and with larger attention logits.
-void Rotary::ScaleAsYarn(const Config& config, const Config& rope, double theta) {
+void Rotary::ScaleAsYarn(const Config& config, const Config& rope, double theta,
+                         std::optional<double> attention_factor) {
   const int original = config.Int(kOriginalContext, rope.Int(kOriginalContext, context_length_));
   const double factor = rope.Positive("factor", static_cast<double>(context_length_) / original);
   context_length_ = std::clamp<double>(original * factor, context_length_, kMaxContext);
 
-  const auto gain = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * portable::Log(factor) + 1;
-  };
+  const auto gain = [&](double weight) { return YarnGain(factor, weight); };
   const double usual = rope.Has("mscale") && rope.Has("mscale_all_dim")
                            ? gain(rope.Positive("mscale")) / gain(rope.Positive("mscale_all_dim"))
                            : gain(1);
-  amplitude_ = static_cast<float>(rope.Positive("attention_factor", usual));
+  amplitude_ =
+      static_cast<float>(rope.Positive("attention_factor", attention_factor.value_or(usual)));
 
   const double half = frequencies_.size();
   const auto dimension_turning = [&](double turns) {
@@ -93,14 +115,20 @@ void Rotary::ScaleAsYarn(const Config& config, const Config& rope, double theta)
   }
 }
 
-Tensor Rotary::operator()(Pass& pass) const {
+Rotary Rotary::Inverse() const {
+  Rotary inverse = *this;
+  for (float& frequency : inverse.frequencies_) frequency = -frequency;
+  return inverse;
+}
+
+Tensor Rotary::operator()(Pass& pass, int offset) const {
   const int half = frequencies_.size();
   const Tensor rotation = pass.Take(2 * half);
   std::vector<float> values(rotation.size());
   float* row = values.data();
   for (const RowRange& range : pass.ranges) {
-    for (int offset = 0; offset < range.rows; ++offset, row += 2 * half) {
-      const auto position = static_cast<float>(range.first_position + offset);
+    for (int at = 0; at < range.rows; ++at, row += 2 * half) {
+      const auto position = static_cast<float>(range.first_position + at - offset);
       for (int i = 0; i < half; ++i) {
         const auto [sine, cosine] = portable::SinCos(position * frequencies_[i]);
         row[i] = static_cast<float>(cosine) * amplitude_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "engine/checkpoint/config.h"
@@ -11,22 +12,39 @@ namespace tandem {
 class Rotary {
  public:
   // Reads both the old layout (rope_theta, rope_scaling) and the new (rope_parameters). Errors go
-  // to the config's status.
-  Rotary(const Config& config, int head_dim);
+  // to the config's status. All of a head turns, unless the architecture has a `partial_factor`,
+  // which is then the default of partial_rotary_factor.
+  Rotary(const Config& config, int head_dim, std::optional<double> partial_factor = {});
 
+  // For an architecture with parameters for each type of layer, which finds them itself. `rope` is
+  // the object that holds one set; its own rope_theta and attention_factor override the arguments.
+  Rotary(const Config& config, const Config& rope, double theta, int columns,
+         std::optional<double> attention_factor = {});
+
+  // The values of a head that turn.
+  int columns() const { return 2 * static_cast<int>(frequencies_.size()); }
   // The positions that the model is meant for: YaRN may extend max_position_embeddings.
   int context_length() const { return context_length_; }
+  // What latent attention multiplies its scores by under YaRN's mscale_all_dim.
+  float softmax_gain() const { return softmax_gain_; }
 
-  // [rows, head_dim]: each row's cosines, then its sines.
-  Tensor operator()(Pass& pass) const;
+  // The rotation that turns the other way.
+  Rotary Inverse() const;
+
+  // [rows, columns()]: the cosines, then the sines, at each row's position less `offset`.
+  Tensor operator()(Pass& pass, int offset = 0) const;
 
  private:
+  void Read(const Config& config, const Config& rope, double theta, int columns,
+            std::optional<double> attention_factor);
   void ScaleAsLlama3(const Config& rope);
-  void ScaleAsYarn(const Config& config, const Config& rope, double theta);
+  void ScaleAsYarn(const Config& config, const Config& rope, double theta,
+                   std::optional<double> attention_factor);
 
-  std::vector<float> frequencies_;  // [head_dim / 2], radians per position
+  std::vector<float> frequencies_;  // [columns / 2], radians per position
   float amplitude_ = 1;
-  int context_length_;
+  float softmax_gain_ = 1;
+  int context_length_ = 0;
 };
 
 }  // namespace tandem
