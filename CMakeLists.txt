@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Tandem VERSION 0.1.0 LANGUAGES CXX)
 
 option(TANDEM_BUILD_TESTS "Build the tests and benchmarks" ON)
+set(TANDEM_CUDA_ROOT "" CACHE PATH "A CUDA toolkit to build the GPU backend with; empty builds none")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,12 +16,23 @@ endif()
 
 # The compiler must not fuse multiplies and adds by itself: equal bits depend on every fused
 # operation being written out.
-add_compile_options(-Wall -Wextra -Werror -Wno-sign-compare -Wno-missing-field-initializers
-                    -ffp-contract=off)
+set(cxx_options -Wall -Wextra -Werror -Wno-sign-compare -Wno-missing-field-initializers
+                -ffp-contract=off)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 # The prebuilt Abseil links only with NDEBUG, so use CHECK and never assert.
 add_compile_definitions(NDEBUG ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
 add_link_options(LINKER:--as-needed)
+# Libraries beside the binaries come first, so that a copy runs where the toolchain is absent.
+set(CMAKE_BUILD_RPATH $ORIGIN/../lib $ORIGIN/../testlib)
 include_directories(${PROJECT_SOURCE_DIR})
+
+if(TANDEM_CUDA_ROOT)
+  set(CMAKE_CUDA_COMPILER ${TANDEM_CUDA_ROOT}/bin/nvcc)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for newer cards.
+  enable_language(CUDA)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 OPTIONS = ["--quiet", "--warnings-as-errors=*"]
@@ -25,12 +25,11 @@ KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 @dataclass
 class Unit:
-    """A source file, which several targets may compile."""
+    """A source file. If several targets compile it, the first stands for them all."""
 
     source: Path
-    commands: list[list[str]] = field(default_factory=list)
-    inputs: set[str] = field(default_factory=set)
-    inputs_known: bool = True
+    entry: dict[str, str]  # Of compile_commands.json.
+    inputs: set[str]  # Empty if not known.
 
 
 def output_of(*command: str | Path) -> str:
@@ -55,11 +54,10 @@ def read_units(root: Path, build: Path) -> list[Unit]:
         source = Path(entry["file"])
         if source.is_relative_to(build) or not source.is_relative_to(root):
             continue
-        unit = units.setdefault(source, Unit(source))
-        unit.commands.append(shlex.split(entry["command"]))
-        inputs = includes.get(os.path.normpath(build / entry["output"]), [])
-        unit.inputs.update(inputs)
-        unit.inputs_known &= bool(inputs)
+        # Kernels are checked as the emulator compiles them, since clang cannot read nvcc's flags.
+        if Path(shlex.split(entry["command"])[0]).name != "nvcc":
+            inputs = includes.get(os.path.normpath(build / entry["output"]), [])
+            units.setdefault(source, Unit(source, entry, set(inputs)))
     return list(units.values())
 
 
@@ -80,8 +78,8 @@ def key_of(unit: Unit, root: Path, version: str) -> str:
     folders = {folder for file in own_files for folder in file.parents}
     configs = {str(folder / ".clang-tidy") for folder in folders if folder.is_relative_to(root)}
     files = sorted((portable(path), hash_of(path)) for path in unit.inputs | configs)
-    commands = sorted([portable(word) for word in command] for command in unit.commands)
-    return hashlib.sha256(json.dumps([version, OPTIONS, commands, files]).encode()).hexdigest()
+    command = [portable(word) for word in shlex.split(unit.entry["command"])]
+    return hashlib.sha256(json.dumps([version, OPTIONS, command, files]).encode()).hexdigest()
 
 
 def forget_unused(cache: Path) -> None:
@@ -95,25 +93,31 @@ def main() -> int:
     parser.add_argument("--clang-tidy", required=True, help="the program to run")
     parser.add_argument("--cache", type=Path, required=True, help="where clean results are kept")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("files", nargs="*", type=Path, help="check only these units")
     args = parser.parse_args()
     root = Path.cwd()
     build = root / "build"
     units = read_units(root, build)
+    if args.files:
+        units = [unit for unit in units if unit.source in {file.resolve() for file in args.files}]
     if not units:
         sys.exit(f"error: {build}/compile_commands.json names no file under {root}")
+    database = build / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(json.dumps([unit.entry for unit in units]))
 
     # The rest of the version text names the host's processor.
     lines = output_of(args.clang_tidy, "--version").splitlines()
     version = "\n".join(line for line in lines if "version" in line)
     args.cache.mkdir(parents=True, exist_ok=True)
     marks: dict[Path, Path] = {
-        unit.source: args.cache / key_of(unit, root, version) for unit in units if unit.inputs_known
+        unit.source: args.cache / key_of(unit, root, version) for unit in units if unit.inputs
     }
     known = {source for source, mark in marks.items() if mark.exists()}
 
     def is_clean(unit: Unit) -> bool:
         if unit.source not in known:
-            command = [args.clang_tidy, "-p", build, *OPTIONS, unit.source]
+            command = [args.clang_tidy, "-p", database, *OPTIONS, unit.source]
             run = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if run.returncode != 0:
                 print(f"{unit.source} failed:\n{run.stdout}{run.stderr}", flush=True)

@@ -101,16 +101,27 @@ use_toolchain() {
   export CCACHE_DIR=${CCACHE_DIR:-$tandem_home/ccache} CCACHE_BASEDIR=$tandem_root CCACHE_NOHASHDIR=1
 }
 
+# Prints the prefix of the CUDA toolkit, or nothing if the GPU backend is not to be built. It is built
+# on a machine with an NVIDIA driver, and wherever the toolkit has been installed for the tests.
+# TANDEM_CUDA=1 or 0 overrides that.
+cuda_toolkit() {
+  local usual=0
+  if [ -e /dev/nvidiactl ] || compgen -G "$tandem_home/envs/cuda-*/.complete" >/dev/null; then usual=1; fi
+  [ "${TANDEM_CUDA:-$usual}" = 0 ] || environment cuda "$tandem_root/deploy/cuda.yml"
+}
+
 # Configures build/ and builds the given targets, or all of them.
 build_tandem() {
   use_toolchain
-  local build=$tandem_root/build
+  local build=$tandem_root/build cuda
+  cuda=$(cuda_toolkit) || exit 1
   # Configures afresh after a changed pin, or after the checkout has moved.
   if [ ! -e "$build/build.ninja" ] ||
     ! grep -qsxF "CMAKE_PREFIX_PATH:PATH=$build_env" "$build/CMakeCache.txt" ||
+    ! grep -qsxF "TANDEM_CUDA_ROOT:PATH=$cuda" "$build/CMakeCache.txt" ||
     ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$tandem_root" "$build/CMakeCache.txt"; then
     cmake --fresh -S "$tandem_root" -B "$build" -G Ninja --log-level=WARNING \
-      -DCMAKE_PREFIX_PATH:PATH="$build_env" \
+      -DCMAKE_PREFIX_PATH:PATH="$build_env" -DTANDEM_CUDA_ROOT:PATH="$cuda" \
       -DCMAKE_CXX_COMPILER="$build_env/bin/x86_64-conda-linux-gnu-g++" \
       -DCMAKE_CXX_COMPILER_LAUNCHER="$build_env/bin/ccache"
   fi

@@ -6,3 +6,9 @@ tandem_library(tandem_cpu SOURCES ${cpu_sources} DEPS tandem_contract hwy::hwy h
 # numeric class with nothing that these kernels use. Tiles are arrays, which scalable vectors forbid.
 target_compile_definitions(tandem_cpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
+
+tandem_library(tandem_cuda_loader SOURCES cuda_module.cc DEPS ${CMAKE_DL_LIBS})
+target_compile_definitions(tandem_cuda_loader PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+if(CMAKE_CUDA_COMPILER)
+  add_subdirectory(cuda)
+endif()

@@ -16,6 +16,20 @@ struct RowRange {
   int rows = 0;
   int first_position = 0;
   std::span<const int32_t> pages;  // Position p lies in page pages[p / kPageTokens].
+
+  // The sequence's fixed state, if its model has any. The slot stands at first_position; at
+  // position 0 it holds garbage. The pass advances it over all but the last `held_rows` rows, which
+  // give their outputs like any other but leave no trace in it.
+  int32_t slot = 0;
+  int held_rows = 0;
+};
+
+// One layer's fixed state. Which slot a row uses is in its range.
+struct SlotView {
+  std::byte* data = nullptr;  // This layer's part of slot 0.
+  size_t slot_stride = 0;     // Bytes, a multiple of 4096.
+
+  SlotView At(size_t offset) const { return {data + offset, slot_stride}; }
 };
 
 // One layer's keys and values. The layout inside a page is the backend's own.

@@ -1,4 +1,4 @@
-tandem_library(tandem_device SOURCES device.cc DEPS tandem_cpu ${CMAKE_DL_LIBS})
+tandem_library(tandem_device SOURCES device.cc DEPS tandem_cpu tandem_cuda_loader)
 tandem_library(tandem_scheduler
   SOURCES prefix_cache.cc row_reporter.cc scheduler.cc sequence.cc
   DEPS tandem_engine tandem_wire)

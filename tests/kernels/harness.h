@@ -31,6 +31,8 @@ struct Subject {
   // `variant`, from 1 up, varies what must not change a bit: the number of threads, or their order.
   std::function<std::unique_ptr<Backend>(int variant)> open;
   bool slow = false;  // Emulated, so that tests should keep to the smallest telling sizes.
+  // Tensor cores see a float32 operand as two bfloat16 parts, which hold 16 of its 24 bits.
+  bool split_operands = false;
 };
 
 inline void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; }
@@ -39,6 +41,7 @@ class BackendTest : public testing::TestWithParam<Subject> {
  protected:
   static Precision precision() { return GetParam().precision; }
   static bool slow() { return GetParam().slow; }
+  static bool split_operands() { return GetParam().split_operands; }
   static Device Tested(int variant = 3) { return Device(GetParam().open(variant)); }
   static Device Plain() { return Device(NewPlainBackend()); }
 };

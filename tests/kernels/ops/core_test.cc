@@ -32,16 +32,38 @@ TEST_P(BackendTest, MatMul) {
                                     {64, 64, type},
                                     {2, 7, type, true},
                                     {150, 95, type, true},
-                                    {34, 2500, type}}) {
+                                    {34, slow() ? 1100 : 2500, type}}) {
       SCOPED_TRACE(testing::Message() << shape.rows << "x" << shape.columns);
       const bool bias = shape.rows != 64;
-      const Values whole = Product(Tested(), shape, 77, 77, bias);
-      ASSERT_TRUE(Near(whole, Product(Plain(), shape, 77, 77, bias), 2e-5));
+      const int rows = shape.rows == 47 ? 141 : (slow() ? 37 : 77);
+      const Values whole = Product(Tested(), shape, rows, rows, bias);
+      ASSERT_TRUE(Near(whole, Product(Plain(), shape, rows, rows, bias), 2e-5));
       for (const int chunk : {1, 2, 7, 12, 19}) {
-        ASSERT_EQ(Product(Tested(1 + chunk % 2), shape, 77, chunk, bias), whole) << chunk;
+        if (slow() && (type != DType::kBFloat16 || chunk < 7) && shape.rows > 2) continue;
+        ASSERT_EQ(Product(Tested(1 + chunk % 2), shape, rows, chunk, bias), whole) << chunk;
       }
     }
   }
+}
+
+// Values with all their bits, which float32 precision must keep whatever the row count.
+TEST_P(BackendTest, MatMulOfUnroundedValues) {
+  const auto run = [](Device device, int chunk) {
+    const auto thirds = [](Values values) {
+      for (float& value : values) value /= 3;
+      return values;
+    };
+    const auto weights = device.PutMatrix(thirds(RandomValues(40 * 300, 1, 0.5)), {40, 300});
+    const Tensor in = device.Put(thirds(RandomValues(36 * 300, 2)), 300);
+    const Tensor out = device.Poisoned(36, 40);
+    for (int first = 0; first < 36; first += chunk) {
+      device->MatMul(in.Rows(first, chunk), *weights, {}, out.Rows(first, chunk));
+    }
+    return device.Read(out);
+  };
+  const Values whole = run(Tested(), 36);
+  EXPECT_TRUE(Near(whole, run(Plain(), 36), precision() == Precision::kFloat32 ? 3e-5 : 1e-2));
+  for (const int chunk : {6, 12, 18}) EXPECT_EQ(run(Tested(), chunk), whole) << chunk;
 }
 
 TEST_P(BackendTest, RowOperations) {
@@ -53,7 +75,9 @@ TEST_P(BackendTest, RowOperations) {
         const auto table = device.PutMatrix(RandomValues(45 * columns, 1), {45, columns, type});
         const Tensor embedded = device.Poisoned(40, columns);
         const Tensor out = device.Poisoned(40, columns);
-        device->Embed(*table, rows, embedded);
+        std::vector<TokenId> tokens = rows;
+        tokens[9] = -1;
+        device->Embed(*table, tokens, embedded);
         device->GatherRows(embedded, rows, out);
         device->RmsNorm(out, device.Put(RandomValues(columns, 2), columns), 0.01, out);
         device->Add(embedded, out);
@@ -64,10 +88,45 @@ TEST_P(BackendTest, RowOperations) {
   }
 }
 
-// Runs two sequences of `length` rows side by side, `chunk` rows of each at a time, on scattered
-// pages that start as NaNs.
-Values AttendInChunks(Device device, const AttentionShape& shape, int length, int chunk) {
+TEST_P(BackendTest, CopyColumnsAndSumParts) {
+  const auto run = [](Device device) {
+    const Tensor parts = device.Put(RandomValues(3 * 7 * 41, 1), 7 * 41);
+    const Tensor sum = device.Poisoned(7, 41);
+    const Tensor out = device.Put(RandomValues(7 * 50, 2), 50);
+    device->SumParts(parts, sum);
+    device->CopyColumns(sum, 2, out, 11, 39);
+    return device.Read(out);
+  };
+  EXPECT_EQ(run(Tested()), run(Plain()));
+}
+
+// A backend may fuse the two, wherever the output lies.
+TEST_P(BackendTest, AddThenNorm) {
+  for (const int columns : {5, 300, 9001}) {
+    for (const int out_row : {0, 1, 3}) {
+      const auto run = [&](Device device, bool apart) {
+        const Tensor sum = device.Put(RandomValues(3 * columns, 1), columns);
+        const Tensor scratch = device.Put(RandomValues(6 * columns, 2), columns);
+        const Tensor weight = device.Put(RandomValues(columns, 3), columns);
+        device->Add(scratch.Rows(0, 3), sum);
+        if (apart) device.Read(sum);
+        device->RmsNorm(sum, weight, 0.01, scratch.Rows(out_row, 3));
+        return std::pair(device.Read(sum), device.Read(scratch));
+      };
+      const auto results = run(Tested(), false);
+      EXPECT_EQ(results, run(Tested(), true));
+      EXPECT_EQ(results.first, run(Plain(), true).first);
+      EXPECT_TRUE(Near(results.second, run(Plain(), true).second, 1e-6));
+    }
+  }
+}
+
+// Runs two sequences of `length` rows side by side, on scattered pages that start as NaNs. The
+// first `prompt` rows of each go in one pass, and the rest `chunk` at a time.
+Values AttendInChunks(Device device, const AttentionShape& shape, int length, int prompt,
+                      int chunk) {
   const int dim = shape.head_dim;
+  const int rotated = dim > 128 ? 64 : dim;
   const int pages_each = (length + kPageTokens - 1) / kPageTokens;
   std::vector<int32_t> pages(2 * pages_each);
   std::iota(pages.begin(), pages.end(), 0);
@@ -82,23 +141,24 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
   }
   const int columns = shape.qkv_columns();
   const Tensor all_qkv = device.Put(RandomValues(2 * length * columns, 3), columns);
-  const Tensor all_rotation = device.Put(RandomValues(2 * length * dim, 4, 0.6), dim);
+  const Tensor all_rotation = device.Put(RandomValues(2 * length * rotated, 4, 0.6), rotated);
 
   Values results[2];
-  for (int first = 0; first < length; first += chunk) {
-    const int count = std::min(chunk, length - first);
+  for (int first = 0, count = 0; first < length; first += count) {
+    count = first < prompt ? prompt : std::min(chunk, length - first);
     const std::vector<RowRange> ranges = {{0, count, first, std::span(pages).first(pages_each)},
                                           {count, count, first, std::span(pages).last(pages_each)}};
     std::vector<int> rows(2 * count);
     for (int i = 0; i < 2 * count; ++i) rows[i] = i / count * length + first + i % count;
     const Tensor qkv = device.Poisoned(2 * count, columns);
-    const Tensor rotation = device.Poisoned(2 * count, dim);
+    const Tensor rotation = device.Poisoned(2 * count, rotated);
     const Tensor out = device.Poisoned(2 * count, shape.heads * dim);
     device->GatherRows(all_qkv, rows, qkv);
     device->GatherRows(all_rotation, rows, rotation);
     device->BeginPass(ranges);
     device->RotateAndStore(shape, norms, rotation, qkv, cache);
     device->Attend(shape, qkv, cache, out);
+    device->EndPass();
     const Values values = device.Read(out);
     const auto middle = values.begin() + values.size() / 2;
     results[0].insert(results[0].end(), values.begin(), middle);
@@ -109,16 +169,23 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
 }
 
 TEST_P(BackendTest, Attention) {
-  constexpr int kLength = 530;
-  // A bfloat16 key is off by up to 2^-9, and scores here reach 10.
-  const float tolerance = precision() == Precision::kFloat32 ? 1e-5 : 3e-2;
-  for (const AttentionShape shape :
-       {AttentionShape{3, 1, 64, 0}, {2, 2, 6, 1}, {7, 1, 24, 40}, {4, 2, 80, 270}}) {
+  // A bfloat16 key is off by up to 2^-9 and a split one by 2^-17, and scores here reach 10.
+  const float exact = split_operands() ? 1.2e-4 : 1e-5;
+  const float tolerance = precision() == Precision::kFloat32 ? exact : 3e-2;
+  for (const AttentionShape shape : {AttentionShape{3, 1, 64, 0},
+                                     {2, 2, 6, 1},
+                                     {7, 1, 24, 40},
+                                     {4, 2, 80, slow() ? 100 : 270},
+                                     {1, 1, 136, 0}}) {
     SCOPED_TRACE(shape.head_dim);
-    const Values whole = AttendInChunks(Tested(), shape, kLength, kLength);
-    ASSERT_TRUE(Near(whole, AttendInChunks(Plain(), shape, kLength, kLength), tolerance));
+    const int length = !slow() ? 530 : (shape.head_dim == 64 ? 262 : 134);
+    const Values whole = AttendInChunks(Tested(), shape, length, 0, length);
+    ASSERT_TRUE(Near(whole, AttendInChunks(Plain(), shape, length, 0, length), tolerance));
     for (const int chunk : {1, 3, 7}) {
-      ASSERT_EQ(AttendInChunks(Tested(chunk == 3 ? 1 : 2), shape, kLength, chunk), whole) << chunk;
+      if (slow() && chunk != (shape.heads == 3 ? 1 : 3)) continue;
+      const int prompt = slow() ? length - 11 : 0;
+      ASSERT_EQ(AttendInChunks(Tested(chunk == 3 ? 1 : 2), shape, length, prompt, chunk), whole)
+          << chunk;
     }
   }
 }
@@ -156,9 +223,15 @@ TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
     if (random() % 3 == 0) job.mask = mask;
     if (random() % 2 == 0) job.top_logprobs = random() % 21;
     if (random() % 5 == 0) job.given = random() % vocab_size;
+    if (trial % 7 == 0) job.candidates = std::min(vocab_size, 1 << random() % 10);
+    // Every third trial has a second row, which is only scored.
+    const std::array jobs = {job, RowJob{.given = trial % vocab_size, .top_logprobs = 2}};
+    const size_t count = trial % 3 == 0 ? 2 : 1;
     const auto process = [&](Device& device) {
+      const Tensor row = device.Put(logits, vocab_size);
+      const std::array rows = {row, row};
       return Must(
-          device->ProcessLogits(std::array{device.Put(logits, vocab_size)}, std::array{job}));
+          device->ProcessLogits(std::span(rows).first(count), std::span(jobs).first(count)));
     };
     ASSERT_TRUE(process(tested) == process(plain)) << trial;
   }

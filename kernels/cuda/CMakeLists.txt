@@ -1,0 +1,29 @@
+# Host code (.cc) is compiled once, for the real library and for the emulated ones in tests/.
+file(GLOB host_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS *.cu)
+set(TANDEM_CUDA_KERNELS ${kernel_sources} CACHE INTERNAL "")
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${TANDEM_CUDA_ROOT}/include REQUIRED)
+# Only this header, since its folder may hold other libraries' too.
+configure_file(${NCCL_INCLUDE_DIR}/nccl.h include/nccl.h COPYONLY)
+add_library(tandem_cuda_headers INTERFACE)
+target_include_directories(tandem_cuda_headers SYSTEM INTERFACE
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CMAKE_CURRENT_BINARY_DIR}/include)
+
+add_library(tandem_cuda_host OBJECT ${host_sources})
+target_compile_definitions(tandem_cuda_host PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tandem_cuda_host PUBLIC tandem_cuda_headers absl::check absl::log absl::status
+                      absl::status_macros absl::statusor absl::strings ${CMAKE_DL_LIBS})
+set_target_properties(tandem_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON
+                      CXX_VISIBILITY_PRESET hidden)
+
+add_library(tandem_cuda MODULE ${kernel_sources})
+target_link_libraries(tandem_cuda PRIVATE tandem_cuda_host)
+target_link_options(tandem_cuda PRIVATE LINKER:--no-undefined)
+# As on the host, nothing is fused unless it is written so. A register spill fails the build.
+target_compile_options(tandem_cuda PRIVATE -fmad=false --expt-relaxed-constexpr -lineinfo
+                       --Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+set_target_properties(tandem_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
+                      CUDA_RUNTIME_LIBRARY Static
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+add_dependencies(programs tandem_cuda)

@@ -1,0 +1,71 @@
+#include "kernels/cuda/attention.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kMaxShortQueries = 4 * kWarpQueries;
+// With this many one-warp blocks for each multiprocessor, splitting the keys gains nothing.
+constexpr int kEnoughBlocks = 16;
+
+}  // namespace
+
+void Attention::Plan(int group, int warps) {
+  const std::array<uint64_t, 3> wanted = {context_.pass_number, static_cast<uint64_t>(group),
+                                          static_cast<uint64_t>(warps)};
+  if (planned_for_ == wanted) return;
+  planned_for_ = wanted;
+  short_.items.clear();
+  long_.items.clear();
+  for (int range = 0; range < context_.ranges.size(); ++range) {
+    const int queries = context_.ranges[range].rows * group;
+    const bool is_short = queries <= kMaxShortQueries;
+    const int size = kWarpQueries * (is_short ? 1 : warps);
+    // Later rows see more keys, so they start first.
+    for (int first = (queries - 1) / size * size; first >= 0; first -= size) {
+      (is_short ? short_ : long_).items.push_back({range, first, std::min(size, queries - first)});
+    }
+  }
+  for (Batch* batch : {&short_, &long_}) {
+    if (batch->items.empty()) continue;
+    batch->staged = context_.stream.Stage<AttentionItem>(batch->items);
+    batch->queries = std::ranges::max(batch->items, {}, &AttentionItem::queries).queries;
+  }
+}
+
+int Attention::SegmentsWorthSplitting(const AttentionParams& params) const {
+  const size_t blocks = static_cast<size_t>(params.item_count) * params.shape.kv_heads;
+  if (blocks >= kEnoughBlocks * context_.multiprocessors) return 1;
+  int most = 1;
+  for (const AttentionItem& item : short_.items) {
+    const KeySpan keys(params.shape, item, context_.ranges[item.range].first_position);
+    most = std::max(most, keys.segments());
+  }
+  const int segments = Bucket(most);
+  const size_t bytes = sizeof(float) * blocks * params.queries * segments * params.partial_floats();
+  return bytes <= context_.workspace.size() && segments < 1 << 16 ? segments : 1;
+}
+
+void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) {
+  if (shape.head_dim > kMaxHeadDim) {
+    return context_.stream.Fail(absl::StrCat("head_dim is ", shape.head_dim, "; at most ",
+                                             kMaxHeadDim, " is supported (see --device)"));
+  }
+  const KvLayout layout = KvLayout::For(shape, context_);
+  int warps = kMaxAttentionWarps;
+  while (warps > 1 && AttentionSharedBytes(layout, warps) > context_.max_shared_bytes) warps /= 2;
+  Plan(shape.heads / shape.kv_heads, warps);
+
+  for (const Batch* batch : {&long_, &short_}) {
+    if (batch->items.empty()) continue;
+    AttentionParams params = {shape, qkv, out, cache, layout, context_.pass, batch->staged};
+    params.item_count = batch->items.size();
+    params.queries = batch->queries;
+    params.segments = batch == &short_ ? SegmentsWorthSplitting(params) : 1;
+    if (params.segments > 1) params.partials = reinterpret_cast<float*>(context_.workspace.data());
+    LaunchAttention(context_, params);
+  }
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,232 @@
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/card.h"
+#include "kernels/cuda/logits.h"
+#include "kernels/cuda/matrix.h"
+#include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/transport.h"
+#include "kernels/cuda_module.h"
+
+namespace tandem {
+namespace cuda {
+namespace {
+
+constexpr size_t kLeastWorkspace = 32 << 20;
+constexpr size_t kMostWorkspace = 256 << 20;
+// A pass whose ranges are no longer than this is a decode step or a check of drafts.
+constexpr int kMaxRepeatingRows = 16;
+constexpr size_t kLeastPageRoom = 1024;
+
+class DeviceBuffer : public Buffer {
+ public:
+  DeviceBuffer(std::shared_ptr<Stream> stream, std::byte* data)
+      : stream_(std::move(stream)), data_(data) {}
+  DeviceBuffer(const DeviceBuffer&) = delete;
+  DeviceBuffer& operator=(const DeviceBuffer&) = delete;
+  ~DeviceBuffer() override { stream_->Free(data_); }
+
+  std::byte* data() const override { return data_; }
+
+ private:
+  std::shared_ptr<Stream> stream_;
+  std::byte* data_;
+};
+
+class CudaBackend : public Backend {
+ public:
+  CudaBackend(Card card, const CudaOptions& options)
+      : card_(std::move(card)),
+        held_back_(static_cast<double>(card_.memory) * (1 - options.memory_fraction)),
+        stream_(std::make_shared<Stream>(card_.index)),
+        context_{*this, options.precision, *stream_, card_.multiprocessors,
+                 card_.max_shared_bytes} {}
+
+  absl::Status Start() {
+    const size_t bytes = std::clamp(card_.memory / 64, kLeastWorkspace, kMostWorkspace);
+    ASSIGN_OR_RETURN(workspace_, Allocate(bytes));
+    context_.workspace = {workspace_->data(), bytes};
+    experts_ = NewExpertOps(context_);
+    hyper_ = NewHyperOps(context_);
+    latent_ = NewLatentOps(context_);
+    recurrent_ = NewRecurrentOps(context_);
+    // Shows now, rather than after loading, whether the kernels run on this card.
+    const Tensor probe = workspace_->View(1, 1);
+    Add(probe, probe);
+    return Download(probe).status();
+  }
+
+  std::string numeric_class() const override {
+    const bool emulated = absl::StartsWith(card_.name, "Emulated");
+    return absl::StrCat("cuda-", emulated ? "emulated" : absl::StrCat("sm", card_.architecture),
+                        context_.precision == Precision::kFloat32 ? "-f32" : "-bf16");
+  }
+
+  size_t FreeMemory() const override {
+    return std::max(card_.FreeMemory(), held_back_) - held_back_;
+  }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes) override {
+    if (std::byte* data = stream_->Allocate(bytes)) {
+      return std::make_unique<DeviceBuffer>(stream_, data);
+    }
+    if (!stream_->failure().empty()) return absl::InternalError(stream_->failure());
+    return absl::ResourceExhaustedError(
+        absl::StrCat("GPU ", card_.index, " is out of memory: ", bytes >> 20,
+                     " MiB more are needed, and ", card_.FreeMemory() >> 20, " of its ",
+                     card_.memory >> 20, " are free (see --tensor-parallel)"));
+  }
+
+  absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape) override {
+    const MatrixView layout = DeviceMatrix::Layout(shape, context_);
+    ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, Allocate(layout.bytes()));
+    return std::make_unique<DeviceMatrix>(shape, layout, std::move(buffer));
+  }
+
+  void WriteRows(Matrix& matrix, int first_row, std::span<const std::byte> values) override {
+    const size_t row_bytes = matrix.shape().columns * SizeOf(matrix.shape().type);
+    InPieces(values, row_bytes, [&](size_t first, int rows, const std::byte* staged) {
+      cuda::WriteRows(context_, static_cast<DeviceMatrix&>(matrix), first_row + first, rows,
+                      staged);
+    });
+  }
+
+  void Upload(std::span<const float> values, Tensor out) override {
+    InPieces(std::as_bytes(values), sizeof(float),
+             [&](size_t first, int count, const std::byte* staged) {
+               auto* from = const_cast<float*>(reinterpret_cast<const float*>(staged));
+               CopyColumns({from, 1, count}, 0, {out.data + first, 1, count}, 0, count);
+             });
+  }
+
+  absl::StatusOr<std::vector<float>> Download(Tensor in) override {
+    std::vector<float> values(in.size());
+    if (stream_->Read(in.data, std::as_writable_bytes(std::span(values)))) return values;
+    return absl::InternalError(stream_->failure());
+  }
+
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
+    cuda::Embed(context_, static_cast<const DeviceMatrix&>(table), stream_->Stage(tokens), out);
+  }
+
+  void GatherRows(Tensor in, std::span<const int> rows, Tensor out) override {
+    cuda::GatherRows(context_, in, stream_->Stage(rows), out);
+  }
+
+  void CopyColumns(Tensor in, int in_first, Tensor out, int out_first, int count) override {
+    cuda::CopyColumns(context_, in, in_first, out, out_first, count);
+  }
+
+  void SumParts(Tensor parts, Tensor out) override { cuda::SumParts(context_, parts, out); }
+
+  void Add(Tensor addend, Tensor sum) override { cuda::Add(context_, addend, sum); }
+
+  void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
+    cuda::RmsNorm(context_, in, weight, epsilon, out);
+  }
+
+  void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
+    cuda::MatMul(context_, in, static_cast<const DeviceMatrix&>(weights), bias, out);
+  }
+
+  size_t KvBytesPerPage(const AttentionShape& shape) const override {
+    return KvLayout::For(shape, context_).bytes(shape.kv_heads);
+  }
+
+  void BeginPass(std::span<const RowRange> ranges) override {
+    ranges_.clear();
+    row_ranges_.clear();
+    pages_.clear();
+    bool repeats = true;
+    for (const RowRange& range : ranges) {
+      row_ranges_.insert(row_ranges_.end(), range.rows, ranges_.size());
+      ranges_.push_back({range.first_row, range.rows, range.first_position,
+                         static_cast<int>(pages_.size()), range.slot, range.held_rows});
+      pages_.insert(pages_.end(), range.pages.begin(), range.pages.end());
+      repeats &= range.rows <= kMaxRepeatingRows;
+    }
+    stream_->BeginPass(repeats);
+    ++context_.pass_number;
+    context_.ranges = ranges;
+    context_.pass = {
+        stream_->Stage<DeviceRange>(ranges_), stream_->Stage<int>(row_ranges_),
+        stream_->Stage<int32_t>(pages_, Bucket(std::max(pages_.size(), kLeastPageRoom))),
+        static_cast<int>(ranges.size())};
+  }
+
+  void EndPass() override { stream_->EndPass(); }
+
+  void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
+                      Tensor qkv, KvView cache) override {
+    cuda::RotateAndStore(context_, shape, norms, rotation, qkv, cache);
+  }
+
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
+    attention_.Attend(shape, qkv, cache, out);
+  }
+
+  absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
+                                                          std::span<const RowJob> jobs) override {
+    return cuda::ProcessLogits(context_, rows, jobs);
+  }
+
+  ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return *latent_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
+
+  absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) override {
+    return cuda::Connect(context_, setup);
+  }
+
+ private:
+  // Stages whole items, a piece at a time, and calls use(first item, items, their device address).
+  template <class Use>
+  void InPieces(std::span<const std::byte> bytes, size_t item_bytes, Use use) {
+    const size_t items = bytes.size() / item_bytes;
+    const size_t most = std::max<size_t>(Stream::kPieceBytes / item_bytes, 1);
+    for (size_t first = 0; first < items; first += most) {
+      const size_t count = std::min(most, items - first);
+      use(first, count, stream_->Stage(bytes.subspan(first * item_bytes, count * item_bytes)));
+      stream_->Flush();
+    }
+  }
+
+  const Card card_;
+  const size_t held_back_;  // Bytes of the card that are never counted as free.
+  std::shared_ptr<Stream> stream_;
+  std::unique_ptr<Buffer> workspace_;
+  Context context_;
+  Attention attention_{context_};
+  std::shared_ptr<ExpertOps> experts_;
+  std::shared_ptr<HyperOps> hyper_;
+  std::shared_ptr<LatentOps> latent_;
+  std::shared_ptr<RecurrentOps> recurrent_;
+
+  // The current pass, on its way to the device.
+  std::vector<DeviceRange> ranges_;
+  std::vector<int> row_ranges_;
+  std::vector<int32_t> pages_;
+};
+
+absl::StatusOr<CudaDevice> Open(const CudaOptions& options) {
+  ASSIGN_OR_RETURN(const Card card, Card::Find(options.gpu));
+  auto backend = std::make_unique<CudaBackend>(card, options);
+  RETURN_IF_ERROR(backend->Start());
+  return CudaDevice{std::move(backend),
+                    absl::StrCat("GPU ", card.index, ", ", card.name, " (sm_", card.architecture,
+                                 ", ", card.memory >> 20, " MiB)")};
+}
+
+}  // namespace
+}  // namespace cuda
+
+extern "C" __attribute__((visibility("default")))
+const CudaModule kTandemCudaModule = {TANDEM_VERSION, cuda::Open};
+
+}  // namespace tandem

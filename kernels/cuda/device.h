@@ -1,0 +1,121 @@
+#pragma once
+
+// What every kernel source includes: the primitives, small routines on them, and the launch.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <numbers>
+#include <type_traits>
+
+#include "kernels/cuda/context.h"
+#include "kernels/cuda/primitives.h"
+
+namespace tandem::cuda {
+
+inline constexpr float kLog2OfE = std::numbers::log2e_v<float>;
+
+// Queues kernel(params). A kernel has one parameter: plain data, whose pointers are the device's.
+template <class Params>
+void Launch(Context& context, void (*kernel)(Params), const LaunchShape& shape,
+            const std::type_identity_t<Params>& params) {
+  context.stream.Launch(KernelAddress(kernel), shape, params);
+}
+
+template <class T>
+TANDEM_HOST_DEVICE constexpr T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TANDEM_HOST_DEVICE constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+TANDEM_DEVICE int Lane() { return ThreadIndex() & (kWarpLanes - 1); }
+TANDEM_DEVICE int Warp() { return static_cast<unsigned>(ThreadIndex()) / kWarpLanes; }
+TANDEM_DEVICE int BlockWarps() { return static_cast<unsigned>(BlockThreads()) / kWarpLanes; }
+// In a grid that has only the x dimension.
+TANDEM_DEVICE size_t GlobalThread() {
+  return static_cast<size_t>(BlockX()) * BlockThreads() + ThreadIndex();
+}
+
+TANDEM_DEVICE float* RowOf(const Tensor& tensor, int row) {
+  return tensor.data + static_cast<size_t>(row) * tensor.columns;
+}
+
+TANDEM_DEVICE float Shuffle(float value, int lane) {
+  return FloatOf(ShuffleWord(BitsOf(value), lane));
+}
+TANDEM_DEVICE int Shuffle(int value, int lane) { return ShuffleWord(value, lane); }
+TANDEM_DEVICE uint64_t Shuffle(uint64_t value, int lane) {
+  const uint64_t high = ShuffleWord(value >> 32, lane);
+  return high << 32 | ShuffleWord(value, lane);
+}
+
+struct Plus {
+  template <class T>
+  TANDEM_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <class T>
+  TANDEM_DEVICE T operator()(T a, T b) const {
+    return Max(a, b);
+  }
+};
+
+// Combines the values of each `kLanes` neighbouring lanes in a fixed tree. All get the result.
+template <int kLanes = kWarpLanes, class T, class Combine>
+TANDEM_DEVICE T WarpReduce(T value, Combine combine) {
+  TANDEM_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = combine(value, Shuffle(value, Lane() ^ distance));
+  }
+  return value;
+}
+
+// Likewise for a block, in an order that depends on its size. `slots` is shared memory for a value
+// from each warp, which the next call may use again.
+template <class T, class Combine>
+TANDEM_DEVICE T BlockReduce(T value, Combine combine, T* slots) {
+  value = WarpReduce(value, combine);
+  if (Lane() == 0) slots[Warp()] = value;
+  SyncBlock();
+  value = slots[0];
+  for (int warp = 1; warp < BlockWarps(); ++warp) value = combine(value, slots[warp]);
+  SyncBlock();
+  return value;
+}
+
+TANDEM_DEVICE float FirstOf(uint32_t pair) { return FloatOf(pair << 16); }
+TANDEM_DEVICE float SecondOf(uint32_t pair) { return FloatOf(pair & 0xFFFF0000); }
+
+// Tensor cores take bfloat16. Plane 0 is a value rounded to that, and plane 1 is what the rounding
+// left, rounded again. Together they hold 16 bits of it.
+TANDEM_DEVICE uint32_t PackPlane(float first, float second, int plane) {
+  const uint32_t high = PackBFloat16(first, second);
+  return plane == 0 ? high : PackBFloat16(first - FirstOf(high), second - SecondOf(high));
+}
+
+// A product of split operands is the sum of terms 2, 1 and 0, the small ones first. Term 2 takes
+// the left operand's plane 1, and term 1 the right's. Operands of one plane have only term 0.
+TANDEM_DEVICE int LeftPlane(int term) { return term == 2 ? 1 : 0; }
+TANDEM_DEVICE int RightPlane(int term) { return term == 1 ? 1 : 0; }
+
+TANDEM_DEVICE float Exp(float x) { return Exp2(x * kLog2OfE); }
+TANDEM_DEVICE float Sigmoid(float x) { return 1 / (1 + Exp(-x)); }
+
+// An integer that sorts as the float does, with the two zeros equal.
+TANDEM_DEVICE uint32_t OrderOf(float value) {
+  const uint32_t bits = BitsOf(value + 0.0F);
+  return bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+}
+
+TANDEM_DEVICE float FloatOfOrder(uint32_t order) {
+  return FloatOf(order >> 31 != 0 ? order ^ 1U << 31 : ~order);
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,111 @@
+#include "kernels/cuda/logits.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/logits_kernel.h"
+#include "proto/contract/floors.h"
+
+namespace tandem::cuda {
+namespace {
+
+int CandidatesOf(const RowJob& job, Tensor row) { return std::min(job.candidates, row.columns); }
+
+// An even number of candidates keeps the next result aligned.
+size_t ResultBytes(const RowJob& job, Tensor row) {
+  return sizeof(RowResult) + (CandidatesOf(job, row) / 2 + 1) * 2 * sizeof(Candidate);
+}
+
+DeviceJob StageJob(Stream& stream, const RowJob& job, Tensor row, std::byte* result) {
+  DeviceJob staged = {.logits = row.data,
+                      .vocab_size = row.columns,
+                      .result = reinterpret_cast<RowResult*>(result),
+                      .mu = job.mu,
+                      .noise = job.noise,
+                      .index = job.index,
+                      .candidates = CandidatesOf(job, row),
+                      .given = job.given.value_or(-1),
+                      .top_logprobs = std::min(job.top_logprobs.value_or(-1), kMaxTopLogprobs)};
+  if (job.settings == nullptr) return staged;
+  const SamplingSettings& settings = *job.settings;
+  staged.samples = true;
+  staged.temperature = settings.temperature;
+  staged.top_k = settings.top_k;
+  staged.top_p = settings.top_p;
+  staged.min_p_floor = MinPFloor(settings.min_p);
+  staged.mirostat = settings.mirostat.has_value();
+  staged.penalties = settings.penalties;
+  if (!job.mask.empty()) staged.mask = stream.Stage(job.mask);
+  staged.biases = stream.Stage<LogitBias>(settings.logit_bias);
+  staged.bias_count = settings.logit_bias.size();
+  staged.seen = stream.Stage(job.seen);
+  staged.seen_count = job.seen.size();
+  return staged;
+}
+
+ProcessedRow Unpack(const std::byte* bytes) {
+  RowResult result;
+  std::memcpy(&result, bytes, sizeof(result));
+  const auto* candidates = reinterpret_cast<const Candidate*>(bytes + sizeof(result));
+  return {.fault = result.fault,
+          .candidates = {candidates, candidates + result.candidates},
+          .lse = result.lse,
+          .bound = result.bound,
+          .top = {result.top, result.top + result.top_count}};
+}
+
+// Results take the start of the workspace, and scratch the rest.
+absl::Status ProcessBatch(Context& context, std::span<const Tensor> rows,
+                          std::span<const RowJob> jobs, std::vector<ProcessedRow>& results) {
+  std::vector<DeviceJob> staged;
+  size_t result_bytes = 0;
+  int scratch_tokens = 0;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    staged.push_back(
+        StageJob(context.stream, jobs[i], rows[i], context.workspace.data() + result_bytes));
+    result_bytes += ResultBytes(jobs[i], rows[i]);
+    scratch_tokens = std::max(scratch_tokens, rows[i].columns + rows[i].columns % 2);
+  }
+  const size_t block_bytes = kScratchBytesPerToken * scratch_tokens;
+  if (result_bytes + block_bytes > context.workspace.size()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a vocabulary of ", scratch_tokens, " tokens is too large for this GPU"));
+  }
+  const std::span<std::byte> scratch = context.workspace.subspan(result_bytes);
+  LaunchLogits(context,
+               {context.stream.Stage<DeviceJob>(staged), static_cast<int>(staged.size()),
+                scratch.data(), scratch_tokens},
+               std::min(jobs.size(), scratch.size() / block_bytes));
+
+  std::vector<std::byte> bytes(result_bytes);
+  if (!context.stream.Read(context.workspace.data(), bytes)) {
+    return absl::InternalError(context.stream.failure());
+  }
+  for (size_t i = 0, at = 0; i < jobs.size(); at += ResultBytes(jobs[i], rows[i]), ++i) {
+    results.push_back(Unpack(&bytes[at]));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(Context& context,
+                                                        std::span<const Tensor> rows,
+                                                        std::span<const RowJob> jobs) {
+  // Only rows that ask for a great many candidates make a second batch.
+  std::vector<ProcessedRow> results;
+  while (!jobs.empty()) {
+    size_t count = 0;
+    for (size_t bytes = 0; count < jobs.size() && bytes < Stream::kPieceBytes; ++count) {
+      bytes += ResultBytes(jobs[count], rows[count]);
+    }
+    RETURN_IF_ERROR(ProcessBatch(context, rows.first(count), jobs.first(count), results));
+    rows = rows.subspan(count);
+    jobs = jobs.subspan(count);
+  }
+  return results;
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/context.h"
+#include "proto/contract/row.h"
+
+namespace tandem::cuda {
+
+// Backend::ProcessLogits. Only the candidates cross the bus, in one copy.
+absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(Context& context,
+                                                        std::span<const Tensor> rows,
+                                                        std::span<const RowJob> jobs);
+
+}  // namespace tandem::cuda

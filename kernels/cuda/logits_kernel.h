@@ -1,0 +1,60 @@
+#pragma once
+
+// What the logit kernel and the code that feeds it agree on.
+
+#include "kernels/cuda/context.h"
+#include "proto/contract/row.h"
+
+namespace tandem::cuda {
+
+// What a row leaves in device memory. Its candidates follow it.
+struct RowResult {
+  double bound;
+  float lse;
+  RowFault fault;
+  int candidates;
+  int top_count;
+  TokenLogprob top[kMaxTopLogprobs];
+};
+
+// A RowJob whose pointers are the device's.
+struct DeviceJob {
+  const float* logits;
+  int vocab_size;
+  RowResult* result;
+
+  bool samples;  // If not, `given` is scored under the raw distribution.
+  float temperature;
+  uint32_t top_k;
+  float top_p;
+  float min_p_floor;
+  bool mirostat;
+  double mu;
+  Penalties penalties;
+  const uint32_t* mask;  // May be null.
+  const LogitBias* biases;
+  int bias_count;
+  const SeenToken* seen;
+  int seen_count;
+
+  NoiseKey noise;
+  uint32_t index;
+  int candidates;
+  TokenId given;     // -1 if none.
+  int top_logprobs;  // -1 if no log probabilities are wanted.
+};
+
+// A double, two floats and a token.
+inline constexpr size_t kScratchBytesPerToken = 20;
+
+struct LogitParams {
+  const DeviceJob* jobs;
+  int job_count;
+  std::byte* scratch;  // [blocks, scratch_tokens * kScratchBytesPerToken]
+  int scratch_tokens;  // Even, and no less than any vocabulary.
+};
+
+// Each block takes one row after another.
+void LaunchLogits(Context& context, const LogitParams& params, int blocks);
+
+}  // namespace tandem::cuda

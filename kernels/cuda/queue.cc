@@ -1,0 +1,40 @@
+#include "kernels/cuda/queue.h"
+
+#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem::cuda {
+
+Queue::Queue(int device) : device_(device) {
+  UseDevice();
+  if (ok()) Check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+}
+
+Queue::~Queue() {
+  if (stream_ != nullptr) Check(cudaStreamDestroy(stream_), "destroying a stream");
+}
+
+void Queue::Fail(std::string_view message) {
+  if (!ok()) return;
+  failure_ = absl::StrCat("GPU ", device_, ": ", message);
+  LOG(ERROR) << failure_;
+}
+
+bool Queue::Check(cudaError_t result, std::string_view action) {
+  if (result != cudaSuccess) Fail(absl::StrCat(action, " failed: ", cudaGetErrorString(result)));
+  return result == cudaSuccess;
+}
+
+void Queue::Wait(cudaEvent_t event) {
+  waiting_since_ = Clock::now();
+  Check(event != nullptr ? cudaEventSynchronize(event) : cudaStreamSynchronize(stream_),
+        "waiting for the device");
+  waiting_since_ = Clock::time_point::max();
+}
+
+std::chrono::steady_clock::duration Queue::time_waiting() const {
+  const Clock::time_point since = waiting_since_;
+  return since == Clock::time_point::max() ? Clock::duration::zero() : Clock::now() - since;
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,137 @@
+#include "kernels/cuda/row_ops.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/device.h"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMaxNormThreads = 1024;
+
+LaunchShape ThreadForEach(size_t values) {
+  return {.x = DivideUp(values, kThreads), .threads = kThreads};
+}
+
+struct CopyParams {
+  Tensor in;
+  Tensor out;
+  const int* rows;  // Null copies each row to the same row.
+  int count;        // Columns.
+};
+
+TANDEM_KERNEL(kThreads) CopyKernel(CopyParams p) {
+  const size_t at = GlobalThread();
+  const int row = at / p.count;
+  const int column = at % p.count;
+  if (row >= p.out.rows) return;
+  RowOf(p.out, row)[column] = RowOf(p.in, p.rows != nullptr ? p.rows[row] : row)[column];
+}
+
+struct SumParams {
+  Tensor parts;
+  float* out;
+};
+
+TANDEM_KERNEL(kThreads) SumKernel(SumParams p) {
+  const size_t at = GlobalThread();
+  if (at >= p.parts.columns) return;
+  float sum = p.parts.data[at];
+  for (int part = 1; part < p.parts.rows; ++part) sum += RowOf(p.parts, part)[at];
+  p.out[at] = sum;
+}
+
+struct AddParams {
+  const float* addend;
+  float* sum;
+  size_t size;
+};
+
+TANDEM_KERNEL(kThreads) AddKernel(AddParams p) {
+  const size_t at = GlobalThread();
+  if (at < p.size) p.sum[at] += p.addend[at];
+}
+
+struct NormParams {
+  Tensor in;
+  const float* addend;  // Null, or added to `in` first.
+  const float* weight;
+  float* out;
+  float epsilon;
+};
+
+// A block for each row. A thread loads a batch before it stores any of it, to wait only once.
+TANDEM_KERNEL(kMaxNormThreads) NormKernel(NormParams p) {
+  constexpr int kBatch = 8;
+  const int columns = p.in.columns;
+  const size_t start = static_cast<size_t>(BlockX()) * columns;
+  float* row = p.in.data + start;
+  const auto for_each_batch = [&](auto load, auto use) {
+    for (int first = ThreadIndex(); first < columns; first += kBatch * BlockThreads()) {
+      float values[kBatch];
+      TANDEM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int column = first + i * BlockThreads();
+        values[i] = column < columns ? load(column) : 0;
+      }
+      TANDEM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int column = first + i * BlockThreads();
+        if (column < columns) use(column, values[i]);
+      }
+    }
+  };
+
+  float squares = 0;
+  for_each_batch(
+      [&](int at) { return p.addend != nullptr ? row[at] + p.addend[start + at] : row[at]; },
+      [&](int at, float value) {
+        if (p.addend != nullptr) row[at] = value;
+        squares += value * value;
+      });
+  squares = BlockReduce(squares, Plus(), Shared<float>());
+  const float scale = 1 / sqrtf(squares / static_cast<float>(columns) + p.epsilon);
+  for_each_batch([&](int at) { return row[at] * scale * p.weight[at]; },
+                 [&](int at, float value) { p.out[start + at] = value; });
+}
+
+}  // namespace
+
+void GatherRows(Context& context, Tensor in, const int* rows, Tensor out) {
+  Launch(context, CopyKernel, ThreadForEach(out.size()), {in, out, rows, out.columns});
+}
+
+void CopyColumns(Context& context, Tensor in, int in_first, Tensor out, int out_first, int count) {
+  in.data += in_first;
+  out.data += out_first;
+  Launch(context, CopyKernel, ThreadForEach(static_cast<size_t>(out.rows) * count),
+         {in, out, nullptr, count});
+}
+
+void SumParts(Context& context, Tensor parts, Tensor out) {
+  Launch(context, SumKernel, ThreadForEach(out.size()), {parts, out.data});
+}
+
+void Add(Context& context, Tensor addend, Tensor sum) {
+  Launch(context, AddKernel, ThreadForEach(sum.size()), {addend.data, sum.data, sum.size()});
+}
+
+void RmsNorm(Context& context, Tensor in, Tensor weight, float epsilon, Tensor out) {
+  NormParams params = {in, nullptr, weight.data, out.data, epsilon};
+  AddParams add = {};
+  if (context.stream.PeekLast(KernelAddress(AddKernel), add) && add.sum == in.data &&
+      add.size == in.size()) {
+    // Scratch is reused, so the output may lie where another row's addend does.
+    const bool apart = out.data + out.size() <= add.addend || add.addend + add.size <= out.data;
+    if (apart || out.data == add.addend) {
+      context.stream.DropLast();
+      params.addend = add.addend;
+    }
+  }
+  const int warps = std::min(DivideUp(in.columns, 4 * kWarpLanes), kMaxNormThreads / kWarpLanes);
+  Launch(context, NormKernel,
+         {.x = in.rows, .threads = warps * kWarpLanes, .shared_bytes = warps * 4}, params);
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,151 @@
+#include "kernels/cuda/stream.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "kernels/cuda/graph_cache.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/cuda/staging.h"
+
+namespace tandem::cuda {
+namespace {
+
+// A kernel must ask for more shared memory than this.
+constexpr int kUsualSharedBytes = 48 << 10;
+
+}  // namespace
+
+static_assert(std::has_unique_object_representations_v<Command>);
+
+struct Stream::Parts {
+  explicit Parts(int device) : queue(device) {}
+
+  Queue queue;
+  Staging staging{queue};
+  GraphCache graphs{queue};
+  void* pinned_results = nullptr;  // [kPieceBytes]
+  std::unordered_map<const void*, int> shared_bytes_allowed;
+};
+
+Stream::Stream(int device) : parts_(std::make_unique<Parts>(device)) {
+  parts_->queue.Check(cudaMallocHost(&parts_->pinned_results, kPieceBytes),
+                      "allocating pinned memory");
+}
+
+Stream::~Stream() {
+  ForgetGraphs();
+  parts_->queue.Check(cudaFreeHost(parts_->pinned_results), "freeing pinned memory");
+}
+
+const std::string& Stream::failure() const { return parts_->queue.failure(); }
+
+void Stream::Fail(std::string_view message) { parts_->queue.Fail(message); }
+
+std::byte* Stream::Allocate(size_t bytes) {
+  Queue& queue = parts_->queue;
+  queue.UseDevice();
+  void* memory = nullptr;
+  const cudaError_t result = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+  if (result == cudaErrorMemoryAllocation) {
+    cudaGetLastError();  // Clears it, lest a library mistake it for its own.
+    return nullptr;
+  }
+  if (queue.Check(result, "allocating memory")) {
+    queue.Check(cudaMemsetAsync(memory, 0, bytes, queue.stream()), "clearing memory");
+  }
+  return static_cast<std::byte*>(memory);
+}
+
+void Stream::Free(std::byte* memory) {
+  Submit(/*as_graph=*/false);
+  parts_->queue.Wait();
+  parts_->queue.Check(cudaFree(memory), "freeing memory");
+}
+
+const std::byte* Stream::StageBytes(std::span<const std::byte> bytes, size_t room) {
+  return parts_->staging.Put(bytes, room);
+}
+
+void Stream::Append(const Command& command, const void* params) {
+  const LaunchShape& shape = command.shape;
+  if (shape.x == 0 || shape.y == 0 || shape.z == 0) return;
+  if (shape.shared_bytes > kUsualSharedBytes &&
+      shape.shared_bytes > parts_->shared_bytes_allowed[command.kernel]) {
+    parts_->shared_bytes_allowed[command.kernel] = shape.shared_bytes;
+    parts_->queue.UseDevice();
+    parts_->queue.Check(
+        cudaFuncSetAttribute(command.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shape.shared_bytes),
+        "asking for " + std::to_string(shape.shared_bytes) + " bytes of shared memory");
+  }
+  last_ = commands_.size();
+  commands_.append(reinterpret_cast<const char*>(&command), sizeof(command));
+  commands_.append(static_cast<const char*>(params), command.params_bytes);
+}
+
+const char* Stream::LastParams(const void* kernel) const {
+  if (last_ == std::string::npos) return nullptr;
+  Command command;
+  std::memcpy(&command, &commands_[last_], sizeof(command));
+  return command.kernel == kernel ? &commands_[last_ + sizeof(command)] : nullptr;
+}
+
+void Stream::DropLast() {
+  commands_.resize(last_);
+  last_ = std::string::npos;
+}
+
+void Stream::BeginPass(bool repeat) {
+  EndPass();
+  in_pass_ = true;
+  whole_repeating_pass_ = repeat;
+}
+
+void Stream::EndPass() {
+  in_pass_ = false;
+  Submit(whole_repeating_pass_);
+}
+
+void Stream::Flush() {
+  if (!in_pass_) Submit(/*as_graph=*/false);
+}
+
+void Stream::Submit(bool as_graph) {
+  parts_->queue.UseDevice();
+  parts_->staging.Send();
+  if (as_graph && !commands_.empty() && parts_->queue.ok()) {
+    parts_->graphs.Run(commands_);
+  } else {
+    Enqueue(commands_, parts_->queue);
+  }
+  if (!in_pass_) parts_->staging.Recycle();
+  commands_.clear();
+  last_ = std::string::npos;
+  whole_repeating_pass_ = false;
+}
+
+bool Stream::Read(const void* from, std::span<std::byte> to) {
+  Submit(/*as_graph=*/false);
+  Queue& queue = parts_->queue;
+  for (size_t done = 0; done < to.size() && queue.ok(); done += kPieceBytes) {
+    const size_t bytes = std::min(kPieceBytes, to.size() - done);
+    queue.Check(cudaMemcpyAsync(parts_->pinned_results, static_cast<const std::byte*>(from) + done,
+                                bytes, cudaMemcpyDeviceToHost, queue.stream()),
+                "copying from the device");
+    queue.Wait();
+    std::memcpy(&to[done], parts_->pinned_results, bytes);
+  }
+  return queue.ok();
+}
+
+std::chrono::steady_clock::duration Stream::time_waiting() const {
+  return parts_->queue.time_waiting();
+}
+
+void Stream::ForgetGraphs() {
+  Submit(/*as_graph=*/false);
+  parts_->queue.Wait();
+  parts_->graphs.Clear();
+}
+
+}  // namespace tandem::cuda

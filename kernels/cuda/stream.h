@@ -1,0 +1,100 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "kernels/cuda/commands.h"
+
+namespace tandem::cuda {
+
+// One GPU's work, in order. Commands are recorded, and reach the device at the end of a pass or
+// when a result is needed. Nothing runs after a failure. One thread at a time.
+class Stream {
+ public:
+  // The most that is worth staging, or reading back, in one piece.
+  static constexpr size_t kPieceBytes = 4 << 20;
+
+  explicit Stream(int device);
+  ~Stream();
+
+  // Empty while all is well.
+  const std::string& failure() const;
+  void Fail(std::string_view message);
+
+  // Zeroed device memory. Null if there is not enough, which is no failure.
+  std::byte* Allocate(size_t bytes);
+  void Free(std::byte* memory);
+
+  // Where a copy of `values` will lie on the device, until the pass ends or, outside a pass, until
+  // the next Flush. Give a size that varies from step to step a steadier `room`, in values.
+  template <class T>
+  const T* Stage(std::span<const T> values, size_t room = 0) {
+    return reinterpret_cast<const T*>(StageBytes(std::as_bytes(values), room * sizeof(T)));
+  }
+
+  template <class Params>
+  void Launch(const void* kernel, const LaunchShape& shape, const Params& params) {
+    Record({.kernel = kernel, .shape = shape}, params);
+  }
+
+  // `call` gets a copy of `params`. In a pass that is replayed it is called only for the capture.
+  template <class Params>
+  void Call(LibraryCall call, const Params& params) {
+    Record({.call = call}, params);
+  }
+
+  // If the latest command launches `kernel` and is still held back, copies its parameters.
+  template <class Params>
+  bool PeekLast(const void* kernel, Params& params) const {
+    const char* found = LastParams(kernel);
+    if (found != nullptr) std::memcpy(&params, found, sizeof(params));
+    return found != nullptr;
+  }
+  // Takes back what PeekLast found, to fuse it with the next kernel.
+  void DropLast();
+
+  // A pass that may `repeat` is worth a graph.
+  void BeginPass(bool repeat);
+  void EndPass();
+  // Hands the commands so far to the device, unless a pass is open.
+  void Flush();
+  // Copies from the device after all commands so far, and waits. Returns false after a failure.
+  [[nodiscard]] bool Read(const void* from, std::span<std::byte> to);
+
+  // How long the host has been waiting for the device; 0 if it is not. Thread-safe.
+  std::chrono::steady_clock::duration time_waiting() const;
+  // Waits for the device and destroys all graphs, which must go before what they call into.
+  void ForgetGraphs();
+
+ private:
+  struct Parts;
+
+  template <class Params>
+  void Record(Command command, Params params) {
+    static_assert(std::is_trivially_copyable_v<Params> && sizeof(Params) <= kMaxParamsBytes);
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&params);  // Equal commands must have equal bytes.
+#endif
+    command.params_bytes = sizeof(params);
+    Append(command, &params);
+  }
+
+  void Append(const Command& command, const void* params);
+  const char* LastParams(const void* kernel) const;
+  const std::byte* StageBytes(std::span<const std::byte> bytes, size_t room);
+  void Submit(bool as_graph);
+
+  std::unique_ptr<Parts> parts_;
+  std::string commands_;
+  size_t last_ = std::string::npos;  // Where the latest command starts.
+  bool in_pass_ = false;
+  bool whole_repeating_pass_ = false;  // What commands_ holds.
+};
+
+}  // namespace tandem::cuda

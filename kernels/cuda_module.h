@@ -1,0 +1,40 @@
+#pragma once
+
+// The CUDA backend is a library that is loaded at run time, so that one build of the programs runs
+// with and without it.
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace tandem {
+
+struct CudaOptions {
+  Precision precision = Precision::kBFloat16;
+  int gpu = 0;  // Among the visible ones, counting round if there are fewer.
+  // Backend::FreeMemory counts only what keeps the card's use, by any process, within this share.
+  double memory_fraction = 0.9;
+};
+
+struct CudaDevice {
+  std::unique_ptr<Backend> backend;
+  std::string description;
+};
+
+// What the library exports as kTandemCudaModule.
+struct CudaModule {
+  const char* version;  // Must be the program's.
+  absl::StatusOr<CudaDevice> (*open)(const CudaOptions& options);
+};
+
+// Where the build puts the library: ../lib/libtandem_cuda.so from the running program.
+std::filesystem::path DefaultCudaModule();
+
+// Loads the library for good and opens a GPU, or says why that cannot be done.
+absl::StatusOr<CudaDevice> OpenCudaDevice(const std::filesystem::path& module,
+                                          const CudaOptions& options);
+
+}  // namespace tandem

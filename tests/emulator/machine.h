@@ -1,0 +1,61 @@
+#pragma once
+
+// The emulated GPU, as kernels and tests see it. A block's threads are fibers, which switch only at
+// barriers and warp operations. It says nothing of speed or of the real memory model.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace tandem::emulator {
+
+struct RunningThread {
+  int index = 0;
+  int block_threads = 0;
+  int block[3] = {};
+  int grid_x = 0;
+  std::byte* shared = nullptr;  // Exactly as large as the launch asked, and NaNs at the start.
+  size_t shared_bytes = 0;
+};
+
+extern RunningThread running;
+
+enum class Meeting { kBlock, kWarp, kShuffle, kBallot, kMma, kMatrices, kMatricesTransposed };
+
+// What a lane brings to a warp operation, and takes away.
+struct Operands {
+  uint32_t a[4];
+  uint32_t b[2];
+  uint32_t result[4];
+};
+
+// Returns when all of the warp, or of the block, has come.
+void Meet(Meeting meeting, Operands* operands = nullptr);
+
+// A copy spoils its destination at once, and arrives only when it is waited for.
+void StartCopy(void* to, const void* sixteen_bytes);
+void CommitCopies();
+void WaitForCopies(int pending);
+
+void CheckSharedRow(const void* row);
+
+using Trampoline = void (*)(const void* kernel, const void* params);
+void RegisterKernel(const void* kernel, Trampoline trampoline, size_t params_bytes);
+
+// Ends the process on what hardware would answer with a hang, a fault or undefined results.
+[[noreturn]] void Fault(std::string_view message);
+
+// Totals since the start of the process.
+struct Counts {
+  int64_t allocations = 0;
+  int64_t waits = 0;            // Of the host for the device.
+  int64_t kernel_launches = 0;  // Outside graphs.
+  int64_t graph_launches = 0;
+  int64_t bytes_to_host = 0;
+
+  bool operator==(const Counts&) const = default;
+};
+
+Counts& counts();
+
+}  // namespace tandem::emulator
