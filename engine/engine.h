@@ -25,6 +25,8 @@ class SequenceState {
   virtual ~SequenceState() = default;
   // Committed positions.
   virtual int length() const = 0;
+  // Where the last of its blocks that Snapshot would give as resumable ends, or 0.
+  virtual int resumable_length() const = 0;
 };
 
 // An immutable share of one block of a sequence's state, which keeps that memory alive.
@@ -32,7 +34,7 @@ class StateBlock {
  public:
   virtual ~StateBlock() = default;
   // Whether a sequence can go on from the end of this block. State that cannot be truncated is
-  // saved only at some boundaries.
+  // saved only at some boundaries, and the engine may take a saved one back to make room.
   virtual bool resumable() const = 0;
   // Whether a sequence holds it too, so that destroying this share would free nothing.
   virtual bool in_use() const = 0;
@@ -43,6 +45,9 @@ struct RowGroup {
   std::vector<SequenceState*> states;  // One for each row, or one for them all.
   std::vector<TokenId> tokens;         // One for each row.
   int tentative_rows = 0;              // The last ones of a kShared group. They await Commit.
+  // The rows end in the middle of a prompt, so the boundary that they save is the first to be taken
+  // back once the sequence has saved a later one.
+  bool waypoint = false;
 };
 
 // The work of one forward pass. Rows are numbered through the groups in order.
@@ -62,10 +67,12 @@ struct EngineInfo {
   std::string architecture;
   int vocab_size = 0;
   int context_length = 0;
-  int cache_tokens = 0;    // Positions that all sequences together can hold.
-  int block_tokens = 0;    // Positions in a StateBlock.
-  int max_rows = 0;        // In one pass.
-  int max_logit_rows = 0;  // In one pass.
+  int cache_tokens = 0;        // Positions that all sequences together can hold.
+  int block_tokens = 0;        // Positions in a StateBlock.
+  int max_rows = 0;            // In one pass.
+  int max_logit_rows = 0;      // In one pass.
+  int max_tentative_rows = 0;  // In one pass. With fixed state, less any that await Commit.
+  int max_sequences = 0;       // States alive at one time. 0 means any number.
 };
 
 // A loaded model of any architecture. The logits of a position depend on the tokens up to it alone,
@@ -80,12 +87,14 @@ class Engine {
   // Positions that no sequence or block holds.
   virtual int free_tokens() const = 0;
 
+  // Fails with kResourceExhausted while info().max_sequences states are alive.
   virtual absl::StatusOr<std::unique_ptr<SequenceState>> NewState() = 0;
   // Sets memory aside for the sequence to reach `length` positions: all of it, or none.
   [[nodiscard]] virtual bool Reserve(SequenceState& state, int length) = 0;
 
   // Enqueues all groups of the step as one pass, reading each weight once. It reserves what is not
-  // reserved yet. An invalid step advances no sequence.
+  // reserved yet. An invalid step advances no sequence. Fixed state is saved at the last block
+  // boundary before each sequence's last committed row.
   virtual absl::StatusOr<StepOutputs> Forward(const StackedStep& step) = 0;
   // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever
   // undone.

@@ -11,21 +11,10 @@
 namespace tandem {
 namespace {
 
-constexpr int kMaxLogitRows = 512;
-constexpr size_t kDefaultContexts = 16;
-constexpr size_t kMaxCacheTokens = 1 << 26;
-
 template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
-
-// One sequence's rows in a pass.
-struct Extension {
-  PagedState* state;
-  int rows;
-  int tentative_rows;
-};
 
 class PagedEngine : public Engine {
  public:
@@ -35,25 +24,32 @@ class PagedEngine : public Engine {
         backend_(std::move(backend)),
         ranks_(std::move(ranks)),
         model_(std::move(model)),
-        pool_(info_.cache_tokens / kPageTokens),
+        pool_(info_.cache_tokens / info_.block_tokens),
         all_rows_(info_.max_rows) {
     std::iota(all_rows_.begin(), all_rows_.end(), 0);
   }
 
-  absl::Status AllocateBuffers() {
+  absl::Status AllocateBuffers(const MemoryPlan& plan) {
     const ModelSizes& sizes = model_->sizes();
     ASSIGN_OR_RETURN(scratch_, AllocateRows(info_.max_rows, sizes.scratch_columns));
     ASSIGN_OR_RETURN(logits_, AllocateRows(info_.max_logit_rows, sizes.vocab_size));
-    ASSIGN_OR_RETURN(cache_, backend_->Allocate(sizes.page_bytes * pool_.free_pages()));
+    ASSIGN_OR_RETURN(cache_, backend_->Allocate(std::max<size_t>(plan.cache_bytes, 1)));
+    if (plan.slots() > 0) {
+      ASSIGN_OR_RETURN(fixed_, FixedStore::Create(*backend_, plan, sizes.record_columns));
+    }
     return absl::OkStatus();
   }
 
   const EngineInfo& info() const override { return info_; }
   Backend& backend() override { return *backend_; }
-  int free_tokens() const override { return pool_.free_pages() * kPageTokens; }
+  int free_tokens() const override { return pool_.free_blocks() * info_.block_tokens; }
 
   absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
-    return std::make_unique<PagedState>(pool_);
+    auto state = std::make_unique<PagedState>(pool_, info_.block_tokens, fixed_.get());
+    if (fixed_ != nullptr) {
+      RETURN_IF_ERROR(fixed_->Join(*state));
+    }
+    return state;
   }
 
   bool Reserve(SequenceState& state, int length) override {
@@ -65,8 +61,12 @@ class PagedEngine : public Engine {
     RETURN_IF_ERROR(CheckRows(step));
     RETURN_IF_ERROR(PlaceRows());
     ASSIGN_OR_RETURN(StepOutputs outputs, PrepareOutputs(step));
+    Journal journal;
+    if (fixed_ != nullptr) {
+      fixed_->CatchUp([&](auto ranges, const Journal& records) { Replay(ranges, records); });
+      ASSIGN_OR_RETURN(journal, fixed_->BeginPass(extensions_, ranges_));
+    }
 
-    const ModelSizes& sizes = model_->sizes();
     const int rows = tokens_.size();
     const auto tap = [&](int layer, Tensor output) {
       for (size_t i = 0; i < step.tap_layers.size(); ++i) {
@@ -75,19 +75,14 @@ class PagedEngine : public Engine {
       }
     };
     backend_->BeginPass(ranges_);
-    const Pass pass = {.backend = *backend_,
-                       .ranks = *ranks_,
-                       .tokens = tokens_,
-                       .ranges = ranges_,
-                       .cache = {cache_->data(), sizes.page_bytes},
-                       .scratch = scratch_->View(rows, sizes.scratch_columns),
-                       .tap = tap};
-    const absl::Status status = model_->Forward(pass, step.logit_rows, outputs.logits);
+    const absl::Status status =
+        model_->Forward(NewPass(tokens_, ranges_, journal, tap), step.logit_rows, outputs.logits);
     backend_->EndPass();
     RETURN_IF_ERROR(status);
-    for (const auto [state, added, tentative] : extensions_) {
+    for (const auto [state, added, tentative, waypoint] : extensions_) {
       state->Advance(added - tentative, tentative);
     }
+    if (fixed_ != nullptr) fixed_->EndPass(extensions_, ranges_);
     return outputs;
   }
 
@@ -101,20 +96,46 @@ class PagedEngine : public Engine {
   }
 
   std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
-    CHECK_LE((index + 1) * kPageTokens, state.length());
-    return std::make_unique<PageBlock>(pool_, static_cast<const PagedState&>(state).pages()[index]);
+    CHECK_LE((index + 1) * info_.block_tokens, state.length());
+    return static_cast<const PagedState&>(state).Share(index);
   }
 
   absl::Status Restore(SequenceState& state, std::span<const StateBlock* const> blocks) override {
     auto& paged = static_cast<PagedState&>(state);
     if (!paged.pages().empty()) return Invalid("only a new state can be restored");
+    if (blocks.empty()) return absl::OkStatus();
+    if (!blocks.back()->resumable()) return Invalid("the last block is not resumable");
     for (const StateBlock* block : blocks) paged.Append(static_cast<const PageBlock&>(*block));
+    if (fixed_ != nullptr) {
+      fixed_->Restore(paged, static_cast<const PageBlock&>(*blocks.back()).saved());
+    }
     return absl::OkStatus();
   }
 
  private:
   absl::StatusOr<std::unique_ptr<Buffer>> AllocateRows(int rows, int columns) {
     return backend_->Allocate(sizeof(float) * rows * columns);
+  }
+
+  Pass NewPass(std::span<const TokenId> tokens, std::span<const RowRange> ranges,
+               const Journal& journal, absl::FunctionRef<void(int, Tensor)> tap) const {
+    const ModelSizes& sizes = model_->sizes();
+    const int rows = ranges.back().first_row + ranges.back().rows;
+    return {.backend = *backend_,
+            .ranks = *ranks_,
+            .tokens = tokens,
+            .ranges = ranges,
+            .cache = {cache_->data(), sizes.page_bytes},
+            .scratch = scratch_->View(rows, sizes.scratch_columns),
+            .tap = tap,
+            .slots = fixed_ != nullptr ? fixed_->slots() : SlotView(),
+            .journal = journal};
+  }
+
+  void Replay(std::span<const RowRange> ranges, const Journal& journal) {
+    backend_->BeginPass(ranges);
+    model_->Replay(NewPass({}, ranges, journal, [](int /*layer*/, Tensor /*output*/) {}));
+    backend_->EndPass();
   }
 
   absl::Status Flatten(const StackedStep& step) {
@@ -131,8 +152,8 @@ class PagedEngine : public Engine {
       }
       tokens_.insert(tokens_.end(), group.tokens.begin(), group.tokens.end());
       for (SequenceState* state : group.states) {
-        extensions_.push_back(
-            {static_cast<PagedState*>(state), shared ? rows : 1, group.tentative_rows});
+        extensions_.push_back({static_cast<PagedState*>(state), shared ? rows : 1,
+                               group.tentative_rows, group.waypoint});
       }
     }
     return absl::OkStatus();
@@ -168,7 +189,7 @@ class PagedEngine : public Engine {
   absl::Status PlaceRows() {
     ranges_.clear();
     int first_row = 0;
-    for (const auto [state, rows, tentative] : extensions_) {
+    for (const auto [state, rows, tentative, waypoint] : extensions_) {
       const int end = state->length() + rows;
       if (state->tentative_rows() > 0) return Invalid("a sequence's last pass awaits Commit");
       if (end > info_.context_length) {
@@ -200,7 +221,8 @@ class PagedEngine : public Engine {
   std::shared_ptr<Communicator> ranks_;
   std::unique_ptr<Model> model_;
   PagePool pool_;
-  std::unique_ptr<Buffer> cache_;  // [pages, page_bytes]
+  std::unique_ptr<Buffer> cache_;      // [pages, page_bytes]
+  std::unique_ptr<FixedStore> fixed_;  // Null for a model without fixed state.
   std::unique_ptr<Buffer> scratch_;
   std::unique_ptr<Buffer> logits_;
   std::vector<std::unique_ptr<Buffer>> taps_;
@@ -212,19 +234,6 @@ class PagedEngine : public Engine {
   std::vector<RowRange> ranges_;
 };
 
-absl::StatusOr<int> CachePages(const EngineLimits& limits, int context, size_t page_bytes,
-                               size_t free_bytes) {
-  const auto pages_for = [](size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; };
-  const size_t most = std::min(free_bytes / page_bytes, pages_for(kMaxCacheTokens));
-  const size_t usual =
-      limits.fill_memory ? most : std::min(most / 2, kDefaultContexts * pages_for(context));
-  const size_t pages = limits.cache_tokens > 0 ? pages_for(limits.cache_tokens) : usual;
-  if (pages > 0 && pages <= most) return pages;
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "a cache of ", std::max<size_t>(pages, 1) * kPageTokens, " tokens does not fit: the free ",
-      free_bytes >> 20, " MiB hold ", most * kPageTokens, " (see --cache-tokens)"));
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
@@ -232,34 +241,14 @@ absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
                                                        std::shared_ptr<Communicator> ranks,
                                                        std::unique_ptr<Model> model,
                                                        const EngineLimits& limits) {
-  const ModelSizes& sizes = model->sizes();
-  if (limits.context_length < 0 || limits.cache_tokens < 0 || limits.max_batch_tokens < 1) {
-    return Invalid("the context, cache and batch sizes must be positive");
-  }
-  if (limits.context_length > sizes.context_length) {
-    return Invalid("--context is ", limits.context_length, "; the model allows at most ",
-                   sizes.context_length);
-  }
-  const int context = limits.context_length > 0 ? limits.context_length : sizes.context_length;
-  const int logit_rows = std::min(limits.max_batch_tokens, kMaxLogitRows);
-  const size_t pass_bytes =
-      sizeof(float) * (size_t{1} * limits.max_batch_tokens * sizes.scratch_columns +
-                       size_t{1} * logit_rows * sizes.vocab_size);
   // Ranks take the same pages for the same rows, so the one with the least memory decides.
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes,
-                   ranks->Exchange(std::max(backend->FreeMemory(), pass_bytes) - pass_bytes));
-  ASSIGN_OR_RETURN(const int pages,
-                   CachePages(limits, context, sizes.page_bytes, std::ranges::min(free_bytes)));
-  EngineInfo info = {.architecture = std::move(architecture),
-                     .vocab_size = sizes.vocab_size,
-                     .context_length = context,
-                     .cache_tokens = pages * kPageTokens,
-                     .block_tokens = kPageTokens,
-                     .max_rows = limits.max_batch_tokens,
-                     .max_logit_rows = logit_rows};
-  auto engine = std::make_unique<PagedEngine>(std::move(info), std::move(backend), std::move(ranks),
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes, ranks->Exchange(backend->FreeMemory()));
+  ASSIGN_OR_RETURN(MemoryPlan plan,
+                   MemoryPlan::Make(model->sizes(), limits, std::ranges::min(free_bytes)));
+  plan.info.architecture = std::move(architecture);
+  auto engine = std::make_unique<PagedEngine>(plan.info, std::move(backend), std::move(ranks),
                                               std::move(model));
-  RETURN_IF_ERROR(engine->AllocateBuffers());
+  RETURN_IF_ERROR(engine->AllocateBuffers(plan));
   return engine;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/status/status_macros.h"
+
 namespace tandem {
 
 std::vector<TokenId> PrefixCache::Key(std::span<const TokenId> tokens, size_t block) const {
@@ -27,17 +29,24 @@ void PrefixCache::Touch(const std::vector<Nodes::iterator>& path) {
   for (const auto node : path | std::views::reverse) nodes_.splice(nodes_.end(), nodes_, node);
 }
 
-absl::Status PrefixCache::Restore(std::span<const TokenId> tokens, SequenceState& state) {
+absl::StatusOr<int> PrefixCache::Restore(std::span<const TokenId> tokens, SequenceState& state) {
   std::vector<Nodes::iterator> path = Match(tokens);
+  const int matched = static_cast<int>(path.size()) * engine_.info().block_tokens;
   while (!path.empty() && !path.back()->block->resumable()) path.pop_back();
   Touch(path);
   std::vector<const StateBlock*> blocks(path.size());
   std::ranges::transform(path, blocks.begin(), [](auto node) { return node->block.get(); });
-  return engine_.Restore(state, blocks);
+  RETURN_IF_ERROR(engine_.Restore(state, blocks));
+  return matched;
 }
 
 void PrefixCache::Insert(std::span<const TokenId> tokens, const SequenceState& state) {
   std::vector<Nodes::iterator> path = Match(tokens.first(state.length()));
+  // A block that is cached already may only now have had its end saved.
+  const int saved = state.resumable_length() / engine_.info().block_tokens - 1;
+  if (saved >= 0 && saved < path.size() && !path[saved]->block->resumable()) {
+    path[saved]->block = engine_.Snapshot(state, saved);
+  }
   while (path.size() < state.length() / engine_.info().block_tokens) {
     Children& siblings = path.empty() ? roots_ : path.back()->children;
     const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, path.size())});

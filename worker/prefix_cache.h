@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "engine/engine.h"
 
 namespace tandem {
@@ -19,8 +19,9 @@ class PrefixCache {
 
   int tokens() const { return static_cast<int>(nodes_.size()) * engine_.info().block_tokens; }
 
-  // Starts the new `state` from the longest cached prefix of `tokens` that can be resumed.
-  absl::Status Restore(std::span<const TokenId> tokens, SequenceState& state);
+  // Starts the new `state` from the longest cached prefix of `tokens` that can be resumed. Returns
+  // the length of the longest cached prefix, resumable or not.
+  absl::StatusOr<int> Restore(std::span<const TokenId> tokens, SequenceState& state);
   // Adds the whole blocks of `state`, whose positions hold the first of `tokens`.
   void Insert(std::span<const TokenId> tokens, const SequenceState& state);
 

@@ -147,12 +147,25 @@ void Scheduler::ReserveOrPreempt(Slot& slot) {
   }
 }
 
+bool Scheduler::MakeRoomForAState() {
+  const int most = engine_.info().max_sequences;
+  const auto has_state = [](const Slot* slot) { return slot->state != nullptr; };
+  if (most == 0 || std::ranges::count_if(running_, has_state) < most) return true;
+  Slot* victim = Victim(/*only_stalled=*/true);
+  if (victim != nullptr) Preempt(*victim);
+  return victim != nullptr;
+}
+
 bool Scheduler::AdmitOldest() {
+  if (!MakeRoomForAState()) return false;
   Slot& slot = **waiting_.begin();
   const Sequence& sequence = *slot.sequence;
   const absl::Status started = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(slot.state, engine_.NewState());
-    return prefixes_.Restore(sequence.tokens().first(sequence.next_row() - 1), *slot.state);
+    ASSIGN_OR_RETURN(slot.fork, prefixes_.Restore(sequence.tokens().first(sequence.next_row() - 1),
+                                                  *slot.state));
+    if (slot.fork == slot.state->length()) slot.fork = 0;
+    return absl::OkStatus();
   }();
   while (started.ok() && !Reserve(*slot.state, sequence.tokens().size())) {
     Slot* victim = Victim(/*only_stalled=*/true);
@@ -196,7 +209,10 @@ void Scheduler::AddChunk(Slot& slot, Plan& plan) {
   const int plain_rows = slot.sequence->next_row() - 1 - slot.state->length();
   const bool scores = slot.sequence->next_row() < slot.sequence->tokens().size();
   const int most_logits = std::min(plan.logit_rows_left, scores ? plan.scored_rows_left : 1);
-  const int rows = std::min({RowsWanted(slot), plan.rows_left, plain_rows + most_logits});
+  int rows = std::min({RowsWanted(slot), plan.rows_left, plain_rows + most_logits});
+  if (slot.fork > 0 && slot.fork >= slot.state->length()) {
+    rows = std::min(rows, slot.fork + 1 - slot.state->length());
+  }
   if (rows == 0) return;
   const int logit_rows = std::max(0, rows - plain_rows);
   plan.chunks.push_back({&slot, rows, logit_rows});
@@ -219,6 +235,9 @@ void Scheduler::RunPass(const Plan& plan) {
         chunk.slot->sequence->tokens().subspan(chunk.slot->state->length(), chunk.rows);
     group.states.push_back(chunk.slot->state.get());
     group.tokens.insert(group.tokens.end(), tokens.begin(), tokens.end());
+    const int end = chunk.slot->state->length() + chunk.rows;
+    group.waypoint = chunk.rows > 1 && end < chunk.slot->sequence->tokens().size() &&
+                     end != chunk.slot->fork + 1;
     rows += chunk.rows;
     for (int row = rows - chunk.logit_rows; row < rows; ++row) step.logit_rows.push_back(row);
   }
@@ -233,7 +252,9 @@ void Scheduler::RunPass(const Plan& plan) {
     }
     slot->logits = outputs->logits.Rows(first_logits, logit_rows);
     first_logits += logit_rows;
-    if (chunk_rows > 1) prefixes_.Insert(slot->sequence->tokens(), *slot->state);
+    if (chunk_rows > 1 || slot->sequence->IsPromptRow(slot->state->length() - 1)) {
+      prefixes_.Insert(slot->sequence->tokens(), *slot->state);
+    }
   }
 }
 

@@ -59,6 +59,7 @@ class Scheduler {
   Plan Schedule();
   void ReserveOrPreempt(Slot& slot);
   bool Reserve(SequenceState& state, int length);
+  bool MakeRoomForAState();
   bool AdmitOldest();
   Slot* Victim(bool only_stalled) const;
   void Preempt(Slot& slot);

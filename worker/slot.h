@@ -17,6 +17,9 @@ struct Slot {
   uint64_t id;
   std::unique_ptr<Sequence> sequence;
   std::unique_ptr<SequenceState> state;  // Null while it waits.
+  // Where the prompt leaves the cached ones. Others may well leave them there too, so if it has to
+  // be computed again, a chunk ends just past it, which saves that boundary.
+  int fork = 0;
   // Rows of logits from sequence->next_row() on. They outlast their pass only while a mask is late.
   Tensor logits;
   std::unique_ptr<Buffer> parked_logits;

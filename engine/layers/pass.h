@@ -9,6 +9,21 @@
 
 namespace tandem {
 
+// Where layers keep what they need to apply a pass's held rows to their slots later.
+struct Journal {
+  float* data = nullptr;
+  int capacity = 0;  // Records.
+  // In Model::Forward, the held rows, whose records start at `first_record`. In Model::Replay, each
+  // row's record.
+  std::span<const int> rows;
+  int first_record = 0;
+
+  // The records of the layer that owns these columns.
+  Tensor Part(int first_column, int columns) const {
+    return {data + static_cast<size_t>(first_column) * capacity, capacity, columns};
+  }
+};
+
 // What every layer of one forward pass works with.
 struct Pass {
   Backend& backend;
@@ -19,6 +34,8 @@ struct Pass {
   Tensor scratch;  // [rows, the columns that are still free]
   // To be called with each layer's output.
   absl::FunctionRef<void(int layer, Tensor output)> tap;
+  SlotView slots;  // Whole slots; a layer adds its own offset.
+  Journal journal;
 
   // Takes [rows, columns] of the scratch. A function that is given a copy of the pass gives back
   // all that it took when it returns.
@@ -27,6 +44,20 @@ struct Pass {
     const Tensor taken = {scratch.data, scratch.rows, columns};
     scratch = {scratch.data + taken.size(), scratch.rows, scratch.columns - columns};
     return taken;
+  }
+
+  // In Model::Forward: keeps the held rows of `x` in their records, from `first_column` on.
+  void Record(Tensor x, int first_column) const {
+    if (journal.rows.empty()) return;
+    const Tensor records = journal.Part(first_column, x.columns);
+    backend.GatherRows(x, journal.rows, records.Rows(journal.first_record, journal.rows.size()));
+  }
+
+  // In Model::Replay: takes [rows, columns] of the scratch, filled with what Record kept.
+  Tensor Recall(int first_column, int columns) {
+    const Tensor x = Take(columns);
+    backend.GatherRows(journal.Part(first_column, columns), journal.rows, x);
+    return x;
   }
 };
 

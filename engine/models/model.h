@@ -15,6 +15,11 @@ struct ModelSizes {
   int width = 0;            // Of a layer's output.
   int scratch_columns = 0;  // The most that a pass takes at once.
   size_t page_bytes = 0;    // For all layers.
+  // Pages are taken and shared in blocks of this many positions, a multiple of kPageTokens. A
+  // block's pages lie side by side, so a layer may treat it as one page of their total size.
+  int block_tokens = kPageTokens;
+  size_t slot_bytes = 0;   // A sequence's fixed state, for all layers.
+  int record_columns = 0;  // What all layers together record of a held row.
 };
 
 // An architecture's weights and equations. It holds nothing of any sequence.
@@ -25,6 +30,9 @@ class Model {
   virtual const ModelSizes& sizes() const = 0;
   // Runs every row through the layers, and writes the logits of `logit_rows`.
   virtual absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const = 0;
+  // Advances the slots over rows that an earlier pass held back, from their records, exactly as if
+  // it had not. The pass has no tokens and no held rows, and the pages need no change.
+  virtual void Replay(Pass /*pass*/) const {}
 };
 
 }  // namespace tandem

@@ -8,29 +8,29 @@
 
 namespace tandem {
 
-// Counts the holders of each page. Freed pages are reused first, so that memory which was never
-// needed is never touched.
+// Counts the holders of each block of pages. Freed ones are reused first, so that memory which was
+// never needed is never touched.
 class PagePool {
  public:
-  explicit PagePool(int pages) : holders_(pages), free_(pages) {
+  explicit PagePool(int blocks) : holders_(blocks), free_(blocks) {
     std::iota(free_.rbegin(), free_.rend(), 0);
   }
 
-  int free_pages() const { return static_cast<int>(free_.size()); }
-  int holders(int32_t page) const { return holders_[page]; }
+  int free_blocks() const { return static_cast<int>(free_.size()); }
+  int holders(int32_t block) const { return holders_[block]; }
 
   int32_t Take() {
     CHECK(!free_.empty());
-    const int32_t page = free_.back();
+    const int32_t block = free_.back();
     free_.pop_back();
-    Hold(page);
-    return page;
+    Hold(block);
+    return block;
   }
 
-  void Hold(int32_t page) { ++holders_[page]; }
+  void Hold(int32_t block) { ++holders_[block]; }
 
-  void Release(int32_t page) {
-    if (--holders_[page] == 0) free_.push_back(page);
+  void Release(int32_t block) {
+    if (--holders_[block] == 0) free_.push_back(block);
   }
 
  private:

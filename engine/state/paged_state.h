@@ -1,49 +1,67 @@
 #pragma once
 
+#include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/engine.h"
+#include "engine/state/fixed_store.h"
 #include "engine/state/page_pool.h"
 
 namespace tandem {
 
-// A full page. Only full pages are shared, so none is ever copied or written twice.
+// A full block of pages. Only full blocks are shared, so none is ever copied or written twice.
 class PageBlock : public StateBlock {
  public:
-  PageBlock(PagePool& pool, int32_t page) : pool_(pool), page_(page) { pool.Hold(page); }
+  // With `fixed_state`, a sequence can go on from the block's end only if that is `saved`.
+  PageBlock(PagePool& pool, int32_t block, bool fixed_state, std::shared_ptr<SlotPool::Saved> saved)
+      : pool_(pool), block_(block), fixed_state_(fixed_state), saved_(std::move(saved)) {
+    pool.Hold(block);
+  }
   PageBlock(const PageBlock&) = delete;
   PageBlock& operator=(const PageBlock&) = delete;
-  ~PageBlock() override { pool_.Release(page_); }
+  ~PageBlock() override { pool_.Release(block_); }
 
-  bool resumable() const override { return true; }
-  bool in_use() const override { return pool_.holders(page_) > 1; }
-  int32_t page() const { return page_; }
+  bool resumable() const override { return !fixed_state_ || (saved_ != nullptr && saved_->held()); }
+  bool in_use() const override { return pool_.holders(block_) > 1; }
+  int32_t block() const { return block_; }
+  const std::shared_ptr<SlotPool::Saved>& saved() const { return saved_; }
 
  private:
   PagePool& pool_;
-  int32_t page_;
+  int32_t block_;
+  bool fixed_state_;
+  std::shared_ptr<SlotPool::Saved> saved_;
 };
 
-// State that grows with its sequence, a page at a time. Rows that are not kept are simply written
-// over.
+// Pages, which grow with their sequence a block at a time, and perhaps a slot of fixed state. In
+// the pages, rows that are not kept are simply written over.
 class PagedState : public SequenceState {
  public:
-  explicit PagedState(PagePool& pool) : pool_(pool) {}
+  // `store` is null for a model without fixed state.
+  PagedState(PagePool& pool, int block_tokens, FixedStore* store)
+      : pool_(pool), block_tokens_(block_tokens), store_(store) {}
   PagedState(const PagedState&) = delete;
   PagedState& operator=(const PagedState&) = delete;
   ~PagedState() override {
-    for (auto page = pages_.rbegin(); page != pages_.rend(); ++page) pool_.Release(*page);
+    for (int index = blocks() - 1; index >= 0; --index) pool_.Release(Block(index));
+    if (store_ != nullptr) store_->Leave(*this);
   }
 
   int length() const override { return length_; }
+  int resumable_length() const override {
+    if (store_ == nullptr) return length_ / block_tokens_ * block_tokens_;
+    return fixed_.saved != nullptr && fixed_.saved->held() ? fixed_.saved_position : 0;
+  }
   int tentative_rows() const { return tentative_rows_; }
   std::span<const int32_t> pages() const { return pages_; }
+  FixedState& fixed() { return fixed_; }
 
   bool Reserve(int length) {
-    const int needed = (length + kPageTokens - 1) / kPageTokens - static_cast<int>(pages_.size());
-    if (needed > pool_.free_pages()) return false;
-    for (int i = 0; i < needed; ++i) pages_.push_back(pool_.Take());
+    const int needed = (length + block_tokens_ - 1) / block_tokens_ - blocks();
+    if (needed > pool_.free_blocks()) return false;
+    for (int i = 0; i < needed; ++i) AddPages(pool_.Take());
     return true;
   }
 
@@ -52,16 +70,33 @@ class PagedState : public SequenceState {
     tentative_rows_ = tentative_rows;
   }
 
-  // The state must hold whole pages only.
+  std::unique_ptr<PageBlock> Share(int index) const {
+    const bool is_saved = (index + 1) * block_tokens_ == fixed_.saved_position;
+    return std::make_unique<PageBlock>(pool_, Block(index), store_ != nullptr,
+                                       is_saved ? fixed_.saved : nullptr);
+  }
+
+  // The state must hold whole blocks only.
   void Append(const PageBlock& block) {
-    pool_.Hold(block.page());
-    pages_.push_back(block.page());
-    length_ += kPageTokens;
+    pool_.Hold(block.block());
+    AddPages(block.block());
+    length_ += block_tokens_;
   }
 
  private:
+  int block_pages() const { return block_tokens_ / kPageTokens; }
+  int blocks() const { return static_cast<int>(pages_.size()) / block_pages(); }
+  int32_t Block(int index) const { return pages_[index * block_pages()] / block_pages(); }
+
+  void AddPages(int32_t block) {
+    for (int page = 0; page < block_pages(); ++page) pages_.push_back(block * block_pages() + page);
+  }
+
   PagePool& pool_;
+  const int block_tokens_;
+  FixedStore* const store_;
   std::vector<int32_t> pages_;
+  FixedState fixed_;
   int length_ = 0;
   int tentative_rows_ = 0;
 };

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+
+#include "absl/status/statusor.h"
+#include "engine/engine.h"
+#include "engine/models/model.h"
+
+namespace tandem {
+
+struct EngineLimits {
+  int context_length = 0;  // 0 is the model's own.
+  int cache_tokens = 0;    // 0 is sixteen contexts or half the free memory, whichever is less.
+  int max_batch_tokens = 512;
+  bool fill_memory = false;  // Makes a cache_tokens of 0 mean all the free memory, as on a GPU.
+  // Running at once, for a model with fixed state. 0 is 64 or what a quarter of the free memory
+  // holds, whichever is less; with fill_memory, 256 or half.
+  int max_sequences = 0;
+};
+
+// How an engine divides the memory that the weights leave.
+struct MemoryPlan {
+  // Slots of fixed state for each sequence that may run: its own, its last saved boundary, and one
+  // boundary in the prefix cache.
+  static constexpr int kSlotsPerSequence = 3;
+  static constexpr size_t kSlotAlignment = 4096;
+
+  static absl::StatusOr<MemoryPlan> Make(const ModelSizes& sizes, const EngineLimits& limits,
+                                         size_t free_bytes);
+
+  int slots() const { return kSlotsPerSequence * info.max_sequences; }
+
+  EngineInfo info;         // All but the architecture.
+  size_t pass_bytes = 0;   // Scratch, logits and the journal.
+  size_t cache_bytes = 0;  // All pages.
+  size_t slot_stride = 0;  // Bytes of each slot.
+};
+
+}  // namespace tandem
