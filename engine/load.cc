@@ -6,6 +6,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/synthetic.h"
 #include "engine/models/architecture.h"
 
 namespace tandem {
@@ -23,13 +25,23 @@ absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
       if (names.empty() ? model_type == architecture.model_type : names[0] == architecture.name) {
         return architecture;
       }
-      known.push_back(architecture.name);
+      if (std::ranges::count(known, architecture.name) == 0) known.push_back(architecture.name);
     }
   }
   config.Refuse(names.empty() ? "model_type" : "architectures",
                 "the supported architectures are " + absl::StrJoin(known, ", "));
   return config.status();
 }
+
+// The first rank of a group that never meets.
+class ImaginedGroup : public Communicator {
+ public:
+  explicit ImaginedGroup(int size) : size_(size) {}
+  int size() const override { return size_; }
+
+ private:
+  int size_;
+};
 
 // Catches what the facts in a class's name miss, such as a change to a kernel.
 absl::StatusOr<uint32_t> HashProbe(Engine& engine, absl::crc32c_t hash) {
@@ -50,12 +62,12 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
                                         const LoadOptions& options) {
   ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
   ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
-  if (config.Has("quantization_config")) {
-    config.Refuse("quantization_config", "quantised checkpoints are not supported");
-    return config.status();
-  }
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(folder));
-  WeightLoader loader(checkpoint, *backend, options.matrix_type);
+  ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
+  ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
+                   options.synthetic_weights ? NewSyntheticWeights(quantization)
+                                             : OpenCheckpoint(folder, quantization));
+  WeightLoader loader(*source, *backend,
+                      {.matrix_type = options.matrix_type, .checksum = !options.synthetic_weights});
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                    architecture.load({config, loader, *backend, *options.ranks}));
 
@@ -70,6 +82,19 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
       absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
                       static_cast<uint32_t>(weights), probe);
   return loaded;
+}
+
+absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
+                                    const LoadOptions& options, int ranks) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
+  ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
+  const std::unique_ptr<WeightSource> source = NewSyntheticWeights(quantization);
+  WeightLoader loader(*source, backend,
+                      {.matrix_type = options.matrix_type, .count_only = true, .checksum = false});
+  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
+                   architecture.load({config, loader, backend, ImaginedGroup(ranks)}));
+  return ModelPlan{std::string(architecture.name), loader.totals(), model->sizes()};
 }
 
 }  // namespace tandem

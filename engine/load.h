@@ -15,6 +15,7 @@ struct LoadOptions {
   EngineLimits limits;
   std::optional<DType> matrix_type;  // Unset keeps each matrix as it is stored.
   std::shared_ptr<Communicator> ranks = std::make_shared<Communicator>();
+  bool synthetic_weights = false;  // Makes the weights up, so that config.json is all it reads.
 };
 
 struct LoadedEngine {
@@ -28,5 +29,17 @@ struct LoadedEngine {
 absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
                                         const std::shared_ptr<Backend>& backend,
                                         const LoadOptions& options = {});
+
+// What one rank would hold of a model.
+struct ModelPlan {
+  std::string architecture;
+  WeightTotals weights;
+  ModelSizes sizes;
+};
+
+// Goes through loading as the first of `ranks` ranks, but reads only config.json and allocates
+// nothing on `backend`. It fails if the model cannot be split so. `options.ranks` is not used.
+absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
+                                    const LoadOptions& options, int ranks);
 
 }  // namespace tandem

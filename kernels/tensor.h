@@ -4,14 +4,29 @@
 
 namespace tandem {
 
-enum class DType { kFloat32, kFloat16, kBFloat16 };
+enum class DType {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  // The quantised types, for matrices only. A row is its codes followed by its scales.
+  kFloat8,    // E4M3 codes, none of them NaN, and float32 scales.
+  kMxFloat4,  // E2M1 codes, the even column in the low nibble, and E8M0 scales.
+};
 
 enum class Precision {
   kFloat32,   // Activations and caches stay in float32.
   kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to it.
 };
 
+constexpr bool IsQuantized(DType type) {
+  return type == DType::kFloat8 || type == DType::kMxFloat4;
+}
+
+// Of one value of a type that is not quantised.
 constexpr size_t SizeOf(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+
+// The columns that share a scale: exactly this many in MXFP4, and a multiple of it in FP8.
+inline constexpr int kScaleGroup = 32;
 
 // A view of [rows, columns] contiguous float32 values in a backend's memory.
 struct Tensor {
@@ -35,15 +50,39 @@ class Buffer {
   }
 };
 
+// How a gate g and a value u combine. With every field 0 that is g * sigmoid(g) * u.
+struct Activation {
+  float limit = 0;        // First, g is cut off above it, and u outside [-limit, limit].
+  float gate_bound = 0;   // The factor g becomes gate_bound * tanh(g / gate_bound).
+  float value_bound = 0;  // Likewise for u.
+};
+
 struct MatrixShape {
   int rows = 0;     // Output features.
   int columns = 0;  // Input features.
   DType type = DType::kFloat32;
-  // The first half of the rows are gates g and the second half values u. A product with the matrix
-  // gives silu(g) * u, and so has half as many features.
+  // The first half of the rows are gates and the second half values. A product with the matrix
+  // gives their activation, and so has half as many features.
   bool gated = false;
+  Activation activation;
+  // So many matrices of this shape, one for each expert or head. Their rows are numbered through.
+  // Backend::MatMul takes them as the blocks of a block-diagonal matrix: `in` is
+  // [any, count * columns] and `out` is [any, count * outputs()], and there is no bias.
+  int count = 1;
+  int scale_columns = kScaleGroup;  // Of a quantised type: the columns that share a scale.
 
   int outputs() const { return gated ? rows / 2 : rows; }
+  int scales_per_row() const {
+    return IsQuantized(type) ? (columns + scale_columns - 1) / scale_columns : 0;
+  }
+  // Of one row, less its scales.
+  size_t value_bytes() const {
+    if (!IsQuantized(type)) return columns * SizeOf(type);
+    return type == DType::kFloat8 ? columns : columns / 2;
+  }
+  size_t scale_size() const { return type == DType::kFloat8 ? sizeof(float) : 1; }
+  // Of one row, as Backend::WriteRows takes it.
+  size_t row_bytes() const { return value_bytes() + scales_per_row() * scale_size(); }
 };
 
 // A weight matrix, in whatever layout its backend prefers.

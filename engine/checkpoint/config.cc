@@ -1,5 +1,6 @@
 #include "engine/checkpoint/config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -12,6 +13,11 @@ namespace {
 
 // Far above any real size, and small enough that sums of a few sizes fit an int.
 constexpr int kMaxInt = 1 << 26;
+
+bool IsInt(const Json& value, int min) {
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  return number >= min && number <= kMaxInt && number == std::floor(number);
+}
 
 }  // namespace
 
@@ -34,13 +40,17 @@ bool Config::Has(std::string_view key) const { return Find(key) != nullptr; }
 
 bool Config::IsNull(std::string_view key) const { return json_->contains(key) && !Has(key); }
 
+bool Config::IsString(std::string_view key) const { return Has(key) && Find(key)->is_string(); }
+
+std::string_view Config::Spelling(std::initializer_list<std::string_view> keys) const {
+  const auto* found = std::ranges::find_if(keys, [&](std::string_view key) { return Has(key); });
+  return found == keys.end() ? *keys.begin() : *found;
+}
+
 int Config::Int(std::string_view key, std::optional<int> fallback, int min) const {
   const Json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
-  const double number = value != nullptr && value->is_number() ? value->get<double>() : NAN;
-  if (number >= min && number <= kMaxInt && number == std::floor(number)) {
-    return static_cast<int>(number);
-  }
+  if (value != nullptr && IsInt(*value, min)) return value->get<int>();
   Refuse(key, absl::StrCat("it must be an integer from ", min, " to ", kMaxInt));
   return 1;
 }
@@ -52,6 +62,14 @@ double Config::Positive(std::string_view key, std::optional<double> fallback) co
     return value->get<double>();
   }
   Refuse(key, "it must be a number above 0");
+  return 1;
+}
+
+double Config::Number(std::string_view key, std::optional<double> fallback) const {
+  const Json* value = Find(key);
+  if (value == nullptr && fallback) return *fallback;
+  if (value != nullptr && value->is_number()) return value->get<double>();
+  Refuse(key, "it must be a number");
   return 1;
 }
 
@@ -76,6 +94,17 @@ std::vector<std::string> Config::Strings(std::string_view key) const {
     return value->get<std::vector<std::string>>();
   }
   Refuse(key, "it must be a list of strings");
+  return {};
+}
+
+std::vector<int> Config::Ints(std::string_view key, int min) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return {};
+  const auto in_range = [&](const Json& item) { return IsInt(item, min); };
+  if (value->is_array() && std::ranges::all_of(*value, in_range)) {
+    return value->get<std::vector<int>>();
+  }
+  Refuse(key, absl::StrCat("it must be a list of integers from ", min, " to ", kMaxInt));
   return {};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,15 +23,23 @@ class Config {
 
   bool Has(std::string_view key) const;
   bool IsNull(std::string_view key) const;  // Present, and null.
+  bool IsString(std::string_view key) const;
+  // The first of a setting's spellings that is present, or else the first.
+  std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
 
   // An integer of at least `min`.
   int Int(std::string_view key, std::optional<int> fallback = {}, int min = 1) const;
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
+  double Number(std::string_view key, std::optional<double> fallback = {}) const;  // Of any sign.
   bool Bool(std::string_view key, bool fallback) const;
   std::string String(std::string_view key, std::string_view fallback) const;
+  // Lists are empty if absent.
   std::vector<std::string> Strings(std::string_view key) const;
+  std::vector<int> Ints(std::string_view key, int min = 0) const;
   // A nested object, empty if absent. It shares this config's status.
   Config Child(std::string_view key) const;
+  // The language model's settings: text_config if there is one, or else this config.
+  Config Text() const { return Has("text_config") ? Child("text_config") : *this; }
 
   // Records that `key` is at fault: `reason` continues "key is VALUE; ".
   void Refuse(std::string_view key, std::string_view reason) const;

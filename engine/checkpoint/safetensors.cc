@@ -11,7 +11,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "proto/support/files.h"
 
 namespace tandem {
@@ -104,25 +103,20 @@ absl::StatusOr<std::string> ReadHeader(const WeightFile& file, const fs::path& p
   return header;
 }
 
-std::string Show(const std::vector<int64_t>& shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
-}
-
 }  // namespace
 
 absl::Status StoredTensor::Read(uint64_t start, std::span<std::byte> out) const {
   return file->Read(offset + start, out);
 }
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
-  Checkpoint checkpoint;
-  checkpoint.folder_ = folder;
+absl::StatusOr<Safetensors> Safetensors::Open(const fs::path& folder) {
+  Safetensors files;
   ASSIGN_OR_RETURN(const std::set<std::string> names, ListFiles(folder));
-  for (const std::string& name : names) RETURN_IF_ERROR(checkpoint.AddFile(folder / name));
-  return checkpoint;
+  for (const std::string& name : names) RETURN_IF_ERROR(files.AddFile(folder / name));
+  return files;
 }
 
-absl::Status Checkpoint::AddFile(const fs::path& path) {
+absl::Status Safetensors::AddFile(const fs::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return absl::ErrnoToStatus(errno, "cannot read " + path.string());
   const auto file = std::make_shared<const WeightFile>(path, descriptor);
@@ -139,7 +133,7 @@ absl::Status Checkpoint::AddFile(const fs::path& path) {
             absl::StrCat(path.string(), " gives ", name, " impossible data_offsets"));
       }
       data_bytes = std::max<uint64_t>(data_bytes, end);
-      entries_[name] = {file, tensor.at("dtype").get<std::string>(),
+      tensors_[name] = {file, tensor.at("dtype").get<std::string>(),
                         tensor.at("shape").get<std::vector<int64_t>>(), data_start + begin,
                         static_cast<uint64_t>(end - begin)};
     }
@@ -151,25 +145,14 @@ absl::Status Checkpoint::AddFile(const fs::path& path) {
   return needed <= file->size() ? absl::OkStatus() : file->Truncated(needed);
 }
 
-absl::StatusOr<StoredTensor> Checkpoint::Find(const std::string& name,
-                                              const std::vector<int64_t>& shape) const {
-  const auto refuse = [&](const auto&... reason) {
-    return absl::InvalidArgumentError(absl::StrCat(folder_.string(), ": tensor ", name, reason...));
-  };
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) return refuse(" is missing");
-  const Entry& entry = found->second;
-  if (entry.shape != shape) {
-    return refuse(" has shape ", Show(entry.shape), "; config.json implies ", Show(shape));
-  }
-  static const std::map<std::string, DType> types = {
-      {"F32", DType::kFloat32}, {"F16", DType::kFloat16}, {"BF16", DType::kBFloat16}};
-  const auto type = types.find(entry.type);
-  if (type == types.end()) return refuse(" is ", entry.type, "; BF16, F16 and F32 are supported");
-  uint64_t bytes = SizeOf(type->second);
-  for (const int64_t extent : shape) bytes *= extent;
-  if (bytes != entry.bytes) return refuse(" has ", entry.bytes, " bytes; its shape needs ", bytes);
-  return StoredTensor{type->second, entry.file.get(), entry.offset};
+const StoredTensor* Safetensors::Find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+bool Safetensors::HasPrefix(const std::string& prefix) const {
+  const auto next = tensors_.lower_bound(prefix);
+  return next != tensors_.end() && next->first.starts_with(prefix);
 }
 
 }  // namespace tandem

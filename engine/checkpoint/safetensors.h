@@ -9,17 +9,18 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/tensor.h"
 
 namespace tandem {
 
 class WeightFile;
 
-// A tensor in a file, whose size is known to match its shape and to lie inside that file.
+// A tensor as its file's header describes it. Its bytes are known to lie inside that file.
 struct StoredTensor {
-  DType type;
-  const WeightFile* file;
+  std::shared_ptr<const WeightFile> file;
+  std::string type;
+  std::vector<int64_t> shape;
   uint64_t offset;
+  uint64_t bytes;
 
   // Reads row-major bytes from `start` on.
   absl::Status Read(uint64_t start, std::span<std::byte> out) const;
@@ -27,27 +28,18 @@ struct StoredTensor {
 
 // The safetensors files of a model folder, single or sharded. They are read, not mapped, so that
 // they do not count as the process's memory beside the packed weights.
-class Checkpoint {
+class Safetensors {
  public:
-  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+  static absl::StatusOr<Safetensors> Open(const std::filesystem::path& folder);
 
-  // Fails, naming the tensor, unless it exists with this shape and a floating-point type.
-  absl::StatusOr<StoredTensor> Find(const std::string& name,
-                                    const std::vector<int64_t>& shape) const;
+  // Null if there is none.
+  const StoredTensor* Find(const std::string& name) const;
+  bool HasPrefix(const std::string& prefix) const;
 
  private:
-  struct Entry {
-    std::shared_ptr<const WeightFile> file;
-    std::string type;
-    std::vector<int64_t> shape;
-    uint64_t offset;
-    uint64_t bytes;
-  };
-
   absl::Status AddFile(const std::filesystem::path& path);
 
-  std::filesystem::path folder_;
-  std::map<std::string, Entry> entries_;
+  std::map<std::string, StoredTensor> tensors_;
 };
 
 }  // namespace tandem

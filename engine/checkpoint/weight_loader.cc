@@ -1,69 +1,85 @@
 #include "engine/checkpoint/weight_loader.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/convert.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kChunkValues = 512 << 10;
+constexpr size_t kChunkBytes = 1 << 20;
+constexpr int kChunkRowMultiple = 64;
+constexpr int64_t kMaxRows = 1 << 30;
+
+int ChunkRows(const MatrixShape& shape) {
+  return kChunkRowMultiple * std::max<int>(1, kChunkBytes / shape.row_bytes() / kChunkRowMultiple);
+}
+
+TensorWindow WindowOf(const Part& part, Slice columns) {
+  TensorWindow window = {.name = part.name,
+                         .extents = {part.rows.whole, columns.whole},
+                         .first_row = int64_t{part.stack.first} * part.rows.whole + part.rows.first,
+                         .rows = part.rows.count,
+                         .columns = columns};
+  if (part.stack.whole > 0) window.extents.insert(window.extents.begin(), part.stack.whole);
+  return window;
+}
+
+void AppendRows(const MatrixShape& shape, std::span<const std::byte> rows,
+                std::vector<float>& values) {
+  for (size_t at = 0; at < rows.size(); at += shape.row_bytes()) {
+    values.resize(values.size() + shape.columns);
+    WidenRow(shape, &rows[at], &values[values.size() - shape.columns]);
+  }
+}
 
 }  // namespace
 
-absl::StatusOr<std::span<const std::byte>> WeightLoader::ReadRows(const StoredTensor& tensor,
-                                                                  int first_row, int rows,
-                                                                  Slice columns, DType type) {
-  const size_t size = SizeOf(tensor.type);
-  const size_t values = static_cast<size_t>(rows) * columns.count;
-  stored_.resize(values * size);
-  const int reads = columns.count == columns.whole ? 1 : rows;
-  const size_t read_bytes = stored_.size() / reads;
-  for (int64_t read = 0; read < reads; ++read) {
-    RETURN_IF_ERROR(tensor.Read(((first_row + read) * columns.whole + columns.first) * size,
-                                std::span(stored_).subspan(read * read_bytes, read_bytes)));
-  }
-  if (type != tensor.type) {
-    converted_.resize(values * SizeOf(type));
-    for (size_t i = 0; i < values; ++i) {
-      StoreValue(LoadValue(tensor.type, &stored_[i * size]), type, &converted_[i * SizeOf(type)]);
-    }
-  }
-  const std::vector<std::byte>& result = type == tensor.type ? stored_ : converted_;
-  checksum_ = static_cast<uint32_t>(absl::ExtendCrc32c(
-      absl::crc32c_t{checksum_}, {reinterpret_cast<const char*>(result.data()), result.size()}));
-  return result;
+std::string WeightLoader::Spelling(std::initializer_list<std::string> names) const {
+  const auto* found = std::ranges::find_if(names, [&](const auto& name) { return Has(name); });
+  return found == names.end() ? *names.begin() : *found;
 }
 
 absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vector<Part>& parts,
-                                                                 Slice columns, bool gated) {
-  MatrixShape shape = {.columns = columns.count, .gated = gated};
-  std::vector<StoredTensor> tensors;
+                                                                 Slice columns,
+                                                                 const MatrixOptions& options) {
+  std::vector<StoredRows> stored;
+  int64_t rows = 0;
   for (const Part& part : parts) {
-    ASSIGN_OR_RETURN(const StoredTensor tensor,
-                     checkpoint_.Find(part.name, {part.rows.whole, columns.whole}));
-    // Float32 holds any mix of types exactly.
-    shape.type = tensors.empty() || tensor.type == shape.type ? tensor.type : DType::kFloat32;
-    shape.rows += part.rows.count;
-    tensors.push_back(tensor);
+    ASSIGN_OR_RETURN(stored.emplace_back(), Open(WindowOf(part, columns)));
+    rows += part.rows.count;
   }
-  shape.type = matrix_type_.value_or(shape.type);
-  ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, backend_.NewMatrix(shape));
+  if (rows > kMaxRows) {
+    return absl::InvalidArgumentError(absl::StrCat(parts[0].name, " is in a matrix of ", rows,
+                                                   " rows; at most ", kMaxRows, " are supported"));
+  }
+  MatrixShape shape = stored[0].shape;
+  shape.rows = rows / options.count;
+  shape.gated = options.gated;
+  shape.activation = options.activation;
+  shape.count = options.count;
+  if (options.transposed) std::swap(shape.rows, shape.columns);
+  const auto differs = [&](const StoredRows& part) { return part.shape.type != shape.type; };
+  if (std::ranges::any_of(stored, differs) || (options.transposed && IsQuantized(shape.type))) {
+    shape.type = DType::kFloat32;  // It holds any of them exactly.
+  }
+  if (!IsQuantized(shape.type) && !options.exact) {
+    shape.type = options_.matrix_type.value_or(shape.type);
+  }
 
-  const int chunk_rows = std::max(64, kChunkValues / columns.count / 64 * 64);
+  ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
+  if (options_.count_only) return matrix;
+  if (options.transposed) {
+    RETURN_IF_ERROR(Transpose(stored, *matrix));
+    return matrix;
+  }
   int written = 0;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const Slice& slice = parts[i].rows;
-    for (int row = 0; row < slice.count; row += chunk_rows) {
-      const int rows = std::min(chunk_rows, slice.count - row);
-      ASSIGN_OR_RETURN(const auto values,
-                       ReadRows(tensors[i], slice.first + row, rows, columns, shape.type));
-      backend_.WriteRows(*matrix, written, values);
-      written += rows;
-    }
+  for (const StoredRows& part : stored) {
+    RETURN_IF_ERROR(Stream(part, *matrix, written));
+    written += part.shape.rows;
   }
   return matrix;
 }
@@ -71,16 +87,125 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
 absl::StatusOr<Vector> WeightLoader::LoadVector(const std::vector<Part>& parts) {
   std::vector<float> values;
   for (const Part& part : parts) {
-    ASSIGN_OR_RETURN(const StoredTensor tensor, checkpoint_.Find(part.name, {part.rows.whole}));
-    ASSIGN_OR_RETURN(const auto bytes, ReadRows(tensor, 0, 1, part.rows, DType::kFloat32));
-    values.resize(values.size() + part.rows.count);
-    std::memcpy(&values[values.size() - part.rows.count], bytes.data(), bytes.size());
+    ASSIGN_OR_RETURN(const StoredRows stored,
+                     Open({part.name, {part.rows.whole}, 0, 1, part.rows}));
+    RETURN_IF_ERROR(AppendWidened(stored, values));
   }
-  Vector vector;
-  ASSIGN_OR_RETURN(vector.buffer, backend_.Allocate(values.size() * sizeof(float)));
+  return MakeVector(values);
+}
+
+absl::StatusOr<std::vector<float>> WeightLoader::ReadFloats(const std::string& name,
+                                                            const Extents& extents) {
+  const int columns = extents.back();
+  const int rows = ElementCount(extents) / columns;
+  ASSIGN_OR_RETURN(const StoredRows stored, Open({name, extents, 0, rows, Slice::All(columns)}));
+  std::vector<float> values;
+  RETURN_IF_ERROR(AppendWidened(stored, values));
+  return values;
+}
+
+absl::StatusOr<std::vector<float>> WeightLoader::ReadIndices(const std::string& name,
+                                                             const Extents& extents, int end) {
+  ASSIGN_OR_RETURN(const std::vector<int64_t> indices, source_.ReadIndices(name, extents, end));
+  totals_.parameters += indices.size();
+  AddToChecksum(std::as_bytes(std::span(indices)));
+  return std::vector<float>(indices.begin(), indices.end());
+}
+
+absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::MakeMatrix(const MatrixShape& shape,
+                                                                 std::span<const float> values) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
+  if (!options_.count_only) Write(values, *matrix, 0);
+  return matrix;
+}
+
+absl::StatusOr<Vector> WeightLoader::MakeVector(std::span<const float> values) {
+  totals_.bytes += values.size_bytes();
+  Vector vector = {.values = {nullptr, 1, static_cast<int>(values.size())}};
+  if (options_.count_only) return vector;
+  ASSIGN_OR_RETURN(vector.buffer, backend_.Allocate(values.size_bytes()));
   vector.values = vector.buffer->View(1, values.size());
   backend_.Upload(values, vector.values);
   return vector;
+}
+
+absl::StatusOr<StoredRows> WeightLoader::Open(const TensorWindow& window) {
+  totals_.parameters += static_cast<uint64_t>(window.rows) * window.columns.count;
+  return source_.Open(window);
+}
+
+absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::NewMatrix(const MatrixShape& shape) {
+  totals_.bytes += shape.row_bytes() * shape.rows * shape.count;
+  if (options_.count_only) return std::make_unique<Matrix>(shape);
+  return backend_.NewMatrix(shape);
+}
+
+absl::StatusOr<std::span<const std::byte>> WeightLoader::ReadChunk(const StoredRows& stored,
+                                                                   int first) {
+  const size_t bytes =
+      std::min(ChunkRows(stored.shape), stored.shape.rows - first) * stored.shape.row_bytes();
+  if (chunk_.size() < bytes) chunk_.resize(bytes);
+  const std::span<std::byte> chunk(chunk_.data(), bytes);
+  RETURN_IF_ERROR(stored.read(first, chunk));
+  AddToChecksum(chunk);
+  return chunk;
+}
+
+absl::Status WeightLoader::AppendWidened(const StoredRows& stored, std::vector<float>& values) {
+  if (options_.count_only) {
+    values.resize(values.size() + static_cast<size_t>(stored.shape.rows) * stored.shape.columns);
+    return absl::OkStatus();
+  }
+  for (int row = 0; row < stored.shape.rows; row += ChunkRows(stored.shape)) {
+    ASSIGN_OR_RETURN(const std::span<const std::byte> chunk, ReadChunk(stored, row));
+    AppendRows(stored.shape, chunk, values);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WeightLoader::Stream(const StoredRows& stored, Matrix& matrix, int first_row) {
+  std::vector<float> values;
+  for (int row = 0; row < stored.shape.rows; row += ChunkRows(stored.shape)) {
+    ASSIGN_OR_RETURN(const std::span<const std::byte> chunk, ReadChunk(stored, row));
+    if (stored.shape.type == matrix.shape().type) {
+      backend_.WriteRows(matrix, first_row + row, chunk);
+    } else {
+      values.clear();
+      AppendRows(stored.shape, chunk, values);
+      Write(values, matrix, first_row + row);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WeightLoader::Transpose(std::span<const StoredRows> parts, Matrix& matrix) {
+  std::vector<float> values;
+  for (const StoredRows& part : parts) RETURN_IF_ERROR(AppendWidened(part, values));
+  const size_t rows = matrix.shape().rows;
+  const size_t columns = matrix.shape().columns;
+  std::vector<float> turned(rows * columns);
+  for (int index = 0; index < matrix.shape().count; ++index) {
+    const float* from = &values[index * turned.size()];
+    for (size_t column = 0; column < columns; ++column) {
+      for (size_t row = 0; row < rows; ++row) turned[row * columns + column] = *from++;
+    }
+    Write(turned, matrix, index * rows);
+  }
+  return absl::OkStatus();
+}
+
+void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int first_row) {
+  const DType type = matrix.shape().type;
+  std::vector<std::byte> bytes(values.size() * SizeOf(type));
+  for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], type, &bytes[i * SizeOf(type)]);
+  AddToChecksum(bytes);  // Rounded weights are other weights.
+  backend_.WriteRows(matrix, first_row, bytes);
+}
+
+void WeightLoader::AddToChecksum(std::span<const std::byte> bytes) {
+  if (!options_.checksum) return;
+  checksum_ = static_cast<uint32_t>(absl::ExtendCrc32c(
+      absl::crc32c_t{checksum_}, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
 }
 
 }  // namespace tandem

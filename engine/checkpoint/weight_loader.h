@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -8,26 +9,24 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/checkpoint/safetensors.h"
+#include "engine/checkpoint/weight_source.h"
 #include "kernels/backend.h"
 
 namespace tandem {
-
-// The part [first, first + count) of a dimension of size `whole` that one rank loads.
-struct Slice {
-  int whole = 0;
-  int first = 0;
-  int count = 0;
-
-  static Slice All(int whole) { return {whole, 0, whole}; }
-  // From heads to features, say.
-  Slice Times(int size) const { return {whole * size, first * size, count * size}; }
-};
 
 // A tensor and the rows of it to load. Several are stacked so that one product serves them all.
 struct Part {
   std::string name;
   Slice rows;
+  Slice stack;  // If set, the tensor is [stack.whole, rows, columns], and `stack.first` is meant.
+};
+
+struct MatrixOptions {
+  bool gated = false;  // The parts are gates, then values.
+  Activation activation;
+  int count = 1;            // The parts fill this many matrices in turn; see MatrixShape::count.
+  bool transposed = false;  // Each of those is transposed, and widened if it is quantised.
+  bool exact = false;       // Keeps the stored values even where other matrices are rounded.
 };
 
 // Float32 values in a backend's memory. The default one is an empty tensor.
@@ -36,30 +35,70 @@ struct Vector {
   Tensor values;  // [1, size]
 };
 
-// Streams tensors from a checkpoint into a backend, a megabyte at a time.
+// What has been loaded.
+struct WeightTotals {
+  uint64_t parameters = 0;  // Values asked of the source.
+  uint64_t bytes = 0;       // In the backend, before any padding.
+};
+
+// Streams tensors from a source into a backend, a megabyte at a time. A tensor that is missing, or
+// is not of the shape asked for, is an error that names it. Extents of 1 are ignored in shapes.
 class WeightLoader {
  public:
-  // Matrices keep their stored type unless `matrix_type` is set.
-  WeightLoader(const Checkpoint& checkpoint, Backend& backend, std::optional<DType> matrix_type)
-      : checkpoint_(checkpoint), backend_(backend), matrix_type_(matrix_type) {}
+  struct Options {
+    // Unset keeps each matrix as it is stored. Quantised ones always stay so.
+    std::optional<DType> matrix_type;
+    // Reads and allocates nothing: what is returned has a shape and no values.
+    bool count_only = false;
+    bool checksum = true;
+  };
 
+  WeightLoader(WeightSource& source, Backend& backend, const Options& options)
+      : source_(source), backend_(backend), options_(options) {}
+
+  // Whether there is a tensor of this name, or any under the module of this name. Synthetic weights
+  // have every name and every shape.
+  bool Has(const std::string& name) const { return source_.Has(name); }
+  bool Has(const std::string& name, const Extents& extents) const {
+    return source_.Has(name, extents);
+  }
+  // The first of the names that it has, or else the first.
+  std::string Spelling(std::initializer_list<std::string> names) const;
+
+  // Each part is quantised or not as its tensor is. Parts of different types are widened.
   absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const std::vector<Part>& parts, Slice columns,
-                                                     bool gated = false);
+                                                     const MatrixOptions& options = {});
   absl::StatusOr<Vector> LoadVector(const std::vector<Part>& parts);
 
-  // CRC-32C of every value loaded so far.
-  uint32_t checksum() const { return checksum_; }
+  // For weights that are rearranged on the host: a whole tensor, widened.
+  absl::StatusOr<std::vector<float>> ReadFloats(const std::string& name, const Extents& extents);
+  // A whole tensor of integers, each of which must lie in [0, end).
+  absl::StatusOr<std::vector<float>> ReadIndices(const std::string& name, const Extents& extents,
+                                                 int end);
+  // `values` are row-major, and are rounded to `shape.type`, which cannot be quantised.
+  absl::StatusOr<std::unique_ptr<Matrix>> MakeMatrix(const MatrixShape& shape,
+                                                     std::span<const float> values);
+  absl::StatusOr<Vector> MakeVector(std::span<const float> values);
+
+  const WeightTotals& totals() const { return totals_; }
+  uint32_t checksum() const { return checksum_; }  // CRC-32C of what was read.
 
  private:
-  // Returns the slice of each of `rows` rows as `type`, valid until the next call.
-  absl::StatusOr<std::span<const std::byte>> ReadRows(const StoredTensor& tensor, int first_row,
-                                                      int rows, Slice columns, DType type);
+  absl::StatusOr<StoredRows> Open(const TensorWindow& window);
+  absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape);
+  // The bytes of a few rows from `first` on, valid until the next call.
+  absl::StatusOr<std::span<const std::byte>> ReadChunk(const StoredRows& stored, int first);
+  absl::Status AppendWidened(const StoredRows& stored, std::vector<float>& values);
+  absl::Status Stream(const StoredRows& stored, Matrix& matrix, int first_row);
+  absl::Status Transpose(std::span<const StoredRows> parts, Matrix& matrix);
+  void Write(std::span<const float> values, Matrix& matrix, int first_row);
+  void AddToChecksum(std::span<const std::byte> bytes);
 
-  const Checkpoint& checkpoint_;
+  WeightSource& source_;
   Backend& backend_;
-  std::optional<DType> matrix_type_;
-  std::vector<std::byte> stored_;
-  std::vector<std::byte> converted_;
+  Options options_;
+  std::vector<std::byte> chunk_;
+  WeightTotals totals_;
   uint32_t checksum_ = 0;
 };
 

@@ -2,29 +2,34 @@
 
 #include <string>
 
-#include "absl/status/status_macros.h"
+#include "engine/checkpoint/config.h"
 #include "engine/layers/linear.h"
 
 namespace tandem {
 
-// down(silu(gate(x)) * up(x))
+// From hidden_act (silu or situ) and swiglu_limit. Errors are recorded in `config`.
+Activation ReadActivation(const Config& config);
+
+// What a checkpoint appends to the name of a module for its three matrices.
+struct MlpNames {
+  static MlpNames Under(const WeightLoader& loader, const std::string& module);
+
+  std::string gate;
+  std::string up;
+  std::string down;
+};
+
+// down(activation(gate(x), up(x)))
 class GatedMlp {
  public:
   static absl::StatusOr<GatedMlp> Load(WeightLoader& loader, const Communicator& ranks,
-                                       const std::string& name, int hidden, int width, bool bias) {
-    ASSIGN_OR_RETURN(const Slice share, ranks.Share("intermediate_size", width));
-    GatedMlp mlp;
-    ASSIGN_OR_RETURN(
-        mlp.gate_and_up_,
-        Linear::Load(loader, {{name + ".gate_proj", share}, {name + ".up_proj", share}},
-                     Slice::All(hidden), bias, /*gated=*/true));
-    ASSIGN_OR_RETURN(
-        mlp.down_, Linear::Load(loader, {{name + ".down_proj", Slice::All(hidden)}}, share, bias));
-    return mlp;
-  }
+                                       const std::string& name, int hidden, int width, bool bias,
+                                       const Activation& activation = {});
 
   int scratch_columns() const { return gate_and_up_.outputs() + down_.outputs(); }
 
+  // This rank's part of the result, to be summed over the ranks.
+  Tensor Partial(Pass& pass, Tensor x) const { return down_(pass, gate_and_up_(pass, x)); }
   absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const {
     const Tensor gated = gate_and_up_(pass, x);
     return down_.AddTo(residual, gated, pass);

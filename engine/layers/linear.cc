@@ -13,9 +13,10 @@ std::vector<Part> WithSuffix(std::vector<Part> parts, const char* suffix) {
 }  // namespace
 
 absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part>& parts,
-                                    Slice inputs, bool bias, bool gated) {
+                                    Slice inputs, bool bias, const MatrixOptions& options) {
   Linear linear;
-  ASSIGN_OR_RETURN(linear.weights_, loader.LoadMatrix(WithSuffix(parts, ".weight"), inputs, gated));
+  ASSIGN_OR_RETURN(linear.weights_,
+                   loader.LoadMatrix(WithSuffix(parts, ".weight"), inputs, options));
   // Of the ranks whose results are summed, only the first adds the bias.
   if (bias && inputs.first == 0) {
     ASSIGN_OR_RETURN(linear.bias_, loader.LoadVector(WithSuffix(parts, ".bias")));

@@ -13,11 +13,11 @@ namespace tandem {
 // y = x W^T + b. Names are those of modules: ".weight" and ".bias" are added.
 class Linear {
  public:
-  // Stacks the parts' output features. With `gated`, the two parts give silu(first) * second.
+  // Stacks the parts' output features.
   static absl::StatusOr<Linear> Load(WeightLoader& loader, const std::vector<Part>& parts,
-                                     Slice inputs, bool bias, bool gated = false);
+                                     Slice inputs, bool bias, const MatrixOptions& options = {});
 
-  int outputs() const { return weights_->shape().outputs(); }
+  int outputs() const { return weights_->shape().count * weights_->shape().outputs(); }
   Tensor operator()(Pass& pass, Tensor x) const;
 
   // For a layer whose inputs are split over the ranks: adds the whole result to `residual`.

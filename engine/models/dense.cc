@@ -1,8 +1,9 @@
-// Llama, Mistral, Qwen2 and Qwen3.
+// Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE.
 
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <variant>
 
 #include "absl/status/status_macros.h"
 #include "engine/layers/gated_mlp.h"
@@ -18,13 +19,18 @@ struct DenseLayer {
     const Tensor x = attention_norm(pass, residual);
     RETURN_IF_ERROR(attention.AddTo(residual, x, rotation, pass));
     const Tensor y = mlp_norm(pass, residual);
-    return mlp.AddTo(residual, y, pass);
+    return std::visit([&](const auto& block) { return block.AddTo(residual, y, pass); }, mlp);
+  }
+
+  int scratch_columns() const {
+    return std::max(attention.scratch_columns(),
+                    std::visit([](const auto& block) { return block.scratch_columns(); }, mlp));
   }
 
   RmsNorm attention_norm;
   Attention attention;
   RmsNorm mlp_norm;
-  GatedMlp mlp;
+  std::variant<GatedMlp, Experts> mlp;
 };
 
 absl::StatusOr<DenseLayer> LoadLayer(const DenseConfig& config, int index, size_t page_offset,
@@ -40,8 +46,12 @@ absl::StatusOr<DenseLayer> LoadLayer(const DenseConfig& config, int index, size_
                    Attention::Load(loader, ranks, name + ".self_attn", attention, page_offset));
   ASSIGN_OR_RETURN(layer.mlp_norm, RmsNorm::Load(loader, name + ".post_attention_layernorm", hidden,
                                                  config.norm_epsilon));
-  ASSIGN_OR_RETURN(layer.mlp, GatedMlp::Load(loader, ranks, name + ".mlp", hidden, config.mlp_width,
-                                             config.mlp_bias));
+  if (config.routed[index]) {
+    ASSIGN_OR_RETURN(layer.mlp, Experts::Load(loader, ranks, name + ".mlp", config.experts));
+  } else {
+    ASSIGN_OR_RETURN(layer.mlp, GatedMlp::Load(loader, ranks, name + ".mlp", hidden,
+                                               config.mlp_width, config.mlp_bias));
+  }
   return layer;
 }
 
@@ -60,18 +70,17 @@ class DenseModel : public Model {
     ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, ranks, embedding,
                                                    config.tied_embeddings ? embedding : "lm_head",
                                                    config.vocab_size, hidden));
+    int widest = vocabulary_.scratch_columns();
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(DenseLayer layer,
                        LoadLayer(config, index, sizes_.page_bytes, loader, ranks));
       sizes_.page_bytes += backend.KvBytesPerPage(layer.attention.shape());
+      widest = std::max(widest, layer.scratch_columns());
       layers_.push_back(std::move(layer));
     }
     ASSIGN_OR_RETURN(norm_, RmsNorm::Load(loader, "model.norm", hidden, config.norm_epsilon));
     // The residual, two norms' outputs, the rotation, and the larger half of a layer.
-    sizes_.scratch_columns =
-        3 * hidden + config.attention.shape.head_dim +
-        std::max({layers_[0].attention.scratch_columns(), layers_[0].mlp.scratch_columns(),
-                  vocabulary_.scratch_columns()});
+    sizes_.scratch_columns = 3 * hidden + config.attention.shape.head_dim + widest;
     return absl::OkStatus();
   }
 
@@ -109,6 +118,7 @@ constexpr std::array kArchitectures = {
     Architecture{"MistralForCausalLM", "mistral", LoadDense<DenseFamily::kMistral>},
     Architecture{"Qwen2ForCausalLM", "qwen2", LoadDense<DenseFamily::kQwen2>},
     Architecture{"Qwen3ForCausalLM", "qwen3", LoadDense<DenseFamily::kQwen3>},
+    Architecture{"Qwen3MoeForCausalLM", "qwen3_moe", LoadDense<DenseFamily::kQwen3Moe>},
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "engine/models/dense_config.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
 
 namespace tandem {
@@ -20,7 +22,8 @@ std::vector<int> ReadWindows(const Config& config, DenseFamily family) {
   if (!slides || config.IsNull("sliding_window")) return windows;
 
   const int window = config.Int("sliding_window", 4096);
-  const int first = family == DenseFamily::kMistral ? 0 : config.Int("max_window_layers", 28, 0);
+  const bool all_slide = family == DenseFamily::kMistral || family == DenseFamily::kQwen3Moe;
+  const int first = all_slide ? 0 : config.Int("max_window_layers", 28, 0);
   const std::vector<std::string> types = config.Strings("layer_types");
   for (int layer = 0; layer < layers; ++layer) {
     if (types.empty()) {
@@ -48,11 +51,25 @@ AttentionConfig ReadAttention(const Config& config, DenseFamily family, float ep
       int64_t{shape.heads} * shape.head_dim > kMaxAttentionWidth) {
     config.Refuse("head_dim", absl::StrCat("heads of ", shape.head_dim, " are not supported"));
   }
-  const bool configurable = family == DenseFamily::kLlama || family == DenseFamily::kQwen3;
+  const bool qwen3 = family == DenseFamily::kQwen3 || family == DenseFamily::kQwen3Moe;
+  const bool configurable = family == DenseFamily::kLlama || qwen3;
   attention.output_bias = configurable && config.Bool("attention_bias", false);
   attention.qkv_bias = attention.output_bias || family == DenseFamily::kQwen2;
-  if (family == DenseFamily::kQwen3) attention.head_norm_epsilon = epsilon;
+  if (qwen3) attention.head_norm_epsilon = epsilon;
   return attention;
+}
+
+void ReadExperts(const Config& config, DenseConfig& dense) {
+  dense.experts = ExpertsConfig::Read(
+      config, {.score = ExpertScore::kSoftmax, .normalize = false, .selection_bias = false});
+  // Some releases keep this key of Qwen2's, but have no shared expert.
+  dense.experts.shared_width = 0;
+  dense.experts.shared_gate = false;
+  const int step = config.Int("decoder_sparse_step", 1);
+  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
+  for (int layer = 0; layer < dense.routed.size(); ++layer) {
+    dense.routed[layer] = (layer + 1) % step == 0 && std::ranges::count(unrouted, layer) == 0;
+  }
 }
 
 }  // namespace
@@ -73,6 +90,8 @@ absl::StatusOr<DenseConfig> DenseConfig::Read(const Config& config, DenseFamily 
                        .attention = attention,
                        .windows = ReadWindows(config, family),
                        .rotary = Rotary(config, attention.shape.head_dim)};
+  dense.routed.resize(dense.windows.size());
+  if (family == DenseFamily::kQwen3Moe) ReadExperts(config, dense);
   RETURN_IF_ERROR(config.status());
   return dense;
 }

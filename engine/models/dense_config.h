@@ -5,11 +5,12 @@
 #include "absl/status/statusor.h"
 #include "engine/checkpoint/config.h"
 #include "engine/layers/attention.h"
+#include "engine/layers/experts.h"
 #include "engine/layers/rotary.h"
 
 namespace tandem {
 
-enum class DenseFamily { kLlama, kMistral, kQwen2, kQwen3 };
+enum class DenseFamily { kLlama, kMistral, kQwen2, kQwen3, kQwen3Moe };
 
 // What the dense families' configs say, with each family's defaults filled in.
 struct DenseConfig {
@@ -23,6 +24,8 @@ struct DenseConfig {
   AttentionConfig attention;
   std::vector<int> windows;  // For each layer; 0 is none.
   Rotary rotary;
+  ExpertsConfig experts;
+  std::vector<bool> routed;  // For each layer, whether it has experts in place of the MLP.
 };
 
 }  // namespace tandem

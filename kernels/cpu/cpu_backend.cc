@@ -38,7 +38,7 @@ class CpuBackend : public Backend {
   }
 
   void WriteRows(Matrix& matrix, int first_row, std::span<const std::byte> values) override {
-    const size_t row_bytes = matrix.shape().columns * SizeOf(matrix.shape().type);
+    const size_t row_bytes = matrix.shape().row_bytes();
     pool_.RunGrouped(values.size() / row_bytes, kMatrixBlock, [&](int row) {
       static_cast<PackedMatrix&>(matrix).WriteRow(first_row + row, &values[row * row_bytes]);
     });
@@ -86,7 +86,7 @@ class CpuBackend : public Backend {
   }
 
   void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
-    cpu::MatMul({in, static_cast<const PackedMatrix&>(weights), bias, out, precision_, packed_},
+    cpu::MatMul({in, static_cast<const PackedMatrix&>(weights), bias, out, precision_}, products_,
                 pool_);
   }
 
@@ -139,7 +139,7 @@ class CpuBackend : public Backend {
   ThreadPool pool_;
   Arena matrices_;  // Apart from the buffers, so that a pass streams through contiguous memory.
   Arena buffers_;
-  hwy::AlignedVector<float> packed_;
+  MatMulScratch products_;
   std::vector<float> partials_;
   Context context_ = {*this, precision_, pool_};
   std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);

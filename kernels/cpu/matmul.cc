@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/matmul_arithmetic-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
@@ -15,82 +15,46 @@ namespace {
 
 // A tile is up to kTileRows rows times one panel, held in registers. Its inputs are packed as
 // [columns / kMatrixBlock, kTileRows, kMatrixBlock], so each lies at a constant offset.
+using Tile = MatMulScratch::Tile;
 constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
-// A task covers kMatrixBlock features.
-constexpr int kTaskPanels = kMatrixBlock / (2 * kLanes);
+// A task covers one RowBlock of features.
+template <class Arithmetic>
+constexpr int kTaskPanels = RowBlock(Arithmetic::kScaleBytes > 0) / (2 * kLanes);
+// One panel of narrow vectors has too few independent sums for a lone row to keep up with memory.
+template <class Arithmetic>
+constexpr int kLoneRowPanels = std::min(kTaskPanels<Arithmetic>, kLanes > 4 ? 2 : 4);
 // The inputs of one task should stay in the L2 cache while the panels stream past.
 constexpr size_t kRowBlockBytes = 256 << 10;
 constexpr size_t kStreamAheadBytes = 2048;
 
-// Each arithmetic adds two columns of one panel to the sums of kRows rows.
-template <class Weight>
-struct WidenedWeights {
-  using Input = float;
-  static constexpr size_t kStepBytes = 4 * kLanes * sizeof(Weight);
-
-  static HWY_INLINE Vector Column(const std::byte* step, int column, int vector) {
-    if constexpr (std::is_same_v<Weight, hwy::bfloat16_t>) {
-      const auto pairs =
-          hn::Load(kWords, reinterpret_cast<const uint32_t*>(step) + vector * kLanes);
-      return hn::BitCast(kFloats, column == 0 ? hn::ShiftLeft<16>(pairs)
-                                              : hn::And(pairs, hn::Set(kWords, 0xFFFF0000)));
-    } else {
-      return Widen(reinterpret_cast<const Weight*>(step) + (2 * column + vector) * kLanes);
-    }
-  }
-
-  template <int kRows>
-  static HWY_INLINE void Step(const Input* in, const std::byte* step, Vector (&sums)[kRows][2]) {
-    TANDEM_UNROLL
-    for (int column = 0; column < 2; ++column) {
-      const Vector first = Column(step, column, 0);
-      const Vector second = Column(step, column, 1);
-      TANDEM_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Vector x = Splat(in[row * kMatrixBlock + column]);
-        sums[row][0] = hn::MulAdd(x, first, sums[row][0]);
-        sums[row][1] = hn::MulAdd(x, second, sums[row][1]);
-      }
-    }
-  }
-
-  static HWY_INLINE void Pack(Vector values, Input* to) { hn::Store(values, kFloats, to); }
-};
-
-#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
-// One instruction multiplies two bfloat16 columns, so the inputs are rounded to bfloat16.
-struct PairedBFloat16 {
-  using Input = hwy::bfloat16_t;
-  static constexpr size_t kStepBytes = 4 * kLanes * sizeof(Input);
-
-  template <int kRows>
-  static HWY_INLINE void Step(const Input* in, const std::byte* step, Vector (&sums)[kRows][2]) {
-    const hn::Repartition<Input, Floats> pairs;
-    const auto first = hn::Load(pairs, reinterpret_cast<const Input*>(step));
-    const auto second = hn::Load(pairs, reinterpret_cast<const Input*>(step) + 2 * kLanes);
-    Vector unused = hn::Zero(kFloats);
-    TANDEM_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      uint32_t pair = 0;
-      hwy::CopyBytes<sizeof(pair)>(in + row * kMatrixBlock, &pair);
-      const auto x = hn::BitCast(pairs, hn::Set(kWords, pair));
-      sums[row][0] = hn::ReorderWidenMulAccumulate(kFloats, x, first, sums[row][0], unused);
-      sums[row][1] = hn::ReorderWidenMulAccumulate(kFloats, x, second, sums[row][1], unused);
-    }
-  }
-
-  static HWY_INLINE void Pack(Vector values, Input* to) {
-    const hn::Rebind<Input, Floats> halves;
-    hn::Store(hn::DemoteTo(halves, values), halves, to);
-  }
-};
-#endif
-
 // The weights that a tile fetches for later use while it computes.
 struct Lookahead {
   size_t distance;  // From the start of the tile's panel.
-  size_t stride;    // Per step.
+  size_t sharers;   // It moves on this many times slower than the tile.
 };
+
+// bound * tanh(x / bound), by its series where the exponential would cancel.
+HWY_INLINE Vector Bounded(Vector x, float bound) {
+  if (bound == 0) return x;
+  const Vector t = hn::Div(x, Splat(bound));
+  const Vector square = hn::Mul(t, t);
+  const Vector series =
+      hn::MulAdd(square, hn::MulAdd(square, Splat(2.0F / 15), Splat(-1.0F / 3)), Splat(1));
+  const Vector grown = Exp(hn::Add(t, t));
+  const Vector tanh = hn::Div(hn::Sub(grown, Splat(1)), hn::Add(grown, Splat(1)));
+  return hn::IfThenElse(hn::Lt(square, Splat(0.01F)), hn::Mul(x, series),
+                        hn::Mul(tanh, Splat(bound)));
+}
+
+HWY_INLINE Vector Activate(const Activation& activation, Vector gate, Vector value) {
+  if (activation.limit > 0) {
+    gate = hn::Min(gate, Splat(activation.limit));
+    value = hn::Clamp(value, Splat(-activation.limit), Splat(activation.limit));
+  }
+  const Vector opened =
+      hn::Div(Bounded(gate, activation.gate_bound), hn::Add(Splat(1), Exp(hn::Neg(gate))));
+  return hn::Mul(opened, Bounded(value, activation.value_bound));
+}
 
 HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector first,
                            Vector second) {
@@ -105,8 +69,7 @@ HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector fi
   }
   float* out = args.out.row(row) + feature;
   if (shape.gated) {
-    const Vector silu = hn::Div(first, hn::Add(Splat(1), Exp(hn::Neg(first))));
-    StoreUpTo(hn::Mul(silu, second), out, count);
+    StoreUpTo(Activate(shape.activation, first, second), out, count);
   } else {
     StoreUpTo(first, out, count);
     StoreUpTo(second, out + kLanes, count - kLanes);
@@ -114,37 +77,59 @@ HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector fi
 }
 
 // Kept out of line so that its constants take no registers from the loop that feeds it.
-HWY_NOINLINE void StoreTile(const MatMulArgs& args, int first_row, int rows, int panel,
+HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int panel,
                             const float* sums) {
-  for (int row = 0; row < rows; ++row, sums += 2 * kLanes) {
-    StorePanel(args, first_row + row, panel, Widen(sums), Widen(sums + kLanes));
+  for (const int row : tile.rows) {
+    StorePanel(args, row, panel, Widen(sums), Widen(sums + kLanes));
+    sums += 2 * kLanes;
   }
 }
 
+template <size_t kBytes>
+HWY_INLINE void Prefetch(const std::byte* from) {
+  TANDEM_UNROLL
+  for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
 template <class Arithmetic, int kRows, int kPanels>
-HWY_NOINLINE void Tile(const MatMulArgs& args, const typename Arithmetic::Input* in, int first_row,
-                       int first_panel, Lookahead lookahead) {
+HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
+                               const Tile& tile, int first_panel, Lookahead lookahead) {
   Vector sums[kPanels][kRows][2];
   TANDEM_UNROLL
   for (int i = 0; i < kPanels * kRows; ++i) {
     sums[i / kRows][i % kRows][0] = sums[i / kRows][i % kRows][1] = hn::Zero(kFloats);
   }
+  Vector scales[kPanels][2] = {};
+  const int blocks_per_scale = args.weights.shape().scale_columns / kMatrixBlock;
+  int scaled_blocks = 0;  // Those that are left to the current scales.
   const size_t panel_bytes = args.weights.panel_bytes();
-  const std::byte* step = args.weights.panel(first_panel);
+  const std::byte* step = args.weights.panel(tile.matrix, first_panel);
   const std::byte* ahead = step + lookahead.distance;
+  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.sharers);
+  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.sharers);
   for (const std::byte* end = step + panel_bytes; step < end; in += kTileRows * kMatrixBlock) {
+    if constexpr (Arithmetic::kScaleBytes > 0) {
+      if (scaled_blocks-- == 0) {
+        TANDEM_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) {
+          Prefetch<Arithmetic::kScaleBytes>(ahead + panel * panel_bytes);
+          scales[panel][0] = Arithmetic::Scale(step + panel * panel_bytes, 0);
+          scales[panel][1] = Arithmetic::Scale(step + panel * panel_bytes, 1);
+        }
+        step += Arithmetic::kScaleBytes;
+        ahead += scale_stride;
+        scaled_blocks = blocks_per_scale - 1;
+      }
+    }
 #pragma GCC unroll 1
-    for (int column = 0; column < kMatrixBlock; column += 2) {
+    for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
       TANDEM_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        TANDEM_UNROLL
-        for (size_t line = 0; line < Arithmetic::kStepBytes; line += 64) {
-          __builtin_prefetch(ahead + panel * panel_bytes + line, 0, 2);
-        }
-        Arithmetic::Step(in + column, step + panel * panel_bytes, sums[panel]);
+        Prefetch<Arithmetic::kStepBytes>(ahead + panel * panel_bytes);
+        Arithmetic::Step(in + column, step + panel * panel_bytes, scales[panel], sums[panel]);
       }
       step += Arithmetic::kStepBytes;
-      ahead += lookahead.stride;
+      ahead += stride;
     }
   }
   HWY_ALIGN float stored[kPanels][kRows * 2 * kLanes];
@@ -154,90 +139,120 @@ HWY_NOINLINE void Tile(const MatMulArgs& args, const typename Arithmetic::Input*
               stored[i / (2 * kRows)] + i % (2 * kRows) * kLanes);
   }
   for (int panel = 0; panel < kPanels; ++panel) {
-    StoreTile(args, first_row, kRows, first_panel + panel, stored[panel]);
+    StoreTile(args, tile, first_panel + panel, stored[panel]);
   }
 }
 
 template <class Arithmetic, int kRows = kTileRows>
-HWY_INLINE void TileOfRows(int rows, const MatMulArgs& args, const typename Arithmetic::Input* in,
-                           int first_row, int panel, Lookahead lookahead) {
+HWY_INLINE void MultiplyAnyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
+                                const Tile& tile, int panel, Lookahead lookahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) {
-      return TileOfRows<Arithmetic, kRows - 1>(rows, args, in, first_row, panel, lookahead);
+    if (tile.rows.size() < kRows) {
+      return MultiplyAnyTile<Arithmetic, kRows - 1>(args, in, tile, panel, lookahead);
     }
   }
-  Tile<Arithmetic, kRows, 1>(args, in, first_row, panel, lookahead);
+  MultiplyTile<Arithmetic, kRows, 1>(args, in, tile, panel, lookahead);
 }
 
 template <class Arithmetic>
-void PackRow(const float* from, int columns, int padded_columns, typename Arithmetic::Input* to) {
-  for (int column = 0; column < padded_columns; column += kLanes) {
-    Arithmetic::Pack(LoadUpTo(from + column, columns - column),
-                     to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
+void PackTile(const MatMulArgs& args, const Tile& tile, typename Arithmetic::Input* to) {
+  for (const int row : tile.rows) {
+    const float* from = args.in.row(row / args.groups.fan_out);
+    for (int column = 0; column < args.weights.padded_columns(); column += kLanes) {
+      Arithmetic::Pack(
+          LoadUpTo(from + column, args.in.columns - column),
+          to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
+    }
+    to += kMatrixBlock;
   }
 }
 
-// Multiplies tiles [first_tile, end_tile) by the task's panels.
+// Multiplies a block of tiles, whose inputs start at `packed`, by the task's panels.
 template <class Arithmetic>
-void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed, int first_tile,
-             int end_tile, int first_panel) {
-  constexpr Lookahead kStream = {kStreamAheadBytes, Arithmetic::kStepBytes};
-  if (args.in.rows == 1) {
-    // One panel of narrow vectors has too few independent sums to keep up with memory.
-    return Tile<Arithmetic, 1, kTaskPanels>(args, packed, 0, first_panel, kStream);
+void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
+             std::span<const Tile> tiles, int first_panel) {
+  constexpr Lookahead kStream = {kStreamAheadBytes, 1};
+  const int end_panel = first_panel + kTaskPanels<Arithmetic>;
+  if (tiles[0].rows.size() == 1) {
+    constexpr int kPanels = kLoneRowPanels<Arithmetic>;
+    for (int panel = first_panel; panel < end_panel; panel += kPanels) {
+      MultiplyTile<Arithmetic, 1, kPanels>(args, packed, tiles[0], panel, kStream);
+    }
+    return;
   }
   const size_t panel_bytes = args.weights.panel_bytes();
   const size_t tile_inputs = static_cast<size_t>(kTileRows) * args.weights.padded_columns();
-  const int tiles = end_tile - first_tile;
-  for (int panel = first_panel; panel < first_panel + kTaskPanels; ++panel) {
-    for (int tile = first_tile; tile < end_tile; ++tile) {
+  for (int panel = first_panel; panel < end_panel; ++panel) {
+    for (size_t i = 0; i < tiles.size(); ++i) {
       // The tiles share the fetching of the next panel, so memory works for as long as they do.
-      const Lookahead share = {panel_bytes + panel_bytes * (tile - first_tile) / tiles,
-                               (Arithmetic::kStepBytes + tiles - 1) / tiles};
-      const int first_row = tile * kTileRows;
-      TileOfRows<Arithmetic>(args.in.rows - first_row, args, packed + tile * tile_inputs, first_row,
-                             panel, tiles == 1 ? kStream : share);
+      const Lookahead share = {panel_bytes + panel_bytes * i / tiles.size(), tiles.size()};
+      MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel,
+                                  tiles.size() == 1 ? kStream : share);
+    }
+  }
+}
+
+// Cuts each matrix's rows into tiles, and those into even blocks of at most `most_tiles`.
+void CutIntoBlocks(const RowGroups& groups, size_t most_tiles, MatMulScratch& scratch) {
+  std::vector<Tile>& tiles = scratch.tiles;
+  tiles.clear();
+  tiles.reserve(groups.order.size());  // The blocks point into it.
+  scratch.blocks.clear();
+  for (int matrix = 0, at = 0; matrix < groups.ends.size(); ++matrix) {
+    const size_t first = tiles.size();
+    for (; at < groups.ends[matrix]; at += tiles.back().rows.size()) {
+      tiles.push_back(
+          {matrix, groups.order.subspan(at, std::min(kTileRows, groups.ends[matrix] - at))});
+    }
+    const size_t count = tiles.size() - first;
+    const size_t blocks = hwy::DivCeil(count, most_tiles);
+    for (size_t block = 0; block < blocks; ++block) {
+      scratch.blocks.emplace_back(tiles.data() + first + count * block / blocks,
+                                  tiles.data() + first + count * (block + 1) / blocks);
     }
   }
 }
 
 template <class Arithmetic>
-void Multiply(const MatMulArgs& args, ThreadPool& pool) {
+void Multiply(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
   using Input = typename Arithmetic::Input;
-  const int columns = args.weights.padded_columns();
-  const int tiles = hwy::DivCeil(args.in.rows, kTileRows);
-  const size_t tile_inputs = static_cast<size_t>(kTileRows) * columns;
-  const size_t floats = tiles * tile_inputs * sizeof(Input) / sizeof(float);
-  if (args.scratch.size() < floats) args.scratch.resize(floats);
-  auto* packed = reinterpret_cast<Input*>(args.scratch.data());
-  pool.RunGrouped(args.in.rows, 2 * kTileRows, [&](int row) HWY_ATTR {
-    PackRow<Arithmetic>(args.in.row(row), args.in.columns, columns,
-                        packed + row / kTileRows * tile_inputs + row % kTileRows * kMatrixBlock);
+  const size_t tile_inputs = static_cast<size_t>(kTileRows) * args.weights.padded_columns();
+  CutIntoBlocks(args.groups, std::max<size_t>(4, kRowBlockBytes / (tile_inputs * sizeof(Input))),
+                scratch);
+  const size_t floats = scratch.tiles.size() * tile_inputs * sizeof(Input) / sizeof(float);
+  if (scratch.packed.size() < floats) scratch.packed.resize(floats);
+  auto* packed = reinterpret_cast<Input*>(scratch.packed.data());
+  pool.RunGrouped(scratch.tiles.size(), 2, [&](int tile) HWY_ATTR {
+    PackTile<Arithmetic>(args, scratch.tiles[tile], packed + tile * tile_inputs);
   });
 
-  const int most_tiles = std::max<int>(4, kRowBlockBytes / (tile_inputs * sizeof(Input)));
-  const int row_blocks = hwy::DivCeil(tiles, most_tiles);
-  const int feature_blocks = args.weights.panels() / kTaskPanels;
-  pool.Run(row_blocks * feature_blocks, [&](int task) HWY_ATTR {
-    const int block = task / feature_blocks;
-    RunTask<Arithmetic>(args, packed, tiles * block / row_blocks, tiles * (block + 1) / row_blocks,
-                        task % feature_blocks * kTaskPanels);
+  const int feature_blocks = args.weights.panels() / kTaskPanels<Arithmetic>;
+  pool.Run(scratch.blocks.size() * feature_blocks, [&](int task) HWY_ATTR {
+    const std::span<const Tile> block = scratch.blocks[task / feature_blocks];
+    RunTask<Arithmetic>(args, packed + (block.data() - scratch.tiles.data()) * tile_inputs, block,
+                        task % feature_blocks * kTaskPanels<Arithmetic>);
   });
 }
 
 }  // namespace
 
-void MatMulForTarget(const MatMulArgs& args, ThreadPool& pool) {
+void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
   switch (args.weights.shape().type) {
     case DType::kFloat32:
-      return Multiply<WidenedWeights<float>>(args, pool);
+      return Multiply<Widened<PlainFormat<float>>>(args, scratch, pool);
     case DType::kFloat16:
-      return Multiply<WidenedWeights<hwy::float16_t>>(args, pool);
+      return Multiply<Widened<PlainFormat<hwy::float16_t>>>(args, scratch, pool);
     case DType::kBFloat16:
 #if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
-      if (args.precision == Precision::kBFloat16) return Multiply<PairedBFloat16>(args, pool);
+      if (args.precision == Precision::kBFloat16) {
+        return Multiply<PairedBFloat16>(args, scratch, pool);
+      }
 #endif
-      return Multiply<WidenedWeights<hwy::bfloat16_t>>(args, pool);
+      return Multiply<Widened<PlainFormat<hwy::bfloat16_t>>>(args, scratch, pool);
+    case DType::kFloat8:
+      return Multiply<Widened<Float8Format>>(args, scratch, pool);
+    case DType::kMxFloat4:
+      return Multiply<Widened<Float4Format>>(args, scratch, pool);
   }
 }
 
@@ -254,8 +269,23 @@ HWY_EXPORT(MatMulForTarget);
 HWY_EXPORT(LanesOfTarget);
 HWY_EXPORT(NameOfTarget);
 
-void MatMul(const MatMulArgs& args, ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(MatMulForTarget)(args, pool);
+void MatMul(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
+  MatMulArgs grouped = args;
+  if (args.groups.ends.empty()) {
+    // Each block of each row is taken as a row of its own.
+    const MatrixShape& shape = args.weights.shape();
+    const int rows = args.in.rows;
+    grouped.in = {args.in.data, rows * shape.count, shape.columns};
+    grouped.out = {args.out.data, rows * shape.count, shape.outputs()};
+    scratch.order.clear();
+    scratch.ends.clear();
+    for (int matrix = 0; matrix < shape.count; ++matrix) {
+      for (int row = 0; row < rows; ++row) scratch.order.push_back(row * shape.count + matrix);
+      scratch.ends.push_back(scratch.order.size());
+    }
+    grouped.groups = {scratch.order, scratch.ends};
+  }
+  HWY_DYNAMIC_DISPATCH(MatMulForTarget)(grouped, scratch, pool);
 }
 
 int VectorLanes() { return HWY_DYNAMIC_DISPATCH(LanesOfTarget)(); }

@@ -2,7 +2,9 @@
 
 #include <hwy/base.h>
 
+#include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "kernels/convert.h"
@@ -10,12 +12,9 @@
 namespace tandem::cpu {
 namespace {
 
-template <size_t kBytes>
-void Scatter(const std::byte* from, size_t bytes, std::byte* to, size_t stride) {
-  for (; bytes >= kBytes; bytes -= kBytes, from += kBytes, to += stride) {
-    std::memcpy(to, from, kBytes);
-  }
-  std::memcpy(to, from, bytes);
+size_t RowBytes(MatrixShape shape, int columns) {
+  shape.columns = columns;
+  return shape.row_bytes();
 }
 
 }  // namespace
@@ -24,40 +23,62 @@ PackedMatrix::PackedMatrix(const MatrixShape& shape, int lanes)
     : Matrix(shape),
       lanes_(lanes),
       padded_columns_(hwy::RoundUpTo(shape.columns, kMatrixBlock)),
-      panels_(hwy::RoundUpTo(shape.rows, kMatrixBlock) / (2 * lanes)) {}
+      panels_(hwy::RoundUpTo(shape.rows, RowBlock(IsQuantized(shape.type))) / (2 * lanes)),
+      panel_bytes_(RowBytes(shape, padded_columns_) * 2 * lanes) {}
 
 absl::StatusOr<std::unique_ptr<PackedMatrix>> PackedMatrix::Create(const MatrixShape& shape,
                                                                    int lanes, Arena& arena) {
   std::unique_ptr<PackedMatrix> matrix(new PackedMatrix(shape, lanes));
-  ASSIGN_OR_RETURN(matrix->buffer_, arena.Allocate(matrix->panels() * matrix->panel_bytes()));
+  ASSIGN_OR_RETURN(matrix->buffer_,
+                   arena.Allocate(matrix->panel_bytes() * matrix->panels() * shape.count));
   return matrix;
 }
 
-std::byte* PackedMatrix::RowStart(int row) const {
-  const size_t lane_bytes = run() * SizeOf(shape().type);
-  if (!shape().gated) return panel(row / (2 * lanes_)) + row % (2 * lanes_) * lane_bytes;
-  const int output = row % shape().outputs();
-  const int vector = row / shape().outputs();
-  return panel(output / lanes_) + (vector * lanes_ + output % lanes_) * lane_bytes;
+template <size_t kRunBytes, class Move>
+void PackedMatrix::ForEachPiece(int row, Move move) const {
+  const MatrixShape& shape = this->shape();
+  const size_t width = 2 * lanes_;
+  const int feature = row % shape.rows % shape.outputs();
+  const int features_in_panel = shape.gated ? lanes_ : width;
+  const int lane = row % shape.rows / shape.outputs() * lanes_ + feature % features_in_panel;
+  std::byte* packed = panel(row / shape.rows, feature / features_in_panel);
+
+  const bool scaled = IsQuantized(shape.type);
+  const size_t bytes = shape.value_bytes();
+  const size_t scale_size = shape.scale_size();
+  const size_t group_bytes = scaled ? RowBytes(shape, shape.scale_columns) - scale_size : bytes;
+  for (size_t at = 0, scale_at = bytes; at < bytes; scale_at += scale_size) {
+    if (scaled) {
+      scale_size == 1 ? move(packed + lane, scale_at, 1) : move(packed + lane * 4, scale_at, 4);
+      packed += width * scale_size;
+    }
+    const size_t end = std::min(bytes, at + group_bytes);
+    for (; at + kRunBytes <= end; at += kRunBytes, packed += width * kRunBytes) {
+      move(packed + lane * kRunBytes, at, kRunBytes);
+    }
+    if (at < end) return move(packed + lane * kRunBytes, at, end - at);
+  }
+}
+
+template <class Move>
+void PackedMatrix::ForEachPiece(int row, Move move) const {
+  if (shape().type == DType::kFloat8) return ForEachPiece<1>(row, move);
+  if (shape().type == DType::kFloat16) return ForEachPiece<2>(row, move);
+  ForEachPiece<4>(row, move);
 }
 
 void PackedMatrix::WriteRow(int row, const std::byte* values) {
-  const size_t bytes = shape().columns * SizeOf(shape().type);
-  if (shape().type == DType::kFloat16) {
-    Scatter<2>(values, bytes, RowStart(row), 2 * lanes_ * 2);
-  } else {
-    Scatter<4>(values, bytes, RowStart(row), 2 * lanes_ * 4);
-  }
+  ForEachPiece(row, [values](std::byte* packed, size_t at, size_t size) {
+    std::memcpy(packed, values + at, size);
+  });
 }
 
 void PackedMatrix::ReadRow(int row, float* values) const {
-  const DType type = shape().type;
-  const std::byte* start = RowStart(row);
-  for (int column = 0; column < shape().columns; ++column) {
-    const int in_run = column & (run() - 1);
-    values[column] =
-        LoadValue(type, start + ((column - in_run) * 2 * lanes_ + in_run) * SizeOf(type));
-  }
+  std::vector<std::byte> bytes(shape().row_bytes());
+  ForEachPiece(row, [to = bytes.data()](const std::byte* packed, size_t at, size_t size) {
+    std::memcpy(to + at, packed, size);
+  });
+  WidenRow(shape(), bytes.data(), values);
 }
 
 }  // namespace tandem::cpu

@@ -10,39 +10,49 @@
 
 namespace tandem::cpu {
 
-// Rows and columns are padded with zeros to a multiple of this.
+// Columns are padded with zeros to a multiple of this.
 inline constexpr int kMatrixBlock = 32;
+
+// And rows to a multiple of this. Narrow weights need more sums in flight to keep up with memory.
+constexpr int RowBlock(bool quantized) { return quantized ? 2 * kMatrixBlock : kMatrixBlock; }
 
 // Weights laid out so that vector lanes run across output features. Each output is then summed by
 // one lane, in the order of the columns, however many rows or threads a product has.
 //
-// A panel holds two vectors of features: [columns, 2 * lanes]. In bfloat16 it is
-// [columns / 2, 2 * lanes, 2], which suits the dot-product instruction and widens by shift and
-// mask. In a gated matrix the first vector holds gates and the second their values.
+// A panel holds two vectors of features: [columns / run, 2 * lanes, run]. The run is 1, but 2 in
+// bfloat16 and 8 in MXFP4, which fill a lane and widen by shifts. In a quantised type, each group
+// of columns follows its [2 * lanes] scales, so that a product reads straight through memory. In a
+// gated matrix the first vector holds gates and the second their values.
 class PackedMatrix : public Matrix {
  public:
   static absl::StatusOr<std::unique_ptr<PackedMatrix>> Create(const MatrixShape& shape, int lanes,
                                                               Arena& arena);
 
   int padded_columns() const { return padded_columns_; }
-  int panels() const { return panels_; }
-  size_t panel_bytes() const { return SizeOf(shape().type) * padded_columns_ * 2 * lanes_; }
-  std::byte* panel(int index) const { return buffer_->data() + index * panel_bytes(); }
+  int panels() const { return panels_; }  // Of each matrix of the stack.
+  size_t panel_bytes() const { return panel_bytes_; }
+  std::byte* panel(int matrix, int index) const {
+    return buffer_->data() + (static_cast<size_t>(matrix) * panels_ + index) * panel_bytes_;
+  }
 
-  // `values` are of the matrix's type. Different rows may be written at once.
+  // `values` are as Backend::WriteRows takes them. Different rows may be written at once.
   void WriteRow(int row, const std::byte* values);
   void ReadRow(int row, float* values) const;
 
  private:
   PackedMatrix(const MatrixShape& shape, int lanes);
 
-  // Columns that lie side by side in one lane.
-  int run() const { return shape().type == DType::kBFloat16 ? 2 : 1; }
-  std::byte* RowStart(int row) const;
+  // Calls move(packed, offset, size) for each piece of a row: its place here, its offset in the
+  // row as Backend::WriteRows takes it, and its size, which is mostly a compile-time constant.
+  template <size_t kRunBytes, class Move>
+  void ForEachPiece(int row, Move move) const;
+  template <class Move>
+  void ForEachPiece(int row, Move move) const;
 
   int lanes_;
   int padded_columns_;
   int panels_;
+  size_t panel_bytes_;
   std::unique_ptr<Buffer> buffer_;
 };
 

@@ -37,18 +37,31 @@ def save_tokenizer(folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
 
-def save_model(folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
-    """Every parameter is random, norms and biases too, so that none can be left out unnoticed."""
+@torch.no_grad()
+def randomize(model):
+    """Every parameter, norms and biases too, so that none can be left out unnoticed."""
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**{**SIZES, **settings})
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.uniform_(0.5, 1.5)
+        else:
+            parameter.normal_(0, 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.15)
+
+
+def save_model(
+    folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", released_names=True, **settings
+):
+    """A setting of ... removes that key of SIZES."""
+    settings = {key: value for key, value in {**SIZES, **settings}.items() if value is not ...}
+    config = getattr(transformers, f"{family}Config")(**settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "norm" in name:
-                parameter.uniform_(0.5, 1.5)
-            else:
-                parameter.normal_(0, 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomize(model)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=released_names
+    )
     save_tokenizer(folder)
     return folder
 

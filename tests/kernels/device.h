@@ -46,10 +46,15 @@ class Device {
     const size_t size = SizeOf(shape.type);
     std::vector<std::byte> bytes(values.size() * size);
     for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);
+    return PutRows(bytes, shape);
+  }
+
+  // `rows` are as Backend::WriteRows takes them.
+  std::unique_ptr<Matrix> PutRows(std::span<const std::byte> rows, const MatrixShape& shape) {
     std::unique_ptr<Matrix> matrix = Must(backend_->NewMatrix(shape));
-    const int split = shape.rows / 3;
-    backend_->WriteRows(*matrix, split, std::span(bytes).subspan(split * shape.columns * size));
-    backend_->WriteRows(*matrix, 0, std::span(bytes).first(split * shape.columns * size));
+    const int split = shape.count * shape.rows / 3;
+    backend_->WriteRows(*matrix, split, rows.subspan(split * shape.row_bytes()));
+    backend_->WriteRows(*matrix, 0, rows.first(split * shape.row_bytes()));
     return matrix;
   }
 

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from harness import tiny
+from harness.oracle import TOLERANCE, largest_error, load_reference, reference_logprobs
 from harness.protos import ROOT
 from harness.server import ids, request, serve
 
-TOLERANCE = 2e-3
 ORIGINAL = {"original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 16.0, "rope_theta": 1e4, **ORIGINAL}
@@ -52,32 +52,6 @@ QUESTIONS = [
     "Give me a recipe for lentil soup 🙂",
     "Summarise the causes of the First World War.",
 ]
-
-
-def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-
-
-@torch.no_grad()
-def reference_logprobs(model, tokens):
-    """Row i is the distribution of token i + 1."""
-    return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
-
-
-def largest_error(server, model, prompt, output_tokens):
-    """Over the prompt's and the output's tokens, and the five likeliest at each position."""
-    options = {"logprobs": {"top": 5, "prompt": True}, "sampling": {"seed": 1}}
-    reply = server.generate(
-        request(prompt, output_tokens, stopping={"ignore_eos": True}, **options)
-    )
-    scored = [*reply.prompt_logprobs, *reply.tokens]
-    expected = reference_logprobs(model, prompt + ids(reply))
-    assert len(scored) == len(expected) == len(prompt) + output_tokens - 1
-    errors = []
-    for token, row in zip(scored, expected, strict=True):
-        errors += [one.logprob - row[one.id] for one in [token, *token.top]]
-        errors += list([one.logprob for one in token.top] - np.sort(row)[:-6:-1])
-    return np.abs(errors).max()
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

@@ -25,6 +25,18 @@ void Normalize(const float* in, const float* weight, int count, float epsilon, f
   for (int i = 0; i < count; ++i) out[i] = in[i] * scale * weight[i];
 }
 
+double Activate(const Activation& activation, double gate, double value) {
+  if (const double limit = activation.limit; limit > 0) {
+    gate = std::min(gate, limit);
+    value = std::clamp(value, -limit, limit);
+  }
+  const auto bounded = [](double x, double bound) {
+    return bound > 0 ? bound * std::tanh(x / bound) : x;
+  };
+  return bounded(gate, activation.gate_bound) / (1 + std::exp(-gate)) *
+         bounded(value, activation.value_bound);
+}
+
 class PlainBackend : public Backend {
  public:
   std::string numeric_class() const override { return "plain"; }
@@ -39,10 +51,11 @@ class PlainBackend : public Backend {
   }
 
   void WriteRows(Matrix& matrix, int first_row, std::span<const std::byte> values) override {
-    const DType type = matrix.shape().type;
-    float* to = &static_cast<PlainMatrix&>(matrix).values[first_row * matrix.shape().columns];
-    for (size_t at = 0; at < values.size(); at += SizeOf(type))
-      *to++ = LoadValue(type, &values[at]);
+    const MatrixShape& shape = matrix.shape();
+    float* to = static_cast<PlainMatrix&>(matrix).values.data() + first_row * shape.columns;
+    for (size_t at = 0; at < values.size(); at += shape.row_bytes(), to += shape.columns) {
+      WidenRow(shape, &values[at], to);
+    }
   }
 
   void Upload(std::span<const float> values, Tensor out) override {
@@ -91,16 +104,10 @@ class PlainBackend : public Backend {
   }
 
   void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
-    for (int row = 0; row < in.rows; ++row) {
-      const auto feature = [&](int index) {
-        return Dot(in.row(row), static_cast<const PlainMatrix&>(weights).row(index), in.columns) +
-               (bias.data != nullptr ? bias.data[index] : 0);
-      };
-      for (int i = 0; i < out.columns; ++i) {
-        const double y = feature(i);
-        out.row(row)[i] =
-            weights.shape().gated ? y / (1 + std::exp(-y)) * feature(out.columns + i) : y;
-      }
+    const MatrixShape& shape = weights.shape();
+    for (int i = 0; i < in.rows * shape.count; ++i) {
+      static_cast<const PlainMatrix&>(weights).Apply(i % shape.count, in.data + i * shape.columns,
+                                                     bias.data, out.data + i * shape.outputs());
     }
   }
 
@@ -192,6 +199,19 @@ class PlainBackend : public Backend {
 };
 
 }  // namespace
+
+void PlainMatrix::Apply(int matrix, const float* in, const float* bias, float* out) const {
+  const auto feature = [&](int index) {
+    return Dot(in, row(matrix * shape().rows + index), shape().columns) +
+           (bias != nullptr ? bias[index] : 0);
+  };
+  const int outputs = shape().outputs();
+  for (int i = 0; i < outputs; ++i) {
+    out[i] =
+        shape().gated ? Activate(shape().activation, feature(i), feature(outputs + i)) : feature(i);
+  }
+}
+
 }  // namespace plain
 
 std::unique_ptr<Backend> NewPlainBackend() { return std::make_unique<plain::PlainBackend>(); }

@@ -10,8 +10,10 @@ namespace tandem::plain {
 
 struct PlainMatrix : Matrix {
   explicit PlainMatrix(const MatrixShape& shape)
-      : Matrix(shape), values(static_cast<size_t>(shape.rows) * shape.columns) {}
+      : Matrix(shape), values(static_cast<size_t>(shape.count) * shape.rows * shape.columns) {}
   const float* row(int index) const { return &values[index * shape().columns]; }
+  // One row times one matrix of the stack. `bias` may be null.
+  void Apply(int matrix, const float* in, const float* bias, float* out) const;
 
   std::vector<float> values;
 };

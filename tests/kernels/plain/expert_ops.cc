@@ -1,11 +1,99 @@
 #include "kernels/expert_ops.h"
 
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
 #include "tests/kernels/plain/context.h"
 
 namespace tandem::plain {
+namespace {
+
+using Doubles = std::vector<double>;
+
+Doubles Scores(ExpertScore kind, std::span<const float> logits) {
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit);
+  Doubles scores;
+  for (const double logit : logits) {
+    const double grown = std::exp(logit);
+    scores.push_back(kind == ExpertScore::kSoftmax   ? grown / total
+                     : kind == ExpertScore::kSigmoid ? grown / (1 + grown)
+                                                     : std::sqrt(std::log1p(grown)));
+  }
+  return scores;
+}
+
+// Indices by falling value, the lower first among equals.
+std::vector<int> Ranking(const Doubles& values) {
+  std::vector<int> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int a, int b) { return values[a] > values[b]; });
+  return order;
+}
+
+std::vector<int> Choose(const Routing& routing, Doubles scores, Tensor bias) {
+  for (int i = 0; i < bias.columns; ++i) scores[i] += bias.data[i];
+  const int size = routing.experts / routing.groups;
+  std::vector<int> order = Ranking(scores);
+  Doubles sums(routing.groups);
+  std::vector<int> seen(routing.groups);
+  for (const int expert : order) {
+    if (++seen[expert / size] <= 2) sums[expert / size] += scores[expert];
+  }
+  const std::vector<int> groups = Ranking(sums);
+  for (const int group : std::span(groups).subspan(routing.chosen_groups)) {
+    std::erase_if(order, [&](int expert) { return expert / size == group; });
+  }
+  order.resize(routing.chosen);
+  return order;
+}
+
+class PlainExpertOps : public ExpertOps {
+ public:
+  void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
+             ExpertChoices choices) override {
+    for (int row = 0; row < logits.rows; ++row) {
+      const Doubles scores = Scores(routing.score, {logits.row(row), logits.row(row + 1)});
+      float* experts = choices.experts.row(row);
+      if (choose) std::ranges::copy(Choose(routing, scores, bias), experts);
+      double total = 0;
+      for (int i = 0; i < routing.chosen; ++i) total += scores[experts[i]];
+      for (int i = 0; i < routing.chosen; ++i) {
+        choices.weights.row(row)[i] =
+            routing.scale * scores[experts[i]] / (routing.normalize ? total : 1);
+      }
+    }
+  }
+
+  void Mix(Tensor in, ExpertChoices choices, const Matrix& gate_up, const Matrix& down,
+           Tensor /*scratch*/, Tensor out) override {
+    std::vector<float> inner(down.shape().columns);
+    std::vector<float> result(out.columns);
+    std::fill_n(out.data, out.size(), 0.0F);
+    for (int row = 0; row < in.rows; ++row) {
+      for (int i = 0; i < choices.experts.columns; ++i) {
+        const int expert = choices.experts.row(row)[i];
+        static_cast<const PlainMatrix&>(gate_up).Apply(expert, in.row(row), nullptr, inner.data());
+        static_cast<const PlainMatrix&>(down).Apply(expert, inner.data(), nullptr, result.data());
+        for (int j = 0; j < out.columns; ++j) {
+          out.row(row)[j] += choices.weights.row(row)[i] * result[j];
+        }
+      }
+    }
+  }
+
+  void GateRows(Tensor gates, Tensor values) override {
+    for (size_t i = 0; i < values.size(); ++i) {
+      values.data[i] /= 1 + std::exp(-double{gates.data[i / values.columns]});
+    }
+  }
+};
+
+}  // namespace
 
 std::shared_ptr<ExpertOps> NewExpertOps(Context& /*context*/) {
-  return std::make_shared<ExpertOps>();
+  return std::make_shared<PlainExpertOps>();
 }
 
 }  // namespace tandem::plain

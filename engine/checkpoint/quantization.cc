@@ -1,0 +1,65 @@
+#include "engine/checkpoint/quantization.h"
+
+#include <numeric>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+constexpr char kKey[] = "quantization_config";
+
+void ReadFloat8(const Config& model, const Config& scheme, Quantization& quantization) {
+  if (scheme.String("fmt", "e4m3") != "e4m3") scheme.Refuse("fmt", "only e4m3 is supported");
+  const std::vector<int> block = scheme.Ints("weight_block_size", 1);
+  if (block.size() != 2 || block[1] % kScaleGroup != 0) {
+    return scheme.Refuse("weight_block_size",
+                         absl::StrCat("FP8 needs [rows, a multiple of ", kScaleGroup, " columns]"));
+  }
+  quantization.float8 = true;
+  quantization.block_rows = block[0];
+  quantization.block_columns = block[1];
+  const bool usually_float4 = model.String("model_type", "") == "deepseek_v4";
+  quantization.float4_experts = model.String("expert_dtype", usually_float4 ? "fp4" : "") == "fp4";
+  const std::vector<std::string> plain = scheme.Strings("modules_to_not_convert");
+  quantization.plain_modules = {plain.begin(), plain.end()};
+}
+
+}  // namespace
+
+absl::StatusOr<Quantization> Quantization::Read(const Config& config) {
+  Quantization quantization;
+  const Config holder = config.Has(kKey) ? config : config.Text();
+  if (!holder.Has(kKey)) return quantization;
+  const Config scheme = holder.Child(kKey);
+  const std::string method = scheme.String("quant_method", "");
+  if (method == "fp8") {
+    ReadFloat8(config, scheme, quantization);
+  } else if (method != "compressed-tensors") {
+    scheme.Refuse("quant_method", "fp8 and compressed-tensors (MXFP4) are supported");
+  } else if (scheme.String("format", "") != "mxfp4-pack-quantized") {
+    scheme.Refuse("format", "only mxfp4-pack-quantized is supported");
+  } else {
+    quantization.float4_experts = true;
+  }
+  RETURN_IF_ERROR(config.status());
+  return quantization;
+}
+
+absl::StatusOr<MatrixShape> Quantization::ShapeOf(const TensorWindow& window, DType type) const {
+  const Slice& columns = window.columns;
+  MatrixShape shape = {.rows = window.rows, .columns = columns.count, .type = type};
+  if (!IsQuantized(type)) return shape;
+  if (type == DType::kFloat8) shape.scale_columns = block_columns;
+  if (type == DType::kFloat8 && columns.count == columns.whole) return shape;
+  // A block that is cut gives its scale to each of its pieces.
+  shape.scale_columns = std::gcd(shape.scale_columns, std::gcd(columns.first, columns.count));
+  if (shape.scale_columns % kScaleGroup == 0) return shape;
+  return absl::InvalidArgumentError(
+      absl::StrCat("tensor ", window.name, " is quantised, and a rank would hold ", columns.count,
+                   " of its ", columns.whole, " columns; that must be a multiple of ", kScaleGroup,
+                   " (see --tensor-parallel)"));
+}
+
+}  // namespace tandem

@@ -1,0 +1,146 @@
+#include "engine/layers/experts.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+
+absl::StatusOr<Experts> Experts::Load(WeightLoader& loader, const Communicator& ranks,
+                                      const std::string& name, const ExpertsConfig& config) {
+  Experts layer;
+  RETURN_IF_ERROR(layer.LoadRouter(loader, name + ".gate", config));
+  RETURN_IF_ERROR(layer.LoadRouted(loader, ranks, name + ".experts", config));
+  if (config.latent > 0) {
+    RETURN_IF_ERROR(layer.LoadLatent(loader, ranks, name, config));
+  }
+  if (config.shared_width > 0) {
+    const std::string shared = name + (config.shared_gate ? ".shared_expert" : ".shared_experts");
+    ASSIGN_OR_RETURN(layer.shared_,
+                     GatedMlp::Load(loader, ranks, shared, config.hidden, config.shared_width,
+                                    /*bias=*/false, config.activation));
+  }
+  if (config.shared_gate) {
+    ASSIGN_OR_RETURN(layer.shared_gate_,
+                     Linear::Load(loader, {{name + ".shared_expert_gate", Slice::All(1)}},
+                                  Slice::All(config.hidden), /*bias=*/false));
+  }
+  return layer;
+}
+
+absl::Status Experts::LoadRouter(WeightLoader& loader, const std::string& name,
+                                 const ExpertsConfig& config) {
+  routing_ = config.routing;
+  const Slice experts = Slice::All(routing_.experts);
+  ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{name, experts}}, Slice::All(config.hidden),
+                                         /*bias=*/false, {.exact = true}));
+  if (config.hashed_tokens > 0) {
+    ASSIGN_OR_RETURN(const std::vector<float> table,
+                     loader.ReadIndices(name + ".tid2eid", {config.hashed_tokens, routing_.chosen},
+                                        routing_.experts));
+    ASSIGN_OR_RETURN(experts_of_token_,
+                     loader.MakeMatrix({config.hashed_tokens, routing_.chosen}, table));
+  } else if (config.selection_bias) {
+    const std::string bias = loader.Spelling({name + ".e_score_correction_bias", name + ".bias"});
+    ASSIGN_OR_RETURN(selection_bias_, loader.LoadVector({{bias, experts}}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Experts::LoadRouted(WeightLoader& loader, const Communicator& ranks,
+                                 const std::string& name, const ExpertsConfig& config) {
+  ASSIGN_OR_RETURN(const Slice share, ranks.Share("moe_intermediate_size", config.width));
+  const Slice features = Slice::All(config.latent > 0 ? config.latent : config.hidden);
+  const int count = routing_.experts;
+  const bool stacked = !loader.Has(name + ".0") && loader.Has(name + ".gate_up_proj");
+  const MlpNames names = MlpNames::Under(loader, name + ".0");
+  std::vector<Part> gate_up;
+  std::vector<Part> down;
+  for (int index = 0; index < count; ++index) {
+    if (stacked) {
+      const Slice expert = {count, index, 1};
+      for (const int first : {share.first, share.whole + share.first}) {
+        gate_up.push_back({name + ".gate_up_proj", {2 * share.whole, first, share.count}, expert});
+      }
+      down.push_back({name + ".down_proj", features, expert});
+    } else {
+      gate_up.push_back({absl::StrCat(name, ".", index, names.gate, ".weight"), share});
+      gate_up.push_back({absl::StrCat(name, ".", index, names.up, ".weight"), share});
+      down.push_back({absl::StrCat(name, ".", index, names.down, ".weight"), features});
+    }
+  }
+  ASSIGN_OR_RETURN(gate_up_, loader.LoadMatrix(
+                                 gate_up, features,
+                                 {.gated = true, .activation = config.activation, .count = count}));
+  ASSIGN_OR_RETURN(down_, loader.LoadMatrix(down, share, {.count = count}));
+  return absl::OkStatus();
+}
+
+absl::Status Experts::LoadLatent(WeightLoader& loader, const Communicator& ranks,
+                                 const std::string& name, const ExpertsConfig& config) {
+  const std::string prefix = name + ".routed_expert_";
+  const Slice hidden = Slice::All(config.hidden);
+  if (ranks.size() > 1) return absl::UnimplementedError("latent experts need a single rank");
+  Latent& latent = latent_.emplace();
+  ASSIGN_OR_RETURN(latent.share, ranks.Share("routed_expert_hidden_size", config.latent));
+  ASSIGN_OR_RETURN(latent.down,
+                   Linear::Load(loader, {{prefix + "down_proj", Slice::All(config.latent)}}, hidden,
+                                /*bias=*/false));
+  if (const auto epsilon = config.latent_norm_epsilon) {
+    ASSIGN_OR_RETURN(latent.norm, RmsNorm::Load(loader, prefix + "norm", config.latent, *epsilon));
+  }
+  ASSIGN_OR_RETURN(latent.up, Linear::Load(loader, {{prefix + "up_proj", hidden}}, latent.share,
+                                           /*bias=*/false));
+  return absl::OkStatus();
+}
+
+int Experts::scratch_columns() const {
+  const int features = down_->shape().rows;
+  const int routed = routing_.experts + 2 * routing_.chosen + features +
+                     ExpertOps::ScratchColumns(routing_.chosen, down_->shape());
+  return routed + (latent_ ? 3 * features + latent_->up.outputs() : 0) +
+         (shared_ ? shared_->scratch_columns() + 1 : 0);
+}
+
+ExpertChoices Experts::Route(Pass& pass, Tensor x) const {
+  const Tensor logits = router_(pass, x);
+  const ExpertChoices choices = {pass.Take(routing_.chosen), pass.Take(routing_.chosen)};
+  if (experts_of_token_ != nullptr) {
+    pass.backend.Embed(*experts_of_token_, pass.tokens, choices.experts);
+  }
+  pass.backend.experts().Route(routing_, logits, selection_bias_.values,
+                               /*choose=*/experts_of_token_ == nullptr, choices);
+  return choices;
+}
+
+Tensor Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices) const {
+  const Tensor mixed = pass.Take(x.columns);
+  const Tensor scratch = pass.Take(ExpertOps::ScratchColumns(routing_.chosen, down_->shape()));
+  pass.backend.experts().Mix(x, choices, *gate_up_, *down_, scratch, mixed);
+  return mixed;
+}
+
+absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor x) const {
+  const ExpertChoices choices = Route(pass, x);
+  if (!latent_) return Mix(pass, x, choices);
+  Tensor mixed = Mix(pass, latent_->down(pass, x), choices);
+  if (latent_->norm) mixed = (*latent_->norm)(pass, mixed);
+  const Tensor share = pass.Take(latent_->share.count);
+  pass.backend.CopyColumns(mixed, latent_->share.first, share, 0, share.columns);
+  return latent_->up(pass, share);
+}
+
+absl::StatusOr<Tensor> Experts::Partial(Pass& pass, Tensor x) const {
+  ASSIGN_OR_RETURN(const Tensor sum, Routed(pass, x));
+  if (!shared_) return sum;
+  const Tensor shared = shared_->Partial(pass, x);
+  if (shared_gate_) pass.backend.experts().GateRows((*shared_gate_)(pass, x), shared);
+  pass.backend.Add(shared, sum);
+  return sum;
+}
+
+absl::Status Experts::AddTo(Tensor residual, Tensor x, Pass pass) const {
+  ASSIGN_OR_RETURN(const Tensor partial, Partial(pass, x));
+  return pass.ranks.AddPartials(pass.backend, partial, residual);
+}
+
+}  // namespace tandem

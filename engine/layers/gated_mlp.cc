@@ -1,0 +1,40 @@
+#include "engine/layers/gated_mlp.h"
+
+#include "absl/status/status_macros.h"
+
+namespace tandem {
+
+Activation ReadActivation(const Config& config) {
+  Activation activation = {.limit = static_cast<float>(config.Number("swiglu_limit", 0))};
+  if (activation.limit < 0) config.Refuse("swiglu_limit", "it cannot be negative");
+  const std::string name = config.String("hidden_act", "silu");
+  if (name == "situ") {
+    activation.gate_bound = config.Positive("activation_situ_beta");
+    activation.value_bound = config.Positive("activation_situ_linear_beta", 0);
+  } else if (name != "silu" && name != "swish") {
+    config.Refuse("hidden_act", "silu and situ are supported");
+  }
+  return activation;
+}
+
+MlpNames MlpNames::Under(const WeightLoader& loader, const std::string& module) {
+  const auto has = [&](const char* name) { return loader.Has(module + name); };
+  if (!has(".gate_proj") && (has(".w1") || has(".w2"))) return {".w1", ".w3", ".w2"};
+  return {".gate_proj", ".up_proj", ".down_proj"};
+}
+
+absl::StatusOr<GatedMlp> GatedMlp::Load(WeightLoader& loader, const Communicator& ranks,
+                                        const std::string& name, int hidden, int width, bool bias,
+                                        const Activation& activation) {
+  ASSIGN_OR_RETURN(const Slice share, ranks.Share("intermediate_size", width));
+  const MlpNames names = MlpNames::Under(loader, name);
+  const Slice whole = Slice::All(hidden);
+  GatedMlp mlp;
+  ASSIGN_OR_RETURN(mlp.gate_and_up_,
+                   Linear::Load(loader, {{name + names.gate, share}, {name + names.up, share}},
+                                whole, bias, {.gated = true, .activation = activation}));
+  ASSIGN_OR_RETURN(mlp.down_, Linear::Load(loader, {{name + names.down, whole}}, share, bias));
+  return mlp;
+}
+
+}  // namespace tandem
