@@ -57,6 +57,8 @@ void Declare(CLI::App& app, Flags& flags) {
               "How long a request waits while no worker is ready");
   add_seconds("--slow-client-seconds", flags.dispatch.slow_client_limit,
               "How long a client may leave its stream unread");
+  add_seconds("--worker-timeout-seconds", flags.dispatch.worker_timeout,
+              "How long a frozen or unreachable worker keeps its requests");
 }
 
 absl::Status Serve(Flags flags) {

@@ -1,23 +1,24 @@
 // tandem-worker: holds a model's weights and cache, and returns processed logits to routers.
 
+#include <iostream>
 #include <string>
 
-#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
 #include "proto/serving.h"
 #include "proto/support/flags.h"
 #include "proto/support/model_location.h"
 #include "worker/device.h"
-#include "worker/service.h"
+#include "worker/rank.h"
 
 namespace tandem {
 namespace {
 
+constexpr int kUsageError = 2;
+
 struct Flags {
   ModelReference model;
-  std::string host = "127.0.0.1";
-  int port = 0;
+  RankOptions ranks;
   DeviceOptions device;
   std::string dtype = "auto";
   EngineLimits limits;
@@ -27,9 +28,9 @@ void Declare(CLI::App& app, Flags& flags) {
   const CLI::Range tokens(1, 1 << 26);
   app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name")->required();
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
-  app.add_option("--host", flags.host, "The address to listen on")->capture_default_str();
-  app.add_option("--port", flags.port, "The port to listen on; 0 picks a free one")
-      ->required()
+  app.add_option("--host", flags.ranks.host, "The address to listen on")->capture_default_str();
+  app.add_option("--port", flags.ranks.port,
+                 "The port to listen on; 0 picks a free one. Only rank 0 needs it")
       ->check(CLI::Range(0, 65535));
   app.add_option("--device", flags.device.device, "Where the model runs")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
@@ -56,29 +57,39 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--max-batch-tokens", flags.limits.max_batch_tokens, "The most rows in one pass")
       ->capture_default_str()
       ->check(CLI::Range(1, 1 << 16));
+  app.add_option("--tensor-parallel", flags.ranks.size, "How many processes share the model")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 256));
+  app.add_option("--rank", flags.ranks.rank, "Which of them this is")
+      ->capture_default_str()
+      ->check(CLI::Range(0, 255));
+  app.add_option("--leader", flags.ranks.leader, "Where rank 0 waits for the other ranks")
+      ->type_name("HOST:PORT");
+  app.add_option("--rank-timeout-seconds", flags.ranks.timeout_seconds,
+                 "How long a rank may be silent before its group gives up")
+      ->capture_default_str()
+      ->check(CLI::Range(0.1, 86400.0));
 }
 
-absl::StatusOr<LoadedEngine> Load(const Flags& flags) {
+// The flags that must be equal on all ranks.
+Terms SharedFlags(const Flags& flags) {
+  const auto count = [](int value) { return value > 0 ? std::to_string(value) : "not given"; };
+  return {{"--dtype", flags.dtype},
+          {"--context", count(flags.limits.context_length)},
+          {"--cache-tokens", count(flags.limits.cache_tokens)},
+          {"--max-batch-tokens", count(flags.limits.max_batch_tokens)}};
+}
+
+absl::Status Serve(const Flags& flags) {
   DeviceOptions wanted = flags.device;
+  wanted.rank = flags.ranks.rank;
   if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
   ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, ModelFiles::kAll));
   LoadOptions options = {.limits = flags.limits};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   options.limits.fill_memory = device.is_gpu;
-  return LoadEngine(folder, device.backend, options);
-}
-
-absl::Status Serve(const Flags& flags) {
-  ASSIGN_OR_RETURN(const LoadedEngine loaded, Load(flags));
-  const EngineInfo& info = loaded.engine->info();
-  LOG(INFO) << info.architecture << " as " << loaded.numeric_class << ": context "
-            << info.context_length << ", cache " << info.cache_tokens << " tokens";
-  WorkerService service(loaded);
-  ASSIGN_OR_RETURN(const Listener listener,
-                   Listen(flags.host, flags.port, service, kMaxSessionMessageBytes));
-  listener.AnnounceAndServe();
-  return absl::OkStatus();
+  return RunRank(flags.ranks, folder, device.backend, options, SharedFlags(flags));
 }
 
 }  // namespace
@@ -89,6 +100,10 @@ int main(int argc, char** argv) {
   tandem::Flags flags;
   tandem::Declare(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
+  if (const absl::Status usage = flags.ranks.Check(); !usage.ok()) {
+    std::cerr << "error: " << usage.message() << " (see --help)\n";
+    return tandem::kUsageError;
+  }
   tandem::InitLogging();
   return tandem::ExitCode(tandem::Serve(flags));
 }

@@ -4,14 +4,26 @@
 #include <utility>
 
 namespace tandem {
+namespace {
+
+class Refusal : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
+ public:
+  Refusal() { Finish({grpc::StatusCode::UNAVAILABLE, "the replica has failed"}); }
+  void OnDone() override { delete this; }
+};
+
+}  // namespace
 
 // Deletes itself when gRPC is done with it. Credit bounds what its queue can hold.
 class WorkerService::Stream
     : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
  public:
-  Stream(WorkerService& service, SessionId id) : service_(service), id_(id) {
+  Stream(WorkerService& service, grpc::CallbackServerContext& context, SessionId id)
+      : service_(service), context_(context), id_(id) {
     StartRead(&request_);
   }
+
+  void Cancel() { context_.TryCancel(); }
 
   // The service's mutex must be held.
   void Write(v1::SessionResponse response) {
@@ -47,14 +59,16 @@ class WorkerService::Stream
 
  private:
   WorkerService& service_;
+  grpc::CallbackServerContext& context_;
   const SessionId id_;
   v1::SessionRequest request_;
   std::deque<v1::SessionResponse> queue_;  // The first is being written.
   bool ended_ = false;
 };
 
-WorkerService::WorkerService(const LoadedEngine& loaded)
-    : scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this)) {
+WorkerService::WorkerService(const LoadedEngine& loaded, std::function<bool()> sound)
+    : sound_(std::move(sound)),
+      scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this)) {
   const EngineInfo& info = loaded.engine->info();
   v1::ReplicaInfo& replica = *greeting_.mutable_replica();
   replica.set_architecture(info.architecture);
@@ -70,10 +84,17 @@ WorkerService::~WorkerService() {
   thread_.join();
 }
 
-grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse>* WorkerService::Session(
-    grpc::CallbackServerContext* /*context*/) {
+void WorkerService::Close() {
   const std::lock_guard lock(mutex_);
-  auto* stream = new Stream(*this, ++last_session_);
+  closed_ = true;
+  for (const auto& [session, stream] : streams_) stream->Cancel();
+}
+
+grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse>* WorkerService::Session(
+    grpc::CallbackServerContext* context) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return new Refusal;
+  auto* stream = new Stream(*this, *context, ++last_session_);
   streams_[last_session_] = stream;
   stream->Write(greeting_);
   return stream;
@@ -89,6 +110,7 @@ grpc::ServerUnaryReactor* WorkerService::GetLoad(grpc::CallbackServerContext* co
 }
 
 void WorkerService::Send(SessionId session, v1::SessionResponse response) {
+  if (!sound_()) return;
   const std::lock_guard lock(mutex_);
   const auto found = streams_.find(session);
   if (found != streams_.end()) found->second->Write(std::move(response));

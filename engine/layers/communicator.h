@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "engine/checkpoint/weight_loader.h"
@@ -19,9 +21,19 @@ class Communicator {
   virtual int rank() const { return 0; }
   virtual int size() const { return 1; }
 
-  // Adds every rank's `partial` to `sum`, in rank order, with the same result on each.
-  virtual absl::Status AddPartials(Backend& backend, Tensor partial, Tensor sum) {
+  // Replaces `values` with the sum of every rank's, taken in rank order whatever their size.
+  virtual absl::Status Sum(Backend& /*backend*/, Tensor /*values*/) { return absl::OkStatus(); }
+
+  // Adds the Sum of every rank's `partial`, which is overwritten, to `sum`.
+  absl::Status AddPartials(Backend& backend, Tensor partial, Tensor sum) {
+    RETURN_IF_ERROR(Sum(backend, partial));
     backend.Add(partial, sum);
+    return absl::OkStatus();
+  }
+
+  // The memory of `whole` starts with this rank's Cover of its columns, as a tensor of its own.
+  // Fills all of `whole` on the first rank.
+  virtual absl::Status JoinColumns(Backend& /*backend*/, Tensor /*whole*/) {
     return absl::OkStatus();
   }
 
@@ -37,6 +49,12 @@ class Communicator {
     if (replicate && size() % count == 0) return Slice{count, rank() / (size() / count), 1};
     return absl::InvalidArgumentError(
         absl::StrCat(name, " is ", count, ", which cannot be split over ", size(), " ranks"));
+  }
+
+  // Equal shares of `count` things, which need not divide: the last shares then overlap.
+  Slice Cover(int count, int of_rank) const {
+    const int each = (count + size() - 1) / size();
+    return {count, std::min(each * of_rank, count - each), each};
   }
 };
 

@@ -1,16 +1,21 @@
 #include "engine/layers/vocabulary.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "absl/status/status_macros.h"
 
 namespace tandem {
 
-absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communicator& /*ranks*/,
+absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communicator& ranks,
                                             const std::string& embedding, const std::string& head,
                                             int vocab_size, int hidden) {
-  const auto load = [&](const std::string& name) {
-    return loader.LoadMatrix({{name + ".weight", Slice::All(vocab_size)}}, Slice::All(hidden));
-  };
   Vocabulary vocabulary;
+  vocabulary.share_ = ranks.Cover(vocab_size, ranks.rank());
+  vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
+  const auto load = [&](const std::string& name) {
+    return loader.LoadMatrix({{name + ".weight", vocabulary.share_}}, Slice::All(hidden));
+  };
   ASSIGN_OR_RETURN(vocabulary.embedding_, load(embedding));
   vocabulary.head_ = vocabulary.embedding_;
   if (head != embedding) {
@@ -20,8 +25,13 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communic
 }
 
 absl::Status Vocabulary::Embed(Pass pass, Tensor out) const {
-  pass.backend.Embed(*embedding_, pass.tokens, out);
-  return absl::OkStatus();
+  std::vector<TokenId> rows(pass.tokens.size());
+  std::ranges::transform(pass.tokens, rows.begin(), [&](TokenId token) {
+    const TokenId row = token - share_.first;
+    return token >= first_embedded_ && row < share_.count ? row : -1;
+  });
+  pass.backend.Embed(*embedding_, rows, out);
+  return pass.ranks.Sum(pass.backend, out);
 }
 
 absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, const RmsNorm& norm,
@@ -30,8 +40,8 @@ absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, 
   const Tensor chosen = pass.Take(x.columns).Rows(0, logits.rows);
   pass.backend.GatherRows(x, rows, chosen);
   pass.backend.RmsNorm(chosen, norm.weight.values, norm.epsilon, chosen);
-  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, logits);
-  return absl::OkStatus();
+  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, {logits.data, logits.rows, share_.count});
+  return pass.ranks.JoinColumns(pass.backend, logits);
 }
 
 }  // namespace tandem

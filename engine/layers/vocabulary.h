@@ -8,7 +8,8 @@
 
 namespace tandem {
 
-// The two ends of a model: the embedding and the output head.
+// The two ends of a model: the embedding and the output head. Each rank holds a share of the
+// tokens.
 class Vocabulary {
  public:
   // Names are those of modules. Equal names tie the two.
@@ -26,6 +27,8 @@ class Vocabulary {
                       Tensor logits) const;
 
  private:
+  Slice share_;
+  TokenId first_embedded_ = 0;  // The rank before this one embeds any that their shares both hold.
   std::shared_ptr<Matrix> embedding_;
   std::shared_ptr<Matrix> head_;
 };

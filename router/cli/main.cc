@@ -48,10 +48,16 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->transform([](const std::string& path) { return ExpandHome(path).string(); });
   command.add_flag("--allow-special-tokens", options.allow_special_tokens,
                    "Read special tokens in messages as such, not as text");
+  command.add_option("--tensor-parallel", options.ranks, "Workers that share each replica's model")
+      ->check(Between(1, 256))
+      ->capture_default_str();
   const auto worker_flag = [&](const char* flag, const char* type, const char* help) {
     return command.add_option(flag, options.worker_flags[flag], help)->type_name(type);
   };
   worker_flag("--device", "NAME", "auto, cpu or cuda");
+  worker_flag("--gpu-memory-fraction", "X", "The share of a GPU's memory that may be in use")
+      ->check(CLI::Range(0.01, 1.0).description(""));
+  worker_flag("--cuda-module", "FILE", "The CUDA backend's library");
   worker_flag("--dtype", "NAME", "auto, float32 or bfloat16");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());
@@ -72,7 +78,7 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
                    "HTTP port; 0 picks a free one")
       ->type_name("INT")
       ->check(Port());
-  command->add_option("--replicas", options.replicas, "Workers, each with the whole model")
+  command->add_option("--replicas", options.replicas, "Copies of the model")
       ->check(Between(1, 256))
       ->capture_default_str();
   command->add_option("--served-model-name", options.served_model_name,

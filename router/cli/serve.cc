@@ -19,6 +19,7 @@ namespace {
 constexpr char kRouter[] = "tandem-router";
 constexpr char kWorker[] = "tandem-worker";
 constexpr std::string_view kListening = "listening on ";
+constexpr std::string_view kLeading = "leading on ";
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
 constexpr absl::Duration kBriefly = absl::Milliseconds(10);
 // Counted from when all children listen, so that it does not include loading the weights.
@@ -39,15 +40,24 @@ Command ChildCommand(const char* program, const ChildFlags& flags, const ServerO
   return command;
 }
 
-Command WorkerCommand(const ServerOptions& options, const std::string& folder) {
+Command WorkerCommand(const ServerOptions& options, const std::string& folder, int rank,
+                      const std::string& leader) {
   ChildFlags flags = options.worker_flags;
   flags["--model"] = folder;
   flags["--host"] = "127.0.0.1";
   flags["--port"] = "0";
-  if (options.replicas > 1 && !flags["--threads"]) {
-    flags["--threads"] = absl::StrCat(std::max(1, UsableCores() / options.replicas));
+  const int workers = options.replicas * options.ranks;
+  if (workers > 1 && !flags["--threads"]) {
+    flags["--threads"] = absl::StrCat(std::max(1, UsableCores() / workers));
   }
-  return ChildCommand(kWorker, flags, options);
+  if (options.ranks > 1) {
+    flags["--tensor-parallel"] = absl::StrCat(options.ranks);
+    flags["--rank"] = absl::StrCat(rank);
+    flags["--leader"] = leader;
+  }
+  Command command = ChildCommand(kWorker, flags, options);
+  command.hidden_variables.emplace_back("TANDEM_RANK");
+  return command;
 }
 
 Command RouterCommand(const ServerOptions& options, const std::string& folder,
@@ -88,14 +98,9 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const ServerOpti
                                                                 const std::filesystem::path& folder,
                                                                 Interrupts& interrupts) {
   std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
-  for (int i = 0; i < options.replicas; ++i) {
-    RETURN_IF_ERROR(server->Launch(WorkerCommand(options, folder)));
-  }
-  RETURN_IF_ERROR(server->AwaitListening());
-  std::vector<std::string> workers;
-  for (const Child& worker : server->children_) workers.push_back(worker.address);
-  RETURN_IF_ERROR(server->Launch(RouterCommand(options, folder, workers)));
-  RETURN_IF_ERROR(server->AwaitListening());
+  ASSIGN_OR_RETURN(const std::vector<std::string> workers, server->LaunchWorkers(options, folder));
+  RETURN_IF_ERROR(server->Launch(Role::kRouter, RouterCommand(options, folder, workers)));
+  RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
   server->address_ = Dialable(server->children_.back().address);
   RETURN_IF_ERROR(server->AwaitHealthy());
   return server;
@@ -103,8 +108,7 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const ServerOpti
 
 LocalServer::~LocalServer() {
   interrupts_.Clear();
-  Stop(kRouter);
-  Stop(kWorker);
+  for (const Role role : {Role::kRouter, Role::kLeader, Role::kFollower}) Stop(role);
 }
 
 absl::Status LocalServer::Watch(absl::Duration timeout) {
@@ -118,16 +122,35 @@ absl::Status LocalServer::Watch(absl::Duration timeout) {
   return absl::OkStatus();
 }
 
-absl::Status LocalServer::Launch(const Command& command) {
+absl::Status LocalServer::Launch(Role role, const Command& command) {
   ASSIGN_OR_RETURN(auto process, ChildProcess::Start(command));
-  children_.push_back({.program = command.program, .process = std::move(process)});
+  children_.push_back({.role = role, .program = command.program, .process = std::move(process)});
   return absl::OkStatus();
 }
 
-absl::Status LocalServer::AwaitListening() {
-  while (std::ranges::any_of(children_, [](const Child& child) { return child.address.empty(); })) {
-    RETURN_IF_ERROR(Watch(kWatchInterval));
+absl::StatusOr<std::vector<std::string>> LocalServer::LaunchWorkers(const ServerOptions& options,
+                                                                    const std::string& folder) {
+  for (int replica = 0; replica < options.replicas; ++replica) {
+    RETURN_IF_ERROR(Launch(Role::kLeader, WorkerCommand(options, folder, 0, "127.0.0.1:0")));
   }
+  if (options.ranks > 1) RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
+  for (int replica = 0; replica < options.replicas; ++replica) {
+    for (int rank = 1; rank < options.ranks; ++rank) {
+      RETURN_IF_ERROR(Launch(
+          Role::kFollower, WorkerCommand(options, folder, rank, children_[replica].rank_address)));
+    }
+  }
+  RETURN_IF_ERROR(AwaitAddresses(&Child::address));
+  std::vector<std::string> addresses(options.replicas);
+  for (int i = 0; i < options.replicas; ++i) addresses[i] = children_[i].address;
+  return addresses;
+}
+
+absl::Status LocalServer::AwaitAddresses(std::string Child::* address) {
+  const auto awaited = [&](const Child& child) {
+    return child.role != Role::kFollower && (child.*address).empty();
+  };
+  while (std::ranges::any_of(children_, awaited)) RETURN_IF_ERROR(Watch(kWatchInterval));
   return absl::OkStatus();
 }
 
@@ -155,13 +178,14 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
       }
       child.announcement.push_back(line);
       if (line.starts_with(kListening)) child.address = line.substr(kListening.size());
+      if (line.starts_with(kLeading)) child.rank_address = line.substr(kLeading.size());
     }
   }
 }
 
-void LocalServer::Stop(const std::string& program) {
+void LocalServer::Stop(Role role) {
   const auto runs = [&](const Child& child) {
-    return child.program == program && !child.process->Ended();
+    return child.role == role && !child.process->Ended();
   };
   for (const Child& child : children_) {
     if (runs(child)) child.process->Signal(SIGTERM);

@@ -24,6 +24,7 @@ struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 50051;
   int replicas = 1;
+  int ranks = 1;  // Workers in each replica.
   bool allow_special_tokens = false;
   ChildFlags router_flags;
   ChildFlags worker_flags;
@@ -51,22 +52,31 @@ class LocalServer {
   absl::Status Watch(absl::Duration timeout);
 
  private:
+  // In the order in which they are stopped.
+  enum class Role { kRouter, kLeader, kFollower };
+
   struct Child {
+    Role role;
     std::string program;
     std::unique_ptr<ChildProcess> process;
     std::vector<std::string> announcement;
-    std::string address;  // Empty until the child listens.
+    std::string address;       // Empty until the child listens.
+    std::string rank_address;  // Where it waits for its followers, if it does.
   };
 
   explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
-  absl::Status Launch(const Command& command);
-  absl::Status AwaitListening();
+  absl::Status Launch(Role role, const Command& command);
+  // Returns the replicas' addresses once they listen.
+  absl::StatusOr<std::vector<std::string>> LaunchWorkers(const ServerOptions& options,
+                                                         const std::string& folder);
+  // Waits until every child but the followers has announced that address.
+  absl::Status AwaitAddresses(std::string Child::* address);
   absl::Status AwaitHealthy();
   void ReadOutput(absl::Duration timeout);
-  void Stop(const std::string& program);
+  void Stop(Role role);
 
   Interrupts& interrupts_;
-  std::vector<Child> children_;  // The workers, then the router.
+  std::vector<Child> children_;  // Each replica's rank 0, the other ranks, then the router.
   std::string address_;
 };
 

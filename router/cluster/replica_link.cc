@@ -11,12 +11,19 @@
 namespace tandem {
 namespace {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           std::chrono::milliseconds timeout) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxSessionMessageBytes);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A frozen worker keeps its connection open, but answers no ping.
+  const int half = timeout.count() / 2;
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, half);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", half);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A proxy named in the environment is for downloads, not for workers.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
@@ -86,8 +93,9 @@ class ReplicaLink::Stream
   bool ended_ = false;
 };
 
-ReplicaLink::ReplicaLink(const std::string& address, Handlers handlers)
-    : channel_(OpenChannel(address)), handlers_(std::move(handlers)) {}
+ReplicaLink::ReplicaLink(const std::string& address, std::chrono::seconds timeout,
+                         Handlers handlers)
+    : channel_(OpenChannel(address, timeout)), handlers_(std::move(handlers)) {}
 
 ReplicaLink::~ReplicaLink() {
   std::unique_lock lock(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -25,7 +26,8 @@ class ReplicaLink {
     std::function<void(const absl::Status&)> on_lost;
   };
 
-  ReplicaLink(const std::string& address, Handlers handlers);
+  // A worker that answers nothing for `timeout` is lost.
+  ReplicaLink(const std::string& address, std::chrono::seconds timeout, Handlers handlers);
   // Ends the stream, and waits until no handler runs.
   ~ReplicaLink();
 

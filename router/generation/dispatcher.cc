@@ -24,7 +24,7 @@ Dispatcher::Dispatcher(const ServedModel& model, DispatcherOptions options)
     Replica& replica = replicas_[i];
     replica.address = options_.workers[i];
     replica.link = std::make_unique<ReplicaLink>(
-        replica.address,
+        replica.address, options_.worker_timeout,
         ReplicaLink::Handlers{std::bind_front(&Dispatcher::OnResponse, this, std::ref(replica)),
                               std::bind_front(&Dispatcher::OnLost, this, std::ref(replica))});
   }

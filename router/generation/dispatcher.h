@@ -23,6 +23,8 @@ struct DispatcherOptions {
   std::chrono::seconds replica_wait{30};
   // How long a client may leave its stream unread.
   std::chrono::seconds slow_client_limit{60};
+  // How long a worker's process may answer nothing.
+  std::chrono::seconds worker_timeout{20};
 };
 
 // Places generations on replicas and carries orders and reports between them. Preemption, a lost

@@ -29,7 +29,8 @@ class ScriptedWorker(worker_grpc.WorkerServiceServicer):
             cache_tokens=context_length,
             numeric_class="scripted",
         )
-        self.server = grpc.server(ThreadPoolExecutor(4))
+        pings = [("grpc.http2.min_ping_interval_without_data_ms", 100)]
+        self.server = grpc.server(ThreadPoolExecutor(4), options=pings)
         worker_grpc.add_WorkerServiceServicer_to_server(self, self.server)
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()

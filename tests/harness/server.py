@@ -62,20 +62,29 @@ def join(pieces):
 class Program:
     """A running server program. Leaving its context checks that it stops cleanly."""
 
-    def __init__(self, name, *flags):
-        command = [BIN / name, *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    def __init__(self, name, *flags, wait=True, prefix=(), **popen):
+        """`prefix` is a command that runs the program, and `popen` goes to subprocess.Popen."""
+        command = [*prefix, BIN / name, *map(str, flags)]
+        self.name = name
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen)
         self.killed = False
+        self.channel = None
+        if wait:
+            self.await_listening()
+
+    def await_line(self, start):
+        """The rest of the next line of output that starts so."""
         for line in self.process.stdout:
             if line.startswith("http on "):
                 self.url = f"http://{line.split()[2]}"
-            if line.startswith("listening on "):
-                self.address = line.split()[2]
-                self.channel = grpc.insecure_channel(
-                    self.address, [("grpc.max_receive_message_length", -1)]
-                )
-                return
-        raise AssertionError(f"{name} exited with {self.process.wait()}")
+            if line.startswith(start):
+                return line.removeprefix(start).strip()
+        raise AssertionError(f"{self.name} exited with {self.process.wait()}")
+
+    def await_listening(self):
+        self.address = self.await_line("listening on ")
+        options = [("grpc.max_receive_message_length", -1)]
+        self.channel = grpc.insecure_channel(self.address, options)
 
     def kill(self):
         self.killed = True
@@ -92,12 +101,54 @@ class Program:
         finally:
             self.process.kill()
             self.process.stdout.close()
-            self.channel.close()
+            if self.channel:
+                self.channel.close()
+
+
+def rank_flags(rank, ranks, leader):
+    return ["--tensor-parallel", ranks, "--rank", rank, "--leader", leader]
 
 
 class Worker(Program):
-    def __init__(self, model, *flags, port=0):
-        super().__init__("tandem-worker", "--model", model, "--port", port, *flags)
+    """A replica. `ranks` lists its processes in order, from this one on.
+
+    Each gets the `flags`, and the arguments of Program that `launch` returns for its rank.
+    """
+
+    def __init__(self, model, *flags, port=0, ranks=1, leader="127.0.0.1:0", launch=lambda _: {}):
+        flags = ["tandem-worker", "--model", model, "--port", port, *flags]
+        if "--device" not in flags:
+            flags += ["--device", "cpu"]
+        self.ranks = [self]
+        if ranks == 1:
+            super().__init__(*flags, **launch(0))
+            return
+        if "--threads" not in flags:
+            flags += ["--threads", 1]
+        super().__init__(*flags, *rank_flags(0, ranks, leader), wait=False, **launch(0))
+        try:
+            leader = self.await_line("leading on ")
+            for rank in range(1, ranks):
+                own = rank_flags(rank, ranks, leader)
+                self.ranks.append(Program(*flags, *own, wait=False, **launch(rank)))
+            for follower in self.ranks[1:]:
+                follower.await_line("following ")
+            self.await_listening()
+        except BaseException:
+            self.kill()
+            raise
+
+    def kill(self):
+        for rank in self.ranks:
+            Program.kill(rank)
+
+    def __exit__(self, *_):
+        with ExitStack() as stack:
+            for follower in self.ranks[1:]:
+                stack.push(follower)
+            super().__exit__()
+            for follower in self.ranks[1:]:
+                follower.process.wait(60)
 
     def load(self):
         stub = worker_grpc.WorkerServiceStub(self.channel)
@@ -113,10 +164,11 @@ class Worker(Program):
 class Router(Program):
     """`url` is its HTTP address, `stub` its gRPC client, and `worker` its first worker."""
 
-    def __init__(self, model, workers, *flags):
+    def __init__(self, model, workers, *flags, **launch):
         addresses = ",".join(worker.address for worker in workers)
         ports = ["--port", 0, "--http-port", 0]
-        super().__init__("tandem-router", "--model", model, "--workers", addresses, *ports, *flags)
+        flags = ["--model", model, "--workers", addresses, *ports, *flags]
+        super().__init__("tandem-router", *flags, **launch)
         self.worker = workers[0]
         self.stub = pb_grpc.InferenceServiceStub(self.channel)
 
@@ -155,8 +207,8 @@ def route(model, workers, *flags):
 
 
 @contextmanager
-def serve(model, *worker_flags, router_flags=()):
-    """A ready router with one worker."""
+def serve(model, *worker_flags, router_flags=(), **group):
+    """A ready router with one replica. `group` goes to Worker, as in `ranks=2`."""
     with ExitStack() as stack:
-        worker = stack.enter_context(Worker(model, *worker_flags))
+        worker = stack.enter_context(Worker(model, *worker_flags, **group))
         yield stack.enter_context(route(model, [worker], *router_flags))

@@ -1,0 +1,306 @@
+#include "engine/ranks/mirror.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+// Calls travel as words: the kind, the arguments and, but for a pass, the leader's result.
+using Word = int64_t;
+enum Call : Word {
+  kNewState,
+  kDropState,
+  kReserve,
+  kForward,
+  kCommit,
+  kSnapshot,
+  kDropBlock,
+  kRestore,
+};
+
+// Calls wait for the next pass, so that a step costs one message, unless they fill this many bytes.
+constexpr size_t kMaxHeldBytes = 1 << 20;
+
+// A step that all ranks refuse has changed nothing. After any other failure they are out of step,
+// and the group ends.
+absl::Status Settle(const absl::Status& pass, RankGroup& group) {
+  if (pass.ok()) return pass;
+  if (absl::IsInvalidArgument(pass) || absl::IsResourceExhausted(pass)) {
+    const std::string own = pass.ToString();
+    const absl::StatusOr<std::vector<std::string>> all = group.Exchange(own);
+    if (all.ok() && std::ranges::count(*all, own) == group.size()) return absl::OkStatus();
+  }
+  group.Fail(pass);
+  return group.AwaitEnd();
+}
+
+class Journal {
+ public:
+  explicit Journal(RankGroup& group) : group_(group) {}
+
+  Word NewId() { return ++last_id_; }
+  void Put(Word word) { bytes_.append(reinterpret_cast<const char*>(&word), sizeof(word)); }
+  void PutList(const auto& words) {
+    Put(words.size());
+    for (const Word word : words) Put(word);
+  }
+  // Ends a call with these words.
+  void Finish(std::initializer_list<Word> words) {
+    for (const Word word : words) Put(word);
+    if (bytes_.size() >= kMaxHeldBytes) Send().IgnoreError();  // The next pass fails too.
+  }
+  absl::Status Send() { return group_.SendWork(std::exchange(bytes_, {})); }
+
+ private:
+  RankGroup& group_;
+  std::string bytes_;
+  Word last_id_ = 0;
+};
+
+// A state or a block that the other ranks have too, and drop with it.
+template <class Base, Call kDrop>
+struct Mirrored : Base {
+  Mirrored(std::unique_ptr<Base> own, Journal& journal)
+      : own(std::move(own)), journal(journal), id(journal.NewId()) {}
+  ~Mirrored() override { journal.Finish({kDrop, id}); }
+
+  static const Mirrored& From(const Base& base) { return static_cast<const Mirrored&>(base); }
+
+  const std::unique_ptr<Base> own;
+  Journal& journal;
+  const Word id;
+};
+
+struct LedState : Mirrored<SequenceState, kDropState> {
+  using Mirrored::Mirrored;
+  int length() const override { return own->length(); }
+};
+
+struct LedBlock : Mirrored<StateBlock, kDropBlock> {
+  using Mirrored::Mirrored;
+  bool resumable() const override { return own->resumable(); }
+  bool in_use() const override { return own->in_use(); }
+};
+
+class Leader : public Engine {
+ public:
+  Leader(std::unique_ptr<Engine> engine, RankGroup& group)
+      : engine_(std::move(engine)), group_(group), journal_(group) {}
+
+  const EngineInfo& info() const override { return engine_->info(); }
+  Backend& backend() override { return engine_->backend(); }
+  int free_tokens() const override { return engine_->free_tokens(); }
+
+  absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
+    absl::StatusOr<std::unique_ptr<SequenceState>> own = engine_->NewState();
+    if (!own.ok()) {
+      journal_.Finish({kNewState, 0, false});
+      return own;
+    }
+    auto state = std::make_unique<LedState>(*std::move(own), journal_);
+    journal_.Finish({kNewState, state->id, true});
+    return state;
+  }
+
+  bool Reserve(SequenceState& state, int length) override {
+    const auto& led = LedState::From(state);
+    const bool reserved = engine_->Reserve(*led.own, length);
+    journal_.Finish({kReserve, led.id, length, reserved});
+    return reserved;
+  }
+
+  absl::StatusOr<StepOutputs> Forward(const StackedStep& step) override {
+    journal_.Put(kForward);
+    journal_.Put(free_tokens());
+    const StackedStep own = WriteStep(step);
+    RETURN_IF_ERROR(journal_.Send());
+    absl::StatusOr<StepOutputs> outputs = engine_->Forward(own);
+    RETURN_IF_ERROR(Settle(outputs.status(), group_));
+    return outputs;
+  }
+
+  absl::Status Commit(SequenceState& state, int rows) override {
+    const auto& led = LedState::From(state);
+    const absl::Status status = engine_->Commit(*led.own, rows);
+    journal_.Finish({kCommit, led.id, rows, status.ok()});
+    return status;
+  }
+
+  std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
+    const auto& led = LedState::From(state);
+    auto block = std::make_unique<LedBlock>(engine_->Snapshot(*led.own, index), journal_);
+    journal_.Finish({kSnapshot, led.id, index, block->id});
+    return block;
+  }
+
+  absl::Status Restore(SequenceState& state, std::span<const StateBlock* const> blocks) override {
+    const auto& led = LedState::From(state);
+    std::vector<const StateBlock*> own;
+    std::vector<Word> ids;
+    for (const StateBlock* block : blocks) {
+      own.push_back(LedBlock::From(*block).own.get());
+      ids.push_back(LedBlock::From(*block).id);
+    }
+    const absl::Status status = engine_->Restore(*led.own, own);
+    journal_.Put(kRestore);
+    journal_.PutList(ids);
+    journal_.Finish({led.id, status.ok()});
+    return status;
+  }
+
+ private:
+  // Returns the step in terms of this rank's own states.
+  StackedStep WriteStep(StackedStep step) {
+    journal_.Put(step.groups.size());
+    for (RowGroup& group : step.groups) {
+      journal_.Put(static_cast<Word>(group.row_state));
+      journal_.Put(group.states.size());
+      for (SequenceState*& state : group.states) {
+        journal_.Put(LedState::From(*state).id);
+        state = LedState::From(*state).own.get();
+      }
+      journal_.PutList(group.tokens);
+      journal_.Put(group.tentative_rows);
+    }
+    journal_.PutList(step.logit_rows);
+    journal_.PutList(step.tap_layers);
+    return step;
+  }
+
+  std::unique_ptr<Engine> engine_;
+  RankGroup& group_;
+  Journal journal_;
+};
+
+class Follower {
+ public:
+  Follower(Engine& engine, RankGroup& group) : engine_(engine), group_(group) {}
+
+  absl::Status Run() {
+    for (;;) {
+      ASSIGN_OR_RETURN(const std::string work, group_.ReceiveWork());
+      for (unread_ = work; !unread_.empty();) RETURN_IF_ERROR(Repeat(Next()));
+    }
+  }
+
+ private:
+  absl::Status Repeat(Word call) {
+    switch (call) {
+      case kNewState: {
+        absl::StatusOr<std::unique_ptr<SequenceState>> state = engine_.NewState();
+        const bool made = state.ok();
+        if (const Word id = Next(); made) states_[id] = *std::move(state);
+        return Expect("a new state", made);
+      }
+      case kDropState:
+        states_.erase(Next());
+        return absl::OkStatus();
+      case kReserve: {
+        ASSIGN_OR_RETURN(SequenceState* const state, Find(states_));
+        return Expect("a reservation", engine_.Reserve(*state, Next()));
+      }
+      case kForward: {
+        RETURN_IF_ERROR(Expect("the free cache", engine_.free_tokens()));
+        ASSIGN_OR_RETURN(const StackedStep step, ReadStep());
+        return Settle(engine_.Forward(step).status(), group_);
+      }
+      case kCommit: {
+        ASSIGN_OR_RETURN(SequenceState* const state, Find(states_));
+        return Expect("a commit", engine_.Commit(*state, Next()).ok());
+      }
+      case kSnapshot: {
+        ASSIGN_OR_RETURN(const SequenceState* const state, Find(states_));
+        std::unique_ptr<StateBlock> block = engine_.Snapshot(*state, Next());
+        blocks_[Next()] = std::move(block);
+        return absl::OkStatus();
+      }
+      case kDropBlock:
+        blocks_.erase(Next());
+        return absl::OkStatus();
+      case kRestore: {
+        std::vector<const StateBlock*> blocks(NextCount());
+        for (const StateBlock*& block : blocks) {
+          ASSIGN_OR_RETURN(block, Find(blocks_));
+        }
+        ASSIGN_OR_RETURN(SequenceState* const state, Find(states_));
+        return Expect("a restored state", engine_.Restore(*state, blocks).ok());
+      }
+      default:
+        return absl::InternalError(absl::StrCat("the leader made the unknown call ", call));
+    }
+  }
+
+  absl::StatusOr<StackedStep> ReadStep() {
+    StackedStep step = {.groups = std::vector<RowGroup>(NextCount())};
+    for (RowGroup& group : step.groups) {
+      group.row_state = static_cast<RowState>(Next());
+      group.states.resize(NextCount());
+      for (SequenceState*& state : group.states) {
+        ASSIGN_OR_RETURN(state, Find(states_));
+      }
+      group.tokens = NextList();
+      group.tentative_rows = Next();
+    }
+    step.logit_rows = NextList();
+    step.tap_layers = NextList();
+    return step;
+  }
+
+  // Zeros follow the end.
+  Word Next() {
+    Word word = 0;
+    unread_.remove_prefix(unread_.copy(reinterpret_cast<char*>(&word), sizeof(word)));
+    return word;
+  }
+
+  size_t NextCount() {
+    const size_t count = Next();
+    return std::min(count, unread_.size() / sizeof(Word));
+  }
+
+  std::vector<int> NextList() {
+    std::vector<int> list(NextCount());
+    for (int& each : list) each = Next();
+    return list;
+  }
+
+  // What the next word names.
+  template <class T>
+  absl::StatusOr<T*> Find(const std::unordered_map<Word, std::unique_ptr<T>>& things) {
+    const auto found = things.find(Next());
+    if (found == things.end()) return absl::InternalError("the leader named an unknown state");
+    return found->second.get();
+  }
+
+  // Compares this rank's result with the leader's, which is the next word.
+  absl::Status Expect(std::string_view what, Word own) {
+    const Word leaders = Next();
+    if (own == leaders) return absl::OkStatus();
+    return absl::InternalError(
+        absl::StrCat("out of step: ", what, " is ", own, " here but ", leaders, " on rank 0"));
+  }
+
+  Engine& engine_;
+  RankGroup& group_;
+  std::string_view unread_;
+  std::unordered_map<Word, std::unique_ptr<StateBlock>> blocks_;
+  std::unordered_map<Word, std::unique_ptr<SequenceState>> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> Lead(std::unique_ptr<Engine> engine, RankGroup& group) {
+  return std::make_unique<Leader>(std::move(engine), group);
+}
+
+absl::Status Follow(Engine& engine, RankGroup& group) {
+  group.Fail(Follower(engine, group).Run());
+  return group.AwaitEnd();
+}
+
+}  // namespace tandem

@@ -1,0 +1,1 @@
+tandem_test(ranks_test SOURCES ranks_test.cc DEPS tandem_tiny_engine)

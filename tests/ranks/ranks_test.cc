@@ -1,0 +1,232 @@
+// Groups whose ranks are threads of this process, joined by real sockets.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "engine/ranks/group_communicator.h"
+#include "engine/ranks/mirror.h"
+#include "engine/ranks/rendezvous.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/engine/tiny_engine.h"
+#include "tests/status_helpers.h"
+
+namespace tandem {
+namespace {
+
+using std::chrono_literals::operator""ms;
+using testing::HasSubstr;
+
+struct Rank {
+  RankGroup& group;
+  Backend& backend;
+  std::shared_ptr<Communicator> ranks;
+};
+
+struct GroupOptions {
+  int size = 2;
+  CommunicatorSizes sizes;
+  std::chrono::milliseconds timeout = 60'000ms;
+};
+
+void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& body) {
+  const Socket door = Must(Socket::Listen({"127.0.0.1", 0}));
+  const auto run = [&](int rank) {
+    std::vector<Link> links(options.size);
+    if (rank == 0) {
+      links = Must(AwaitFollowers(door, options.size, {}));
+    } else {
+      links[0] = Must(JoinLeader(door.local(), rank, {}));
+    }
+    const std::unique_ptr<Backend> backend = NewCpuBackend(Precision::kFloat32, 1);
+    RankGroup group(rank, std::move(links), options.timeout);
+    Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.sizes))};
+    body(own);
+    group.Exchange("done").IgnoreError();  // The first to leave ends the group.
+  };
+  std::vector<std::jthread> threads(options.size);
+  for (int rank = 0; rank < options.size; ++rank) threads[rank] = std::jthread(run, rank);
+}
+
+// Of very different magnitudes, so that the order of a sum shows.
+std::vector<float> Partial(int rank, int count) {
+  std::mt19937 random(rank);
+  std::vector<float> values(count);
+  for (float& value : values) {
+    const float fraction = std::uniform_real_distribution<float>(-1, 1)(random);
+    value = std::ldexp(fraction, random() % 12);
+  }
+  return values;
+}
+
+std::vector<float> SumInOrder(const std::vector<int>& ranks, int count) {
+  std::vector<float> sum(count);
+  for (const int rank : ranks) {
+    std::ranges::transform(sum, Partial(rank, count), sum.begin(), std::plus());
+  }
+  return sum;
+}
+
+void CheckSums(const GroupOptions& options, const std::vector<int>& counts) {
+  std::vector<int> order(options.size);
+  std::iota(order.begin(), order.end(), 0);
+  const std::vector<float> sum = SumInOrder(order, std::ranges::max(counts));
+  OnEachRank(options, [&](Rank& own) {
+    for (const int count : counts) {
+      std::vector<float> values = Partial(own.ranks->rank(), count);
+      values.push_back(-7);
+      ASSERT_EQ(ErrorOf(own.ranks->Sum(own.backend, {values.data(), 1, count})), "");
+      EXPECT_TRUE(std::equal(sum.begin(), sum.begin() + count, values.begin())) << count;
+      EXPECT_EQ(values.back(), -7);
+    }
+  });
+}
+
+TEST(CommunicatorTest, SumsInRankOrderAtEverySize) {
+  ASSERT_NE(SumInOrder({0, 1, 2}, 50), SumInOrder({2, 1, 0}, 50));
+  for (const int size : {2, 3, 4, 5}) {
+    CheckSums({size, {.buffer = 1000, .small_sum = 100}},
+              {1, 31, 100, 101, 127, 128, 161, 960, 1000, 1001, 5003});
+  }
+}
+
+TEST(CommunicatorTest, SumsMoreThanSocketsHold) { CheckSums({.size = 2}, {(1 << 21) + 3}); }
+
+TEST(CommunicatorTest, JoinsColumnsThatDoNotDivide) {
+  OnEachRank({4, {.buffer = 512}}, [](Rank& own) {
+    for (const int columns : {1, 5, 70, 128, 301, 512}) {
+      for (const int rows : {1, 2, 23}) {
+        const Slice share = own.ranks->Cover(columns, own.ranks->rank());
+        std::vector<float> values(rows * columns, NAN);
+        for (int i = 0; i < rows * share.count; ++i) {
+          const int row = i / share.count;
+          values[i] = row * columns + share.first + i % share.count;
+        }
+        ASSERT_EQ(ErrorOf(own.ranks->JoinColumns(own.backend, {values.data(), rows, columns})), "");
+        std::vector<float> expected(values.size());
+        std::iota(expected.begin(), expected.end(), 0);
+        EXPECT_TRUE(own.ranks->rank() > 0 || values == expected) << rows << " by " << columns;
+      }
+    }
+    EXPECT_THAT(ErrorOf(own.ranks->JoinColumns(own.backend, {nullptr, 1, 513})),
+                HasSubstr("the most is 512"));
+  });
+}
+
+TEST(RankGroupTest, WaitsForASlowRankButNotForAStuckOne) {
+  OnEachRank({.timeout = 500ms}, [](Rank& own) {
+    float value = 1;
+    if (own.ranks->rank() == 1) std::this_thread::sleep_for(1000ms);
+    ASSERT_EQ(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+    EXPECT_EQ(value, 2);
+    EXPECT_TRUE(own.group.Intact());
+    if (own.ranks->rank() == 0) {
+      EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+    }
+    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("rank 1 kept a pass waiting"));
+    EXPECT_FALSE(own.group.Intact());
+  });
+}
+
+TEST(RankGroupTest, OneFailureFreesEveryRankAndTellsItWhy) {
+  OnEachRank({.size = 4}, [](Rank& own) {
+    own.group.Exchange("all have connected").IgnoreError();
+    float value = 1;
+    if (own.ranks->rank() == 2) {
+      own.group.Fail(absl::InternalError("no disk"));
+    } else {
+      EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+    }
+    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), testing::ContainsRegex("no disk|to rank 2 broke"));
+  });
+}
+
+// Gives `body` the leader's engine. Returns how the last rank ended, after `meddle` had its engine.
+absl::Status OnLeader(int size, const std::function<void(Engine&)>& body,
+                      const std::function<std::shared_ptr<void>(Engine&)>& meddle = nullptr) {
+  absl::Status end;
+  OnEachRank({.size = size}, [&](Rank& own) {
+    LoadedEngine loaded = Must(
+        LoadTinyEngine({.limits = {.cache_tokens = 512}, .ranks = own.ranks}, Precision::kFloat32));
+    if (own.ranks->rank() == 0) {
+      body(*Lead(std::move(loaded.engine), own.group));
+      own.group.Stop();
+    } else if (own.ranks->rank() < size - 1) {
+      Follow(*loaded.engine, own.group).IgnoreError();
+    } else {
+      const std::shared_ptr<void> held = meddle ? meddle(*loaded.engine) : nullptr;
+      end = Follow(*loaded.engine, own.group);
+    }
+  });
+  return end;
+}
+
+std::vector<float> LastLogits(Engine& engine, SequenceState& state, std::vector<TokenId> tokens,
+                              int tentative_rows = 0) {
+  const int last = tokens.size() - 1;
+  const StackedStep step = {
+      .groups = {{RowState::kShared, {&state}, std::move(tokens), tentative_rows}},
+      .logit_rows = {last},
+      .tap_layers = {1}};
+  return Must(engine.backend().Download(Must(engine.Forward(step)).logits));
+}
+
+// Reaches one position by way of every call of the interface, and plainly.
+void CheckDetours(Engine& engine, const std::vector<float>& of_one_rank,
+                  const std::vector<TokenId>& text) {
+  const std::vector<float> plain = LastLogits(engine, *Must(engine.NewState()), text);
+  EXPECT_THAT(plain, testing::Pointwise(testing::FloatNear(1e-4), of_one_rank));
+
+  std::unique_ptr<SequenceState> first = Must(engine.NewState());
+  EXPECT_FALSE(engine.Reserve(*first, 9999));
+  EXPECT_TRUE(engine.Reserve(*first, 100));
+  std::vector<TokenId> guess(text.begin(), text.begin() + 34);
+  guess.insert(guess.end(), {1, 2, 3});
+  LastLogits(engine, *first, guess, /*tentative_rows=*/7);
+  EXPECT_NE(ErrorOf(engine.Commit(*first, 8)), "");
+  EXPECT_EQ(ErrorOf(engine.Commit(*first, 4)), "");
+  EXPECT_THAT(ErrorOf(engine.ForwardToken(kTinyVocabulary, 34, *first)), HasSubstr("outside"));
+  EXPECT_EQ(LastLogits(engine, *first, {text.begin() + 34, text.end()}), plain);
+
+  std::array blocks = {engine.Snapshot(*first, 0), engine.Snapshot(*first, 1)};
+  first = nullptr;
+  const std::unique_ptr<SequenceState> second = Must(engine.NewState());
+  const std::array<const StateBlock*, 2> prefix = {blocks[0].get(), blocks[1].get()};
+  EXPECT_EQ(ErrorOf(engine.Restore(*second, prefix)), "");
+  EXPECT_TRUE(blocks[1]->in_use());
+  blocks = {};
+  EXPECT_EQ(LastLogits(engine, *second, {text.begin() + 32, text.end()}), plain);
+}
+
+TEST(MirrorTest, EveryCallReachesTheOtherRanks) {
+  std::vector<TokenId> text(kTinyVocabulary);
+  std::iota(text.begin(), text.end(), 0);
+  const LoadedEngine alone = Must(LoadTinyEngine({}, Precision::kFloat32));
+  const std::vector<float> logits =
+      LastLogits(*alone.engine, *Must(alone.engine->NewState()), text);
+  for (const int size : {2, 4}) {
+    const absl::Status end = OnLeader(size, [&](Engine& led) { CheckDetours(led, logits, text); });
+    EXPECT_EQ(end, absl::CancelledError("rank 0 was stopped"));
+  }
+}
+
+TEST(MirrorTest, ARankThatIsOutOfStepEndsTheGroup) {
+  const auto take_a_page = [](Engine& engine) {
+    std::shared_ptr<SequenceState> state = Must(engine.NewState());
+    EXPECT_TRUE(engine.Reserve(*state, 1));
+    return state;
+  };
+  const auto step = [](Engine& engine) {
+    EXPECT_NE(ErrorOf(engine.ForwardToken(0, 0, *Must(engine.NewState()))), "");
+  };
+  EXPECT_THAT(ErrorOf(OnLeader(2, step, take_a_page)), HasSubstr("the free cache is 496 here"));
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,99 @@
+"""Groups of worker processes compute what one does, each from its own shard."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from e2e.test_one_answer import crowd, probes
+from harness import tiny
+from harness.server import Worker, bits, eventually, ids, request, serve
+
+TOLERANCE = 2e-3
+FLOAT32 = ["--dtype", "float32"]
+
+
+def score(folder, ranks):
+    """The reply to a prompt of every token, which is long enough to be summed in slices."""
+    prompt = random.Random(0).sample(2 * list(range(tiny.VOCAB_SIZE)), 2 * tiny.VOCAB_SIZE)
+    options = {"logprobs": {"top": 3, "prompt": True}, "sampling": {"temperature": 0}}
+    with serve(folder, *FLOAT32, ranks=ranks) as server:
+        return server.generate(request(prompt, 20, stopping={"ignore_eos": True}, **options))
+
+
+def logprobs(reply):
+    tokens = [*reply.prompt_logprobs, *reply.tokens]
+    return [each.logprob for token in tokens for each in [token, *token.top]]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_groups_match_one_rank(model, tmp_path, tied):
+    if tied:
+        shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32}
+        model = tiny.save_model(tmp_path, "Qwen3", tie_word_embeddings=True, **shape)
+    alone = score(model, 1)
+    for ranks in [2, 4]:
+        reply = score(model, ranks)
+        assert f"-tp{ranks}-" in reply.fingerprint
+        assert ids(reply) == ids(alone)
+        error = max(abs(a - b) for a, b in zip(logprobs(reply), logprobs(alone), strict=True))
+        print(f"{ranks} ranks differ from one by {error:.1e}")
+        assert error < TOLERANCE
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(2, []), (4, FLOAT32)])
+def test_one_request_one_answer(model, ranks, flags):
+    requests = probes(400)
+    with serve(model, *flags, ranks=ranks) as server:
+        expected = [bits(server.generate(message)) for message in requests]
+        warm = server.generate_all(requests)
+    assert warm[-1].usage.cached_tokens > 400
+    assert [bits(reply) for reply in warm] == expected
+
+    tight = ["--max-batch-tokens", 23, "--cache-tokens", 500, "--threads", 2]
+    with serve(model, *flags, *tight, ranks=ranks) as server:
+        replies = server.generate_all([*crowd(12), *requests])
+        assert server.worker.load().preemptions > 0
+        eventually(server.worker.idle)
+    assert [bits(reply) for reply in replies[12:]] == expected
+
+
+def usage(folder, ranks):
+    """The bytes that each rank has read, and that it keeps in memory, once it is ready."""
+
+    def field(rank, file, name):
+        text = Path(f"/proc/{rank.process.pid}/{file}").read_text()
+        return int(re.search(rf"{name}:\s*(\d+)", text)[1])
+
+    with Worker(folder, "--cache-tokens", 16, "--max-batch-tokens", 1, ranks=ranks) as worker:
+        return [
+            (field(r, "io", "rchar"), field(r, "status", "RssAnon") << 10) for r in worker.ranks
+        ]
+
+
+def test_a_rank_reads_and_holds_only_its_share(model, tmp_path):
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=32001, num_attention_heads=8, num_key_value_heads=4, **shape
+    )
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    weights = {name: torch.full(w.shape, 0.01, dtype=torch.bfloat16) for name, w in shapes.items()}
+    file = tmp_path / "model.safetensors"
+    save_file(weights, file)
+    size = file.stat().st_size
+    try:
+        for ranks in [2, 4]:
+            # What a rank of the tiny model uses is the program's own.
+            for used, own in zip(usage(tmp_path, ranks), usage(model, ranks), strict=True):
+                read, held = ((a - b) / (size / ranks) for a, b in zip(used, own, strict=True))
+                print(f"one of {ranks} ranks reads {read:.3f} of its share and holds {held:.3f}")
+                assert read == pytest.approx(1, abs=0.01)
+                assert held == pytest.approx(1, abs=0.15)
+    finally:
+        file.unlink()

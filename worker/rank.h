@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "engine/load.h"
+#include "engine/ranks/rendezvous.h"
+
+namespace tandem {
+
+struct RankOptions {
+  int size = 1;
+  int rank = 0;
+  std::string leader;  // HOST:PORT, where the first rank waits for the others.
+  double timeout_seconds = 10;
+  // Where the first rank serves routers.
+  std::string host = "127.0.0.1";
+  int port = -1;
+
+  // Whether they fit together.
+  absl::Status Check() const;
+};
+
+// Loads this process's shard of the model in `folder`. The first rank then serves routers until a
+// signal, and the others follow it. `flags` are those that must be equal on all ranks.
+//
+// If a group fails the process exits, since a thread may be stuck in a pass.
+absl::Status RunRank(const RankOptions& options, const std::filesystem::path& folder,
+                     const std::shared_ptr<Backend>& backend, LoadOptions load, Terms flags);
+
+}  // namespace tandem
