@@ -2,4 +2,7 @@ add_executable(machine_limits machine_limits.cc)
 target_link_libraries(machine_limits PRIVATE tandem_cpu)
 
 add_executable(engine_speed engine_speed.cc)
-target_link_libraries(engine_speed PRIVATE tandem_cpu tandem_engine)
+target_link_libraries(engine_speed PRIVATE tandem_device tandem_engine absl::flags absl::flags_parse)
+
+add_executable(product_speed product_speed.cc)
+target_link_libraries(product_speed PRIVATE tandem_device absl::flags absl::flags_parse)

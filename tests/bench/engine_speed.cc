@@ -1,60 +1,113 @@
-// Usage: engine_speed FOLDER THREADS STREAMS PROMPT_TOKENS STEPS [REPEATS]
-//
-// Times the engine called directly, with no router, scheduler or sampling: for tuning kernels.
+// Times the engine called directly, with greedy logit processing but no router or scheduler.
+// It prints one JSON object.
 
 #include <algorithm>
-#include <chrono>
 #include <iostream>
-#include <string>
 
+#include "absl/flags/parse.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "engine/load.h"
-#include "kernels/cpu/cpu_backend.h"
-#include "tests/status_helpers.h"
+#include "tests/bench/device_flags.h"
+
+ABSL_FLAG(std::string, model, "", "A model folder");
+ABSL_FLAG(bool, synthetic, false, "Make the weights up");
+ABSL_FLAG(std::vector<std::string>, cases, {"1x512"},
+          "STREAMSxPROMPT_TOKENS, separated by commas. Their decode steps take turns.");
+ABSL_FLAG(int, steps, 32, "Decode steps to time in each case");
+ABSL_FLAG(int, chunk, 512, "The most rows in one pass");
 
 namespace tandem {
 namespace {
 
-double Seconds(Engine& engine, const StackedStep& step) {
-  const auto start = std::chrono::steady_clock::now();
-  Must(engine.Forward(step));
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+// Until graphs are captured and clocks have risen.
+constexpr int kWarmUpSteps = 3;
+
+// Runs the step, and returns each logit row's best token.
+std::vector<TokenId> Run(Engine& engine, const StackedStep& step) {
+  const Tensor logits = Must(engine.Forward(step)).logits;
+  const SamplingSettings greedy = {.temperature = 0};
+  std::vector<Tensor> rows(logits.rows);
+  for (int row = 0; row < logits.rows; ++row) rows[row] = logits.Rows(row, 1);
+  std::vector<TokenId> tokens;
+  for (const ProcessedRow& row :
+       Must(engine.backend().ProcessLogits(rows, std::vector(rows.size(), RowJob{&greedy})))) {
+    CHECK(row.fault == RowFault::kNone) << Describe(row.fault);
+    tokens.push_back(row.candidates[0].token);
+  }
+  return tokens;
 }
 
-void Measure(Engine& engine, int streams, int prompt_tokens, int steps) {
+struct Case {
+  explicit Case(const std::string& name)
+      : streams(std::stoi(name)), prompt_tokens(std::stoi(name.substr(name.find('x') + 1))) {}
+
+  void Prefill(Engine& engine) {
+    uint32_t random = prompt_tokens;
+    for (int stream = 0; stream < streams; ++stream) {
+      SequenceState* state = states.emplace_back(Must(engine.NewState())).get();
+      while (state->length() < prompt_tokens) {
+        const int rows = std::min(engine.info().max_rows, prompt_tokens - state->length());
+        RowGroup chunk = {RowState::kShared, {state}, std::vector<TokenId>(rows)};
+        for (TokenId& token : chunk.tokens)
+          token = (random = random * 69069 + 1) % engine.vocab_size();
+        prefill_seconds += SecondsFor([&] { Run(engine, {{chunk}, {rows - 1}}); });
+      }
+      decode.groups[0].states.push_back(state);
+      decode.groups[0].tokens.push_back(stream % engine.vocab_size());
+      decode.logit_rows.push_back(stream);
+    }
+  }
+
+  int streams;
+  int prompt_tokens;
   std::vector<std::unique_ptr<SequenceState>> states;
   StackedStep decode = {.groups = {{RowState::kPerSequence}}};
   double prefill_seconds = 0;
-  for (int stream = 0; stream < streams; ++stream) {
-    SequenceState* state = states.emplace_back(Must(engine.NewState())).get();
-    while (state->length() < prompt_tokens) {
-      const int rows = std::min(engine.info().max_rows, prompt_tokens - state->length());
-      const RowGroup chunk = {RowState::kShared, {state}, std::vector<TokenId>(rows, stream)};
-      prefill_seconds += Seconds(engine, {.groups = {chunk}, .logit_rows = {rows - 1}});
-    }
-    decode.groups[0].states.push_back(state);
-    decode.groups[0].tokens.push_back(stream);
-    decode.logit_rows.push_back(stream);
+  std::vector<double> step_seconds;
+};
+
+void Measure() {
+  const int steps = kWarmUpSteps + absl::GetFlag(FLAGS_steps);
+  LoadOptions options = {.limits = {.max_batch_tokens = absl::GetFlag(FLAGS_chunk)},
+                         .synthetic_weights = absl::GetFlag(FLAGS_synthetic)};
+  LoadedEngine loaded;
+  std::vector<Case> cases;
+  for (const std::string& name : absl::GetFlag(FLAGS_cases)) {
+    const Case& added = cases.emplace_back(name);
+    options.limits.cache_tokens += added.streams * (added.prompt_tokens + steps + 256);
   }
-  double decode_seconds = 0;
-  for (int step = 0; step < steps; ++step) decode_seconds += Seconds(engine, decode);
-  std::cout << absl::StrFormat("prefill %.0f tokens/s, decode %.1f tokens/s\n",
-                               streams * prompt_tokens / prefill_seconds,
-                               streams * steps / decode_seconds);
+  const std::string folder = absl::GetFlag(FLAGS_model);
+  const std::shared_ptr<Backend> backend = OpenFlaggedDevice();
+  const ModelPlan plan = Must(PlanModel(folder, *backend, options, 1));
+  const double load_seconds =
+      SecondsFor([&] { loaded = Must(LoadEngine(folder, backend, options)); });
+
+  for (Case& one : cases) one.Prefill(*loaded.engine);
+  for (int step = 0; step < steps; ++step) {
+    for (Case& one : cases) {
+      const double seconds =
+          SecondsFor([&] { one.decode.groups[0].tokens = Run(*loaded.engine, one.decode); });
+      if (step >= kWarmUpSteps) one.step_seconds.push_back(seconds);
+    }
+  }
+  std::cout
+      << absl::StrFormat(
+             R"({"class": "%s", "weight_bytes": %d, "page_bytes": %d, "load_seconds": %g, "cases": [%s]})",
+             loaded.numeric_class, plan.weights.bytes, plan.sizes.page_bytes, load_seconds,
+             absl::StrJoin(cases, ", ",
+                           [](std::string* out, const Case& one) {
+                             absl::StrAppendFormat(
+                                 out, R"({"prefill_seconds": %g, "step_seconds": [%s]})",
+                                 one.prefill_seconds, absl::StrJoin(one.step_seconds, ", "));
+                           }))
+      << "\n";
 }
 
 }  // namespace
 }  // namespace tandem
 
 int main(int argc, char** argv) {
-  if (argc != 6 && argc != 7) {
-    std::cerr << "usage: engine_speed FOLDER THREADS STREAMS PROMPT_TOKENS STEPS [REPEATS]\n";
-    return 2;
-  }
-  const auto number = [&](int index) { return index < argc ? std::stoi(argv[index]) : 3; };
-  const tandem::LoadedEngine loaded = tandem::Must(
-      tandem::LoadEngine(argv[1], NewCpuBackend(tandem::Precision::kBFloat16, number(2))));
-  for (int repeat = 0; repeat < number(6); ++repeat) {
-    tandem::Measure(*loaded.engine, number(3), number(4), number(5));
-  }
+  absl::ParseCommandLine(argc, argv);
+  tandem::Measure();
 }

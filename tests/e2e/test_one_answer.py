@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import tiny
+from harness import cuda, tiny
 from harness.protos import pb
 from harness.server import TIMEOUT, Worker, bits, ids, join, request, route, serve
 
@@ -76,11 +76,15 @@ class Case:
             assert bits(reply) == bits(expected), name
 
 
-@pytest.fixture(scope="module", params=["real", "tiny-window-float32"])
-def case(request, real_model, tmp_path_factory):
-    # The prompts cross the boundaries of pages and of attention's blocks of 256 keys.
+@pytest.fixture(scope="module", params=["real", "tiny-window-float32", "cuda"])
+def case(request, tmp_path_factory):
+    # The prompts cross the boundaries of pages and of attention's blocks of 256 or 128 keys.
     if request.param == "real":
-        return Case(real_model, [], 250)
+        return Case(request.getfixturevalue("real_model"), [], 250)
+    if request.param == "cuda":
+        sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+        folder = tiny.save_model(tmp_path_factory.mktemp("tiny"), "Qwen3", **sizes)
+        return Case(folder, cuda.FLAGS, 600 if cuda.REAL else 120)
     folder = tiny.save_model(tmp_path_factory.mktemp("tiny"), "Mistral", sliding_window=300)
     return Case(folder, ["--dtype", "float32"], 600)
 

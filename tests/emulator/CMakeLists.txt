@@ -67,3 +67,5 @@ plant_fault(index_off_by_one row_ops.cu "at < p.size" "at <= p.size" RowOperatio
 plant_fault(swapped_fragment attention_kernel.cu "keys.at[0], keys.at[1]" "keys.at[1], keys.at[0]"
             Attention)
 
+tandem_test(cuda_step_test SOURCES step_test.cc DEPS tandem_cuda_loader tandem_emulator tandem_engine)
+add_dependencies(cuda_step_test tandem_cuda_emulated)

@@ -1,0 +1,84 @@
+// What a step asks of the CUDA runtime, as the emulator counts it.
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <string>
+
+#include "engine/load.h"
+#include "kernels/cuda_module.h"
+#include "tests/emulator/machine.h"
+#include "tests/status_helpers.h"
+#include "tests/temporary_folder.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kVocabulary = 5000;
+
+LoadedEngine LoadOnEmulator() {
+  const TemporaryFolder folder;
+  folder.Write(
+      "config.json",
+      R"({"architectures": ["Qwen3ForCausalLM"], "hidden_size": 32, "intermediate_size": 32,
+             "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
+             "head_dim": 32, "max_position_embeddings": 512, "vocab_size": )" +
+          std::to_string(kVocabulary) + "}");
+  const auto module = DefaultCudaModule().parent_path() / "../testlib/libtandem_cuda_emulated.so";
+  return Must(LoadEngine(folder.path(), Must(OpenCudaDevice(module.lexically_normal(), {})).backend,
+                         {.synthetic_weights = true}));
+}
+
+TEST(CudaStep, AllocatesNothingWaitsOnceAndReplaysAGraph) {
+  const LoadedEngine loaded = LoadOnEmulator();
+  Engine& engine = *loaded.engine;
+  const std::array states = {Must(engine.NewState()), Must(engine.NewState())};
+  const SamplingSettings settings = {.top_p = 0.9};
+  const auto count = [&](const StackedStep& step) {
+    emulator::counts() = {};
+    const Tensor logits = Must(engine.Forward(step)).logits;
+    const RowJob job = {.settings = &settings};
+    Must(engine.backend().ProcessLogits(std::array{logits.Rows(0, 1), logits.Rows(1, 1)},
+                                        std::array{job, job}));
+    EXPECT_EQ(emulator::counts().allocations, 0);
+    EXPECT_EQ(emulator::counts().waits, 1);
+    EXPECT_LT(emulator::counts().bytes_to_host, kVocabulary / 4);
+    return emulator::counts();
+  };
+  count({{{RowState::kShared, {states[0].get()}, std::vector<TokenId>(110, 1)},
+          {RowState::kShared, {states[1].get()}, {2, 3}}},
+         {109, 111}});
+
+  // New tokens, positions and pages need no new graph. Twice as many segments of keys do.
+  for (TokenId token = 0; token < 40; ++token) {
+    const bool first_of_its_shape = token == 0 || states[0]->length() == 128;
+    const emulator::Counts counts =
+        count({{{RowState::kPerSequence, {states[0].get(), states[1].get()}, {token, 9}}}, {0, 1}});
+    EXPECT_EQ(counts.graph_launches, first_of_its_shape ? 0 : 1) << token;
+    EXPECT_EQ(counts.kernel_launches == 1, !first_of_its_shape) << token;
+  }
+}
+
+TEST(CudaStep, RunningOutOfMemoryIsNoFailureOfTheDevice) {
+  const LoadedEngine loaded = LoadOnEmulator();
+  Engine& engine = *loaded.engine;
+  const auto huge = engine.backend().Allocate(size_t{1} << 40);
+  EXPECT_EQ(huge.status().code(), absl::StatusCode::kResourceExhausted);
+  EXPECT_EQ(Must(engine.ForwardToken(1, 0, *Must(engine.NewState()))).size(), kVocabulary);
+}
+
+TEST(CudaStepDeathTest, TheHostCannotTouchTheDevicesMemory) {
+  const LoadedEngine loaded = LoadOnEmulator();
+  const std::unique_ptr<Buffer> buffer = Must(loaded.engine->backend().Allocate(4));
+  EXPECT_DEATH(*static_cast<volatile float*>(buffer->View(1, 1).data) = 1, "");
+}
+
+TEST(CudaStepDeathTest, AKernelCannotBeGivenTheHostsMemory) {
+  const LoadedEngine loaded = LoadOnEmulator();
+  Backend& backend = loaded.engine->backend();
+  float value = 0;
+  EXPECT_DEATH((backend.Add({&value, 1, 1}, {&value, 1, 1}), backend.EndPass()), "host's memory");
+}
+
+}  // namespace
+}  // namespace tandem
