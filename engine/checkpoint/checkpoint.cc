@@ -18,6 +18,9 @@ namespace {
 // Rows up to this long are read whole, since the disk delivers whole pages anyway.
 constexpr size_t kShortRowBytes = 4096;
 
+// Far above any real scale. Kernels fold a factor of 2^120 into it, which must not overflow.
+constexpr float kFloat8ScaleBound = 256;
+
 // The safetensors types that a tensor may have, with the size of each.
 using Types = std::vector<std::pair<std::string_view, size_t>>;
 
@@ -199,7 +202,9 @@ class Checkpoint : public WeightSource {
       const size_t column = window.columns.first + i * shape.scale_columns;
       const std::byte* from = &stored[column / quantization_.block_columns * size];
       values[i] = powers ? PowerOfTwoValue(*from) : LoadValue(FloatType(scales.type), from);
-      if (!std::isfinite(values[i])) return Refuse(ScaleName(window), " is not finite");
+      if (std::abs(values[i]) < kFloat8ScaleBound) continue;
+      return Refuse(ScaleName(window), " holds ", values[i], "; a scale must be below ",
+                    kFloat8ScaleBound);
     }
     return values;
   }

@@ -84,12 +84,12 @@ class CudaBackend : public Backend {
 
   absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape) override {
     const MatrixView layout = DeviceMatrix::Layout(shape, context_);
-    ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, Allocate(layout.bytes()));
+    ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, Allocate(layout.bytes * shape.count));
     return std::make_unique<DeviceMatrix>(shape, layout, std::move(buffer));
   }
 
   void WriteRows(Matrix& matrix, int first_row, std::span<const std::byte> values) override {
-    const size_t row_bytes = matrix.shape().columns * SizeOf(matrix.shape().type);
+    const size_t row_bytes = matrix.shape().row_bytes();
     InPieces(values, row_bytes, [&](size_t first, int rows, const std::byte* staged) {
       cuda::WriteRows(context_, static_cast<DeviceMatrix&>(matrix), first_row + first, rows,
                       staged);

@@ -2,33 +2,70 @@
 
 #include "kernels/cuda/matrix.h"
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/weight_formats.h"
 
 namespace tandem::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-// The word that holds an even column and the next.
-TANDEM_DEVICE uint32_t& WordAt(const MatrixView& matrix, int row, int column, int plane) {
-  int tile = row / 16;
-  int in_tile = row % 16;
-  if (matrix.gated) {
-    tile = row % matrix.outputs / 8;
-    in_tile = row / matrix.outputs * 8 + row % matrix.outputs % 8;
+// Where one row of a stack of matrices lies.
+class PackedRow {
+ public:
+  TANDEM_DEVICE PackedRow(const MatrixView& stack, int row) {
+    const int rows = stack.outputs * (stack.gated ? 2 : 1);
+    matrix_ = stack.At(row / rows);
+    row %= rows;
+    const int feature = row % stack.outputs;
+    tile_ = feature / (stack.gated ? 8 : 16);
+    half_ = stack.gated ? row / stack.outputs : row % 16 / 8;
+    four_ = feature % 8;
   }
-  const int fragment = column % 8 / 4 * 2 + tile % 2;
-  const int lane = in_tile % 8 * 4 + column % kSlabColumns / 8;
-  Words* slab =
-      reinterpret_cast<Words*>(matrix.data) + matrix.Offset(tile / 2, column / kSlabColumns, plane);
-  return slab[fragment * kWarpLanes + lane].at[column % 4 + in_tile / 8];
-}
+
+  // The word that holds `column` and its neighbours.
+  TANDEM_DEVICE uint32_t& Word(int column, int plane = 0) const {
+    Words* lane = reinterpret_cast<Words*>(matrix_.data) + four_ * 4 + column % kSlabColumns / 8 +
+                  matrix_.Offset(tile_ / 2, column / kSlabColumns, plane);
+    const int step = column % 8 / 4;
+    if (matrix_.type == DType::kMxFloat4) return lane->at[tile_ % 2 * 2 + half_];
+    if (matrix_.type == DType::kFloat8) return lane[tile_ % 2 * kWarpLanes].at[half_ * 2 + step];
+    return lane[(step * 2 + tile_ % 2) * kWarpLanes].at[column % 4 / 2 * 2 + half_];
+  }
+
+  TANDEM_DEVICE std::byte* Scale(int column) const {
+    return matrix_.ScalesOf(tile_ / 2, column / kSlabColumns) +
+           (four_ * 4 + tile_ % 2 * 2 + half_) * matrix_.scale_size();
+  }
+
+  TANDEM_DEVICE float Value(int column) const {
+    if (matrix_.type == DType::kFloat8) {
+      return Float8Format::Value(Word(column), column % 4,
+                                 *reinterpret_cast<float*>(Scale(column)));
+    }
+    if (matrix_.type == DType::kMxFloat4) {
+      return Float4Format::Value(Word(column), column % 8, static_cast<uint32_t>(*Scale(column)));
+    }
+    float value = 0;
+    for (int plane = 0; plane < matrix_.planes; ++plane) {
+      value += column % 2 == 0 ? FirstOf(Word(column, plane)) : SecondOf(Word(column, plane));
+    }
+    return value;
+  }
+
+ private:
+  MatrixView matrix_;
+  int tile_;
+  int half_;  // Of the tile's 16 rows.
+  int four_;  // Which four lanes hold the row.
+};
 
 struct WriteParams {
   MatrixView matrix;
   const std::byte* values;
-  DType type;
   int first_row;
+  int value_bytes;  // See MatrixShape.
+  int row_bytes;
+  int word_columns;
 };
 
 // A row of blocks for each row, and a thread for each pair of columns.
@@ -38,14 +75,32 @@ TANDEM_KERNEL(kThreads) WriteKernel(WriteParams p) {
   const auto load = [&](int at) {
     if (at >= p.matrix.columns) return 0.0F;
     const size_t index = static_cast<size_t>(BlockX()) * p.matrix.columns + at;
-    if (p.type == DType::kFloat32) return reinterpret_cast<const float*>(p.values)[index];
+    if (p.matrix.type == DType::kFloat32) return reinterpret_cast<const float*>(p.values)[index];
     const uint16_t bits = reinterpret_cast<const uint16_t*>(p.values)[index];
-    return p.type == DType::kFloat16 ? WidenFloat16(bits) : FirstOf(bits);
+    return p.matrix.type == DType::kFloat16 ? WidenFloat16(bits) : FirstOf(bits);
   };
+  const PackedRow row(p.matrix, p.first_row + BlockX());
   for (int plane = 0; plane < p.matrix.planes; ++plane) {
-    WordAt(p.matrix, p.first_row + BlockX(), column, plane) =
-        PackPlane(load(column), load(column + 1), plane);
+    row.Word(column, plane) = PackPlane(load(column), load(column + 1), plane);
   }
+}
+
+// Likewise with a thread for each word of codes. The rows need not be aligned.
+TANDEM_KERNEL(kThreads) WriteCodesKernel(WriteParams p) {
+  const int word = BlockY() * kThreads + ThreadIndex();
+  const int column = word * p.word_columns;
+  if (column >= p.matrix.columns) return;
+  const std::byte* from = p.values + static_cast<size_t>(BlockX()) * p.row_bytes;
+  const PackedRow row(p.matrix, p.first_row + BlockX());
+  uint32_t codes = 0;
+  for (int at = 4 * word; at < Min(4 * word + 4, p.value_bytes); ++at) {
+    codes |= static_cast<uint32_t>(from[at]) << at % 4 * 8;
+  }
+  row.Word(column) = codes;
+  const int scale_columns = p.matrix.scale_slabs * kSlabColumns;
+  if (column % scale_columns != 0) return;
+  from += p.value_bytes + column / scale_columns * p.matrix.scale_size();
+  for (int i = 0; i < p.matrix.scale_size(); ++i) row.Scale(column)[i] = from[i];
 }
 
 struct EmbedParams {
@@ -58,12 +113,7 @@ TANDEM_KERNEL(kThreads) EmbedKernel(EmbedParams p) {
   const int column = BlockY() * kThreads + ThreadIndex();
   if (column >= p.out.columns) return;
   const int token = p.tokens[BlockX()];
-  float value = 0;
-  for (int plane = 0; plane < p.table.planes && token >= 0; ++plane) {
-    const uint32_t pair = WordAt(p.table, token, column & ~1, plane);
-    value += column % 2 == 0 ? FirstOf(pair) : SecondOf(pair);
-  }
-  RowOf(p.out, BlockX())[column] = value;
+  RowOf(p.out, BlockX())[column] = token < 0 ? 0 : PackedRow(p.table, token).Value(column);
 }
 
 }  // namespace
@@ -71,9 +121,12 @@ TANDEM_KERNEL(kThreads) EmbedKernel(EmbedParams p) {
 void WriteRows(Context& context, const DeviceMatrix& matrix, int first_row, int rows,
                const std::byte* values) {
   const MatrixShape& shape = matrix.shape();
-  Launch(context, WriteKernel,
-         {.x = rows, .y = DivideUp(shape.columns, 2 * kThreads), .threads = kThreads},
-         {matrix.view(), values, shape.type, first_row});
+  const bool quantized = IsQuantized(shape.type);
+  const int word_columns = quantized ? (shape.type == DType::kFloat8 ? 4 : 8) : 2;
+  Launch(context, quantized ? WriteCodesKernel : WriteKernel,
+         {.x = rows, .y = DivideUp(shape.columns, word_columns * kThreads), .threads = kThreads},
+         {matrix.view(), values, first_row, static_cast<int>(shape.value_bytes()),
+          static_cast<int>(shape.row_bytes()), word_columns});
 }
 
 void Embed(Context& context, const DeviceMatrix& table, const int32_t* tokens, Tensor out) {

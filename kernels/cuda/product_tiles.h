@@ -3,8 +3,7 @@
 // The parts of a matrix product. Weights are the left operand of Mma and eight rows the right, so a
 // lone row wastes the least. A result tile is [16 features, 8 rows].
 
-#include "kernels/cuda/device.h"
-#include "kernels/cuda/matrix.h"
+#include "kernels/cuda/weight_formats.h"
 
 namespace tandem::cuda {
 
@@ -37,8 +36,7 @@ TANDEM_DEVICE Words LoadSlab(const float* row, int columns, int slab, int plane)
 }
 
 // Adds one slab of a panel times eight rows to the panel's two result tiles.
-TANDEM_DEVICE void MultiplySlab(const Words (&weights)[MatrixView::kFragments], const Words& rows,
-                                Floats (&sums)[2]) {
+TANDEM_DEVICE void MultiplySlab(const Fragments& weights, const Words& rows, Floats (&sums)[2]) {
   Mma(sums[0], weights[0], rows.at[0], rows.at[1]);
   Mma(sums[1], weights[1], rows.at[0], rows.at[1]);
   Mma(sums[0], weights[2], rows.at[2], rows.at[3]);
@@ -48,6 +46,24 @@ TANDEM_DEVICE void MultiplySlab(const Words (&weights)[MatrixView::kFragments], 
 TANDEM_DEVICE void AddTile(const Floats& addend, Floats& sum) {
   TANDEM_UNROLL
   for (int i = 0; i < 4; ++i) sum.at[i] += addend.at[i];
+}
+
+// bound * tanh(x / bound), by its series where the exponential would cancel.
+TANDEM_DEVICE float Bounded(float x, float bound) {
+  if (bound == 0) return x;
+  const float t = x / bound;
+  const float square = t * t;
+  if (square < 0.01F) return x * fmaf(square, fmaf(square, 2.0F / 15, -1.0F / 3), 1);
+  return bound * (2 * Sigmoid(2 * t) - 1);
+}
+
+TANDEM_DEVICE float Activate(const Activation& activation, float gate, float value) {
+  if (activation.limit > 0) {
+    gate = Min(gate, activation.limit);
+    value = Min(Max(value, -activation.limit), activation.limit);
+  }
+  return Bounded(gate, activation.gate_bound) * Sigmoid(gate) *
+         Bounded(value, activation.value_bound);
 }
 
 // Finishes this lane's part of the matrix's result tile number `tile`. `output_row(r)` is where the
@@ -69,7 +85,7 @@ TANDEM_DEVICE void StoreTile(const MatrixView& weights, const float* bias, int t
       first += bias[feature];
       if (has_second) second += bias[feature + (weights.gated ? outputs : 8)];
     }
-    out[feature] = weights.gated ? first * Sigmoid(first) * second : first;
+    out[feature] = weights.gated ? Activate(weights.activation, first, second) : first;
     if (!weights.gated && has_second) out[feature + 8] = second;
   }
 }
@@ -82,28 +98,31 @@ constexpr int NarrowSharedBytes(int row_tiles) {
 // that of the memory, so each warp asks for several slabs before it uses the first.
 //
 // `load(row_tile, slab, plane)` gives what LoadSlab would, and `store(tile, row_tile, sums)` takes
-// a lane's results.
-template <int kRowTiles, class Load, class Store>
-TANDEM_DEVICE void MultiplyNarrow(const MatrixView& weights, int panel, int terms, Load load,
-                                  Store store) {
+// a lane's results. Only the first `row_tiles` are computed.
+template <class Format, int kRowTiles, class Load, class Store>
+TANDEM_DEVICE void MultiplyNarrow(const MatrixView& weights, int panel, int terms, int row_tiles,
+                                  Load load, Store store) {
   constexpr int kBatch = 4;
   const int begin = Warp() * weights.split_slabs();
   const int end = Min(begin + weights.split_slabs(), weights.slabs());
   Floats sums[kRowTiles][2] = {};
   for (int term = terms - 1; term >= 0; --term) {
     for (int slab = begin; slab < end; slab += kBatch) {
-      Words fragments[kBatch][MatrixView::kFragments];
+      typename Format::Slab stored[kBatch];
       TANDEM_UNROLL
       for (int i = 0; i < kBatch; ++i) {
+        const int at = Min(slab + i, end - 1);
         const Words* from = reinterpret_cast<const Words*>(weights.data) + Lane() +
-                            weights.Offset(panel, Min(slab + i, end - 1), LeftPlane(term));
+                            weights.Offset(panel, at, LeftPlane(term));
         TANDEM_UNROLL
-        for (int f = 0; f < MatrixView::kFragments; ++f) {
-          fragments[i][f] = LoadOnce(from + f * kWarpLanes);
-        }
+        for (int w = 0; w < Format::kWords; ++w)
+          stored[i].words[w] = LoadOnce(from + w * kWarpLanes);
+        stored[i].scales = Format::LoadScales(weights, panel, at);
       }
+      Fragments fragments[kBatch] = {};
       TANDEM_UNROLL
       for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+        if (row_tile > 0 && row_tile >= row_tiles) continue;
         Words rows[kBatch];
         TANDEM_UNROLL
         for (int i = 0; i < kBatch; ++i) {
@@ -111,7 +130,9 @@ TANDEM_DEVICE void MultiplyNarrow(const MatrixView& weights, int panel, int term
         }
         TANDEM_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          if (slab + i < end) MultiplySlab(fragments[i], rows[i], sums[row_tile]);
+          if (slab + i >= end) continue;
+          if (row_tile == 0) Format::Widen(stored[i], LeftPlane(term), fragments[i]);
+          MultiplySlab(fragments[i], rows[i], sums[row_tile]);
         }
       }
     }

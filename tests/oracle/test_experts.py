@@ -130,7 +130,7 @@ FAULTS = [
     ("fp8", change(EXPERT, last_byte_255), f"{EXPERT} holds NaN"),
     ("fp8", change(EXPERT + "_scale_inv", lambda _: None), "weight_scale_inv is missing"),
     ("fp8", change(EXPERT + "_scale_inv", lambda t: t[1:]), "weight_scale_inv has shape [3, 1]"),
-    ("fp8", change(EXPERT + "_scale_inv", lambda t: t / 0), "weight_scale_inv is not finite"),
+    ("fp8", change(EXPERT + "_scale_inv", lambda t: t / 0), "weight_scale_inv holds inf"),
     ("fp8", configure(quantization_config=...), "gate_proj.weight is F8_E4M3"),
     ("fp8", scheme(quant_method="gptq"), 'quant_method is "gptq"'),
     ("fp8", scheme(quant_method="fp8"), "weight_block_size is missing"),

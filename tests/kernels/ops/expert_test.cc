@@ -10,13 +10,11 @@
 namespace tandem {
 namespace {
 
-// Weights that keep the size of their inputs. Quantised ones use every code but the NaNs.
-std::unique_ptr<Matrix> RandomMatrix(Device& device, const MatrixShape& shape, uint32_t seed) {
+// Rows that keep the size of their inputs, with every code but the NaNs. Unless `fine_scales`,
+// bfloat16 holds each weight exactly.
+std::vector<std::byte> RandomCodes(const MatrixShape& shape, uint32_t seed, bool fine_scales) {
   const int rows = shape.count * shape.rows;
-  const float deviation = 1 / std::sqrt(shape.columns);
-  if (!IsQuantized(shape.type)) {
-    return device.PutMatrix(RandomValues(rows * shape.columns, seed, deviation), shape);
-  }
+  const int exponent = std::ilogb(1 / std::sqrt(shape.columns));
   const bool float8 = shape.type == DType::kFloat8;
   std::minstd_rand random(seed);
   std::vector<std::byte> bytes(rows * shape.row_bytes());
@@ -27,13 +25,20 @@ std::unique_ptr<Matrix> RandomMatrix(Device& device, const MatrixShape& shape, u
     }
     for (int i = 0; i < shape.scales_per_row(); ++i, at += shape.scale_size()) {
       if (float8) {
-        StoreValue(deviation / (80 + random() % 99), DType::kFloat32, at);
+        const float scale = 8 + random() % 8 + (fine_scales ? 1.0F / 3 : 0);
+        StoreValue(std::ldexp(scale, exponent - 10), DType::kFloat32, at);
       } else {
-        *at = static_cast<std::byte>(124 + std::ilogb(deviation) + random() % 3);
+        *at = static_cast<std::byte>(124 + exponent + random() % 3);
       }
     }
   }
-  return device.PutRows(bytes, shape);
+  return bytes;
+}
+
+std::unique_ptr<Matrix> RandomMatrix(Device& device, const MatrixShape& shape, uint32_t seed) {
+  if (IsQuantized(shape.type)) return device.PutRows(RandomCodes(shape, seed, false), shape);
+  const int count = shape.count * shape.rows * shape.columns;
+  return device.PutMatrix(RandomValues(count, seed, 1 / std::sqrt(shape.columns)), shape);
 }
 
 Values Product(Device device, const MatrixShape& shape, int rows, int chunk) {
@@ -51,22 +56,48 @@ Values Product(Device device, const MatrixShape& shape, int rows, int chunk) {
 TEST_P(BackendTest, MatMulOfStacksActivationsAndQuantizedTypes) {
   constexpr Activation kClamped = {.limit = 1};
   constexpr Activation kBounded = {.gate_bound = 1.5, .value_bound = 4};
-  constexpr int kRows = 21;
-  for (const MatrixShape shape : {MatrixShape{5, 7, DType::kFloat32, false, {}, 3},
+  constexpr int kRows = 35;
+  const int many = slow() ? 3 : 70;  // Enough to fill a GPU, which then takes its wide kernel.
+  for (const MatrixShape shape : {MatrixShape{5, 7, DType::kFloat32, false, {}, many},
                                   {74, 40, DType::kBFloat16, true, kClamped, 2},
                                   {38, 33, DType::kFloat16, true, kBounded},
-                                  {1, 1, DType::kFloat8},
+                                  {1, 1, DType::kFloat8, false, {}, many},
                                   {70, 301, DType::kFloat8, false, {}, 1, 128},
                                   {66, 200, DType::kFloat8, true, kClamped, 2, 96},
                                   {9, 1100, DType::kFloat8},
-                                  {3, 32, DType::kMxFloat4, false, {}, 3},
+                                  {3, 32, DType::kMxFloat4, false, {}, many},
                                   {130, 160, DType::kMxFloat4, true, kBounded},
                                   {9, 1120, DType::kMxFloat4}}) {
     SCOPED_TRACE(testing::Message() << shape.rows << "x" << shape.columns);
     const Values whole = Product(Tested(), shape, kRows, kRows);
     ASSERT_TRUE(Near(whole, Product(Plain(), shape, kRows, kRows), 2e-5));
-    for (const int chunk : {1, 9}) {
+    for (const int chunk : {1, 9, 27}) {
+      if (slow() && chunk != 27) continue;
       ASSERT_EQ(Product(Tested(1 + chunk / 2 % 3), shape, kRows, chunk), whole) << chunk;
+    }
+  }
+}
+
+TEST_P(BackendTest, QuantizedMatMulHasTheBitsOfItsWidenedTwin) {
+  for (const DType type : {DType::kFloat8, DType::kMxFloat4}) {
+    const MatrixShape shape = {40, 288, type};
+    const std::vector<std::byte> codes = RandomCodes(shape, 1, /*fine_scales=*/true);
+    Values widened(shape.rows * shape.columns);
+    for (int row = 0; row < shape.rows; ++row) {
+      WidenRow(shape, &codes[row * shape.row_bytes()], &widened[row * shape.columns]);
+    }
+    Device device = Tested();
+    const auto packed = device.PutRows(codes, shape);
+    const auto twin = device.PutMatrix(widened, {shape.rows, shape.columns});
+    for (const int rows : {1, 20, 140}) {
+      Values values = RandomValues(rows * shape.columns, 2);
+      for (float& value : values) value /= 3;
+      const auto product = [&](const Matrix& weights) {
+        const Tensor out = device.Poisoned(rows, shape.rows);
+        device->MatMul(device.Put(values, shape.columns), weights, {}, out);
+        return device.Read(out);
+      };
+      EXPECT_EQ(product(*packed), product(*twin)) << rows;
     }
   }
 }
@@ -163,7 +194,7 @@ Values Mix(Device device, const MatrixShape& down_shape, int chosen, int rows, i
 }
 
 TEST_P(BackendTest, MixtureOfExperts) {
-  const int rows = slow() ? 25 : 90;
+  const int rows = slow() ? 35 : 90;
   // The activations between the two products may be rounded to bfloat16.
   const float tolerance = precision() == Precision::kFloat32 ? 2e-5 : 1e-2;
   for (const auto& [down, chosen] : {std::pair{MatrixShape{7, 5, DType::kFloat32, false, {}, 2}, 1},
@@ -173,8 +204,9 @@ TEST_P(BackendTest, MixtureOfExperts) {
     SCOPED_TRACE(down.rows);
     const Values whole = Mix(Tested(), down, chosen, rows, rows);
     ASSERT_TRUE(Near(whole, Mix(Plain(), down, chosen, rows, rows), tolerance));
-    for (const int chunk : {1, 7}) {
-      ASSERT_EQ(Mix(Tested(1 + chunk / 7), down, chosen, rows, chunk), whole) << chunk;
+    for (const int chunk : {1, 7, 27}) {
+      if (slow() && chunk != 27) continue;
+      ASSERT_EQ(Mix(Tested(1 + chunk / 7 % 2), down, chosen, rows, chunk), whole) << chunk;
     }
   }
 }
