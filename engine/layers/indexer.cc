@@ -1,0 +1,49 @@
+#include "engine/layers/indexer.h"
+
+#include "absl/status/status_macros.h"
+
+namespace tandem {
+namespace {
+
+constexpr float kNormEpsilon = 1e-6;
+
+}  // namespace
+
+absl::StatusOr<Indexer> Indexer::Load(WeightLoader& loader, const std::string& name,
+                                      const IndexerConfig& config, int hidden, int query_rank) {
+  const auto linear = [&](const char* module, int outputs, int inputs) {
+    return Linear::Load(loader, {{name + module, Slice::All(outputs)}}, Slice::All(inputs), false);
+  };
+  const Slice dim = Slice::All(config.head_dim);
+  Indexer indexer;
+  indexer.config_ = config;
+  ASSIGN_OR_RETURN(indexer.key_, linear(".wk", config.head_dim, hidden));
+  ASSIGN_OR_RETURN(indexer.norm_weight_, loader.LoadVector({{name + ".k_norm.weight", dim}}));
+  ASSIGN_OR_RETURN(indexer.norm_bias_, loader.LoadVector({{name + ".k_norm.bias", dim}}));
+  ASSIGN_OR_RETURN(indexer.queries_, linear(".wq_b", config.heads * config.head_dim, query_rank));
+  ASSIGN_OR_RETURN(indexer.gains_, linear(".weights_proj", config.heads, hidden));
+  return indexer;
+}
+
+void Indexer::Select(Tensor x, Tensor query_latent, Tensor rotation, KvView pages, Pass pass,
+                     Selection selection) const {
+  LatentOps& ops = pass.backend.latent();
+  // Here it is the first values of a head that turn; in the attention it is the last.
+  const auto rotate = [&](Heads heads) {
+    const Heads turning = heads.Columns(0, rotation.columns);
+    ops.Rotate(turning, rotation, config_.pairing, turning);
+  };
+
+  const EntryCache cache = {pages, config_.head_dim};
+  const Heads key = Heads::Of(key_(pass, x));
+  ops.Normalize(key, norm_weight_.values, norm_bias_.values, kNormEpsilon, key);
+  rotate(key);
+  ops.Store(key, cache);
+
+  const Heads queries = Heads::Of(queries_(pass, query_latent), config_.heads);
+  rotate(queries);
+  // The scores' factor of 1 / sqrt(heads * head_dim) is left out, since it cannot change the order.
+  ops.Select(queries, Heads::Of(gains_(pass, x)), cache, selection);
+}
+
+}  // namespace tandem

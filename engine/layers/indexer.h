@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+
+#include "engine/layers/linear.h"
+#include "kernels/latent_ops.h"
+
+namespace tandem {
+
+// For all heads together, so that sums of a few such sizes fit an int.
+inline constexpr int64_t kMaxHeadColumns = 1 << 24;
+
+struct IndexerConfig {
+  int heads = 0;
+  int head_dim = 0;
+  Pairing pairing = Pairing::kAdjacent;
+};
+
+// Chooses the positions that a row attends to, from a small cached key for each. Every rank holds
+// all of it and computes the same bits, so the ranks agree without talking.
+class Indexer {
+ public:
+  static absl::StatusOr<Indexer> Load(WeightLoader& loader, const std::string& name,
+                                      const IndexerConfig& config, int hidden, int query_rank);
+
+  size_t page_bytes(Backend& backend) const {
+    return backend.latent().BytesPerPage({.width = config_.head_dim});
+  }
+  int scratch_columns() const { return key_.outputs() + queries_.outputs() + gains_.outputs(); }
+
+  // Stores the rows' keys in `pages`, and writes `selection`. `query_latent` is the attention's.
+  void Select(Tensor x, Tensor query_latent, Tensor rotation, KvView pages, Pass pass,
+              Selection selection) const;
+
+ private:
+  IndexerConfig config_;
+  Linear key_;
+  Vector norm_weight_;
+  Vector norm_bias_;
+  Linear queries_;
+  Linear gains_;
+};
+
+}  // namespace tandem

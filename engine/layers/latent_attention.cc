@@ -1,0 +1,163 @@
+#include "engine/layers/latent_attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/status/status_macros.h"
+
+namespace tandem {
+
+LatentAttentionConfig LatentAttentionConfig::Read(const Config& config) {
+  const LatentAttentionConfig attention = {.hidden = config.Int("hidden_size"),
+                                           .heads = config.Int("num_attention_heads"),
+                                           .query_rank = config.Int("q_lora_rank", 0),
+                                           .latent = config.Int("kv_lora_rank"),
+                                           .nope = config.Int("qk_nope_head_dim"),
+                                           .rope = config.Int("qk_rope_head_dim"),
+                                           .value = config.Int("v_head_dim")};
+  if (attention.rope % 2 != 0) config.Refuse("qk_rope_head_dim", "it must be even");
+  if (attention.latent + attention.rope > kMaxEntryWidth) {
+    config.Refuse("kv_lora_rank",
+                  absl::StrCat("with qk_rope_head_dim it may be at most ", kMaxEntryWidth));
+  }
+  const int64_t head_columns = attention.nope + attention.value + kMaxEntryWidth;
+  if (attention.heads * head_columns > kMaxHeadColumns) {
+    config.Refuse("num_attention_heads", "that is too many for heads of this size");
+  }
+  if (config.Bool("attention_bias", false)) {
+    config.Refuse("attention_bias", "latent attention with biases is not supported");
+  }
+  return attention;
+}
+
+absl::StatusOr<LatentAttention> LatentAttention::Load(WeightLoader& loader,
+                                                      const Communicator& ranks,
+                                                      const std::string& name,
+                                                      const LatentAttentionConfig& config,
+                                                      size_t page_offset) {
+  LatentAttention layer;
+  layer.config_ = config;
+  layer.page_offset_ = page_offset;
+  ASSIGN_OR_RETURN(layer.heads_, ranks.Share("num_attention_heads", config.heads));
+  std::vector<Part> down = {{name + ".kv_a_proj_with_mqa", Slice::All(layer.entry_width())}};
+  if (config.query_rank > 0) down.push_back({name + ".q_a_proj", Slice::All(config.query_rank)});
+  ASSIGN_OR_RETURN(layer.down_, Linear::Load(loader, down, Slice::All(config.hidden), false));
+  ASSIGN_OR_RETURN(layer.entry_norm_, RmsNorm::Load(loader, name + ".kv_a_layernorm", config.latent,
+                                                    config.norm_epsilon));
+  if (config.indexer) {
+    ASSIGN_OR_RETURN(layer.indexer_, Indexer::Load(loader, name + ".indexer", *config.indexer,
+                                                   config.hidden, config.query_rank));
+  }
+  RETURN_IF_ERROR(layer.LoadQueries(loader, name));
+  RETURN_IF_ERROR(layer.LoadOutputs(loader, name));
+  return layer;
+}
+
+std::vector<Part> LatentAttention::OfEachHead(const std::string& name, int size, int first,
+                                              int count) const {
+  std::vector<Part> parts;
+  parts.reserve(heads_.count);
+  for (int head = heads_.first; head < heads_.first + heads_.count; ++head) {
+    parts.push_back({name, {heads_.whole * size, head * size + first, count}});
+  }
+  return parts;
+}
+
+absl::Status LatentAttention::LoadQueries(WeightLoader& loader, const std::string& name) {
+  const int rank = config_.query_rank;
+  const int nope = config_.nope;
+  if (rank > 0) {
+    ASSIGN_OR_RETURN(query_norm_,
+                     RmsNorm::Load(loader, name + ".q_a_layernorm", rank, config_.norm_epsilon));
+  }
+  const auto load = [&](int first, int count) {
+    const std::string up = name + (rank > 0 ? ".q_b_proj" : ".q_proj");
+    return Linear::Load(loader, OfEachHead(up, nope + config_.rope, first, count),
+                        Slice::All(rank > 0 ? rank : config_.hidden), false);
+  };
+  ASSIGN_OR_RETURN(query_nope_, load(0, nope));
+  ASSIGN_OR_RETURN(query_rope_, load(nope, config_.rope));
+  ASSIGN_OR_RETURN(
+      absorb_,
+      Linear::Load(loader, OfEachHead(name + ".kv_b_proj", nope + config_.value, 0, nope),
+                   Slice::All(config_.latent), false, {.count = heads_.count, .transposed = true}));
+  return absl::OkStatus();
+}
+
+absl::Status LatentAttention::LoadOutputs(WeightLoader& loader, const std::string& name) {
+  const int value = config_.value;
+  const Slice hidden = Slice::All(config_.hidden);
+  ASSIGN_OR_RETURN(
+      expand_,
+      Linear::Load(loader,
+                   OfEachHead(name + ".kv_b_proj", config_.nope + value, config_.nope, value),
+                   Slice::All(config_.latent), false, {.count = heads_.count}));
+  if (config_.output_gate) {
+    ASSIGN_OR_RETURN(
+        gate_, Linear::Load(loader, {{name + ".g_proj", heads_.Times(value)}}, hidden, false));
+  }
+  ASSIGN_OR_RETURN(output_,
+                   Linear::Load(loader, {{name + ".o_proj", hidden}}, heads_.Times(value), false));
+  return absl::OkStatus();
+}
+
+size_t LatentAttention::entry_bytes(Backend& backend) const {
+  return backend.latent().BytesPerPage({.width = entry_width()});
+}
+
+size_t LatentAttention::page_bytes(Backend& backend) const {
+  return entry_bytes(backend) + (indexer_ ? indexer_->page_bytes(backend) : 0);
+}
+
+int LatentAttention::scratch_columns() const {
+  const int attention = query_nope_.outputs() + query_rope_.outputs() + 2 * absorb_.outputs() +
+                        (gate_ ? 2 : 1) * expand_.outputs() + output_.outputs();
+  return down_.outputs() + config_.query_rank +
+         std::max(attention, indexer_ ? indexer_->scratch_columns() : 0);
+}
+
+absl::Status LatentAttention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass,
+                                    Selection selection) const {
+  LatentOps& ops = pass.backend.latent();
+  const auto rotate = [&](Heads heads) {
+    if (rotation.data != nullptr) ops.Rotate(heads, rotation, config_.pairing, heads);
+  };
+  const auto normalize = [&](const RmsNorm& norm, Heads in, Heads out) {
+    ops.Normalize(in, norm.weight.values, /*bias=*/{}, norm.epsilon, out);
+  };
+
+  const Heads down = Heads::Of(down_(pass, x));
+  const Heads latent = down.Columns(0, config_.latent);
+  const EntryCache cache = {{pass.cache.data + page_offset_, pass.cache.page_stride},
+                            entry_width()};
+  normalize(entry_norm_, latent, latent);
+  rotate(down.Columns(config_.latent, config_.rope));
+  ops.Store(down.Columns(0, entry_width()), cache);
+
+  Tensor query_input = x;
+  if (config_.query_rank > 0) {
+    query_input = pass.Take(config_.query_rank);
+    normalize(query_norm_, down.Columns(entry_width(), config_.query_rank), Heads::Of(query_input));
+  }
+  if (indexer_) {
+    const KvView keys = {cache.pages.data + entry_bytes(pass.backend), cache.pages.page_stride};
+    indexer_->Select(x, query_input, rotation, keys, pass, selection);
+  }
+
+  const Tensor absorbed = absorb_(pass, query_nope_(pass, query_input));
+  const Heads rope = Heads::Of(query_rope_(pass, query_input), heads_.count);
+  rotate(rope);
+  const Tensor attended = pass.Take(absorbed.columns);
+  ops.Attend({.queries = Heads::Of(absorbed, heads_.count),
+              .query_ends = rope,
+              .scale = config_.softmax_gain / std::sqrt(1.0F * (config_.nope + config_.rope)),
+              .cache = cache,
+              .selection = selection,
+              .out = Heads::Of(attended, heads_.count)});
+
+  const Tensor values = expand_(pass, attended);
+  if (gate_) ops.Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(values));
+  return output_.AddTo(residual, values, pass);
+}
+
+}  // namespace tandem

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/config.h"
+#include "engine/layers/indexer.h"
+#include "engine/layers/linear.h"
+#include "engine/layers/rms_norm.h"
+#include "kernels/latent_ops.h"
+
+namespace tandem {
+
+struct LatentAttentionConfig {
+  // Reads the sizes, which every family spells alike. Errors go to the config's status.
+  static LatentAttentionConfig Read(const Config& config);
+
+  int hidden = 0;
+  int heads = 0;       // Of the whole layer, before it is split over ranks.
+  int query_rank = 0;  // 0 means that queries come straight from q_proj.
+  int latent = 0;      // kv_lora_rank
+  int nope = 0;        // The part of a head's key that comes from the latent.
+  int rope = 0;        // The part that all heads share, and that may be rotated.
+  int value = 0;
+  float norm_epsilon = 1e-6;  // Of the two latents. In transformers it is not rms_norm_eps.
+  float softmax_gain = 1;
+  Pairing pairing = Pairing::kAdjacent;
+  bool output_gate = false;              // The heads' outputs are multiplied by sigmoid(g_proj x).
+  std::optional<IndexerConfig> indexer;  // If set, this layer makes the selection that it uses.
+};
+
+// Multi-head latent attention. It always takes the absorbed form: queries move into the latent
+// space and results move out of it, so keys and values are never expanded.
+class LatentAttention {
+ public:
+  // The layer keeps page_bytes() bytes, `page_offset` bytes into each page.
+  static absl::StatusOr<LatentAttention> Load(WeightLoader& loader, const Communicator& ranks,
+                                              const std::string& name,
+                                              const LatentAttentionConfig& config,
+                                              size_t page_offset);
+
+  size_t page_bytes(Backend& backend) const;
+  int scratch_columns() const;
+
+  // An empty `rotation` rotates nothing. A layer with an indexer writes `selection`; any other
+  // reads it, and the default one is dense attention.
+  absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass,
+                     Selection selection = {}) const;
+
+ private:
+  absl::Status LoadQueries(WeightLoader& loader, const std::string& name);
+  absl::Status LoadOutputs(WeightLoader& loader, const std::string& name);
+  // Rows [first, first + count) of each of this rank's heads, which have `size` rows.
+  std::vector<Part> OfEachHead(const std::string& name, int size, int first, int count) const;
+
+  int entry_width() const { return config_.latent + config_.rope; }
+  size_t entry_bytes(Backend& backend) const;
+
+  LatentAttentionConfig config_;
+  Slice heads_;
+  size_t page_offset_ = 0;
+  Linear down_;  // x -> the entry, then any query latent
+  RmsNorm entry_norm_;
+  RmsNorm query_norm_;
+  Linear query_nope_;
+  Linear query_rope_;
+  Linear absorb_;  // For each head, nope -> latent
+  Linear expand_;  // For each head, latent -> value
+  std::optional<Linear> gate_;
+  Linear output_;
+  std::optional<Indexer> indexer_;
+};
+
+}  // namespace tandem
