@@ -136,7 +136,8 @@ absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
     return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
   }
   fs::path snapshot = Snapshot(commit);
-  for (const std::string_view name : kRequiredTextFiles) {
+  const bool tiktoken = IsFile(snapshot / kTiktokenFile);
+  for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
     RETURN_IF_ERROR(RequireFile(snapshot, name));
   }
   if (files == ModelFiles::kText || IsFile(snapshot / kSingleWeightsFile)) return snapshot;

@@ -13,11 +13,16 @@
 namespace tandem {
 
 // The files of a model that Tandem reads, besides its weights.
-inline constexpr std::array<std::string_view, 2> kRequiredTextFiles = {"config.json",
-                                                                       "tokenizer.json"};
-inline constexpr std::array<std::string_view, 5> kOptionalTextFiles = {
+inline constexpr std::string_view kConfigFile = "config.json";
+inline constexpr std::string_view kTokenizerFile = "tokenizer.json";
+inline constexpr std::string_view kTiktokenFile = "tiktoken.model";  // In its place.
+// Python files that define a family's chat format. Only their strings are read.
+inline constexpr std::string_view kDeepSeekV32Encoder = "encoding/encoding_dsv32.py";
+inline constexpr std::string_view kDeepSeekV4Encoder = "encoding/encoding_dsv4.py";
+inline constexpr std::string_view kKimiK3Encoder = "encoding_k3.py";
+inline constexpr std::array<std::string_view, 8> kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json"};
+    "chat_template.jinja", "chat_template.json", kDeepSeekV32Encoder, kDeepSeekV4Encoder, kKimiK3Encoder};
 inline constexpr std::string_view kSingleWeightsFile = "model.safetensors";
 inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
 

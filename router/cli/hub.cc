@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "proto/support/files.h"
 #include "proto/support/hub_cache.h"
 
@@ -70,7 +71,7 @@ absl::StatusOr<HubListing> Hub::List() {
     if (!IsHash(listing.commit, 40)) {
       return absl::DataLossError(absl::StrCat(what, " has a malformed commit"));
     }
-    url = absl::StrCat(api, "/tree/", listing.commit);
+    url = absl::StrCat(api, "/tree/", listing.commit, "?recursive=true");
     for (int pages = 0; !url.empty(); ++pages) {
       if (pages == kMaxPages) {
         return absl::DataLossError(absl::StrCat(what, " has over ", kMaxPages, " pages"));
@@ -87,10 +88,11 @@ absl::StatusOr<HubListing> Hub::List() {
 
 absl::Status Hub::Fetch(std::string_view commit, std::string_view name, int64_t offset,
                         const BodySink& sink) {
-  return Get(absl::StrCat(endpoint_, "/", model_.name, "/resolve/", commit, "/",
-                          EscapeSegment(name)),
-             offset, sink)
-      .status();
+  std::string url = absl::StrCat(endpoint_, "/", model_.name, "/resolve/", commit);
+  for (const std::string_view segment : absl::StrSplit(name, '/')) {
+    absl::StrAppend(&url, "/", EscapeSegment(segment));
+  }
+  return Get(url, offset, sink).status();
 }
 
 absl::StatusOr<HttpResponse> Hub::Get(const std::string& url, int64_t offset,

@@ -162,7 +162,7 @@ class SnapshotWriter {
     RETURN_IF_ERROR(CreateParent(link));
     std::error_code error;
     fs::remove(link, error);
-    fs::create_symlink("../../blobs/" + file.hash, link, error);
+    fs::create_symlink(cache_.Blob(file.hash).lexically_relative(link.parent_path()), link, error);
     return error ? CannotWrite(error.value(), link) : absl::OkStatus();
   }
 
@@ -256,7 +256,9 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
     ASSIGN_OR_RETURN(weights.emplace_back(), FindWeights(*listing, model));
   }
   std::vector<HubFile> text;
-  for (const std::string_view name : kRequiredTextFiles) {
+  const bool tiktoken =
+      !listing->files.contains(kTokenizerFile) && listing->files.contains(kTiktokenFile);
+  for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
     ASSIGN_OR_RETURN(text.emplace_back(), Require(*listing, name, model));
   }
   std::vector<std::string_view> absent;

@@ -96,15 +96,17 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
     ASSIGN_OR_RETURN(Json entry, MessageForTemplate(message, field, format));
     messages.push_back(std::move(entry));
   }
-  ASSIGN_OR_RETURN(const Json arguments,
-                   ParseObject(chat.template_args_json(), "template_args_json"));
+  if (format.calls) format.calls->PrepareHistory(messages);
+  ASSIGN_OR_RETURN(Json arguments, ParseObject(chat.template_args_json(), "template_args_json"));
   ASSIGN_OR_RETURN(const Json tools,
                    ParseJson(chat.tools_json().empty() ? "[]" : chat.tools_json(), "tools_json"));
 
   ChatPrompt prompt = {.unix_time = chat.has_unix_time() ? chat.unix_time() : std::time(nullptr),
-                       .output = {.raw = chat.raw_output()}};
+                       .output = {.raw = chat.raw_output(), .framing = format.framing}};
   OutputPlan& plan = prompt.output;
   RETURN_IF_ERROR(ChooseTools(chat, tools, plan));
+  if (plan.call_required && format.tool_choice_variable)
+    arguments.emplace("tool_choice", "required");
   const ChatInput input = {.messages = &messages,
                            .tools = plan.tools.empty() ? nullptr : &tools,
                            .arguments = &arguments,

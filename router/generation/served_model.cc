@@ -23,8 +23,11 @@ bool IsIntegerBelow(const Json& value, double end) {
   return number >= 0 && number < end && number == static_cast<int>(number);
 }
 
-absl::Status AddEndTokens(const fs::path& file, ServedModel& model) {
-  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(file));
+void AddEndToken(TokenId token, ServedModel& model) {
+  if (std::ranges::count(model.end_tokens, token) == 0) model.end_tokens.push_back(token);
+}
+
+absl::Status AddEndTokens(const fs::path& file, const Json& config, ServedModel& model) {
   // Iterating gives a list's items, a lone number itself, and nothing for null.
   for (const Json& id : config.value("eos_token_id", Json())) {
     if (!IsIntegerBelow(id, model.vocab_size)) {
@@ -32,16 +35,26 @@ absl::Status AddEndTokens(const fs::path& file, ServedModel& model) {
                                                      id.dump(), "; the vocabulary has ",
                                                      model.vocab_size, " tokens"));
     }
-    if (std::ranges::count(model.end_tokens, id.get<TokenId>()) == 0) {
-      model.end_tokens.push_back(id.get<TokenId>());
-    }
+    AddEndToken(id.get<TokenId>(), model);
   }
+  return absl::OkStatus();
+}
+
+// Some releases name the token that ends a turn nowhere else.
+absl::Status AddTokenizersEndToken(const fs::path& folder, ServedModel& model) {
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(folder / "tokenizer_config.json"));
+  const Json entry = config.value("eos_token", Json());
+  const Json& name = entry.contains("content") ? entry["content"] : entry;
+  if (!name.is_string()) return absl::OkStatus();
+  const std::optional<TokenId> token = model.tokenizer->Find(name.get<std::string>());
+  if (token && *token < model.vocab_size) AddEndToken(*token, model);
   return absl::OkStatus();
 }
 
 std::string HashText(const fs::path& folder, const ServedModel& model) {
   absl::crc32c_t hash{model.options.allow_special_tokens ? 1U : 0U};
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}) {
+  for (const char* name :
+       {"tokenizer.json", "tiktoken.model", "tokenizer_config.json", "generation_config.json"}) {
     hash = absl::ExtendCrc32c(hash, ReadTextFile(folder / name).value_or(""));
   }
   if (model.chat_template.ok()) hash = absl::ExtendCrc32c(hash, (*model.chat_template)->source());
@@ -56,15 +69,22 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   model.options = options;
   const fs::path config_file = folder / "config.json";
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(config_file));
-  const Json vocab_size = config.value("vocab_size", Json());
+  // A model that also reads images keeps the settings of its text model apart.
+  Json text_config = config.value("text_config", Json());
+  if (!text_config.is_object()) text_config = Json::object();
+  const Json vocab_size = text_config.value("vocab_size", config.value("vocab_size", Json()));
   if (!IsIntegerBelow(vocab_size, kMaxVocabulary)) {
     return absl::InvalidArgumentError(config_file.string() + ": vocab_size must be an integer");
   }
   model.vocab_size = vocab_size.get<int>();
-  RETURN_IF_ERROR(AddEndTokens(config_file, model));
-  RETURN_IF_ERROR(AddEndTokens(folder / "generation_config.json", model));
+  const fs::path generation_file = folder / "generation_config.json";
+  ASSIGN_OR_RETURN(const Json generation_config, ReadOptionalJsonObject(generation_file));
+  RETURN_IF_ERROR(AddEndTokens(config_file, config, model));
+  RETURN_IF_ERROR(AddEndTokens(config_file, text_config, model));
+  RETURN_IF_ERROR(AddEndTokens(generation_file, generation_config, model));
   ASSIGN_OR_RETURN(model.sampling_defaults, ReadCheckpointDefaults(folder));
   ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
+  RETURN_IF_ERROR(AddTokenizersEndToken(folder, model));
 
   model.chat_template = ChatTemplate::Load(folder, options.chat_template);
   if (absl::Status status = model.chat_template.status(); !status.ok()) {

@@ -19,6 +19,7 @@ struct TextSpan {
 struct MarkedText {
   std::string text;
   std::vector<TextSpan> literal_spans;  // Ascending and disjoint.
+  std::vector<size_t> breaks;           // Ascending. The parts between them are tokenized apart.
 };
 
 }  // namespace tandem

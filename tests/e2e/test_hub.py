@@ -103,6 +103,19 @@ def test_pull_fetches_only_what_is_needed_and_only_once(user, hub):
     assert sorted(hub.downloads()) == sorted(NEEDED)
 
 
+def test_pull_takes_a_tiktoken_vocabulary_only_in_place_of_tokenizer_json(user, hub):
+    hub.files["tiktoken.model"] = b"IQ== 0"
+    assert contents(user.pull()) == NEEDED
+    del hub.files["tokenizer.json"]
+    assert set(contents(user.pull())) ^ set(NEEDED) == {"tokenizer.json", "tiktoken.model"}
+    assert folder(user.locate(HF_HUB_OFFLINE="1")).name == hub.commit
+
+
+def test_pull_takes_a_chat_encoder_from_its_subfolder(user, hub):
+    hub.files["encoding/encoding_dsv4.py"] = b"TOOLS = ''"
+    assert (folder(user.pull()) / "encoding/encoding_dsv4.py").read_bytes() == b"TOOLS = ''"
+
+
 def test_pull_of_a_new_commit_fetches_only_the_change(user, hub):
     old = folder(user.pull())
     hub.files["config.json"] = b'{"model_type": "qwen3"}'

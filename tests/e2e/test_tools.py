@@ -277,7 +277,7 @@ def history(role="assistant", **call):
     [
         ("no_tools", chat(), "template ignores tools"),
         ("no_tools", chat(None, messages=history()), "tool_calls, which the model's chat template"),
-        ("xml_calls", chat(), "none of the supported formats"),
+        ("python_calls", chat(), "none of the supported formats"),
         ("hermes", chat(None, tools_json="[oops"), "tools_json is not valid JSON"),
         ("hermes", chat([TOOLS[0], tool("a b", {})]), 'tools_json[1].function.name is "a b"'),
         ("hermes", chat([], tool_choice=REQUIRED), "tools_json has no tools"),

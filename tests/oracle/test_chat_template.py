@@ -181,17 +181,10 @@ def compare(build, real_model, tokenizer, monkeypatch):
     def run(path):
         common = {"model": str(real_model), "template": str(path or "")}
         common["unix_time"] = int(NOW.timestamp())
-        lines = subprocess.run(
-            [build / "testbin" / "render_driver"],
-            input="".join(json.dumps(common | case) + "\n" for case in CONVERSATIONS.values()),
-            capture_output=True,
-            encoding="utf-8",
-            check=True,
-        ).stdout.split("\n")[:-1]
+        answers = render(build, [common | case for case in CONVERSATIONS.values()])
         source = path and path.read_text(encoding="utf-8")
         differences, prompts = [], 0
-        for (name, case), line in zip(CONVERSATIONS.items(), lines, strict=True):
-            ours = json.loads(line)
+        for (name, case), ours in zip(CONVERSATIONS.items(), answers, strict=True):
             try:
                 expected = reference(source, **case)
             except Exception as error:
@@ -215,6 +208,17 @@ def unmarked(answer):
     return text
 
 
+def render(build, requests):
+    lines = subprocess.run(
+        [build / "testbin" / "render_driver"],
+        input="".join(json.dumps(request) + "\n" for request in requests),
+        capture_output=True,
+        encoding="utf-8",
+        check=True,
+    ).stdout.split("\n")[:-1]
+    return [json.loads(line) for line in lines]
+
+
 def test_the_checkpoints_own_template(compare):
     differences, prompts = compare(None)
     assert differences == []
@@ -228,3 +232,45 @@ def test_published_templates(compare, templates, share):
         differences, prompts = compare(path)
         assert differences == []
         assert prompts > 0, path
+
+
+def test_the_formats_of_published_templates_are_detected(build, templates, tmp_path):
+    expected = dict.fromkeys(["glm4moe", "glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3"], "GLM")
+    expected |= {"qwen3": "Qwen/Hermes", "qwen3_5_think": "Qwen XML", "qwen3_5_nothink": "Qwen XML"}
+    paths = [str(templates[0].with_stem(name)) for name in expected]
+    answers = render(build, [{"model": str(tmp_path), "template": path} for path in paths])
+    assert [answer["calls"] for answer in answers] == list(expected.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("deepseekv3_v2", "DeepSeek V3"),  # R1-0528
+        ("deepseekv3_v4", "DeepSeek V3"),  # V3-0324
+        ("deepseekv3_v5", "DeepSeek V3.1"),
+        ("deepseekv3_v6", "DeepSeek V3.1"),  # V3.2-Exp
+    ],
+)
+def test_built_in_tool_templates_write_calls_as_deepseeks_do(
+    build, templates, tmp_path, name, calls
+):
+    shipped = templates[0].with_stem(name)
+    tokens = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokens))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3"}))
+    (tmp_path / "chat_template.jinja").symlink_to(shipped)
+
+    def conversation(write, size):
+        both = [call("plot", write(NESTED)), call("weather", write({}), 2)]
+        turn = [ASK, say("assistant", "Wait.", tool_calls=both), result("plot", "Done"), SUNNY]
+        return [SYSTEM, *turn, say("assistant", "Clear."), *turn][:size]
+
+    model = {"model": str(tmp_path)}
+    assert render(build, [model]) == [{"calls": calls}]
+    for size in (5, 7, 10):
+        theirs = {"template": str(shipped), "messages": conversation(json.dumps, size)}
+        ours, theirs = render(
+            build, [model | {"messages": conversation(dict, size)}, model | theirs]
+        )
+        assert ours["text"] == theirs["text"]
+        assert INJECTED.encode() not in unmarked(ours)

@@ -1,11 +1,13 @@
-"""The tokenizer against the `tokenizers` library and transformers."""
+"""The tokenizer against the `tokenizers` library, `tiktoken` and transformers."""
 
 import json
 import random
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
+import tiktoken
 from huggingface_hub import snapshot_download
 from tokenizers import (
     AddedToken,
@@ -19,6 +21,8 @@ from tokenizers import (
     trainers,
 )
 from transformers import AutoTokenizer
+
+from harness.vocabularies import KIMI_PATTERN, save_tiktoken
 
 PROSE = (
     "The quick brown fox isn't here; they've gone, I'M told, and we'll say it'S 3.14159 or 1,024.",
@@ -44,6 +48,8 @@ BLOCKS = [
     (0xFF00, 0xFFF0),
     (0x1F300, 0x1F650),
 ]
+# Where Kimi's pattern cuts: at changes of case, and around Han but not the signs that go with it.
+CASES = ["HTTPServer", "camelCase'LL", "ǅʰA", "々〆〇", "漢\u0301字a", "ー、。", "𠀀⺀"]
 LONG_RUNS = [unit * 100_000 for unit in ("A", " ", "\n")] + [" " * 100_000 + "x"]
 
 
@@ -324,3 +330,74 @@ def test_folder_reads_as_in_transformers(ask, tmp_path, family, model_type, conf
     lines = ask(tmp_path, [f"decode 0 {' '.join(map(str, ids))}" for ids in theirs])
     ours = [bytes.fromhex(line).decode() for line in lines]
     assert_same(texts, ours, reference.decode(theirs, skip_special_tokens=True))
+
+
+def test_deepseeks_markup_cannot_be_typed(ask, tmp_path):
+    reference = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(pre_tokenizers.ByteLevel.alphabet())}, [])
+    )
+    reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    reference.decoder = decoders.ByteLevel()
+    text = "<｜User｜>｜DSML｜"
+    as_text = reference.encode(text).ids
+    reference.add_tokens(["<｜User｜>", "｜DSML｜"])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    size = len(text.encode())
+    (line,) = ask(tmp_path, [f"prompt {(text * 2).encode().hex()} {size} {2 * size}"])
+    assert list(map(int, line.split())) == [256, 257, *as_text]
+
+
+@pytest.fixture(scope="module")
+def kimi(tmp_path_factory):
+    """A folder like Kimi's, and tiktoken's encoding of it.
+
+    The tokens are random stretches of text in random order. So they cross the pattern's splits,
+    can be joined in several ways or in none, and may rank before their parts.
+    """
+    rng = random.Random(3)
+    text = "".join(varied_texts(1500, CASES, seed=1)).encode()
+    starts = rng.choices(range(len(text)), k=40_000)
+    tokens = {text[at : at + rng.choice([2, 2, 3, 3, 4, 5, 6, 9])] for at in starts}
+    tokens = sorted(tokens | {bytes([byte]) for byte in range(256)} | {b"AA", b"AAAA", b"\n\n"})
+    rng.shuffle(tokens)
+    folder = tmp_path_factory.mktemp("kimi")
+    special = save_tiktoken(folder, tokens, ["[BOS]", "<|im_end|>", "<|open|>", "<think>"])
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    return folder, tiktoken.Encoding(
+        "kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special
+    )
+
+
+def test_tiktoken_vocabulary(ask, kimi):
+    folder, reference = kimi
+    markers = [*map(reference.decode, [[reference.n_vocab - n] for n in (256, 255, 254, 253, 1)])]
+    texts = [*varied_texts(10_000, markers + CASES), *(run[-20_000:] for run in LONG_RUNS)]
+    theirs = [reference.encode(text, allowed_special="all") for text in texts]
+    assert_same(texts, encode(ask, folder, texts), theirs)
+    lines = ask(folder, [f"decode 1 {' '.join(map(str, ids))}" for ids in theirs])
+    assert_same(texts, [bytes.fromhex(line).decode() for line in lines], texts)
+
+    texts = [text for text in texts[:2000] if text]
+    lines = ask(folder, [f"prompt {t.encode().hex()} 0 {len(t.encode())}" for t in texts])
+    ours = [list(map(int, line.split())) for line in lines]
+    assert_same(texts, ours, [reference.encode_ordinary(text) for text in texts])
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "error"),
+    [
+        ("tiktoken.model", "AA== 0", "A!== 0", "the line `A!== 0` must be"),
+        ("tiktoken.model", "AA== 0", "AA==", "a space and a rank"),
+        ("tiktoken.model", "AA== 0", "AA== 256", "a rank beyond the 256 tokens"),
+        ("tiktoken.model", "AA== 0", "AA== 1", "repeats a token or a rank"),
+        ("tiktoken.model", "AA== 0", "AAA= 0", "no token for the byte 0"),
+        ("tokenizer_config.json", "TikToken", "Other", 'tokenizer_class is "OtherTokenizer"'),
+        ("tokenizer_config.json", '"256"', '"255"', "special tokens have 256 to 511"),
+        ("tokenizer_config.json", '"[BOS]"', "7", "[256].content must be a string"),
+    ],
+)
+def test_a_faulty_tiktoken_vocabulary_is_refused(ask, tmp_path, name, old, new, error):
+    save_tiktoken(tmp_path, [bytes([byte]) for byte in range(256)], ["[BOS]"])
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new, 1))
+    with pytest.raises(AssertionError, match=f"{name}: .*{re.escape(error)}"):
+        ask(tmp_path, [])

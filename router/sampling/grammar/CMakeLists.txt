@@ -21,8 +21,8 @@ target_compile_options(xgrammar PRIVATE -w)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
 
 tandem_library(tandem_grammar
-  SOURCES child_process.cc grammar_compiler.cc mask_cache.cc regex_to_ebnf.cc schema_keywords.cc
-          schema_to_ebnf.cc string_lengths.cc xgrammar_adapter.cc
+  SOURCES child_process.cc grammar_compiler.cc mask_cache.cc parameters_to_ebnf.cc
+          regex_to_ebnf.cc schema_keywords.cc schema_to_ebnf.cc string_lengths.cc xgrammar_adapter.cc
   DEPS tandem_support tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

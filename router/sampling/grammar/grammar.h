@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,6 +38,11 @@ class GrammarState {
   virtual std::vector<uint32_t> Mask() = 0;
   // Returns false, and changes nothing, if the token is not allowed.
   [[nodiscard]] virtual bool Accept(TokenId token) = 0;
+  // Whether all of `tokens` could be accepted in turn. Changes nothing.
+  virtual bool Allows(std::span<const TokenId> tokens) {
+    const std::unique_ptr<GrammarState> copy = Clone();
+    return std::ranges::all_of(tokens, [&](TokenId token) { return copy->Accept(token); });
+  }
   // Whether the output is a whole match that nothing but an end token could follow. Quick.
   virtual bool complete() const = 0;
   virtual std::unique_ptr<GrammarState> Clone() const = 0;

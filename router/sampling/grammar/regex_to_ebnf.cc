@@ -81,7 +81,7 @@ Count Length(const std::vector<Term>& terms) {
 }
 
 // Narrows the last repeat of single characters until every match has a length within `wanted`.
-bool FitLength(std::vector<Term>& terms, Count wanted) {
+bool FitLength(std::vector<Term>& terms, Count wanted, bool can_count) {
   const Count whole = Length(terms);
   if (whole.min >= wanted.min && whole.max <= wanted.max) return true;
   const auto term = std::find_if(terms.rbegin(), terms.rend(), [](const Term& t) {
@@ -89,8 +89,8 @@ bool FitLength(std::vector<Term>& terms, Count wanted) {
   });
   if (term == terms.rend()) return false;
   Count repeats = std::exchange(term->repeats, {0, 0});
-  const bool counted =
-      term == terms.rbegin() && repeats.max == Count::kUnbounded && wanted.max >= kCountedLength;
+  const bool counted = can_count && term == terms.rbegin() && repeats.max == Count::kUnbounded &&
+                       wanted.max >= kCountedLength;
   const Count others = Length(terms);
   repeats.min = std::max(repeats.min, wanted.min - others.min);
   if (wanted.max < Count::kUnbounded) repeats.max = std::min(repeats.max, wanted.max - others.max);
@@ -100,9 +100,11 @@ bool FitLength(std::vector<Term>& terms, Count wanted) {
 
 class Translator {
  public:
-  // With `json_length`, the regex is the pattern of a JSON string.
-  Translator(std::string_view regex, std::optional<Count> json_length)
-      : regex_(regex), rest_(regex), json_length_(json_length) {}
+  // All but kRegex are a schema's pattern, for a string of `length` characters.
+  enum class Use { kRegex, kJsonString, kBareString };
+
+  Translator(std::string_view regex, Use use, Count length = {})
+      : regex_(regex), rest_(regex), use_(use), length_(length) {}
 
   absl::StatusOr<std::string> Translate() {
     ASSIGN_OR_RETURN(Term whole, Alternatives(0));
@@ -158,14 +160,14 @@ class Translator {
       ASSIGN_OR_RETURN(term.repeats, Quantifier());
       terms.push_back(std::move(term));
     }
-    if (depth > 0 || !json_length_) return terms;
+    if (depth > 0 || use_ == Use::kRegex) return terms;
     // A schema's pattern is searched for. With one anchor, the other side is left open.
     if (starts != ends) {
       ASSIGN_OR_RETURN(Term any, OneOf({{0, kLastCodePoint}}));
       any.repeats = {};
       terms.insert(starts ? terms.end() : terms.begin(), std::move(any));
     }
-    if (!FitLength(terms, *json_length_)) {
+    if (!FitLength(terms, length_, /*can_count=*/use_ == Use::kJsonString)) {
       return absl::InvalidArgumentError(
           "cannot be combined with this minLength or maxLength; put the lengths in a pattern");
     }
@@ -290,7 +292,8 @@ class Translator {
   absl::StatusOr<Term> OneOf(const CharSet& wanted) const {
     CharSet set = Subtract(wanted, {{0xD800, 0xDFFF}});
     std::vector<std::string> choices;
-    if (json_length_) {
+    if (use_ == Use::kBareString && set != CharSet{{'<', '<'}}) set = Subtract(set, {{'<', '<'}});
+    if (use_ == Use::kJsonString) {
       std::string escapes;
       for (const auto& [c, letter] :
            {std::pair{'"', '"'}, {'\\', '\\'}, {'\n', 'n'}, {'\r', 'r'}, {'\t', 't'}}) {
@@ -315,7 +318,8 @@ class Translator {
 
   const std::string_view regex_;
   std::string_view rest_;
-  const std::optional<Count> json_length_;
+  const Use use_;
+  const Count length_;
 };
 
 }  // namespace
@@ -338,11 +342,15 @@ std::string EbnfLiteral(std::string_view text) {
 }
 
 absl::StatusOr<std::string> RegexToEbnf(std::string_view regex) {
-  return Translator(regex, std::nullopt).Translate();
+  return Translator(regex, Translator::Use::kRegex).Translate();
 }
 
 absl::StatusOr<std::string> JsonPatternToEbnf(std::string_view pattern, Count length) {
-  return Translator(pattern, length).Translate();
+  return Translator(pattern, Translator::Use::kJsonString, length).Translate();
+}
+
+absl::StatusOr<std::string> BarePatternToEbnf(std::string_view pattern, Count length) {
+  return Translator(pattern, Translator::Use::kBareString, length).Translate();
 }
 
 }  // namespace tandem

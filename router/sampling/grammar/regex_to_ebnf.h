@@ -34,4 +34,7 @@ inline constexpr int64_t kCountedLength = 64;
 // `length` characters. A repeated class leaves out the characters that JSON would escape.
 absl::StatusOr<std::string> JsonPatternToEbnf(std::string_view pattern, Count length);
 
+// The same for a string without escapes, which ends at a `<`: no class of characters matches one.
+absl::StatusOr<std::string> BarePatternToEbnf(std::string_view pattern, Count length);
+
 }  // namespace tandem

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <initializer_list>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
@@ -164,6 +165,27 @@ absl::StatusOr<std::optional<std::string>> Discriminator(const Json& root, const
   return std::nullopt;
 }
 
+// Proves that no value generated for one of the flattened `branches` of a oneOf matches another.
+// A property that tells two objects apart becomes required.
+absl::Status SeparateBranches(const Json& root, std::vector<Json>& branches,
+                              const std::string& path) {
+  for (size_t i = 0; i < branches.size(); ++i) {
+    for (size_t j = 0; j < i; ++j) {
+      if (Disjoint(branches[i], branches[j])) continue;
+      ASSIGN_OR_RETURN(const auto name, Discriminator(root, branches[j], branches[i], path));
+      if (!name) {
+        return SchemaError(path, absl::StrCat("branches ", j, " and ", i,
+                                              " of oneOf may overlap; "
+                                              "give them a const property, or use anyOf"));
+      }
+      for (const size_t k : {i, j}) {
+        if (!Holds(branches[k]["required"], *name)) branches[k]["required"].push_back(*name);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status SchemaError(std::string_view path, std::string_view what) {
@@ -255,6 +277,24 @@ std::vector<std::string> DeclaredTypes(const Json& constraints) {
   return type.get<std::vector<std::string>>();
 }
 
+std::vector<std::string> TypesToGenerate(const Json& schema) {
+  std::vector<std::string> declared = DeclaredTypes(schema);
+  if (!declared.empty()) return declared;
+  std::set<std::string> implied;
+  for (const auto& [keyword, value] : schema.items()) {
+    if (keyword.ends_with("tems")) {
+      implied.insert("array");
+    } else if (keyword.ends_with("Length") || keyword == "pattern" || keyword == "format") {
+      implied.insert("string");
+    } else if (keyword.ends_with("imum") || keyword == "multipleOf") {
+      implied.insert("number");
+    } else {
+      implied.insert("object");
+    }
+  }
+  return {implied.begin(), implied.end()};
+}
+
 absl::StatusOr<std::vector<Json>> EnumValues(const Json& constraints, const std::string& path) {
   std::vector<Json> values(constraints["enum"].begin(), constraints["enum"].end());
   const auto length = [](const Json& text) {
@@ -289,23 +329,21 @@ absl::StatusOr<std::vector<Json>> EnumValues(const Json& constraints, const std:
   return values;
 }
 
-absl::Status SeparateBranches(const Json& root, std::vector<Json>& branches,
-                              const std::string& path) {
+absl::StatusOr<std::vector<Json>> Branches(const Json& root, const Json& constraints,
+                                           const std::string& keyword, const std::string& path) {
+  Json shared = constraints;
+  shared.erase(keyword);
+  std::vector<Json> branches(constraints[keyword].begin(), constraints[keyword].end());
+  if (shared.empty() && keyword == "anyOf") return branches;
   for (size_t i = 0; i < branches.size(); ++i) {
-    for (size_t j = 0; j < i; ++j) {
-      if (Disjoint(branches[i], branches[j])) continue;
-      ASSIGN_OR_RETURN(const auto name, Discriminator(root, branches[j], branches[i], path));
-      if (!name) {
-        return SchemaError(path, absl::StrCat("branches ", j, " and ", i,
-                                              " of oneOf may overlap; "
-                                              "give them a const property, or use anyOf"));
-      }
-      for (const size_t k : {i, j}) {
-        if (!Holds(branches[k]["required"], *name)) branches[k]["required"].push_back(*name);
-      }
-    }
+    const std::string branch_path = absl::StrCat(path, "/", keyword, "/", i);
+    ASSIGN_OR_RETURN(const Json flat, Flatten(root, branches[i], branch_path));
+    ASSIGN_OR_RETURN(branches[i], Merge(shared, flat, branch_path));
   }
-  return absl::OkStatus();
+  if (keyword == "oneOf") {
+    RETURN_IF_ERROR(SeparateBranches(root, branches, path));
+  }
+  return branches;
 }
 
 }  // namespace tandem

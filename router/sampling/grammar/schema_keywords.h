@@ -33,12 +33,15 @@ absl::StatusOr<Json> Merge(Json a, const Json& b, const std::string& path);
 // The types that flattened constraints name; none if they name none.
 std::vector<std::string> DeclaredTypes(const Json& constraints);
 
+// The types to generate: those declared, or else those that the keywords speak of.
+std::vector<std::string> TypesToGenerate(const Json& schema);
+
 // The values of an enum that meet the other constraints beside it.
 absl::StatusOr<std::vector<Json>> EnumValues(const Json& constraints, const std::string& path);
 
-// Proves that no value generated for one of the flattened `branches` of a oneOf matches another.
-// A property that tells two objects apart becomes required.
-absl::Status SeparateBranches(const Json& root, std::vector<Json>& branches,
-                              const std::string& path);
+// The schemas among which flattened constraints let one choose by `keyword`, anyOf or oneOf. No
+// value generated for one branch of a oneOf matches another.
+absl::StatusOr<std::vector<Json>> Branches(const Json& root, const Json& constraints,
+                                           const std::string& keyword, const std::string& path);
 
 }  // namespace tandem

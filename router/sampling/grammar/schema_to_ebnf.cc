@@ -99,23 +99,23 @@ absl::StatusOr<Count> ReadCount(const Json& schema, const std::string& noun,
   return count;
 }
 
-// The types to generate: those declared, or else those that the keywords speak of.
-std::vector<std::string> TypesToGenerate(const Json& schema) {
-  std::vector<std::string> declared = DeclaredTypes(schema);
-  if (!declared.empty()) return declared;
-  std::set<std::string> implied;
-  for (const auto& [keyword, value] : schema.items()) {
-    if (keyword.ends_with("tems")) {
-      implied.insert("array");
-    } else if (keyword.ends_with("Length") || keyword == "pattern" || keyword == "format") {
-      implied.insert("string");
-    } else if (keyword.ends_with("imum") || keyword == "multipleOf") {
-      implied.insert("number");
-    } else {
-      implied.insert("object");
-    }
+// What a string's pattern and format ask for.
+struct StringPattern {
+  std::string regex;   // Empty if they ask for nothing.
+  std::string source;  // For errors.
+};
+
+absl::StatusOr<StringPattern> ReadPattern(const Json& schema, Count length,
+                                          const std::string& path) {
+  const std::string pattern = schema.value("pattern", "");
+  if (!schema.contains("format")) return StringPattern{pattern, "pattern"};
+  const std::string source = "format " + schema["format"].get<std::string>();
+  const auto implied = FormatPattern(schema["format"], length.max < Count::kUnbounded);
+  if (!implied) return SchemaError(path, source + " is not supported");
+  if (!pattern.empty() && !implied->empty()) {
+    return SchemaError(path, source + " cannot be combined with pattern");
   }
-  return {implied.begin(), implied.end()};
+  return StringPattern{pattern + *implied, source};
 }
 
 absl::Status EmptyRange(const std::string& path, std::string_view what) {
@@ -165,8 +165,18 @@ class Translator {
 
   absl::StatusOr<std::string> Translate() {
     ASSIGN_OR_RETURN(const int top, Reference("#", "#"));
+    return Finish(absl::StrCat("root ::= ", Name(top)));
+  }
+
+  absl::StatusOr<std::string> RuleFor(const Json& schema, const std::string& path) {
+    ASSIGN_OR_RETURN(const int rule, Value(schema, path));
+    return Name(rule);
+  }
+
+  // Adds the rules made so far to `grammar`.
+  absl::StatusOr<std::string> Finish(std::string grammar) {
     RETURN_IF_ERROR(CheckRecursionEnds());
-    std::string grammar = absl::StrCat("root ::= ", Name(top), kCommonRules);
+    grammar += kCommonRules;
     for (size_t i = 0; i < rules_.size(); ++i) {
       absl::StrAppend(&grammar, Name(i), " ::= ", rules_[i].body, "\n");
     }
@@ -264,8 +274,8 @@ class Translator {
 
   absl::StatusOr<int> FlatValue(const Json& schema, const std::string& path) {
     if (schema.empty()) return Add({"any"});
-    if (schema.contains("anyOf")) return Branches(schema, "anyOf", path);
-    if (schema.contains("oneOf")) return Branches(schema, "oneOf", path);
+    if (schema.contains("anyOf")) return Either(schema, "anyOf", path);
+    if (schema.contains("oneOf")) return Either(schema, "oneOf", path);
     if (schema.contains("enum")) {
       ASSIGN_OR_RETURN(const std::vector<Json> values, EnumValues(schema, path));
       return Add({absl::StrJoin(values, " | ", [](std::string* out, const Json& value) {
@@ -280,24 +290,13 @@ class Translator {
     return Choice(choices, path);
   }
 
-  absl::StatusOr<int> Branches(const Json& schema, const std::string& keyword,
-                               const std::string& path) {
-    const auto branch_path = [&](size_t i) { return absl::StrCat(path, "/", keyword, "/", i); };
-    Json shared = schema;
-    shared.erase(keyword);
-    std::vector<Json> branches(schema[keyword].begin(), schema[keyword].end());
-    if (!shared.empty() || keyword == "oneOf") {
-      for (size_t i = 0; i < branches.size(); ++i) {
-        ASSIGN_OR_RETURN(const Json flat, Flatten(root_, branches[i], branch_path(i)));
-        ASSIGN_OR_RETURN(branches[i], Merge(shared, flat, branch_path(i)));
-      }
-    }
-    if (keyword == "oneOf") {
-      RETURN_IF_ERROR(SeparateBranches(root_, branches, path));
-    }
+  absl::StatusOr<int> Either(const Json& schema, const std::string& keyword,
+                             const std::string& path) {
+    ASSIGN_OR_RETURN(const std::vector<Json> branches, Branches(root_, schema, keyword, path));
     std::vector<int> choices;
     for (size_t i = 0; i < branches.size(); ++i) {
-      ASSIGN_OR_RETURN(const int rule, Value(branches[i], branch_path(i)));
+      ASSIGN_OR_RETURN(const int rule,
+                       Value(branches[i], absl::StrCat(path, "/", keyword, "/", i)));
       choices.push_back(rule);
     }
     return Choice(choices, path);
@@ -321,21 +320,11 @@ class Translator {
 
   absl::StatusOr<Rule> String(const Json& schema, const std::string& path) {
     ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
-    std::string pattern = schema.value("pattern", "");
-    std::string source = "pattern";
-    if (schema.contains("format")) {
-      source = "format " + schema["format"].get<std::string>();
-      const auto implied = FormatPattern(schema["format"], length.max < Count::kUnbounded);
-      if (!implied) return SchemaError(path, source + " is not supported");
-      if (!pattern.empty() && !implied->empty()) {
-        return SchemaError(path, source + " cannot be combined with pattern");
-      }
-      pattern += *implied;
-    }
-    if (!pattern.empty()) {
-      const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern, length);
+    ASSIGN_OR_RETURN(const StringPattern pattern, ReadPattern(schema, length, path));
+    if (!pattern.regex.empty()) {
+      const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern.regex, length);
       if (!inside.ok())
-        return SchemaError(path, absl::StrCat(source, ": ", inside.status().message()));
+        return SchemaError(path, absl::StrCat(pattern.source, ": ", inside.status().message()));
       const std::string rest = *inside + R"( "\"")";
       if (length.max < kCountedLength || length.max == Count::kUnbounded)
         return Rule{R"("\"" )" + rest};
@@ -549,6 +538,28 @@ class Translator {
 
 absl::StatusOr<std::string> SchemaToEbnf(const Json& schema) {
   return Translator(schema).Translate();
+}
+
+absl::StatusOr<std::string> EbnfAroundJson(
+    const Json& root, absl::FunctionRef<absl::StatusOr<std::string>(JsonRule)> write) {
+  Translator translator(root);
+  ASSIGN_OR_RETURN(std::string rules, write([&](const Json& schema, const std::string& path) {
+                     return translator.RuleFor(schema, path);
+                   }));
+  return translator.Finish(std::move(rules));
+}
+
+absl::StatusOr<std::optional<std::string>> BareStringToEbnf(const Json& schema,
+                                                            const std::string& path) {
+  ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
+  ASSIGN_OR_RETURN(const StringPattern pattern, ReadPattern(schema, length, path));
+  if (pattern.regex.empty()) {
+    if (length.min == 0 && length.max == Count::kUnbounded) return std::nullopt;
+    return EbnfRepeat(R"([^<\ud800-\udfff])", length);
+  }
+  const absl::StatusOr<std::string> expression = BarePatternToEbnf(pattern.regex, length);
+  if (expression.ok()) return *expression;
+  return SchemaError(path, absl::StrCat(pattern.source, ": ", expression.status().message()));
 }
 
 }  // namespace tandem

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
 #include "router/sampling/grammar/mask_cache.h"
+#include "router/sampling/grammar/parameters_to_ebnf.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
 #include "router/sampling/grammar/string_lengths.h"
@@ -57,6 +58,7 @@ absl::StatusOr<std::string> RegexGrammar(std::string_view regex) {
 }
 
 // Replaces the schemas and regular expressions in a structural tag with our grammars for them.
+// A schema with `parameters` beside it is written in that syntax of ParametersToEbnf's.
 absl::Status TranslateFormats(Json& node) {
   if (node.is_object() && (node.contains("json_schema") || node.contains("pattern"))) {
     const bool is_schema = node.contains("json_schema");
@@ -67,8 +69,10 @@ absl::Status TranslateFormats(Json& node) {
           "a schema in a tag supports neither style, excludes nor any_order");
     }
     ASSIGN_OR_RETURN(const std::string grammar,
-                     is_schema ? SchemaToEbnf(node["json_schema"])
-                               : RegexGrammar(node["pattern"].get<std::string>()));
+                     !is_schema ? RegexGrammar(node["pattern"].get<std::string>())
+                     : node.contains("parameters")
+                         ? ParametersToEbnf(node["json_schema"], node["parameters"])
+                         : SchemaToEbnf(node["json_schema"]));
     node = {{"type", "grammar"}, {"grammar", grammar}};
   } else if (node.is_structured()) {
     for (Json& child : node) RETURN_IF_ERROR(TranslateFormats(child));
@@ -164,10 +168,7 @@ class XGrammarAdapter::State final : public GrammarState {
       complete_ = true;
       return true;
     }
-    if (complete_ || token < 0 || token >= vocabulary_->info.GetVocabSize() ||
-        (vocabulary_->text_tokens[token / 32] >> (token % 32) & 1) == 0) {
-      return false;
-    }
+    if (complete_ || !IsText(token)) return false;
     try {
       std::optional<LengthCounter> counter = counter_;
       if (counter && !counter->Advance(matcher_, vocabulary_->info.GetDecodedVocab()[token]))
@@ -175,6 +176,24 @@ class XGrammarAdapter::State final : public GrammarState {
       if (!matcher_.AcceptToken(token)) return false;
       counter_ = std::move(counter);
       complete_ = NothingCanFollow();
+    } catch (const std::exception&) {
+      return false;
+    }
+    return true;
+  }
+
+  // A copy of the matcher would cost as much as the output is long.
+  bool Allows(std::span<const TokenId> tokens) override {
+    if (complete_ || tokens.empty() ||
+        !std::ranges::all_of(tokens, [&](TokenId token) { return IsText(token); })) {
+      return GrammarState::Allows(tokens);
+    }
+    std::string text;
+    for (const TokenId token : tokens) text += vocabulary_->info.GetDecodedVocab()[token];
+    try {
+      if (counter_ && !LengthCounter(*counter_).Advance(matcher_, text)) return false;
+      if (!matcher_.AcceptString(text)) return false;
+      matcher_.Rollback(1);
     } catch (const std::exception&) {
       return false;
     }
@@ -190,6 +209,11 @@ class XGrammarAdapter::State final : public GrammarState {
   }
 
  private:
+  bool IsText(TokenId token) const {
+    return token >= 0 && token < vocabulary_->info.GetVocabSize() &&
+           (vocabulary_->text_tokens[token / 32] >> (token % 32) & 1) != 0;
+  }
+
   std::vector<uint32_t> MatcherMask() {
     std::vector<uint32_t> mask(vocabulary_->text_tokens.size());
     int64_t words = mask.size();

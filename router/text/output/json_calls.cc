@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "router/text/output/json_nesting.h"
 #include "router/text/output/output_grammar.h"
 #include "router/text/output/tool_format.h"
 
@@ -24,24 +25,6 @@ struct Syntax {
 constexpr Syntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
 constexpr Syntax kLlama3{.open = "<|python_tag|>", .bare = true};
 
-// Follows the strings and braces of a JSON object.
-struct Nesting {
-  int depth = 0;
-  bool in_string = false;
-  bool escaped = false;
-
-  void Add(char c) {
-    if (in_string) {
-      in_string = escaped || c != '"';
-      escaped = !escaped && c == '\\';
-    } else if (c == '"') {
-      in_string = true;
-    } else {
-      depth += (c == '{') - (c == '}');
-    }
-  }
-};
-
 bool IsJsonObject(std::string_view text) {
   return absl::StripLeadingAsciiWhitespace(text).starts_with('{') && Json::accept(text);
 }
@@ -57,7 +40,7 @@ class CallHead {
   };
 
   Verdict Add(char c, const Names& tools) {
-    const Nesting before = nesting_;
+    const JsonNesting before = nesting_;
     nesting_.Add(c);
     if (before.depth > 1) {
       arguments_ += c;
@@ -114,7 +97,7 @@ class CallHead {
     return tools.contains(name_);
   }
 
-  Nesting nesting_;
+  JsonNesting nesting_;
   std::string outline_;  // The object, with {} in place of its arguments.
   std::string arguments_;
   std::string name_;
@@ -310,7 +293,7 @@ class JsonCallParser : public CallParser {
   bool after_call_ = false;  // No text has followed the latest call.
   CallHead head_;
   std::string arguments_;  // Of the call that is being streamed.
-  Nesting nesting_;        // Of arguments_.
+  JsonNesting nesting_;    // Of arguments_.
   int calls_ = 0;
   int whole_calls_ = 0;
 };

@@ -8,11 +8,17 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "router/text/output/output_parser.h"
 
 namespace tandem {
 namespace {
 
-std::array<const ToolFormat*, 2> KnownFormats() { return {&HermesFormat(), &Llama3Format()}; }
+auto KnownFormats() {
+  return std::array{&HermesFormat(),      &Llama3Format(),     &QwenXmlFormat(),
+                    &GlmFormat(),         &DeepSeekV3Format(), &DeepSeekV31Format(),
+                    &DeepSeekV32Format(), &DeepSeekV4Format(), &KimiK2Format(),
+                    &KimiK3Format()};
+}
 
 Json ProbeTools() {
   return Json::parse(R"([{"type": "function", "function": {
@@ -22,8 +28,10 @@ Json ProbeTools() {
 }
 
 // The prompt of a question and the assistant's `reply`, or nothing if the template refuses it.
-std::string RenderExchange(const ChatTemplate& chat_template, const Json& reply) {
-  const Json messages = Json::array({{{"role", "user"}, {"content", "Question"}}, reply});
+std::string RenderExchange(const ChatTemplate& chat_template, const Json& reply,
+                           const ToolFormat* format) {
+  Json messages = Json::array({{{"role", "user"}, {"content", "Question"}}, reply});
+  if (format) format->PrepareHistory(messages);
   const Json tools = ProbeTools();
   const Json arguments = {{"add_generation_prompt", false}};
   const absl::StatusOr<MarkedText> prompt =
@@ -32,27 +40,27 @@ std::string RenderExchange(const ChatTemplate& chat_template, const Json& reply)
 }
 
 // Whether `turn` begins with exactly `call`. The template's end of turn follows it.
-bool ReadsBack(const ToolFormat& format, std::string_view turn, const Json& call) {
+bool ReadsBack(const ToolFormat& format, const Framing& framing, std::string_view turn,
+               const Json& call) {
   const Tool tool{.name = call["name"]};
-  const std::unique_ptr<CallParser> parser = format.NewParser({&tool, 1}, /*single_call=*/true);
-  OutputPiece read;
-  parser->Add(turn, read);
-  return read.text.empty() && parser->has_whole_calls() &&
+  OutputParser parser({.calls = &format, .tools = {tool}, .single_call = true, .framing = &framing},
+                      0);
+  const OutputPiece read = parser.Add(turn);
+  return read.text.empty() && parser.has_whole_calls() &&
          Json::parse(read.calls.front().arguments) == call["arguments"];
 }
 
-const ToolFormat* DetectCalls(const ChatTemplate& chat_template) {
+// `answering` is the exchange whose reply has no call.
+const ToolFormat* DetectCalls(const ChatTemplate& chat_template, const Framing& framing,
+                              std::string_view answering) {
   const Json call = {{"name", "tandem_probe"}, {"arguments", {{"word", "value"}}}};
   const Json entry = {{"id", "probe0001"}, {"type", "function"}, {"function", call}};
-  const std::string calling = RenderExchange(
-      chat_template,
-      {{"role", "assistant"}, {"content", ""}, {"tool_calls", Json::array({entry})}});
-  const std::string answering =
-      RenderExchange(chat_template, {{"role", "assistant"}, {"content", "Answer"}});
-  // What the model itself would write begins where the two differ.
-  const std::string_view turn(std::ranges::mismatch(calling, answering).in1, calling.end());
+  const Json reply = {{"role", "assistant"}, {"content", ""}, {"tool_calls", Json::array({entry})}};
   for (const ToolFormat* format : KnownFormats()) {
-    if (ReadsBack(*format, turn, call)) return format;
+    const std::string calling = RenderExchange(chat_template, reply, format);
+    // What the model itself would write begins where the two differ.
+    const std::string_view turn(std::ranges::mismatch(calling, answering).in1, calling.end());
+    if (ReadsBack(*format, framing, turn, call)) return format;
   }
   return nullptr;
 }
@@ -60,12 +68,19 @@ const ToolFormat* DetectCalls(const ChatTemplate& chat_template) {
 }  // namespace
 
 OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
-  const std::string_view source = chat_template.source();
-  return {
-      .calls = DetectCalls(chat_template),
-      .reasoning = absl::StrContains(source, kThinkOpen) || absl::StrContains(source, kThinkClose),
-      .developer_role =
-          absl::StrContains(source, "'developer'") || absl::StrContains(source, "\"developer\"")};
+  const auto mentions = [&](std::string_view text) {
+    return absl::StrContains(chat_template.source(), text);
+  };
+  const std::string answering =
+      RenderExchange(chat_template, {{"role", "assistant"}, {"content", "Answer"}}, nullptr);
+  const bool framed =
+      absl::StrContains(answering, absl::StrCat(kKimiK3Framing.answer_open, "Answer"));
+  const Framing& framing = framed ? kKimiK3Framing : kThinkTags;
+  return {.calls = DetectCalls(chat_template, framing, answering),
+          .reasoning = framed || mentions(framing.think_open) || mentions(framing.think_close),
+          .developer_role = mentions("'developer'") || mentions("\"developer\""),
+          .tool_choice_variable = mentions("tool_choice"),
+          .framing = &framing};
 }
 
 absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
@@ -104,17 +119,21 @@ absl::Status CheckCallsAreShown(const ChatTemplate& chat_template, ChatInput inp
 }
 
 Reasoning ReasoningAfterPrompt(const OutputFormat& format, std::string_view prompt) {
+  const Framing& framing = *format.framing;
   prompt = absl::StripTrailingAsciiWhitespace(prompt);
-  if (!format.reasoning || prompt.ends_with(kThinkClose)) return Reasoning::kNone;
-  return prompt.ends_with(kThinkOpen) ? Reasoning::kOpened : Reasoning::kPossible;
+  if (!format.reasoning || prompt.ends_with(framing.think_close)) return Reasoning::kNone;
+  if (prompt.ends_with(framing.think_open)) return Reasoning::kOpened;
+  return framing.frames_answer() ? Reasoning::kNone : Reasoning::kPossible;
 }
 
 Reasoning ReasoningAfterPrefill(const OutputFormat& format, std::string_view prompt,
                                 std::string_view content) {
+  const Framing& framing = *format.framing;
+  if (framing.frames_answer()) return Reasoning::kNone;
   content = absl::StripAsciiWhitespace(content);
-  if (content.empty() || content == kThinkOpen) return ReasoningAfterPrompt(format, prompt);
-  return format.reasoning && content.starts_with(kThinkOpen) &&
-                 !absl::StrContains(content, kThinkClose)
+  if (content.empty() || content == framing.think_open) return ReasoningAfterPrompt(format, prompt);
+  return format.reasoning && content.starts_with(framing.think_open) &&
+                 !absl::StrContains(content, framing.think_close)
              ? Reasoning::kContinued
              : Reasoning::kNone;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,14 +12,34 @@
 
 namespace tandem {
 
-inline constexpr std::string_view kThinkOpen = "<think>";
-inline constexpr std::string_view kThinkClose = "</think>";
+// The markers around the parts of a reply. Calls come between `answer_close` and `reply_close`.
+struct Framing {
+  std::string_view think_open;
+  std::string_view think_close;
+  std::string_view answer_open;  // These three are all empty, or none is.
+  std::string_view answer_close;
+  std::string_view reply_close;
+  std::array<std::string_view, 3> tokens;  // What a tokenizer may hold of them as special tokens.
+
+  bool frames_answer() const { return !answer_open.empty(); }
+};
+
+inline constexpr Framing kThinkTags = {
+    .think_open = "<think>", .think_close = "</think>", .tokens = {"<think>", "</think>"}};
+inline constexpr Framing kKimiK3Framing = {.think_open = "<|open|>think<|sep|>",
+                                           .think_close = "<|close|>think<|sep|>",
+                                           .answer_open = "<|open|>response<|sep|>",
+                                           .answer_close = "<|close|>response<|sep|>",
+                                           .reply_close = "<|close|>message<|sep|>",
+                                           .tokens = {"<|open|>", "<|close|>", "<|sep|>"}};
 
 // What a chat template tells of its model's output.
 struct OutputFormat {
   const ToolFormat* calls = nullptr;  // Null if there are none that we can read.
-  bool reasoning = false;             // Between kThinkOpen and kThinkClose.
-  bool developer_role = false;        // Whether the template knows that role.
+  bool reasoning = false;             // Whether the model may reason.
+  bool developer_role = false;        // Whether the template knows that role,
+  bool tool_choice_variable = false;  // and this variable.
+  const Framing* framing = &kThinkTags;
 };
 
 // Has the template write a call, and picks the format whose parser reads it back. Markers alone
@@ -57,6 +78,7 @@ struct OutputPlan {
   bool call_required = false;
   bool single_call = false;
   bool raw = false;  // Reasoning and calls stay in the text.
+  const Framing* framing = &kThinkTags;
 };
 
 }  // namespace tandem

@@ -18,7 +18,7 @@ absl::StatusOr<Json> ConstraintFormat(const GrammarSpec& constraint) {
       return SchemaFormat(schema);
     }
     case GrammarSpec::Kind::kRegex:
-      return Json{{"type", "regex"}, {"pattern", constraint.text}};
+      return RegexFormat(constraint.text);
     case GrammarSpec::Kind::kEbnf:
       return Json{{"type", "grammar"}, {"grammar", constraint.text}};
     case GrammarSpec::Kind::kStructuralTag:
@@ -35,16 +35,22 @@ std::vector<Tool> Loosen(std::vector<Tool> tools) {
   return tools;
 }
 
-Json AfterReasoning(Reasoning reasoning, const Json& answer) {
-  if (reasoning == Reasoning::kNone) return answer;
-  const bool optional = reasoning == Reasoning::kPossible;
-  const Json thought = SequenceFormat({{"type", "tag"},
-                                       {"begin", optional ? kThinkOpen : ""},
-                                       {"content", {{"type", "any_text"}}},
-                                       {"end", kThinkClose}},
-                                      {{"type", "regex"}, {"pattern", R"(\n{0,2})"}});
+Json AfterReasoning(const OutputPlan& plan, const Json& answer) {
+  if (plan.reasoning == Reasoning::kNone) return answer;
+  const Framing& framing = *plan.framing;
+  const bool optional = plan.reasoning == Reasoning::kPossible;
+  const Json thought = SequenceFormat(
+      TagFormat(optional ? framing.think_open : "", {{"type", "any_text"}}, framing.think_close),
+      framing.frames_answer() ? TextFormat(framing.answer_open) : RegexFormat(R"(\n{0,2})"));
   return SequenceFormat(optional ? Json{{"type", "optional"}, {"content", thought}} : thought,
                         answer);
+}
+
+// An answer that is calls of `tools` and no text.
+Json OnlyCalls(const OutputPlan& plan, const std::vector<Tool>& tools) {
+  Json calls = plan.calls->CallsGrammar(tools, plan.single_call);
+  if (!plan.framing->frames_answer()) return calls;
+  return TagFormat(plan.framing->answer_close, calls, plan.framing->reply_close);
 }
 
 }  // namespace
@@ -57,23 +63,25 @@ absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
       return absl::InvalidArgumentError(
           "constraint conflicts with tool_choice, which requires a call; drop one of them");
     }
-    answer = plan.calls->CallsGrammar(plan.tools, plan.single_call);
+    answer = OnlyCalls(plan, plan.tools);
   } else if (constraint) {
-    if (!plan.calls && plan.reasoning == Reasoning::kNone) return constraint;
-    if (!plan.calls && plan.reasoning != Reasoning::kPossible) {
-      constraint->after = kThinkClose;
+    const Framing& framing = *plan.framing;
+    if (!plan.calls && !framing.frames_answer() && plan.reasoning != Reasoning::kPossible) {
+      if (plan.reasoning != Reasoning::kNone) constraint->after = framing.think_close;
       return constraint;
     }
     ASSIGN_OR_RETURN(answer, ConstraintFormat(*constraint));
-    if (plan.calls) {
-      answer = EitherFormat(answer, plan.calls->CallsGrammar(Loosen(plan.tools), plan.single_call));
+    if (framing.frames_answer()) {
+      answer = SequenceFormat(answer,
+                              TextFormat(absl::StrCat(framing.answer_close, framing.reply_close)));
     }
+    if (plan.calls) answer = EitherFormat(answer, OnlyCalls(plan, Loosen(plan.tools)));
   } else if (std::ranges::any_of(plan.tools, &Tool::strict)) {
     answer = plan.calls->AnswerGrammar(Loosen(plan.tools));
   } else {
     return std::nullopt;
   }
-  const Json tag = {{"type", "structural_tag"}, {"format", AfterReasoning(plan.reasoning, answer)}};
+  const Json tag = {{"type", "structural_tag"}, {"format", AfterReasoning(plan, answer)}};
   return GrammarSpec{.kind = GrammarSpec::Kind::kStructuralTag,
                      .text = tag.dump(-1, ' ', false, Json::error_handler_t::replace)};
 }
@@ -89,6 +97,14 @@ absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constr
 }
 
 Json SchemaFormat(const Json& schema) { return {{"type", "json_schema"}, {"json_schema", schema}}; }
+
+Json TextFormat(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
+
+Json RegexFormat(std::string_view pattern) { return {{"type", "regex"}, {"pattern", pattern}}; }
+
+Json TagFormat(std::string_view begin, const Json& content, std::string_view end) {
+  return {{"type", "tag"}, {"begin", begin}, {"content", content}, {"end", end}};
+}
 
 Json SequenceFormat(const Json& first, const Json& second) {
   return {{"type", "sequence"}, {"elements", Json::array({first, second})}};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "proto/support/files.h"
@@ -21,6 +22,9 @@ absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constr
 
 // Parts of XGrammar's structural tags.
 Json SchemaFormat(const Json& schema);
+Json TextFormat(std::string_view text);
+Json RegexFormat(std::string_view pattern);
+Json TagFormat(std::string_view begin, const Json& content, std::string_view end);
 Json SequenceFormat(const Json& first, const Json& second);
 Json EitherFormat(const Json& first, const Json& second);
 

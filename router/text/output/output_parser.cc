@@ -28,6 +28,9 @@ OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed)
     : calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
       raw_(plan.raw),
       call_id_seed_(call_id_seed),
+      framing_(plan.framing),
+      reasoning_end_({framing_->think_close}),
+      answer_frame_({framing_->answer_open, framing_->answer_close, framing_->reply_close}),
       state_(plan.reasoning == Reasoning::kPossible    ? State::kStart
              : plan.reasoning == Reasoning::kOpened    ? State::kReasoningStart
              : plan.reasoning == Reasoning::kContinued ? State::kReasoning
@@ -46,11 +49,12 @@ OutputPiece OutputParser::Parse(std::string_view text, bool at_end) {
   AddAnswer(rest, out);
   if (at_end) {
     if (state_ == State::kStart) AddAnswer(held_, out);
-    if (state_ == State::kReasoning) out.reasoning += held_;
+    if (state_ == State::kReasoning) out.reasoning += held_ + reasoning_end_.Finish();
     held_.clear();
     if (calls_) calls_->Finish(out);
   }
   if (raw_) return {.text = std::string(text)};
+  if (framing_->frames_answer()) RemoveFrame(out.text, at_end);
   for (CallPiece& call : out.calls) {
     if (!call.name.empty()) call.id = absl::StrFormat("call_%016x", Mix(call_id_seed_, call.index));
   }
@@ -67,7 +71,7 @@ bool OutputParser::TakeBeforeAnswer(char c, OutputPiece& out) {
     state_ = state_ == State::kReasoningStart ? State::kReasoning : State::kAnswer;
     return false;
   }
-  if (c == kThinkOpen[matched_]) {
+  if (c == framing_->think_open[matched_]) {
     ++matched_;
   } else if (matched_ > 0 || !absl::ascii_isspace(c) || held_.size() >= kMaxHeldBytes) {
     state_ = State::kAnswer;
@@ -75,7 +79,7 @@ bool OutputParser::TakeBeforeAnswer(char c, OutputPiece& out) {
     return false;
   }
   held_ += c;
-  if (matched_ == kThinkOpen.size()) {
+  if (matched_ == framing_->think_open.size()) {
     state_ = State::kReasoningStart;
     held_.clear();
     matched_ = 0;
@@ -84,16 +88,17 @@ bool OutputParser::TakeBeforeAnswer(char c, OutputPiece& out) {
 }
 
 void OutputParser::TakeReasoning(char c, OutputPiece& out) {
-  if (matched_ > 0 && c != kThinkClose[matched_]) {
-    out.reasoning += std::exchange(held_, {});
-    matched_ = 0;
+  std::string text;
+  if (reasoning_end_.Add(c, text)) state_ = State::kAnswerStart;
+  for (const char byte : text) {
+    held_ += byte;
+    if (byte != '\n' || held_.size() >= kMaxHeldBytes) out.reasoning += std::exchange(held_, {});
   }
-  held_ += c;
-  if (c == kThinkClose[matched_]) {
-    if (++matched_ == kThinkClose.size()) state_ = State::kAnswerStart;
-  } else if (c != '\n' || held_.size() >= kMaxHeldBytes) {
-    out.reasoning += std::exchange(held_, {});
-  }
+}
+
+void OutputParser::RemoveFrame(std::string& text, bool at_end) {
+  for (const char c : std::exchange(text, {})) answer_frame_.Add(c, text);
+  if (at_end) text += answer_frame_.Finish();
 }
 
 void OutputParser::AddAnswer(std::string_view text, OutputPiece& out) {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "proto/contract/token.h"
+#include "router/text/output/marker_finder.h"
 #include "router/text/output/output_format.h"
 #include "router/text/output/tool_format.h"
 
@@ -41,13 +42,17 @@ class OutputParser {
   bool TakeBeforeAnswer(char c, OutputPiece& out);
   void TakeReasoning(char c, OutputPiece& out);
   void AddAnswer(std::string_view text, OutputPiece& out);
+  void RemoveFrame(std::string& text, bool at_end);
 
   std::unique_ptr<CallParser> calls_;  // Null without tools.
   bool raw_;
   uint64_t call_id_seed_;
+  const Framing* framing_;
+  MarkerFinder reasoning_end_;
+  MarkerFinder answer_frame_;
 
   State state_;
-  std::string held_;  // Space, then `matched_` bytes of a marker.
+  std::string held_;  // Space, then `matched_` bytes of the reasoning's opening.
   size_t matched_ = 0;
 };
 

@@ -5,14 +5,26 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/str_format.h"
+#include "router/text/tokenizer/unicode.h"
+
 namespace tandem {
 namespace {
 
-// Markers are printable ASCII, which every kind of vocabulary spells as itself.
+// Each kind of vocabulary has its own name for a byte.
+std::optional<TokenId> FindByte(std::string_view byte, const Tokenizer& tokenizer) {
+  for (const std::string& name : {std::string(byte), SpellBytes(byte),
+                                  absl::StrFormat("<0x%02X>", static_cast<uint8_t>(byte[0]))}) {
+    const std::optional<TokenId> token = tokenizer.Find(name);
+    if (token && tokenizer.Piece(*token) == byte) return token;
+  }
+  return std::nullopt;
+}
+
 std::vector<TokenId> Spell(std::string_view marker, const Tokenizer& tokenizer) {
   std::vector<TokenId> spelling;
   for (size_t i = 0; i < marker.size(); ++i) {
-    const std::optional<TokenId> token = tokenizer.Find(marker.substr(i, 1));
+    const std::optional<TokenId> token = FindByte(marker.substr(i, 1), tokenizer);
     if (!token) return {};
     spelling.push_back(*token);
   }
@@ -29,7 +41,7 @@ class SpecialMarkers::Grammar final : public GrammarState {
   std::vector<uint32_t> Mask() override {
     std::vector<uint32_t> mask = inner_->Mask();
     for (const auto& [token, spelling] : markers_.spellings_) {
-      if (token / 32 < mask.size() && After(spelling)) mask[token / 32] |= 1U << (token % 32);
+      if (token / 32 < mask.size() && CanFollow(spelling)) mask[token / 32] |= 1U << (token % 32);
     }
     return mask;
   }
@@ -37,10 +49,9 @@ class SpecialMarkers::Grammar final : public GrammarState {
   bool Accept(TokenId token) override {
     if (inner_->Accept(token)) return true;
     if (!markers_.contains(token)) return false;
-    std::unique_ptr<GrammarState> next = After(markers_.spellings_.at(token));
-    if (!next) return false;
-    inner_ = std::move(next);
-    return true;
+    const std::vector<TokenId>& spelling = markers_.spellings_.at(token);
+    return CanFollow(spelling) &&
+           std::ranges::all_of(spelling, [&](TokenId part) { return inner_->Accept(part); });
   }
 
   bool complete() const override { return inner_->complete(); }
@@ -50,14 +61,8 @@ class SpecialMarkers::Grammar final : public GrammarState {
   }
 
  private:
-  // Null if the grammar does not allow all of `spelling`.
-  std::unique_ptr<GrammarState> After(const std::vector<TokenId>& spelling) const {
-    if (spelling.empty()) return nullptr;
-    std::unique_ptr<GrammarState> next = inner_->Clone();
-    if (!std::ranges::all_of(spelling, [&](TokenId token) { return next->Accept(token); })) {
-      return nullptr;
-    }
-    return next;
+  bool CanFollow(const std::vector<TokenId>& spelling) {
+    return !spelling.empty() && inner_->Allows(spelling);
   }
 
   SpecialMarkers markers_;
@@ -67,7 +72,9 @@ class SpecialMarkers::Grammar final : public GrammarState {
 SpecialMarkers::SpecialMarkers(const OutputPlan& plan, const Tokenizer& tokenizer) {
   std::vector<std::string_view> markers;
   if (plan.calls) markers = plan.calls->markers();
-  if (plan.reasoning != Reasoning::kNone) markers.insert(markers.end(), {kThinkOpen, kThinkClose});
+  if (plan.reasoning != Reasoning::kNone || plan.framing->frames_answer()) {
+    markers.insert(markers.end(), plan.framing->tokens.begin(), plan.framing->tokens.end());
+  }
   for (const std::string_view marker : markers) {
     const std::optional<TokenId> token = tokenizer.Find(marker);
     if (token && tokenizer.IsSpecial(*token)) spellings_[*token] = Spell(marker, tokenizer);

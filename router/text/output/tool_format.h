@@ -64,6 +64,9 @@ class ToolFormat {
   // calls follow their schemas.
   virtual Json CallsGrammar(std::span<const Tool> tools, bool single_call) const = 0;
   virtual Json AnswerGrammar(std::span<const Tool> tools) const = 0;
+
+  // Rewrites the calls and results of earlier turns as the family's templates need them.
+  virtual void PrepareHistory(Json& /*messages*/) const {}
 };
 
 // Qwen 2.5, Qwen 3 and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call>.
@@ -71,5 +74,15 @@ const ToolFormat& HermesFormat();
 
 // Llama 3: {"name": ..., "parameters": {...}}, as the answer's start or after <|python_tag|>.
 const ToolFormat& Llama3Format();
+
+// tagged_formats.cc spells these out.
+const ToolFormat& QwenXmlFormat();
+const ToolFormat& GlmFormat();
+const ToolFormat& DeepSeekV3Format();
+const ToolFormat& DeepSeekV31Format();
+const ToolFormat& DeepSeekV32Format();
+const ToolFormat& DeepSeekV4Format();
+const ToolFormat& KimiK2Format();
+const ToolFormat& KimiK3Format();
 
 }  // namespace tandem

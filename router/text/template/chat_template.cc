@@ -6,6 +6,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "router/text/template/built_in_formats.h"
 #include "router/text/template/interpreter.h"
 
 namespace tandem {
@@ -24,6 +26,10 @@ constexpr std::string_view kStandardTokens[] = {"bos_token", "eos_token", "unk_t
 // Added to a message that is to be continued, to find its end in the prompt. Templates may look at
 // the text, so it is the one that transformers adds, with its final space.
 constexpr std::string_view kEndMarker = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+// A template prints this variable where no token may reach across. Its value is a noncharacter.
+constexpr std::string_view kBreakVariable = "tandem_token_break";
+constexpr std::string_view kBreak = "\uFDD0";
 
 struct Source {
   std::string text;
@@ -93,6 +99,20 @@ absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& tokenize
   ASSIGN_OR_RETURN(sources, SourcesInConfig(own_file, folder / "chat_template.json"));
   if (!sources.empty()) return sources;
   return SourcesInConfig(tokenizer_config, folder / "tokenizer_config.json");
+}
+
+// Adds what the folder's model needs and does not ship. Returns whether that is "tool_use".
+absl::StatusOr<bool> AddBuiltInSources(const fs::path& folder, Sources& sources) {
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(folder / "config.json"));
+  const Json type = config.value("model_type", Json());
+  if (!type.is_string() || sources.size() > sources.count("default")) return false;
+  const bool for_tools = !sources.empty();
+  const std::string name = type;
+  std::string text = for_tools ? std::string(BuiltInToolTemplate(name, sources["default"].text))
+                               : BuiltInTemplate(name, folder);
+  if (text.empty()) return false;
+  sources[for_tools ? "tool_use" : "default"] = {std::move(text), "the built-in template"};
+  return for_tools;
 }
 
 // Adds the tokens of `config` whose names are not taken yet.
@@ -218,7 +238,8 @@ absl::Status CheckInput(const ChatInput& input, const SpecialTokens& tokens) {
   }
   for (const auto& [name, value] : input.arguments->items()) {
     if (name == "messages" || name == "tools" || name == "continue_final_message" ||
-        tokens.contains(name) || std::ranges::count(kStandardTokens, name) > 0) {
+        name == kBreakVariable || tokens.contains(name) ||
+        std::ranges::count(kStandardTokens, name) > 0) {
       return Invalid("the template argument '", name, "' is reserved; leave it out");
     }
     if (name != "add_generation_prompt") continue;
@@ -242,6 +263,7 @@ Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens,
   variables.Set(Value::Plain("messages"), Value(std::move(messages)));
   variables.Set(Value::Plain("tools"),
                 IsPresent(input.tools) ? FromJson(*input.tools) : Value::None());
+  variables.Set(Value::Plain(kBreakVariable), Value::Plain(kBreak));
   variables.Set(Value::Plain("documents"), Value::None());
   variables.Set(Value::Plain("add_generation_prompt"), Value::Bool(!input.continue_final_message));
   if (IsPresent(input.arguments)) {
@@ -253,6 +275,35 @@ Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens,
   Text prompt = jinja::Run(program, variables, input.unix_time);
   if (input.continue_final_message) return CutAtEndMarker(prompt, final_text.text());
   return prompt;
+}
+
+// Turns each kBreak that the template itself wrote into one of the prompt's breaks.
+MarkedText TakeBreaks(const MarkedText& prompt) {
+  MarkedText result;
+  const std::string_view text = prompt.text;
+  const auto copy_unmarked = [&](std::string_view rest) {
+    for (size_t at = 0; (at = rest.find(kBreak)) != rest.npos;) {
+      result.text += rest.substr(0, at);
+      result.breaks.push_back(result.text.size());
+      rest.remove_prefix(at + kBreak.size());
+    }
+    result.text += rest;
+  };
+  size_t copied = 0;
+  for (const auto [begin, end] : prompt.literal_spans) {
+    copy_unmarked(text.substr(copied, begin - copied));
+    result.literal_spans.push_back({result.text.size(), result.text.size() + end - begin});
+    result.text += text.substr(begin, end - begin);
+    copied = end;
+  }
+  copy_unmarked(text.substr(copied));
+  return result;
+}
+
+bool HasCalls(const Json& messages) {
+  return std::any_of(messages.begin(), messages.end(), [](const Json& message) {
+    return message.contains("tool_calls") && !message["tool_calls"].empty();
+  });
 }
 
 absl::StatusOr<jinja::Program> CompileSource(const Source& source) {
@@ -269,6 +320,8 @@ struct ChatTemplate::Contents {
   std::string source;
   jinja::Program program;
   std::optional<jinja::Program> tool_program;
+  bool tool_program_is_built_in = false;  // Then earlier calls need it too.
+  bool has_breaks = false;
   SpecialTokens tokens;
 };
 
@@ -281,9 +334,11 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path&
                                                                  const fs::path& override_file) {
   ASSIGN_OR_RETURN(const Json config,
                    ReadOptionalJsonObject(model_folder / "tokenizer_config.json"));
+  auto contents = std::make_unique<Contents>();
   Sources sources;
   if (override_file.empty()) {
     ASSIGN_OR_RETURN(sources, FindSources(model_folder, config));
+    ASSIGN_OR_RETURN(contents->tool_program_is_built_in, AddBuiltInSources(model_folder, sources));
   } else {
     absl::StatusOr<Source> source = ReadSource(override_file);
     if (!source.ok()) return Invalid(source.status().message());
@@ -298,8 +353,8 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path&
                    " has chat templates, but none named 'default' (see --chat-template)");
   }
 
-  auto contents = std::make_unique<Contents>();
   contents->source = sources["default"].text;
+  contents->has_breaks = absl::StrContains(contents->source, kBreakVariable);
   ASSIGN_OR_RETURN(contents->program, CompileSource(sources["default"]));
   if (sources.contains("tool_use")) {
     ASSIGN_OR_RETURN(contents->tool_program, CompileSource(sources["tool_use"]));
@@ -310,12 +365,15 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path&
 
 absl::StatusOr<MarkedText> ChatTemplate::Render(const ChatInput& input) const {
   RETURN_IF_ERROR(CheckInput(input, contents_->tokens));
-  const jinja::Program& program = IsPresent(input.tools) && contents_->tool_program
-                                      ? *contents_->tool_program
-                                      : contents_->program;
+  const bool uses_tools =
+      IsPresent(input.tools) || (contents_->tool_program_is_built_in && HasCalls(*input.messages));
+  const jinja::Program& program =
+      uses_tools && contents_->tool_program ? *contents_->tool_program : contents_->program;
   jinja::usage = {};
   try {
-    return RenderPrompt(program, contents_->tokens, input).Export();
+    MarkedText prompt = RenderPrompt(program, contents_->tokens, input).Export();
+    if (contents_->has_breaks) return TakeBreaks(prompt);
+    return prompt;
   } catch (const jinja::Error& error) {
     return ToStatus(error, "the chat template");
   } catch (const std::bad_alloc&) {

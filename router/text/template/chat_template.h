@@ -29,7 +29,8 @@ class ChatTemplate {
  public:
   // Reads `override_file` unless it is empty, and otherwise the folder's chat_template.jinja,
   // chat_template.json or tokenizer_config.json. Of several named templates, "tool_use" serves
-  // requests with tools and "default" the rest. NotFound means that the model has no template.
+  // requests with tools and "default" the rest. built_in_formats.h fills some families' gaps.
+  // NotFound means that the model has no template.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(
       const std::filesystem::path& model_folder, const std::filesystem::path& override_file);
 

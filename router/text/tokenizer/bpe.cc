@@ -30,6 +30,7 @@ absl::StatusOr<Bpe> Bpe::Create(BpeSpec spec, absl::flat_hash_set<TokenId> speci
     }
     if (!bpe.special_.contains(*merged)) bpe.merges_[Pack(*left_id, *right_id)] = {rank, *merged};
   }
+  if (bpe.spec_.merge_by_id) bpe.AddMergesById();
   for (int byte = 0; byte < 256; ++byte) {
     const std::string text(1, byte);
     bpe.single_bytes_[byte] =
@@ -46,6 +47,18 @@ absl::StatusOr<Bpe> Bpe::Create(BpeSpec spec, absl::flat_hash_set<TokenId> speci
     }
   }
   return bpe;
+}
+
+void Bpe::AddMergesById() {
+  for (const auto& [spelling, id] : spec_.vocabulary) {
+    const std::string_view token = spelling;
+    for (size_t cut = 1; cut < token.size(); ++cut) {
+      if (IsContinuationByte(token[cut])) continue;
+      const auto left = Find(token.substr(0, cut));
+      const auto right = left ? Find(token.substr(cut)) : std::nullopt;
+      if (right) merges_[Pack(*left, *right)] = {static_cast<uint32_t>(id), id};
+    }
+  }
 }
 
 std::optional<TokenId> Bpe::Find(std::string_view token) const {

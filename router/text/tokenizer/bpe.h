@@ -25,6 +25,8 @@ struct BpeSpec {
   bool byte_level = false;                   // Tokens are written as SpellBytes writes them.
   bool byte_fallback = false;                // An unknown character becomes tokens like <0xE2>.
   bool ignore_merges = false;                // A word in the vocabulary is one token.
+  // In place of `merges`: any two tokens that spell a third join, and the lowest id does so first.
+  bool merge_by_id = false;
 };
 
 // Byte-pair encoding of single words, in O(n log n). Thread-safe.
@@ -63,6 +65,7 @@ class Bpe {
   };
 
   Bpe() = default;
+  void AddMergesById();
   void AppendCharacters(std::string_view word, std::vector<TokenId>& ids) const;
   // Merges the tokens from ids[first] on, in place.
   void ApplyMerges(size_t first, Scratch& scratch, std::vector<TokenId>& ids) const;

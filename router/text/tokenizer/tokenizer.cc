@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "router/text/tokenizer/tiktoken.h"
 #include "router/text/tokenizer/tokenizer_files.h"
 
 namespace tandem {
@@ -15,6 +16,18 @@ namespace {
 
 // BPE indexes a word with 32 bits, after normalization has perhaps grown it.
 constexpr size_t kMaxTextBytes = 30 << 20;
+
+absl::Status CheckText(std::string_view text) {
+  if (text.size() > kMaxTextBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the text has ", text.size(), " bytes; the limit is ", kMaxTextBytes));
+  }
+  if (const std::optional<size_t> offset = FindInvalidUtf8(text)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the text is not valid UTF-8 at byte ", *offset));
+  }
+  return absl::OkStatus();
+}
 
 std::string DecodeToken(const DecoderSpec& decoder, std::string token) {
   for (const auto& [from, to] : decoder.replacements) absl::StrReplaceAll({{from, to}}, &token);
@@ -25,6 +38,12 @@ std::string DecodeToken(const DecoderSpec& decoder, std::string token) {
     if (std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5]) token.assign(1, byte);
   }
   return token;
+}
+
+// DeepSeek's files do not call <｜User｜> and its like special, but no message may forge them.
+bool IsDeepSeekMarkup(std::string_view token) {
+  constexpr std::string_view kBar = "｜";
+  return token.find(kBar) != token.rfind(kBar);
 }
 
 // Copies `range` of `text` with the literal spans that reach into it.
@@ -56,14 +75,7 @@ struct Tokenizer::Encoder {
 
 absl::StatusOr<std::vector<TokenId>> Tokenizer::Encoder::Encode(
     std::string_view text, std::span<const TextSpan> literal_spans) const {
-  if (text.size() > kMaxTextBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the text has ", text.size(), " bytes; the limit is ", kMaxTextBytes));
-  }
-  if (const std::optional<size_t> offset = FindInvalidUtf8(text)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the text is not valid UTF-8 at byte ", *offset));
-  }
+  RETURN_IF_ERROR(CheckText(text));
   std::vector<TokenId> ids;
   Bpe::Scratch scratch;
   const auto encode_word = [&](std::string_view word) { bpe.Encode(word, scratch, ids); };
@@ -87,7 +99,11 @@ Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& model_folder) {
-  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerFiles(model_folder));
+  std::error_code ignored;
+  const bool tiktoken = !std::filesystem::exists(model_folder / "tokenizer.json", ignored) &&
+                        std::filesystem::exists(model_folder / "tiktoken.model", ignored);
+  ASSIGN_OR_RETURN(TokenizerSpec spec,
+                   tiktoken ? ReadTiktokenFiles(model_folder) : ReadTokenizerFiles(model_folder));
   const auto invalid = [&](std::string_view message) {
     return absl::InvalidArgumentError(
         absl::StrCat((model_folder / "tokenizer.json").string(), ": ", message));
@@ -123,6 +139,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     tokenizer->pieces_[token.id] =
         token.special ? token.content : DecodeToken(spec.decoder, sought.text);
     token.content = std::move(sought.text);
+    token.special = token.special || IsDeepSeekMarkup(token.content);
     AddedTokenFinder& finder = token.normalized ? encoder.normalized_tokens : encoder.raw_tokens;
     finder.Add(std::move(token));
   }
@@ -150,7 +167,22 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodePrompt(const MarkedText& p
     previous_end = span.end;
     if (span.begin < span.end) spans.push_back(span);
   }
-  return encoder_->Encode(prompt.text, spans);
+  if (prompt.breaks.empty()) return encoder_->Encode(prompt.text, spans);
+  RETURN_IF_ERROR(CheckText(prompt.text));
+  std::vector<TokenId> ids;
+  TextSpan range;
+  for (size_t i = 0; i <= prompt.breaks.size(); ++i) {
+    range = {range.end, i < prompt.breaks.size() ? prompt.breaks[i] : prompt.text.size()};
+    if (range.end < range.begin || range.end > prompt.text.size()) {
+      return absl::InternalError(
+          absl::StrCat("the break at ", range.end, " is out of order or outside the prompt"));
+    }
+    const MarkedText part = Slice(prompt.text, spans, range);
+    ASSIGN_OR_RETURN(const std::vector<TokenId> more,
+                     encoder_->Encode(part.text, part.literal_spans));
+    ids.insert(ids.end(), more.begin(), more.end());
+  }
+  return ids;
 }
 
 std::optional<TokenId> Tokenizer::Find(std::string_view token) const {

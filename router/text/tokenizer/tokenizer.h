@@ -23,8 +23,8 @@ class Tokenizer {
     int stripped_spaces = 0;          // A text loses up to so many leading spaces.
   };
 
-  // Reads tokenizer.json and, if it is there, tokenizer_config.json. A step or an option that is
-  // not implemented is refused by name.
+  // Reads tokenizer.json, or else tiktoken.model, with tokenizer_config.json. A step or an option
+  // that is not implemented is refused by name.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& model_folder);
 
   ~Tokenizer();
@@ -33,8 +33,9 @@ class Tokenizer {
   // added, except that a text that begins with BOS gets no second one. Invalid UTF-8 is an error.
   absl::StatusOr<std::vector<TokenId>> EncodeText(std::string_view text) const;
 
-  // Encodes a rendered chat prompt and adds nothing. A special token that overlaps a literal span
-  // stays ordinary text; other added tokens, such as <think>, match anywhere.
+  // Encodes a rendered chat prompt and adds nothing. A special token or one like <｜User｜> that
+  // overlaps a literal span stays ordinary text; other added tokens, such as <think>, match
+  // anywhere.
   absl::StatusOr<std::vector<TokenId>> EncodePrompt(const MarkedText& prompt) const;
 
   // The highest id plus one.

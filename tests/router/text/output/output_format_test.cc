@@ -35,7 +35,10 @@ TEST(OutputFormat, IsDetected) {
   for (const auto& [name, calls, reasoning] : {std::tuple{"hermes", &HermesFormat(), false},
                                                {"llama3", &Llama3Format(), false},
                                                {"reasoning", &HermesFormat(), true},
-                                               {"xml_calls", nullptr, false},
+                                               {"qwen_xml", &QwenXmlFormat(), true},
+                                               {"glm", &GlmFormat(), true},
+                                               {"kimi_k2", &KimiK2Format(), true},
+                                               {"python_calls", nullptr, false},
                                                {"no_tools", nullptr, false}}) {
     const OutputFormat format = DetectOutputFormat(*Template(name));
     EXPECT_EQ(format.calls, calls) << name;
@@ -47,7 +50,8 @@ TEST(OutputFormat, RefusesToolsThatWouldBeIgnoredOrMisread) {
   EXPECT_EQ(Usable("hermes"), absl::OkStatus());
   EXPECT_EQ(Usable("llama3"), absl::OkStatus());
   EXPECT_THAT(Usable("no_tools").message(), HasSubstr("ignores tools"));
-  EXPECT_THAT(Usable("xml_calls").message(), HasSubstr("supported formats (Qwen/Hermes, Llama 3)"));
+  EXPECT_THAT(Usable("python_calls").message(),
+              HasSubstr("supported formats (Qwen/Hermes, Llama 3, "));
 }
 
 TEST(OutputFormat, FindsWhereTheOutputBegins) {

@@ -1,11 +1,13 @@
 // Renders chat templates for tests/oracle. Each line of the input is a JSON object with `model`,
 // `messages` and optionally `template` (a path), `tools`, `arguments`, `continue_final_message` and
-// `unix_time`. Each is answered by a line with `text` and `spans`, or with `error`.
+// `unix_time`. Each is answered by a line with `text`, `spans` and `breaks`, or with `error`.
+// A line without `messages` is answered with the name of the format of the template's `calls`.
 
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "absl/status/status_macros.h"
+#include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
 
 namespace tandem {
@@ -18,6 +20,10 @@ absl::StatusOr<Json> Answer(std::string_view line) {
   };
   ASSIGN_OR_RETURN(const auto chat_template,
                    ChatTemplate::Load(request.value("model", ""), request.value("template", "")));
+  if (!request.contains("messages")) {
+    const ToolFormat* calls = DetectOutputFormat(*chat_template).calls;
+    return Json{{"calls", calls ? calls->name() : ""}};
+  }
   ASSIGN_OR_RETURN(const MarkedText prompt,
                    chat_template->Render({
                        .messages = field("messages"),
@@ -28,7 +34,7 @@ absl::StatusOr<Json> Answer(std::string_view line) {
                    }));
   Json spans = Json::array();
   for (const TextSpan& span : prompt.literal_spans) spans.push_back({span.begin, span.end});
-  return Json{{"text", prompt.text}, {"spans", spans}};
+  return Json{{"text", prompt.text}, {"spans", spans}, {"breaks", prompt.breaks}};
 }
 
 }  // namespace

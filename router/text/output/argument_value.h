@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "proto/support/files.h"
+#include "router/text/output/json_nesting.h"
+
+namespace tandem {
+
+// A set of JSON types.
+using Kinds = unsigned;
+inline constexpr Kinds kStringKind = 1;
+inline constexpr Kinds kAnyKind = 127;
+
+// What `schema` allows for the property `key`; any kind if it does not say. It may be malformed.
+Kinds KindsOfProperty(const Json& schema, const std::string& key);
+
+// Appends `text` as the inside of a JSON string.
+void AppendEscaped(std::string_view text, std::string& json);
+
+// Turns a value that is written bare if it is a string, and otherwise as JSON, into JSON. Text that
+// reads as one of the allowed kinds is taken so, and all else is a string. A value streams if its
+// first byte shows it to be a string.
+class ArgumentValue {
+ public:
+  ArgumentValue() = default;
+  ArgumentValue(Kinds kinds, bool python_literals)
+      : kinds_(kinds), python_literals_(python_literals) {}
+
+  void Add(char c, std::string& json);
+  // Returns whether what was appended is valid, as it is unless the value was too long to hold.
+  bool End(std::string& json);
+
+  // Whether this is inside a string of a JSON value, where no tag can end the value.
+  bool in_json_string() const { return nesting_.in_string; }
+
+ private:
+  enum class State { kStart, kString, kHeld, kPassing };
+
+  void BeginString(std::string& json);
+
+  Kinds kinds_ = kAnyKind;
+  bool python_literals_ = false;
+  State state_ = State::kStart;
+  bool is_json_ = false;  // It began so, and could not well be anything else.
+  JsonNesting nesting_;
+  std::string held_;
+};
+
+// Whether `text` is one JSON value.
+bool IsJson(std::string_view text);
+
+}  // namespace tandem

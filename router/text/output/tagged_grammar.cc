@@ -1,0 +1,92 @@
+// The grammars of a CallSyntax.
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "router/text/output/call_syntax.h"
+#include "router/text/output/output_grammar.h"
+
+namespace tandem {
+namespace {
+
+using Halves = std::pair<std::string, std::string>;
+using Typing = ParameterSyntax::Typing;
+
+std::string Spell(std::string_view tag) { return absl::StrReplaceAll(tag, {{"~", ""}}); }
+
+// The start that all spellings of `tag` share.
+std::string_view Trigger(std::string_view tag) { return tag.substr(0, tag.find_first_of("~\n{")); }
+
+// What ParametersToEbnf takes.
+Json Describe(const ParameterSyntax& syntax) {
+  const auto [before_key, after_key] = Halves(absl::StrSplit(Spell(syntax.open), "{key}"));
+  Json before_value;
+  for (const std::string type : {"string", "number", "boolean", "null", "array", "object"}) {
+    const std::string flag = type == "string" ? "true" : "false";
+    const std::string& shown = syntax.typing == Typing::kStringFlag ? flag : type;
+    before_value[type] =
+        absl::StrCat(absl::StrReplaceAll(after_key, {{"{type}", shown}}), syntax.padding);
+  }
+  return {{"before_key", before_key},
+          {"before_value", before_value},
+          {"close", syntax.close},
+          {"after_value", absl::StrCat(syntax.padding, syntax.close, syntax.after)},
+          {"none", syntax.none},
+          {"escaped_keys", syntax.escaped_keys},
+          {"python_literals", syntax.typing == Typing::kSchemaOrPython}};
+}
+
+// One tag for each tool.
+Json CallTags(const CallSyntax& syntax, std::span<const Tool> tools) {
+  Json tags = Json::array();
+  for (const Tool& tool : tools) {
+    const std::string head = absl::StrReplaceAll(
+        Spell(syntax.head), {{"{name}", absl::StrCat(syntax.name_prefix, tool.name)}});
+    const auto [begin, after_index] = Halves(absl::StrSplit(head, "{index}"));
+    Json content = SchemaFormat(Json::parse(tool.schema));
+    if (syntax.parameters) content["parameters"] = Describe(*syntax.parameters);
+    if (!after_index.empty()) {
+      content = SequenceFormat(SequenceFormat(RegexFormat("[0-9]{1,5}"), TextFormat(after_index)),
+                               content);
+    }
+    const std::string_view end = syntax.parameters ? syntax.parameters->end : "";
+    tags.push_back(TagFormat(begin, content, absl::StrCat(end, Spell(syntax.tail))));
+  }
+  return tags;
+}
+
+Json Calls(const CallSyntax& syntax, std::span<const Tool> tools, bool single_call) {
+  Json calls = {{"type", "tags_with_separator"},
+                {"tags", CallTags(syntax, tools)},
+                {"separator", syntax.separator},
+                {"at_least_one", true},
+                {"stop_after_first", single_call}};
+  if (syntax.section_open.empty()) return calls;
+  return TagFormat(Spell(syntax.section_open), calls, Spell(syntax.section_close));
+}
+
+}  // namespace
+
+Json TaggedCallsGrammar(const CallSyntax& syntax, std::span<const Tool> tools, bool single_call) {
+  Json calls = Calls(syntax, tools, single_call);
+  if (syntax.lead.empty()) return calls;
+  return SequenceFormat({{"type", "optional"}, {"content", TextFormat(syntax.lead)}}, calls);
+}
+
+Json TaggedAnswerGrammar(const CallSyntax& syntax, std::span<const Tool> tools) {
+  const Json head = Json::array({Trigger(syntax.head)});
+  if (syntax.section_open.empty()) {
+    return {{"type", "triggered_tags"}, {"triggers", head}, {"tags", CallTags(syntax, tools)}};
+  }
+  // The parser would read a call outside its section too.
+  return {{"type", "triggered_tags"},
+          {"triggers", Json::array({Trigger(syntax.section_open)})},
+          {"tags", Json::array({Calls(syntax, tools, /*single_call=*/false)})},
+          {"excludes", head}};
+}
+
+}  // namespace tandem

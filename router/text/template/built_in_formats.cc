@@ -1,0 +1,93 @@
+#include "router/text/template/built_in_formats.h"
+
+#include <algorithm>
+
+#include "absl/log/log.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "proto/support/files.h"
+#include "proto/support/hub_cache.h"
+#include "router/text/template/budget.h"
+#include "router/text/template/python_strings.h"
+
+namespace tandem {
+namespace {
+
+constexpr std::string_view kDeepSeekV3 =
+#include "formats/deepseek_v3.inc"
+    ;
+constexpr std::string_view kDeepSeekV31 =
+#include "formats/deepseek_v31.inc"
+    ;
+constexpr std::string_view kDeepSeekV32 =
+#include "formats/deepseek_v32.inc"
+    ;
+constexpr std::string_view kDeepSeekV4 =
+#include "formats/deepseek_v4.inc"
+    ;
+constexpr std::string_view kKimiK3 =
+#include "formats/kimi_k3.inc"
+    ;
+
+// An instruction in a family's encoder: the first string that holds `mark` under a label that ends
+// so. A template finds it as `wording.NAME`.
+struct Passage {
+  std::string_view name;
+  std::string_view mark;
+  std::string_view label_end;
+};
+
+std::string WithWording(std::string_view format, const std::filesystem::path& encoder,
+                        std::initializer_list<Passage> passages) {
+  std::error_code missing;
+  const bool readable = std::filesystem::file_size(encoder, missing) <= jinja::kMaxSourceBytes;
+  const std::vector<PythonString> strings =
+      ReadPythonStrings(readable ? ReadTextFile(encoder).value_or("") : "");
+  std::string wording;
+  for (const Passage& passage : passages) {
+    const auto found = std::ranges::find_if(strings, [&](const PythonString& string) {
+      return absl::StrContains(string.escaped, passage.mark) &&
+             absl::EndsWithIgnoreCase(string.label, passage.label_end);
+    });
+    if (found != strings.end()) {
+      absl::StrAppend(&wording, passage.name, "=\"", found->escaped, "\", ");
+    } else if (passage.name == "tools") {
+      LOG(WARNING) << "tools will be refused: " << encoder.string()
+                   << " is missing, or lacks their instructions (see --chat-template)";
+    }
+  }
+  return absl::StrCat("{%- set wording = namespace(", wording, "file='",
+                      encoder.filename().string(), "') %}", format);
+}
+
+}  // namespace
+
+std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::path& folder) {
+  const Passage tool_schemas = {"tools", "{tool_schemas}"};
+  if (model_type == "deepseek_v32") {
+    return WithWording(kDeepSeekV32, folder / kDeepSeekV32Encoder, {tool_schemas});
+  }
+  if (model_type == "deepseek_v4") {
+    return WithWording(
+        kDeepSeekV4, folder / kDeepSeekV4Encoder,
+        {tool_schemas, {"high", "Reasoning Effort:", "high"}, {"max", "Reasoning Effort:", "max"}});
+  }
+  if (model_type == "kimi_k3") {
+    return WithWording(kKimiK3, folder / kKimiK3Encoder,
+                       {{"tools", "# Tools\\n"},
+                        {"effort", "`thinking_effort={"},
+                        {"required", "`tool_choice=required`"}});
+  }
+  return "";
+}
+
+std::string_view BuiltInToolTemplate(std::string_view model_type, std::string_view shipped) {
+  if ((model_type != "deepseek_v3" && model_type != "deepseek_v32") ||
+      !absl::StrContains(shipped, "<｜tool▁calls▁begin｜>") ||
+      absl::StrContains(shipped, "tools")) {
+    return "";
+  }
+  return absl::StrContains(shipped, "```json") ? kDeepSeekV3 : kDeepSeekV31;
+}
+
+}  // namespace tandem
