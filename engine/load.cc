@@ -55,28 +55,43 @@ absl::StatusOr<uint32_t> HashProbe(Engine& engine, absl::crc32c_t hash) {
   return static_cast<uint32_t>(hash);
 }
 
-}  // namespace
+struct OpenedModel {
+  std::string architecture;
+  std::unique_ptr<Model> model;
+  WeightTotals weights;
+  uint32_t weights_hash;
+  absl::crc32c_t config_hash;
+};
 
-absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
-                                        const std::shared_ptr<Backend>& backend,
-                                        const LoadOptions& options) {
+absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& backend,
+                                 const LoadOptions& options, bool count_only = false) {
   ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
   ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
   ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    options.synthetic_weights ? NewSyntheticWeights(quantization)
                                              : OpenCheckpoint(folder, quantization));
-  WeightLoader loader(*source, *backend,
-                      {.matrix_type = options.matrix_type, .checksum = !options.synthetic_weights});
+  WeightLoader loader(*source, backend,
+                      {.matrix_type = options.matrix_type,
+                       .count_only = count_only,
+                       .checksum = !options.synthetic_weights});
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                   architecture.load({config, loader, *backend, *options.ranks}));
+                   architecture.load({config, loader, backend, *options.ranks}));
+  return OpenedModel{std::string(architecture.name), std::move(model), loader.totals(),
+                     loader.checksum(), absl::ComputeCrc32c(config.Dump())};
+}
 
+}  // namespace
+
+absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
+                                        const std::shared_ptr<Backend>& backend,
+                                        const LoadOptions& options) {
+  ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, *backend, options));
   LoadedEngine loaded;
-  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(std::string(architecture.name), backend,
-                                                 options.ranks, std::move(model), options.limits));
-  ASSIGN_OR_RETURN(const uint32_t probe,
-                   HashProbe(*loaded.engine, absl::ComputeCrc32c(config.Dump())));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards, options.ranks->Exchange(loader.checksum()));
+  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks,
+                                                 std::move(opened.model), options.limits));
+  ASSIGN_OR_RETURN(const uint32_t probe, HashProbe(*loaded.engine, opened.config_hash));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards, options.ranks->Exchange(opened.weights_hash));
   const absl::crc32c_t weights = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
   loaded.numeric_class =
       absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
@@ -84,17 +99,19 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   return loaded;
 }
 
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
+                                                 Backend& backend, const LoadOptions& options) {
+  ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, backend, options));
+  return std::move(opened.model);
+}
+
 absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
                                     const LoadOptions& options, int ranks) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
-  ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
-  ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
-  const std::unique_ptr<WeightSource> source = NewSyntheticWeights(quantization);
-  WeightLoader loader(*source, backend,
-                      {.matrix_type = options.matrix_type, .count_only = true, .checksum = false});
-  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
-                   architecture.load({config, loader, backend, ImaginedGroup(ranks)}));
-  return ModelPlan{std::string(architecture.name), loader.totals(), model->sizes()};
+  LoadOptions imagined = options;
+  imagined.ranks = std::make_shared<ImaginedGroup>(ranks);
+  imagined.synthetic_weights = true;
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open(folder, backend, imagined, /*count_only=*/true));
+  return ModelPlan{opened.architecture, opened.weights, opened.model->sizes()};
 }
 
 }  // namespace tandem

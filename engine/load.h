@@ -30,6 +30,10 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
                                         const std::shared_ptr<Backend>& backend,
                                         const LoadOptions& options = {});
 
+// The model alone, for callers that bring their own cache. `backend` must outlive it.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
+                                                 Backend& backend, const LoadOptions& options);
+
 // What one rank would hold of a model.
 struct ModelPlan {
   std::string architecture;

@@ -3,5 +3,5 @@ tandem_library(tandem_scheduler
   SOURCES prefix_cache.cc row_reporter.cc scheduler.cc sequence.cc
   DEPS tandem_engine tandem_wire)
 tandem_program(tandem-worker
-  SOURCES main.cc rank.cc service.cc
+  SOURCES main.cc plan.cc rank.cc service.cc
   DEPS tandem_device tandem_flags tandem_scheduler tandem_serving)

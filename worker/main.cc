@@ -3,12 +3,14 @@
 #include <iostream>
 #include <string>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
 #include "proto/serving.h"
 #include "proto/support/flags.h"
 #include "proto/support/model_location.h"
 #include "worker/device.h"
+#include "worker/plan.h"
 #include "worker/rank.h"
 
 namespace tandem {
@@ -22,6 +24,9 @@ struct Flags {
   DeviceOptions device;
   std::string dtype = "auto";
   EngineLimits limits;
+  bool synthetic_weights = false;
+  bool plan = false;
+  double plan_gib = 0;
 };
 
 void Declare(CLI::App& app, Flags& flags) {
@@ -57,6 +62,16 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--max-batch-tokens", flags.limits.max_batch_tokens, "The most rows in one pass")
       ->capture_default_str()
       ->check(CLI::Range(1, 1 << 16));
+  app.add_option("--max-sequences", flags.limits.max_sequences,
+                 "The most that run at once, for a model with fixed state (default: from memory)")
+      ->check(CLI::Range(1, 1 << 16));
+  app.add_flag("--synthetic-weights", flags.synthetic_weights,
+               "Run the folder's config.json on seeded random weights, for benchmarks");
+  CLI::Option* plan = app.add_flag(
+      "--plan", flags.plan, "Print each rank's memory and the tokens of cache, and load nothing");
+  app.add_option("--plan-gib", flags.plan_gib, "Plan for GPUs of this size, not for this machine")
+      ->needs(plan)
+      ->check(CLI::Range(0.001, 1e6));
   app.add_option("--tensor-parallel", flags.ranks.size, "How many processes share the model")
       ->capture_default_str()
       ->check(CLI::Range(1, 256));
@@ -77,18 +92,40 @@ Terms SharedFlags(const Flags& flags) {
   return {{"--dtype", flags.dtype},
           {"--context", count(flags.limits.context_length)},
           {"--cache-tokens", count(flags.limits.cache_tokens)},
+          {"--max-sequences", count(flags.limits.max_sequences)},
+          {"--synthetic-weights", flags.synthetic_weights ? "given" : "not given"},
           {"--max-batch-tokens", count(flags.limits.max_batch_tokens)}};
 }
 
-absl::Status Serve(const Flags& flags) {
+absl::Status PrintPlan(const Flags& flags, const std::filesystem::path& folder, Backend& backend,
+                       LoadOptions options) {
+  size_t memory = backend.FreeMemory();
+  if (flags.plan_gib > 0) {
+    memory = static_cast<size_t>(flags.plan_gib * flags.device.gpu_memory_fraction * (1 << 30));
+    options.limits.fill_memory = true;
+  }
+  ASSIGN_OR_RETURN(const std::string text,
+                   DescribePlan(folder, backend, options, flags.ranks.size, memory));
+  std::cout << text;
+  return absl::OkStatus();
+}
+
+absl::Status Run(const Flags& flags) {
   DeviceOptions wanted = flags.device;
   wanted.rank = flags.ranks.rank;
   if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
   ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
-  ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, ModelFiles::kAll));
-  LoadOptions options = {.limits = flags.limits};
+  const bool reads_weights = !flags.plan && !flags.synthetic_weights;
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   LocateModel(flags.model, reads_weights ? ModelFiles::kAll : ModelFiles::kText));
+  LoadOptions options = {.limits = flags.limits, .synthetic_weights = flags.synthetic_weights};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   options.limits.fill_memory = device.is_gpu;
+  if (flags.plan) return PrintPlan(flags, folder, *device.backend, options);
+  if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
+  if (flags.ranks.size > 1) {
+    RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));
+  }
   return RunRank(flags.ranks, folder, device.backend, options, SharedFlags(flags));
 }
 
@@ -100,10 +137,10 @@ int main(int argc, char** argv) {
   tandem::Flags flags;
   tandem::Declare(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
-  if (const absl::Status usage = flags.ranks.Check(); !usage.ok()) {
+  if (const absl::Status usage = flags.ranks.Check(); !usage.ok() && !flags.plan) {
     std::cerr << "error: " << usage.message() << " (see --help)\n";
     return tandem::kUsageError;
   }
   tandem::InitLogging();
-  return tandem::ExitCode(tandem::Serve(flags));
+  return tandem::ExitCode(tandem::Run(flags));
 }

@@ -79,6 +79,7 @@ struct Mirrored : Base {
 struct LedState : Mirrored<SequenceState, kDropState> {
   using Mirrored::Mirrored;
   int length() const override { return own->length(); }
+  int resumable_length() const override { return own->resumable_length(); }
 };
 
 struct LedBlock : Mirrored<StateBlock, kDropBlock> {
@@ -166,6 +167,7 @@ class Leader : public Engine {
       }
       journal_.PutList(group.tokens);
       journal_.Put(group.tentative_rows);
+      journal_.Put(group.waypoint);
     }
     journal_.PutList(step.logit_rows);
     journal_.PutList(step.tap_layers);
@@ -245,6 +247,7 @@ class Follower {
       }
       group.tokens = NextList();
       group.tentative_rows = Next();
+      group.waypoint = Next() != 0;
     }
     step.logit_rows = NextList();
     step.tap_layers = NextList();

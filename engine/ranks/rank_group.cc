@@ -221,7 +221,7 @@ void RankGroup::Watch() {
     Beat();
     next_beat = Clock::now() + timeout_ / kBeatsPerTimeout;
   }
-  const std::shared_ptr<Transport> transport = transport_.lock();
+  Transport* const transport = transport_.get();
   lock.unlock();
   if (transport != nullptr) transport->Abort();
 }

@@ -33,7 +33,7 @@ class RankGroup {
   // Every rank's `value`, in rank order.
   absl::StatusOr<std::vector<std::string>> Exchange(std::string_view value);
   // Joins the ranks' backends, once. The result is aborted when the group ends, and must not
-  // outlive it.
+  // outlive it. The backend must.
   absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend);
   // From the leader to all others. It does not wait for them.
   absl::Status SendWork(std::string_view work);
@@ -76,8 +76,9 @@ class RankGroup {
   std::condition_variable changed_;
   std::vector<Peer> peers_;
   absl::Status end_;  // OK until the group ends.
-  std::weak_ptr<Transport> transport_;
   std::vector<Link> mesh_;  // Lent to the transport.
+  // Held here so that the watcher is never its last owner.
+  std::shared_ptr<Transport> transport_;
   std::thread watcher_;
 };
 

@@ -13,7 +13,8 @@ target_include_directories(tandem_cuda_headers SYSTEM INTERFACE
 add_library(tandem_cuda_host OBJECT ${host_sources})
 target_compile_definitions(tandem_cuda_host PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tandem_cuda_host PUBLIC tandem_cuda_headers absl::check absl::log absl::status
-                      absl::status_macros absl::statusor absl::strings ${CMAKE_DL_LIBS})
+                      absl::status_macros absl::statusor absl::strings absl::synchronization
+                      ${CMAKE_DL_LIBS})
 set_target_properties(tandem_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON
                       CXX_VISIBILITY_PRESET hidden)
 
@@ -27,3 +28,10 @@ set_target_properties(tandem_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PR
                       CUDA_RUNTIME_LIBRARY Static
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_dependencies(programs tandem_cuda)
+
+# The module looks for NCCL beside itself first.
+find_file(NCCL_LIBRARY libnccl.so.2 HINTS ${TANDEM_CUDA_ROOT}/lib)
+if(NCCL_LIBRARY)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+  file(CREATE_LINK ${NCCL_LIBRARY} ${PROJECT_BINARY_DIR}/lib/libnccl.so.2 SYMBOLIC)
+endif()

@@ -63,6 +63,8 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->check(Count());
   worker_flag("--context", "N", "Most tokens in one sequence")->check(Count());
   worker_flag("--cache-tokens", "N", "Most tokens in each worker's cache")->check(Count());
+  worker_flag("--max-sequences", "N", "Most sequences at once, for a model with fixed state")
+      ->check(Count());
   worker_flag("--max-batch-tokens", "N", "Most tokens in one forward pass")->check(Count());
 }
 

@@ -6,3 +6,6 @@ target_link_libraries(engine_speed PRIVATE tandem_device tandem_engine absl::fla
 
 add_executable(product_speed product_speed.cc)
 target_link_libraries(product_speed PRIVATE tandem_device absl::flags absl::flags_parse)
+
+add_executable(layer_speed layer_speed.cc)
+target_link_libraries(layer_speed PRIVATE tandem_cpu tandem_engine absl::flags absl::flags_parse)

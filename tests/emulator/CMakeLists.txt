@@ -6,6 +6,11 @@ add_library(tandem_emulator SHARED grid.cc memory.cc runtime.cc warp_operations.
 target_link_libraries(tandem_emulator PUBLIC tandem_cuda_headers PRIVATE Boost::context)
 target_compile_options(tandem_emulator PRIVATE -O3 -fno-semantic-interposition)
 
+# Stands in for libnccl.so.2, beside the modules that load it.
+add_library(emulated_nccl SHARED nccl.cc)
+target_link_libraries(emulated_nccl PRIVATE tandem_emulator)
+set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2)
+
 # Fibers have their own stacks, which ASan's fake ones would not follow.
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 set(sanitized -O1 -g1 ${sanitizers} --param=asan-use-after-return=0)
@@ -30,6 +35,7 @@ endfunction()
 
 emulated_kernels(fast_kernels SOURCES ${TANDEM_CUDA_KERNELS})
 emulated_module(tandem_cuda_emulated fast_kernels)
+add_dependencies(tandem_cuda_emulated emulated_nccl)
 emulated_kernels(checked_kernels SOURCES ${TANDEM_CUDA_KERNELS} OPTIONS ${sanitized})
 emulated_module(tandem_cuda_checked checked_kernels)
 
@@ -67,5 +73,6 @@ plant_fault(index_off_by_one row_ops.cu "at < p.size" "at <= p.size" RowOperatio
 plant_fault(swapped_fragment attention_kernel.cu "keys.at[0], keys.at[1]" "keys.at[1], keys.at[0]"
             Attention)
 
-tandem_test(cuda_step_test SOURCES step_test.cc DEPS tandem_cuda_loader tandem_emulator tandem_engine)
+tandem_test(cuda_step_test SOURCES step_test.cc DEPS tandem_cuda_loader tandem_emulator
+            tandem_random_mixes)
 add_dependencies(cuda_step_test tandem_cuda_emulated)

@@ -8,6 +8,7 @@
 #include "engine/load.h"
 #include "kernels/cuda_module.h"
 #include "tests/emulator/machine.h"
+#include "tests/engine/random_mixes.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
 
@@ -15,6 +16,11 @@ namespace tandem {
 namespace {
 
 constexpr int kVocabulary = 5000;
+
+std::shared_ptr<Backend> OpenEmulator() {
+  const auto module = DefaultCudaModule().parent_path() / "../testlib/libtandem_cuda_emulated.so";
+  return Must(OpenCudaDevice(module.lexically_normal(), {})).backend;
+}
 
 LoadedEngine LoadOnEmulator() {
   const TemporaryFolder folder;
@@ -24,10 +30,17 @@ LoadedEngine LoadOnEmulator() {
              "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
              "head_dim": 32, "max_position_embeddings": 512, "vocab_size": )" +
           std::to_string(kVocabulary) + "}");
-  const auto module = DefaultCudaModule().parent_path() / "../testlib/libtandem_cuda_emulated.so";
-  return Must(LoadEngine(folder.path(), Must(OpenCudaDevice(module.lexically_normal(), {})).backend,
-                         {.synthetic_weights = true}));
+  return Must(LoadEngine(folder.path(), OpenEmulator(), {.synthetic_weights = true}));
 }
+
+class EachArchitecture : public testing::TestWithParam<std::string> {};
+
+TEST_P(EachArchitecture, AnyMixEqualsPlainDecoding) {
+  CheckRandomMixes(GetParam(), OpenEmulator(), 45);
+}
+
+INSTANTIATE_TEST_SUITE_P(CudaStep, EachArchitecture, testing::ValuesIn(TinyConfigs()),
+                         [](const auto& test) { return test.param; });
 
 TEST(CudaStep, AllocatesNothingWaitsOnceAndReplaysAGraph) {
   const LoadedEngine loaded = LoadOnEmulator();

@@ -1,9 +1,7 @@
 #include <gmock/gmock.h>
 
-#include <barrier>
-#include <random>
-#include <thread>
-
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/engine/random_mixes.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
 
@@ -13,80 +11,15 @@ namespace {
 using testing::HasSubstr;
 using Logits = std::vector<float>;
 
-std::vector<TokenId> RandomTokens(std::mt19937& random, int count) {
-  std::vector<TokenId> tokens(count);
-  for (TokenId& token : tokens) token = random() % kTinyVocabulary;
-  return tokens;
+class EachArchitecture : public testing::TestWithParam<std::string> {};
+
+TEST_P(EachArchitecture, AnyMixOfChunksDraftsRestoresAndDropsEqualsPlainDecoding) {
+  CheckRandomMixes(GetParam(), NewCpuBackend(Precision::kBFloat16, 1), 400);
+  CheckRandomMixes(GetParam(), NewCpuBackend(Precision::kFloat32, 1), 150);
 }
 
-std::vector<Logits> DecodePlainly(Engine& engine, const std::vector<TokenId>& tokens) {
-  const auto state = Must(engine.NewState());
-  std::vector<Logits> rows(tokens.size());
-  for (int at = 0; at < tokens.size(); ++at)
-    rows[at] = Must(engine.ForwardToken(tokens[at], at, *state));
-  return rows;
-}
-
-struct Track {
-  std::unique_ptr<SequenceState> state;
-  std::vector<TokenId> tokens;
-  std::vector<Logits> logits;
-};
-
-// Replaces a track's state with one restored from some of its own blocks.
-void Rewind(Engine& engine, Track& track, int blocks) {
-  std::vector<std::unique_ptr<StateBlock>> owned;
-  std::vector<const StateBlock*> chain;
-  for (int index = 0; index < blocks; ++index) {
-    chain.push_back(owned.emplace_back(engine.Snapshot(*track.state, index)).get());
-    ASSERT_TRUE(chain.back()->in_use());
-  }
-  track.state = Must(engine.NewState());
-  for (const StateBlock* block : chain) ASSERT_FALSE(block->in_use());
-  ASSERT_TRUE(engine.Restore(*track.state, chain).ok());
-  track.tokens.resize(blocks * engine.info().block_tokens);
-  track.logits.resize(track.tokens.size());
-}
-
-TEST(Engine, AnyMixOfChunksDraftsAndRestoresEqualsPlainDecoding) {
-  const auto engine = Must(LoadTinyEngine()).engine;
-  std::mt19937 random(1);
-  std::vector<Track> tracks(4);
-  for (Track& track : tracks) track.state = Must(engine->NewState());
-  for (int pass = 0; pass < 200; ++pass) {
-    StackedStep step;
-    for (Track& track : tracks) {
-      if (track.tokens.size() > kTinyContext - 30) {
-        ASSERT_EQ(track.logits, DecodePlainly(*engine, track.tokens));
-        Rewind(*engine, track, random() % 17);
-      }
-      const int rows = random() % 2 == 0 ? 1 : 1 + random() % 20;
-      const bool decodes = rows == 1;
-      step.groups.push_back({decodes ? RowState::kPerSequence : RowState::kShared,
-                             {track.state.get()},
-                             RandomTokens(random, rows),
-                             decodes ? 0 : static_cast<int>(random() % (rows + 1))});
-      for (int row = 0; row < rows; ++row) step.logit_rows.push_back(step.logit_rows.size());
-    }
-    const Tensor logits = Must(engine->Forward(step)).logits;
-    int first_row = 0;
-    for (size_t i = 0; i < tracks.size(); ++i) {
-      const RowGroup& group = step.groups[i];
-      const int kept = random() % (group.tentative_rows + 1);
-      ASSERT_TRUE(engine->Commit(*tracks[i].state, kept).ok());
-      for (int row = 0; row < group.tokens.size() - group.tentative_rows + kept; ++row) {
-        tracks[i].tokens.push_back(group.tokens[row]);
-        tracks[i].logits.push_back(
-            Must(engine->backend().Download(logits.Rows(first_row + row, 1))));
-      }
-      ASSERT_EQ(tracks[i].state->length(), tracks[i].tokens.size());
-      first_row += group.tokens.size();
-    }
-  }
-  for (const Track& track : tracks) EXPECT_EQ(track.logits, DecodePlainly(*engine, track.tokens));
-  tracks.clear();
-  EXPECT_EQ(engine->free_tokens(), engine->info().cache_tokens);
-}
+INSTANTIATE_TEST_SUITE_P(Engine, EachArchitecture, testing::ValuesIn(TinyConfigs()),
+                         [](const auto& test) { return test.param; });
 
 TEST(Engine, TapsEachLayerThatIsAskedFor) {
   const auto engine = Must(LoadTinyEngine()).engine;
@@ -134,50 +67,6 @@ TEST(Engine, BoundsTheCacheByFreeMemory) {
   EXPECT_EQ(Must(LoadTinyEngine()).engine->info().cache_tokens, 16 * kTinyContext);
   EXPECT_THAT(ErrorOf(LoadTinyEngine({.limits = {.cache_tokens = INT32_MAX - 16}})),
               HasSubstr("--cache-tokens"));
-}
-
-// Ranks that are threads of this process.
-class ThreadRank : public Communicator {
- public:
-  ThreadRank(int rank, std::vector<Tensor>& partials, std::barrier<>& barrier)
-      : rank_(rank), partials_(partials), barrier_(barrier) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return partials_.size(); }
-  absl::Status AddPartials(Backend& backend, Tensor partial, Tensor sum) override {
-    partials_[rank_] = partial;
-    barrier_.arrive_and_wait();
-    for (const Tensor& each : partials_) backend.Add(each, sum);
-    barrier_.arrive_and_wait();
-    return absl::OkStatus();
-  }
-
- private:
-  int rank_;
-  std::vector<Tensor>& partials_;
-  std::barrier<>& barrier_;
-};
-
-TEST(Engine, ShardsAddUpToTheWholeModel) {
-  const auto last_logits = [](const LoadOptions& options) {
-    const auto engine = Must(LoadTinyEngine(options, Precision::kFloat32)).engine;
-    return DecodePlainly(*engine, {5, 9, 2, 44, 17}).back();
-  };
-  for (const int size : {2, 4}) {
-    std::vector<Tensor> partials(size);
-    std::barrier barrier(size);
-    std::vector<Logits> results(size);
-    std::vector<std::jthread> threads(size);
-    for (int rank = 0; rank < size; ++rank) {
-      threads[rank] = std::jthread([&, rank] {
-        results[rank] =
-            last_logits({.ranks = std::make_shared<ThreadRank>(rank, partials, barrier)});
-      });
-    }
-    threads.clear();
-    EXPECT_THAT(results[0], testing::Pointwise(testing::FloatNear(1e-4), last_logits({})));
-    EXPECT_THAT(results, testing::Each(results[0]));
-  }
 }
 
 }  // namespace

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from harness import tiny
+from harness import cuda, tiny
 from harness.server import bits, ids, request, serve
 
 TOLERANCE = 2e-3
-PLACES = ["cpu"]
+PLACES = ["cpu", "cuda", "two-ranks"]
 SCORED = {"logprobs": {"top": 5, "prompt": True}, "stopping": {"ignore_eos": True}}
 
 
 def serve_at(where, folder, *flags):
     """`where` is one of PLACES."""
-    return serve(folder, *flags)
+    device = cuda.FLAGS if where == "cuda" else []
+    return serve(folder, *device, *flags, ranks=2 if where == "two-ranks" else 1)
 
 
 def random_prompt(length, seed=0):

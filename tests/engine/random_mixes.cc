@@ -1,0 +1,189 @@
+#include "tests/engine/random_mixes.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <filesystem>
+#include <random>
+
+#include "engine/load.h"
+#include "tests/status_helpers.h"
+#include "tests/temporary_folder.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kTracks = 4;
+constexpr int kMaxChunk = 30;
+constexpr int kMaxLength = 300;  // Past two of the largest blocks.
+constexpr size_t kMaxPrefixes = 6;
+constexpr EngineLimits kLimits = {.cache_tokens = 8192, .max_sequences = kTracks};
+
+using Logits = std::vector<float>;
+
+// Committed rows.
+struct History {
+  std::vector<TokenId> tokens;
+  std::vector<Logits> logits;
+};
+
+struct Track {
+  std::unique_ptr<SequenceState> state;
+  History history;  // It ends with the tentative rows.
+  int tentative_rows = 0;
+};
+
+struct Prefix {
+  std::vector<std::unique_ptr<StateBlock>> blocks;
+  History history;
+};
+
+History Head(History history, int length) {
+  history.tokens.resize(length);
+  history.logits.resize(length);
+  return history;
+}
+
+class Mixer {
+ public:
+  // `plain` is a second engine of the same model.
+  Mixer(Engine& engine, Engine& plain) : engine_(engine), plain_(plain) {
+    for (Track& track : tracks_) track.state = Must(engine_.NewState());
+  }
+
+  void RunPass() {
+    StackedStep step;
+    std::vector<Track*> owners;  // Of each row.
+    for (Track& track : tracks_) {
+      if (track.tentative_rows > 0 && !OneIn(4)) Commit(track);
+      if (track.history.tokens.size() > kMaxLength - kMaxChunk || OneIn(40)) Restart(track);
+      if (track.tentative_rows > 0) continue;
+      if (OneIn(3)) Remember(track);
+      owners.insert(owners.end(), AddRows(track, step), &track);
+    }
+    if (owners.empty()) return;
+    for (size_t row = 0; row < owners.size(); ++row) step.logit_rows.push_back(row);
+    const Logits all = Must(engine_.backend().Download(Must(engine_.Forward(step)).logits));
+    auto next = all.begin();
+    for (Track* owner : owners) {
+      owner->history.logits.emplace_back(next, next + engine_.vocab_size());
+      next += engine_.vocab_size();
+    }
+  }
+
+  void Finish() {
+    for (const Track& track : tracks_) Compare(track.history);
+    EXPECT_GT(restores_, 0);
+    EXPECT_GT(partial_commits_, 0);
+  }
+
+ private:
+  int Below(int end) { return random_() % end; }
+  bool OneIn(int count) { return Below(count) == 0; }
+
+  // Neighbours that decode share a group. Returns the number of rows.
+  int AddRows(Track& track, StackedStep& step) {
+    const int rows = OneIn(3) ? 1 : 1 + Below(kMaxChunk);
+    const RowState kind = rows == 1 ? RowState::kPerSequence : RowState::kShared;
+    if (rows > 1 || step.groups.empty() || step.groups.back().row_state != kind) {
+      step.groups.push_back({kind});
+    }
+    RowGroup& group = step.groups.back();
+    group.states.push_back(track.state.get());
+    for (int row = 0; row < rows; ++row) {
+      group.tokens.push_back(track.history.tokens.emplace_back(Below(engine_.vocab_size())));
+    }
+    if (rows > 1 && OneIn(2)) track.tentative_rows = group.tentative_rows = 1 + Below(rows);
+    group.waypoint = rows > 1 && track.tentative_rows == 0 && OneIn(2);
+    return rows;
+  }
+
+  void Commit(Track& track) {
+    const int kept = Below(track.tentative_rows + 1);
+    if (kept > 0 && kept < track.tentative_rows) ++partial_commits_;
+    EXPECT_EQ(ErrorOf(engine_.Commit(*track.state, kept)), "");
+    const int length = std::ssize(track.history.tokens) - track.tentative_rows + kept;
+    EXPECT_EQ(track.state->length(), length);
+    track.history = Head(std::move(track.history), length);
+    track.tentative_rows = 0;
+  }
+
+  void Remember(const Track& track) {
+    const int length = track.state->resumable_length();
+    if (length == 0) return;
+    Prefix& prefix = prefixes_.emplace_back();
+    prefix.history = Head(track.history, length);
+    for (int index = 0; index < length / engine_.info().block_tokens; ++index) {
+      prefix.blocks.push_back(engine_.Snapshot(*track.state, index));
+    }
+    EXPECT_TRUE(prefix.blocks.back()->resumable());
+    EXPECT_TRUE(prefix.blocks.back()->in_use());
+    if (prefixes_.size() > kMaxPrefixes) prefixes_.pop_front();
+  }
+
+  // Drops the sequence, tentative rows and all, and starts one that is empty or has a prefix.
+  void Restart(Track& track) {
+    Compare(track.history);
+    track = {};
+    track.state = Must(engine_.NewState());
+    if (prefixes_.empty() || (restores_ > 0 && OneIn(3))) return;
+    const Prefix& prefix = prefixes_[Below(prefixes_.size())];
+    std::vector<const StateBlock*> chain(prefix.blocks.size());
+    std::ranges::transform(prefix.blocks, chain.begin(), [](auto& block) { return block.get(); });
+    while (!chain.empty() && (!chain.back()->resumable() ||
+                              chain.size() * engine_.info().block_tokens > kMaxLength - 100)) {
+      chain.pop_back();
+    }
+    EXPECT_EQ(ErrorOf(engine_.Restore(*track.state, chain)), "");
+    track.history = Head(prefix.history, chain.size() * engine_.info().block_tokens);
+    if (!chain.empty()) ++restores_;
+  }
+
+  void Compare(const History& history) {
+    const std::unique_ptr<SequenceState> state = Must(plain_.NewState());
+    for (int at = 0; at < history.tokens.size(); ++at) {
+      const Logits expected = Must(plain_.ForwardToken(history.tokens[at], at, *state));
+      ASSERT_NE(expected[0], expected[1]) << "the logits say nothing";
+      ASSERT_EQ(history.logits[at], expected) << "at position " << at;
+    }
+  }
+
+  Engine& engine_;
+  Engine& plain_;
+  std::mt19937 random_{1};
+  std::array<Track, kTracks> tracks_;
+  std::deque<Prefix> prefixes_;
+  int restores_ = 0;
+  int partial_commits_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::string> TinyConfigs() {
+  std::vector<std::string> names;
+  for (const auto& file : std::filesystem::directory_iterator(TANDEM_TINY_CONFIGS)) {
+    names.push_back(file.path().stem());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
+                      int passes) {
+  const TemporaryFolder folder;
+  std::filesystem::copy(std::filesystem::path(TANDEM_TINY_CONFIGS) / (config + ".json"),
+                        folder.path() / "config.json");
+  const LoadOptions options = {.limits = kLimits, .synthetic_weights = true};
+  const auto engine = Must(LoadEngine(folder.path(), backend, options)).engine;
+  const auto plain = Must(LoadEngine(folder.path(), backend, options)).engine;
+  {
+    Mixer mixer(*engine, *plain);
+    for (int pass = 0; pass < passes && !testing::Test::HasFailure(); ++pass) mixer.RunPass();
+    mixer.Finish();
+  }
+  EXPECT_EQ(engine->free_tokens(), engine->info().cache_tokens);
+}
+
+}  // namespace tandem

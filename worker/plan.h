@@ -1,0 +1,22 @@
+#pragma once
+
+// What can be said of a model from its config alone.
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "engine/load.h"
+
+namespace tandem {
+
+// Fails if the model cannot be split over `ranks`, with the sizes of group that would work.
+absl::Status CheckSplit(const std::filesystem::path& folder, Backend& backend,
+                        const LoadOptions& options, int ranks);
+
+// The text of --plan, for ranks that each have `memory` bytes to use.
+absl::StatusOr<std::string> DescribePlan(const std::filesystem::path& folder, Backend& backend,
+                                         const LoadOptions& options, int ranks, size_t memory);
+
+}  // namespace tandem
