@@ -91,7 +91,8 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks,
                                                  std::move(opened.model), options.limits));
   ASSIGN_OR_RETURN(const uint32_t probe, HashProbe(*loaded.engine, opened.config_hash));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards, options.ranks->Exchange(opened.weights_hash));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards,
+                   options.ranks->Exchange(opened.weights_hash));
   const absl::crc32c_t weights = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
   loaded.numeric_class =
       absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),

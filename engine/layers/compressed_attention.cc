@@ -16,7 +16,8 @@ constexpr int kAlignmentColumns = 16;
 // Takes up to kAlignmentColumns more than `columns`, so that the result starts a cache line.
 Tensor TakeAligned(Pass& pass, int columns) {
   const Tensor taken = pass.Take(columns + kAlignmentColumns);
-  const uintptr_t past = reinterpret_cast<uintptr_t>(taken.data) / sizeof(float) % kAlignmentColumns;
+  const uintptr_t past =
+      reinterpret_cast<uintptr_t>(taken.data) / sizeof(float) % kAlignmentColumns;
   return {taken.data + (kAlignmentColumns - past), taken.rows, columns};
 }
 
@@ -79,8 +80,9 @@ absl::Status CompressedAttention::LoadProjections(const HyperSource& source,
                    Linear::Load(loader, {{source.Name(name, ".wo_a", ".o_a_proj"), group_outputs}},
                                 Slice::All(group_heads * config_.head_dim), /*bias=*/false,
                                 {.count = groups.count}));
-  ASSIGN_OR_RETURN(output_, Linear::Load(loader, {{source.Name(name, ".wo_b", ".o_b_proj"), hidden}},
-                                         group_outputs, /*bias=*/false));
+  ASSIGN_OR_RETURN(output_,
+                   Linear::Load(loader, {{source.Name(name, ".wo_b", ".o_b_proj"), hidden}},
+                                group_outputs, /*bias=*/false));
   return absl::OkStatus();
 }
 

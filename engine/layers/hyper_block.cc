@@ -24,14 +24,15 @@ absl::StatusOr<HyperBlock> HyperBlock::Load(const HyperSource& source, const std
   ASSIGN_OR_RETURN(block.attention_site_,
                    LoadSite(source.loader, source.Name(name, ".hc_attn_", ".attn_hc."),
                             source.Name(name, ".attn_norm", ".input_layernorm"), config));
-  ASSIGN_OR_RETURN(
-      block.attention_,
-      CompressedAttention::Load(source, source.Name(name, ".attn", ".self_attn"), config.attention));
+  ASSIGN_OR_RETURN(block.attention_,
+                   CompressedAttention::Load(source, source.Name(name, ".attn", ".self_attn"),
+                                             config.attention));
   ASSIGN_OR_RETURN(block.experts_site_,
                    LoadSite(source.loader, source.Name(name, ".hc_ffn_", ".ffn_hc."),
                             source.Name(name, ".ffn_norm", ".post_attention_layernorm"), config));
-  ASSIGN_OR_RETURN(block.experts_, Experts::Load(source.loader, source.ranks,
-                                                 source.Name(name, ".ffn", ".mlp"), config.experts));
+  ASSIGN_OR_RETURN(block.experts_,
+                   Experts::Load(source.loader, source.ranks, source.Name(name, ".ffn", ".mlp"),
+                                 config.experts));
   return block;
 }
 
@@ -51,8 +52,9 @@ absl::Status HyperBlock::Site::Apply(Tensor streams, Pass pass, Sublayer sublaye
 
 absl::Status HyperBlock::Forward(Tensor streams, const Rotations& rotations,
                                  const Pass& pass) const {
-  RETURN_IF_ERROR(attention_site_.Apply(
-      streams, pass, [&](Pass& inner, Tensor x) { return attention_.Partial(inner, x, rotations); }));
+  RETURN_IF_ERROR(attention_site_.Apply(streams, pass, [&](Pass& inner, Tensor x) {
+    return attention_.Partial(inner, x, rotations);
+  }));
   return experts_site_.Apply(streams, pass,
                              [&](Pass& inner, Tensor x) { return experts_.Partial(inner, x); });
 }

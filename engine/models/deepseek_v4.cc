@@ -78,9 +78,9 @@ class DeepseekV4Model : public Model {
     const bool released_exit = loader.Has(root + "hc_head_fn") || !loader.Has(root + "hc_head");
     ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, source.ranks, embedding, head,
                                                    config_.vocab_size, hidden_));
-    ASSIGN_OR_RETURN(exit_,
-                     HyperConnection::Load(loader, root + (released_exit ? "hc_head_" : "hc_head.hc_"),
-                                           mixing, hidden_, HyperConnection::Role::kExit));
+    ASSIGN_OR_RETURN(
+        exit_, HyperConnection::Load(loader, root + (released_exit ? "hc_head_" : "hc_head.hc_"),
+                                     mixing, hidden_, HyperConnection::Role::kExit));
     ASSIGN_OR_RETURN(norm_, RmsNorm::Load(loader, root + "norm", hidden_, mixing.norm_epsilon));
     return absl::OkStatus();
   }

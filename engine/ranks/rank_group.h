@@ -75,7 +75,7 @@ class RankGroup {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Peer> peers_;
-  absl::Status end_;  // OK until the group ends.
+  absl::Status end_;        // OK until the group ends.
   std::vector<Link> mesh_;  // Lent to the transport.
   // Held here so that the watcher is never its last owner.
   std::shared_ptr<Transport> transport_;

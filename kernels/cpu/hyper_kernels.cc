@@ -40,7 +40,8 @@ void ExpandRowForTarget(const float* y, const float* routes, int count, int widt
     for (int i = 0; i < count; ++i) before[i] = LoadUpTo(streams + i * width + at, left);
     for (int j = 0; j < count; ++j) {
       Vector sum = hn::Mul(Splat(routes[j]), output);
-      for (int i = 0; i < count; ++i) sum = hn::MulAdd(Splat(matrix[i * count + j]), before[i], sum);
+      for (int i = 0; i < count; ++i)
+        sum = hn::MulAdd(Splat(matrix[i * count + j]), before[i], sum);
       StoreUpTo(sum, streams + j * width + at, left);
     }
   }

@@ -79,9 +79,7 @@ class CpuHyperOps : public HyperOps {
     });
   }
 
-  size_t BytesPerSlot(const Ring& ring) const override {
-    return ring.Bytes(context_.precision);
-  }
+  size_t BytesPerSlot(const Ring& ring) const override { return ring.Bytes(context_.precision); }
 
   void Remember(Tensor rows, const Ring& ring) override {
     if (ring.IsFloat32(context_.precision)) return RememberAs<float>(rows, ring);

@@ -199,7 +199,8 @@ TANDEM_KERNEL(kThreads) PoolKernel(PoolParams p) {
     for (int at = Max(0, position + 1 - p.pooling.span()); at <= position; ++at) {
       const float* token = at < range.first_position ? p.ring.Find<float>(range.slot, at)
                                                      : RowOf(p.tokens, row + at - position);
-      const int column = Column() + (p.pooling.overlap && position - at < ratio ? p.out.columns : 0);
+      const int column =
+          Column() + (p.pooling.overlap && position - at < ratio ? p.out.columns : 0);
       use(token[column],
           token[p.tokens.columns / 2 + column] + RowOf(p.pooling.gate_bias, at % ratio)[column]);
     }
@@ -234,9 +235,7 @@ class CudaHyperOps : public HyperOps {
            {y, routes, streams, streams.columns / y.columns});
   }
 
-  size_t BytesPerSlot(const Ring& ring) const override {
-    return ring.Bytes(context_.precision);
-  }
+  size_t BytesPerSlot(const Ring& ring) const override { return ring.Bytes(context_.precision); }
 
   void Remember(Tensor rows, const Ring& ring) override {
     Launch(context_,

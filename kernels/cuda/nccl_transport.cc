@@ -26,11 +26,9 @@ constexpr const char* kEnded = "the group of ranks has ended";
 class NcclTransport : public Transport {
  public:
   NcclTransport(Stream& stream, TransportSetup setup, const NcclLibrary& nccl, ncclComm_t group)
-      : stream_(stream),
-        setup_(std::move(setup)),
-        nccl_(nccl),
-        group_(group),
-        watcher_([this] { Watch(); }) {}
+      : stream_(stream), setup_(std::move(setup)), nccl_(nccl), group_(group), watcher_([this] {
+          Watch();
+        }) {}
   NcclTransport(const NcclTransport&) = delete;
   NcclTransport& operator=(const NcclTransport&) = delete;
 

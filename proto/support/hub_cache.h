@@ -22,7 +22,8 @@ inline constexpr std::string_view kDeepSeekV4Encoder = "encoding/encoding_dsv4.p
 inline constexpr std::string_view kKimiK3Encoder = "encoding_k3.py";
 inline constexpr std::array<std::string_view, 8> kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json", kDeepSeekV32Encoder, kDeepSeekV4Encoder, kKimiK3Encoder};
+    "chat_template.jinja",    "chat_template.json",    kDeepSeekV32Encoder,
+    kDeepSeekV4Encoder,       kKimiK3Encoder};
 inline constexpr std::string_view kSingleWeightsFile = "model.safetensors";
 inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
 

@@ -133,7 +133,9 @@ absl::StatusOr<std::vector<std::string>> LocalServer::LaunchWorkers(const Server
   for (int replica = 0; replica < options.replicas; ++replica) {
     RETURN_IF_ERROR(Launch(Role::kLeader, WorkerCommand(options, folder, 0, "127.0.0.1:0")));
   }
-  if (options.ranks > 1) RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
+  if (options.ranks > 1) {
+    RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
+  }
   for (int replica = 0; replica < options.replicas; ++replica) {
     for (int rank = 1; rank < options.ranks; ++rank) {
       RETURN_IF_ERROR(Launch(

@@ -95,7 +95,11 @@ def nccl_group(model, ranks, *flags, **popen):
     """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
 
     def launch(rank):
-        settings = {"NCCL_HOSTID": f"tandem-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        settings = {
+            "NCCL_HOSTID": f"tandem-{rank}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": "1",
+        }
         return {"env": {**os.environ, **settings, "NCCL_DEBUG": "WARN"}, **popen}
 
     return Worker(model, *cuda.FLAGS, *flags, ranks=ranks, launch=launch)
@@ -107,7 +111,10 @@ def test_nccl_ranks_match_transformers_and_keep_equal_bits(tmp_path, ranks, reco
     folder = tiny.save_model(tmp_path, num_hidden_layers=1, hidden_size=128)
     options = {"logprobs": {"top": 3}, "stopping": {"ignore_eos": True}}
     requests = [request("ab" * n, 8, sampling={"seed": n}, **options) for n in (1, 9, 20)]
-    with nccl_group(folder, ranks, "--dtype", "float32") as worker, route(folder, [worker]) as server:
+    with (
+        nccl_group(folder, ranks, "--dtype", "float32") as worker,
+        route(folder, [worker]) as server,
+    ):
         error = oracle.largest_error(
             server, oracle.load_reference(folder), oracle.random_prompt(290), 11
         )

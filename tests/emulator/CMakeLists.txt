@@ -3,7 +3,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testlib)
 
 # Stands in for the CUDA runtime and the hardware.
 add_library(tandem_emulator SHARED grid.cc memory.cc runtime.cc warp_operations.cc)
-target_link_libraries(tandem_emulator PUBLIC tandem_cuda_headers PRIVATE Boost::context)
+target_link_libraries(tandem_emulator PUBLIC tandem_cuda_headers Boost::context)
 target_compile_options(tandem_emulator PRIVATE -O3 -fno-semantic-interposition)
 
 # Stands in for libnccl.so.2, beside the modules that load it.

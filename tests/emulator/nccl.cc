@@ -1,5 +1,5 @@
-// The part of NCCL that Tandem uses, between processes of one machine, over Unix sockets. Ranks that
-// disagree on a message's size, or on whether it is in a graph, end with a fault.
+// The part of NCCL that Tandem uses, between processes of one machine, over Unix sockets. Ranks
+// that disagree on a message's size, or on whether it is in a graph, end with a fault.
 
 #include <nccl.h>
 #include <poll.h>

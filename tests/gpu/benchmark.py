@@ -88,7 +88,9 @@ def engine() -> None:
     prefill = result["cases"][2]["prefill_seconds"]
     show(f"Prefill of {PROMPT} tokens", f"{PROMPT / prefill:.0f} tokens/s")
     their_prefill, their_step = transformers_seconds()
-    show("Decode against transformers", f"{their_step / one:.2f}x its {1 / their_step:.1f} tokens/s")
+    show(
+        "Decode against transformers", f"{their_step / one:.2f}x its {1 / their_step:.1f} tokens/s"
+    )
     show("Prefill against transformers", f"{their_prefill / prefill:.2f}x")
 
 

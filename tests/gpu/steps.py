@@ -37,7 +37,17 @@ class Outcome:
 
 
 def pytest_step(name: str, selection: str, *paths: str, jobs: int = 0) -> Step:
-    command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        selection,
+    ]
     if jobs and importlib.util.find_spec("xdist"):
         command += ["-n", str(jobs)]
     return Step(name, [*command, *(str(ROOT / "tests" / path) for path in paths)])
@@ -58,7 +68,13 @@ def checks(emulated: bool) -> list[Step]:
     for tool in ("memcheck", "racecheck"):
         command = [str(sanitizer), "--tool", tool, "--error-exitcode", "1"]
         # The small sizes that are meant for the emulator, since the tools are as slow.
-        command = ["env", "TANDEM_TEST_SMALL=1", *command, *operations, "--gtest_filter=*/cuda_bf16"]
+        command = [
+            "env",
+            "TANDEM_TEST_SMALL=1",
+            *command,
+            *operations,
+            "--gtest_filter=*/cuda_bf16",
+        ]
         steps.append(Step(tool, command, "it needs a real GPU" if emulated else reason))
     jobs = 0 if emulated else 3
     others = with_cuda("e2e/test_*.py")

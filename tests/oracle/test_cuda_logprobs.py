@@ -45,7 +45,9 @@ def test_cuda_in_bfloat16_errs_at_most_twice_as_much_as_transformers(
         return reference_logprobs(reference, prompt)[range(len(prompt) - 1), prompt[1:]]
 
     exact = scores(load_reference(folder))
-    theirs = np.abs(scores(lambda tokens: rounded(torch.tensor([tokens])).logits[0].float()) - exact)
+    theirs = np.abs(
+        scores(lambda tokens: rounded(torch.tensor([tokens])).logits[0].float()) - exact
+    )
     ours = np.abs([token.logprob for token in reply.prompt_logprobs] - exact)
     record_property("mean_error_ratio", ours.mean() / theirs.mean())
     record_property("largest_error_ratio", ours.max() / theirs.max())

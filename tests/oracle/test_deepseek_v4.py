@@ -1,4 +1,4 @@
-"""DeepSeek V4 against transformers and its released sizes."""
+"""DeepSeek V4 against transformers."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from harness import oracle, quantize, tiny
+from harness import oracle, quantize, refusals, tiny
 from harness.protos import ROOT
 
 RELEASED = ROOT / "tests/oracle/released"
@@ -150,3 +150,24 @@ def test_fp8_and_mxfp4_match_their_widened_twin(where, saved, tmp_path, record_p
 @pytest.mark.parametrize("name", ["narrow", "odd"])
 def test_one_request_one_answer(name, saved):
     oracle.check_equal_bits(saved(name))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention_bias", True),
+        ("num_key_value_heads", 2),
+        ("n_shared_experts", 2),
+        ("norm_topk_prob", False),
+        ("hc_mult", 5),
+        ("head_dim", 1024),
+        ("compress_ratios", [128, 8, 128]),
+        ("o_groups", 3),
+    ],
+)
+def test_a_config_feature_is_refused_by_name(key, value, saved, tmp_path):
+    refusals.check_config(saved("wide", tmp_path / "model"), key, value)
+
+
+def test_a_missing_or_misshapen_tensor_is_named(saved, tmp_path):
+    refusals.check_tensors(saved("narrow", tmp_path / "model"))

@@ -2,13 +2,12 @@
 
 import functools
 import shutil
-import subprocess
 
 import pytest
 import torch
 
-from harness import oracle, quantize, tiny
-from harness.server import BIN, bits, request
+from harness import oracle, quantize, refusals, tiny
+from harness.server import bits, request
 
 MOE = {"family": "Qwen3Moe", "num_hidden_layers": 2}
 CHECKPOINTS = {
@@ -149,7 +148,4 @@ FAULTS = [
 def test_a_fault_stops_loading_by_name(name, spoil, message, quantised, tmp_path):
     folder = shutil.copytree(quantised(name)[0], tmp_path / "model")
     spoil(folder)
-    command = [BIN / "tandem-worker", "--model", folder, "--port", "0", "--device", "cpu"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    assert message in result.stderr
+    assert message in refusals.refusal(folder)

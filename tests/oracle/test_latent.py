@@ -1,16 +1,11 @@
-"""GLM-5, DeepSeek V3 and V3.2 and Kimi K2 against transformers and their released sizes."""
+"""GLM-5, DeepSeek V3 and V3.2 and Kimi K2 against transformers."""
 
-import json
-import math
 import shutil
 
 import pytest
 
-from harness import oracle, quantize, tiny
-from harness.protos import ROOT
-from harness.server import request, serve
+from harness import oracle, quantize, refusals, tiny
 
-RELEASED = ROOT / "tests/oracle/released"
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 1e4,
@@ -144,3 +139,24 @@ def test_fp8_matches_its_widened_twin(where, saved, tmp_path, record_property):
 @pytest.mark.parametrize("name", ["glm-shared", "v3-yarn"])
 def test_one_request_one_answer(name, saved):
     oracle.check_equal_bits(saved(name))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention_bias", True),
+        ("mlp_bias", True),
+        ("moe_layer_freq", 2),
+        ("layer_types", ["sliding_attention"] * 5),
+        ("indexer_types", ["shared"] * 5),
+        ("kv_lora_rank", 1024),
+        ("hidden_act", "gelu"),
+        ("q_lora_rank", None),
+    ],
+)
+def test_a_config_feature_is_refused_by_name(key, value, saved, tmp_path):
+    refusals.check_config(saved("glm-shared", tmp_path / "model"), key, value)
+
+
+def test_a_missing_or_misshapen_tensor_is_named(saved, tmp_path):
+    refusals.check_tensors(saved("glm-shared", tmp_path / "model"))

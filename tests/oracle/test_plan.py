@@ -126,7 +126,9 @@ def test_synthetic_weights_need_only_a_config_and_are_seeded(tmp_path):
 @pytest.mark.parametrize("config", sorted(ROOT.glob("tests/bench/configs/*")), ids=lambda c: c.stem)
 def test_a_few_layers_serve_at_the_released_width(config, tmp_path):
     tiny.save_tokenizer(folder_of(config, tmp_path))
-    messages = [request(text, 4, sampling={"seed": 1}, logprobs={"top": 2}) for text in ["Hi", "ab" * 20]]
+    messages = [
+        request(text, 4, sampling={"seed": 1}, logprobs={"top": 2}) for text in ["Hi", "ab" * 20]
+    ]
     with serve(tmp_path, "--synthetic-weights", "--cache-tokens", 1024) as server:
         alone = [bits(server.generate(message)) for message in messages]
         assert [bits(reply) for reply in server.generate_all(messages)] == alone

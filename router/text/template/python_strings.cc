@@ -15,7 +15,9 @@ std::string_view Take(std::string_view& rest, size_t count) {
   return taken;
 }
 
-bool StartsLiteral(std::string_view rest) { return rest.starts_with('"') || rest.starts_with('\''); }
+bool StartsLiteral(std::string_view rest) {
+  return rest.starts_with('"') || rest.starts_with('\'');
+}
 
 std::string TakeLiteral(std::string_view& rest) {
   const bool triple = rest.starts_with(std::string(3, rest[0]));

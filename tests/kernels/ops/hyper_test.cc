@@ -135,10 +135,8 @@ Values PoolInChunks(Device device, int ratio, bool overlap, int width, int chunk
 }
 
 TEST_P(BackendTest, Pooling) {
-  for (const auto& [ratio, overlap, width] : {std::tuple{4, true, 37},
-                                              {3, true, 150},
-                                              {1, false, 1},
-                                              {slow() ? 9 : 128, false, 20}}) {
+  for (const auto& [ratio, overlap, width] :
+       {std::tuple{4, true, 37}, {3, true, 150}, {1, false, 1}, {slow() ? 9 : 128, false, 20}}) {
     SCOPED_TRACE(ratio);
     const Values whole = PoolInChunks(Tested(), ratio, overlap, width, 1000, 0);
     ASSERT_TRUE(Near(whole, PoolInChunks(Plain(), ratio, overlap, width, 1000, 0), 1e-5));

@@ -77,9 +77,7 @@ class PlainHyperOps : public HyperOps {
     }
   }
 
-  size_t BytesPerSlot(const Ring& ring) const override {
-    return ring.Bytes(Precision::kFloat32);
-  }
+  size_t BytesPerSlot(const Ring& ring) const override { return ring.Bytes(Precision::kFloat32); }
 
   void Remember(Tensor rows, const Ring& ring) override {
     for (const RowRange& range : context_.ranges) {

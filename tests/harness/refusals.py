@@ -1,0 +1,34 @@
+"""Checks that a spoiled checkpoint stops a worker, with the name of what is wrong."""
+
+import re
+import subprocess
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness import tiny
+from harness.server import BIN
+
+
+def refusal(folder):
+    command = [BIN / "tandem-worker", "--model", folder, "--port", "0", "--device", "cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1, result.stderr
+    return result.stderr
+
+
+def check_config(folder, key, value):
+    tiny.edit_json(folder / "config.json", **{key: value})
+    assert f"{key} is" in refusal(folder)
+
+
+def check_tensors(folder):
+    """One of each kind of tensor is left out, and then lengthened."""
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in {re.sub(r"\.\d+\.", ".", name): name for name in tensors}.values():
+        others = {key: tensor for key, tensor in tensors.items() if key != name}
+        save_file(others, file)
+        assert " is missing" in refusal(folder), name
+        save_file({**others, name: torch.cat([tensors[name]] * 2)}, file)
+        assert f"{name} has shape" in refusal(folder)
