@@ -65,7 +65,7 @@ function(plant_fault name file right wrong test)
            COMMAND checked_kernels_test --gtest_brief=1 --gtest_filter=*.${test}/cuda_bf16)
   set_tests_properties(catches_${name} PROPERTIES
     ENVIRONMENT TANDEM_CUDA_MODULE=$<TARGET_FILE:${name}>
-    PASS_REGULAR_EXPRESSION "Value of: Near|ERROR: AddressSanitizer: use-after-poison")
+    PASS_REGULAR_EXPRESSION "Value of: Near|a write past the tensor|ERROR: AddressSanitizer: use-after-poison")
 endfunction()
 
 plant_fault(missing_barrier attention_kernel.cu "SyncBlock()" "" Attention)

@@ -50,7 +50,7 @@ def largest_error(server, reference, prompt, output_tokens):
     for token, row in zip(scored, expected, strict=True):
         errors += [one.logprob - row[one.id] for one in [token, *token.top]]
         errors += list([one.logprob for one in token.top] - np.sort(row)[:-6:-1])
-    return np.abs(errors).max()
+    return float(np.abs(errors).max())
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <memory>
 #include <random>
@@ -34,8 +35,9 @@ class Device {
 
   Tensor Put(Values values, int columns) {
     const int rows = values.size() / columns;
-    values.resize(values.size() + kGuard, NAN);
-    buffers_.push_back(Must(backend_->Allocate(values.size() * sizeof(float))));
+    buffers_.push_back(Must(backend_->Allocate((values.size() + kGuard) * sizeof(float))));
+    const float* end = buffers_.back()->View(1, 1).data + values.size();
+    values.resize(values.size() + kGuard, std::bit_cast<float>(GuardAt(end)));
     backend_->Upload(values, buffers_.back()->View(1, values.size()));
     return buffers_.back()->View(rows, columns);
   }
@@ -60,13 +62,19 @@ class Device {
 
   Values Read(Tensor tensor) {
     for (const float guard : Must(backend_->Download({tensor.row(tensor.rows), 1, kGuard}))) {
-      EXPECT_TRUE(std::isnan(guard));
+      EXPECT_EQ(std::bit_cast<uint32_t>(guard), GuardAt(tensor.row(tensor.rows)))
+          << "a write past the tensor";
     }
     return Must(backend_->Download(tensor));
   }
 
  private:
   static constexpr int kGuard = 64;
+
+  // A signalling NaN of this place's own, so that arithmetic on it shows, and so does a copy.
+  static uint32_t GuardAt(const float* address) {
+    return 0x7FA00000 | reinterpret_cast<uintptr_t>(address) / sizeof(float) % 1000003;
+  }
 
   std::unique_ptr<Backend> backend_;
   std::vector<std::unique_ptr<Buffer>> buffers_;

@@ -49,7 +49,7 @@ def test_cuda_in_bfloat16_errs_at_most_twice_as_much_as_transformers(
         scores(lambda tokens: rounded(torch.tensor([tokens])).logits[0].float()) - exact
     )
     ours = np.abs([token.logprob for token in reply.prompt_logprobs] - exact)
-    record_property("mean_error_ratio", ours.mean() / theirs.mean())
-    record_property("largest_error_ratio", ours.max() / theirs.max())
+    record_property("mean_error_ratio", float(ours.mean() / theirs.mean()))
+    record_property("largest_error_ratio", float(ours.max() / theirs.max()))
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()

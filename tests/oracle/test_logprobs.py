@@ -121,7 +121,7 @@ def test_perplexity_at_the_default_precision(
             ours += [token.logprob for token in reply.prompt_logprobs]
             theirs += list(reference_logprobs(reference, text)[range(len(text) - 1), text[1:]])
     ratio = np.exp(np.mean(theirs) - np.mean(ours))
-    record_property("perplexity_ratio", ratio)
-    record_property("mean_error", np.abs(np.subtract(ours, theirs)).mean())
+    record_property("perplexity_ratio", float(ratio))
+    record_property("mean_error", float(np.abs(np.subtract(ours, theirs)).mean()))
     assert len(ours) == len(theirs)
     assert abs(ratio - 1) < 0.005

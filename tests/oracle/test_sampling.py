@@ -112,7 +112,7 @@ def test_draws_through_worker_and_router_follow_the_policy(model_and_server, nam
     reported = [reply.tokens[0].sampled_logprob for reply in replies]
     np.testing.assert_allclose(np.exp(reported), p[tokens], rtol=1e-3)
     counts = np.bincount(tokens, minlength=len(p))
-    record_property("chi_squared_z", chi_squared_z(counts, p))
+    record_property("chi_squared_z", float(chi_squared_z(counts, p)))
     assert chi_squared_z(counts, p) < 3.1  # p = 0.001
     # The same draws refute a distribution that is only a little sharper.
     assert chi_squared_z(counts, p**1.5 / (p**1.5).sum()) > 3.1
@@ -147,7 +147,7 @@ def test_mirostat_on_500_rows_of_real_logits(
             )
             assert token == their_token
             largest_drift = max(largest_drift, abs(mu - their_mu))
-    record_property("tokens_at_the_cutoff", at_the_cutoff)
-    record_property("largest_mu_difference", largest_drift)
+    record_property("tokens_at_the_cutoff", int(at_the_cutoff))
+    record_property("largest_mu_difference", float(largest_drift))
     assert driver.returncode == 0
     assert largest_drift < 1e-5
