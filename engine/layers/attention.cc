@@ -1,8 +1,22 @@
 #include "engine/layers/attention.h"
 
 #include "absl/status/status_macros.h"
+#include "kernels/latent_ops.h"
 
 namespace tandem {
+namespace {
+
+// Of each head's two runs of `dim` rows, the first (0) or the second (1).
+std::vector<Part> HalfOfEachHead(const std::string& name, Slice heads, int dim, int half) {
+  std::vector<Part> parts;
+  parts.reserve(heads.count);
+  for (int head = heads.first; head < heads.first + heads.count; ++head) {
+    parts.push_back({name, Slice{2 * heads.whole, 2 * head + half, 1}.Times(dim)});
+  }
+  return parts;
+}
+
+}  // namespace
 
 absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicator& ranks,
                                           const std::string& name, const AttentionConfig& config,
@@ -16,16 +30,24 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
   Attention layer;
   layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window};
   layer.page_offset_ = page_offset;
-  ASSIGN_OR_RETURN(layer.qkv_, Linear::Load(loader,
-                                            {{name + ".q_proj", heads.Times(dim)},
-                                             {name + ".k_proj", kv_heads.Times(dim)},
-                                             {name + ".v_proj", kv_heads.Times(dim)}},
-                                            hidden, config.qkv_bias));
+  const std::string queries = name + ".q_proj";
+  std::vector<Part> qkv = {{queries, heads.Times(dim)}};
+  if (config.output_gate) {
+    qkv = HalfOfEachHead(queries, heads, dim, 0);
+    ASSIGN_OR_RETURN(layer.gate_, Linear::Load(loader, HalfOfEachHead(queries, heads, dim, 1),
+                                               hidden, config.qkv_bias));
+  }
+  qkv.push_back({name + ".k_proj", kv_heads.Times(dim)});
+  qkv.push_back({name + ".v_proj", kv_heads.Times(dim)});
+  ASSIGN_OR_RETURN(layer.qkv_, Linear::Load(loader, qkv, hidden, config.qkv_bias));
   ASSIGN_OR_RETURN(layer.output_, Linear::Load(loader, {{name + ".o_proj", hidden}},
                                                heads.Times(dim), config.output_bias));
   if (const auto epsilon = config.head_norm_epsilon) {
-    ASSIGN_OR_RETURN(layer.query_norm_, RmsNorm::Load(loader, name + ".q_norm", dim, *epsilon));
-    ASSIGN_OR_RETURN(layer.key_norm_, RmsNorm::Load(loader, name + ".k_norm", dim, *epsilon));
+    const auto load = [&](const char* module) {
+      return RmsNorm::Load(loader, name + module, dim, *epsilon, config.head_norm_offset);
+    };
+    ASSIGN_OR_RETURN(layer.query_norm_, load(".q_norm"));
+    ASSIGN_OR_RETURN(layer.key_norm_, load(".k_norm"));
   }
   return layer;
 }
@@ -37,6 +59,7 @@ absl::Status Attention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass p
   pass.backend.RotateAndStore(shape_, norms, rotation, qkv, cache);
   const Tensor attended = pass.Take(shape_.heads * shape_.head_dim);
   pass.backend.Attend(shape_, qkv, cache, attended);
+  if (gate_) pass.backend.latent().Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(attended));
   return output_.AddTo(residual, attended, pass);
 }
 

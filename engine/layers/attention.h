@@ -14,6 +14,9 @@ struct AttentionConfig {
   bool qkv_bias = false;
   bool output_bias = false;
   std::optional<float> head_norm_epsilon;  // If set, queries and keys are normalised by head.
+  float head_norm_offset = 0;              // Added to those norms' weights.
+  // In q_proj each head's query is followed by a gate, whose sigmoid multiplies its output.
+  bool output_gate = false;
 };
 
 // Grouped-query attention with rotary positions, over a paged cache.
@@ -27,7 +30,7 @@ class Attention {
   // This rank's part.
   const AttentionShape& shape() const { return shape_; }
   int scratch_columns() const {
-    return qkv_.outputs() + shape_.heads * shape_.head_dim + output_.outputs();
+    return qkv_.outputs() + (gate_ ? 2 : 1) * shape_.heads * shape_.head_dim + output_.outputs();
   }
 
   absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const;
@@ -36,6 +39,7 @@ class Attention {
   AttentionShape shape_;
   size_t page_offset_ = 0;
   Linear qkv_;
+  std::optional<Linear> gate_;
   Linear output_;
   RmsNorm query_norm_;
   RmsNorm key_norm_;

@@ -79,7 +79,6 @@ absl::Status Experts::LoadLatent(WeightLoader& loader, const Communicator& ranks
                                  const std::string& name, const ExpertsConfig& config) {
   const std::string prefix = name + ".routed_expert_";
   const Slice hidden = Slice::All(config.hidden);
-  if (ranks.size() > 1) return absl::UnimplementedError("latent experts need a single rank");
   Latent& latent = latent_.emplace();
   ASSIGN_OR_RETURN(latent.share, ranks.Share("routed_expert_hidden_size", config.latent));
   ASSIGN_OR_RETURN(latent.down,
@@ -123,6 +122,7 @@ absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor x) const {
   const ExpertChoices choices = Route(pass, x);
   if (!latent_) return Mix(pass, x, choices);
   Tensor mixed = Mix(pass, latent_->down(pass, x), choices);
+  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, mixed));
   if (latent_->norm) mixed = (*latent_->norm)(pass, mixed);
   const Tensor share = pass.Take(latent_->share.count);
   pass.backend.CopyColumns(mixed, latent_->share.first, share, 0, share.columns);

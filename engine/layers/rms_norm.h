@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
@@ -10,9 +11,12 @@
 namespace tandem {
 
 struct RmsNorm {
+  // `offset` is added to the stored weights.
   static absl::StatusOr<RmsNorm> Load(WeightLoader& loader, const std::string& name, int size,
-                                      float epsilon) {
-    ASSIGN_OR_RETURN(Vector weight, loader.LoadVector({{name + ".weight", Slice::All(size)}}));
+                                      float epsilon, float offset = 0) {
+    ASSIGN_OR_RETURN(std::vector<float> values, loader.ReadFloats(name + ".weight", {size}));
+    for (float& value : values) value += offset;
+    ASSIGN_OR_RETURN(Vector weight, loader.MakeVector(values));
     return RmsNorm{std::move(weight), epsilon};
   }
 

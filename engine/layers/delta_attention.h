@@ -1,0 +1,82 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/layers/linear.h"
+#include "engine/layers/rms_norm.h"
+#include "kernels/recurrent_ops.h"
+
+namespace tandem {
+
+// They differ in their tensors, and in the function of the output gate.
+enum class DeltaFamily { kKimi, kQwen };
+
+struct DeltaAttentionConfig {
+  DeltaFamily family = DeltaFamily::kKimi;
+  int hidden = 0;
+  DeltaShape shape;  // Of the whole layer, before it is split over ranks.
+  float norm_epsilon = 0;
+  float lower_bound = 0;        // Of the decay's logarithm: negative, or 0 for none.
+  bool full_rank_gate = false;  // Kimi's gate is g_proj, not g_b_proj after g_a_proj.
+};
+
+// Kimi's delta attention and Qwen's Gated DeltaNet; DeltaArgs has the equations. Each rank holds a
+// share of the heads, and of their state.
+class DeltaAttention {
+ public:
+  // Where the layer's parts of each slot and of each record start.
+  struct Place {
+    size_t slot_offset = 0;
+    int record_column = 0;
+  };
+
+  static absl::StatusOr<DeltaAttention> Load(WeightLoader& loader, const Communicator& ranks,
+                                             const std::string& name,
+                                             const DeltaAttentionConfig& config, Place place);
+
+  size_t slot_bytes(Backend& backend) const { return backend.recurrent().DeltaStateBytes(shape_); }
+  int record_columns() const { return qkv_.outputs() + strength_.outputs() + decay_.outputs(); }
+  int scratch_columns() const;
+
+  absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const;
+  void Replay(Pass pass) const;
+
+ private:
+  // What the state depends on, and so what is recorded of a held row.
+  struct Inputs {
+    Tensor qkv;
+    Tensor strength;
+    Tensor decay;  // Before decay_up_.
+  };
+
+  absl::Status LoadKimi(WeightLoader& loader, const std::string& name);
+  absl::Status LoadQwen(WeightLoader& loader, const std::string& name);
+  // This rank's channels, if queries, keys and values are stacked in one tensor, or else in three.
+  std::vector<Part> Channels(const std::string& stacked) const;
+  std::vector<Part> Channels(const std::string& name, const std::string& suffix) const;
+  absl::Status LoadConvolution(WeightLoader& loader, const std::vector<Part>& parts);
+  absl::Status LoadDecay(WeightLoader& loader, const std::string& name);
+
+  void Attend(Pass pass, const Inputs& inputs, Tensor gate, Tensor out) const;
+
+  DeltaAttentionConfig config_;
+  Place place_;
+  Slice key_heads_;
+  Slice value_heads_;
+  DeltaShape shape_;  // This rank's part.
+  Linear qkv_;
+  Linear strength_;
+  Linear decay_;
+  std::optional<Linear> decay_up_;  // The second factor, if there are two.
+  Linear gate_;
+  std::optional<Linear> gate_up_;  // Likewise.
+  Vector convolution_;             // [taps * channels]
+  Vector decay_bias_;
+  Vector decay_rate_;
+  RmsNorm norm_;
+  Linear output_;
+};
+
+}  // namespace tandem
