@@ -110,7 +110,6 @@ absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend
                                     const LoadOptions& options, int ranks) {
   LoadOptions imagined = options;
   imagined.ranks = std::make_shared<ImaginedGroup>(ranks);
-  imagined.synthetic_weights = true;
   ASSIGN_OR_RETURN(const OpenedModel opened, Open(folder, backend, imagined, /*count_only=*/true));
   return ModelPlan{opened.architecture, opened.weights, opened.model->sizes()};
 }

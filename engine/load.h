@@ -41,7 +41,7 @@ struct ModelPlan {
   ModelSizes sizes;
 };
 
-// Goes through loading as the first of `ranks` ranks, but reads only config.json and allocates
+// Goes through loading as the first of `ranks` ranks, but reads no values and allocates
 // nothing on `backend`. It fails if the model cannot be split so. `options.ranks` is not used.
 absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
                                     const LoadOptions& options, int ranks);

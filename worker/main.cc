@@ -118,7 +118,7 @@ absl::Status Run(const Flags& flags) {
   const bool reads_weights = !flags.plan && !flags.synthetic_weights;
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    LocateModel(flags.model, reads_weights ? ModelFiles::kAll : ModelFiles::kText));
-  LoadOptions options = {.limits = flags.limits, .synthetic_weights = flags.synthetic_weights};
+  LoadOptions options = {.limits = flags.limits, .synthetic_weights = !reads_weights};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   options.limits.fill_memory = device.is_gpu;
   if (flags.plan) return PrintPlan(flags, folder, *device.backend, options);

@@ -1,6 +1,6 @@
 #pragma once
 
-// What can be said of a model from its config alone.
+// What can be said of a model without loading it.
 
 #include <cstddef>
 #include <filesystem>

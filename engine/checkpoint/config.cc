@@ -55,6 +55,13 @@ int Config::Int(std::string_view key, std::optional<int> fallback, int min) cons
   return 1;
 }
 
+int Config::IntUpTo(std::string_view key, int most, std::optional<int> fallback, int min) const {
+  const int value = Int(key, fallback, min);
+  if (value <= most) return value;
+  Refuse(key, absl::StrCat("it can be at most ", most));
+  return std::max(min, most);
+}
+
 double Config::Positive(std::string_view key, std::optional<double> fallback) const {
   const Json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
@@ -106,6 +113,24 @@ std::vector<int> Config::Ints(std::string_view key, int min) const {
   }
   Refuse(key, absl::StrCat("it must be a list of integers from ", min, " to ", kMaxInt));
   return {};
+}
+
+std::vector<bool> Config::Choices(std::string_view key, int layers, std::string_view yes,
+                                  std::string_view no) const {
+  std::vector<std::string> items;
+  if (IsString(key)) {
+    for (const char letter : String(key, "")) items.emplace_back(1, letter);
+  } else {
+    items = Strings(key);
+  }
+  if (items.size() != layers ||
+      std::ranges::count(items, yes) + std::ranges::count(items, no) != layers) {
+    Refuse(key, absl::StrCat("each of the ", layers, " layers must be ", yes, " or ", no));
+  }
+  items.resize(layers);
+  std::vector<bool> choices(layers);
+  for (int layer = 0; layer < layers; ++layer) choices[layer] = items[layer] == yes;
+  return choices;
 }
 
 Config Config::Child(std::string_view key) const {

@@ -29,6 +29,7 @@ class Config {
 
   // An integer of at least `min`.
   int Int(std::string_view key, std::optional<int> fallback = {}, int min = 1) const;
+  int IntUpTo(std::string_view key, int most, std::optional<int> fallback = {}, int min = 1) const;
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
   double Number(std::string_view key, std::optional<double> fallback = {}) const;  // Of any sign.
   bool Bool(std::string_view key, bool fallback) const;
@@ -36,6 +37,9 @@ class Config {
   // Lists are empty if absent.
   std::vector<std::string> Strings(std::string_view key) const;
   std::vector<int> Ints(std::string_view key, int min = 0) const;
+  // Whether each layer's item is `yes` and not `no`, in a list of strings or a string of letters.
+  std::vector<bool> Choices(std::string_view key, int layers, std::string_view yes,
+                            std::string_view no) const;
   // A nested object, empty if absent. It shares this config's status.
   Config Child(std::string_view key) const;
   // The language model's settings: text_config if there is one, or else this config.

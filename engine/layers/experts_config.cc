@@ -8,15 +8,6 @@ namespace {
 
 constexpr int kMaxSharedWidth = 1 << 24;
 
-int IntUpTo(const Config& config, std::initializer_list<std::string_view> keys, int most,
-            std::optional<int> fallback = {}, int min = 1) {
-  const std::string_view key = config.Spelling(keys);
-  const int value = config.Int(key, fallback, min);
-  if (value <= most) return value;
-  config.Refuse(key, absl::StrCat("it can be at most ", most));
-  return min;
-}
-
 ExpertScore ReadScore(const Config& config, ExpertScore fallback) {
   static const std::map<std::string, ExpertScore> scores = {
       {"softmax", ExpertScore::kSoftmax},
@@ -32,17 +23,17 @@ ExpertScore ReadScore(const Config& config, ExpertScore fallback) {
 
 Routing ReadRouting(const Config& config, const ExpertsConfig::Defaults& defaults) {
   Routing routing;
-  routing.experts =
-      IntUpTo(config, {"n_routed_experts", "num_experts", "num_local_experts"}, kMaxExperts);
+  routing.experts = config.IntUpTo(
+      config.Spelling({"n_routed_experts", "num_experts", "num_local_experts"}), kMaxExperts);
   const std::string_view groups = config.Spelling({"n_group", "num_expert_group"});
   routing.groups = config.Int(groups, 1);
   const int group_size = routing.experts / routing.groups;
   if (routing.groups > 1 && (routing.experts % routing.groups != 0 || group_size < 2)) {
     config.Refuse(groups, "it must divide the experts into equal groups of two or more");
   }
-  routing.chosen_groups = IntUpTo(config, {"topk_group"}, routing.groups, routing.groups);
-  routing.chosen = IntUpTo(config, {"num_experts_per_tok", "num_experts_per_token"},
-                           std::min(kMaxChosenExperts, routing.chosen_groups * group_size));
+  routing.chosen_groups = config.IntUpTo("topk_group", routing.groups, routing.groups);
+  routing.chosen = config.IntUpTo(config.Spelling({"num_experts_per_tok", "num_experts_per_token"}),
+                                  std::min(kMaxChosenExperts, routing.chosen_groups * group_size));
   routing.score = ReadScore(config, defaults.score);
   routing.normalize =
       config.Bool(config.Spelling({"norm_topk_prob", "moe_renormalize"}), defaults.normalize);
@@ -66,8 +57,8 @@ ExpertsConfig ExpertsConfig::Read(const Config& config, const Defaults& defaults
   experts.shared_gate = experts.shared_width > 0;
   if (!experts.shared_gate) {
     experts.shared_width =
-        experts.width * IntUpTo(config, {"n_shared_experts", "num_shared_experts"},
-                                kMaxSharedWidth / experts.width, 0, 0);
+        experts.width * config.IntUpTo(config.Spelling({"n_shared_experts", "num_shared_experts"}),
+                                       kMaxSharedWidth / experts.width, 0, 0);
   }
   if (experts.latent > 0 && config.Bool("latent_moe_use_norm", false)) {
     experts.latent_norm_epsilon = config.Positive("rms_norm_eps");

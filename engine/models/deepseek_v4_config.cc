@@ -31,12 +31,6 @@ constexpr std::array kLayerKinds = {
     LayerKind{"heavily_compressed_attention", 128, "compress_rate_hca", Compression::kHeavy},
 };
 
-int AtMost(const Config& config, std::string_view key, int most, std::optional<int> fallback = {}) {
-  const int value = config.Int(key, fallback);
-  if (value > most) config.Refuse(key, absl::StrCat("at most ", most, " is supported"));
-  return std::min(value, most);
-}
-
 void RefuseOtherFeatures(const Config& config) {
   for (const char* key : {"attention_bias", "mlp_bias"}) {
     if (config.Bool(key, false)) config.Refuse(key, "biases are not supported");
@@ -51,16 +45,16 @@ void RefuseOtherFeatures(const Config& config) {
 
 CompressedAttentionConfig ReadAttention(const Config& config) {
   const CompressedAttentionConfig attention = {
-      .hidden = AtMost(config, "hidden_size", kMaxWidth),
-      .heads = AtMost(config, "num_attention_heads", kMaxHeads),
-      .head_dim = AtMost(config, "head_dim", kMaxEntryWidth),
-      .query_rank = AtMost(config, "q_lora_rank", kMaxWidth),
+      .hidden = config.IntUpTo("hidden_size", kMaxWidth),
+      .heads = config.IntUpTo("num_attention_heads", kMaxHeads),
+      .head_dim = config.IntUpTo("head_dim", kMaxEntryWidth),
+      .query_rank = config.IntUpTo("q_lora_rank", kMaxWidth),
       .groups = config.Int("o_groups"),
-      .group_rank = AtMost(config, "o_lora_rank", kMaxWidth),
-      .window = AtMost(config, "sliding_window", kMaxWidth),
-      .index_heads = AtMost(config, "index_n_heads", kMaxHeads),
-      .index_head_dim = AtMost(config, "index_head_dim", kMaxEntryWidth),
-      .index_top = AtMost(config, "index_topk", kMaxWidth),
+      .group_rank = config.IntUpTo("o_lora_rank", kMaxWidth),
+      .window = config.IntUpTo("sliding_window", kMaxWidth),
+      .index_heads = config.IntUpTo("index_n_heads", kMaxHeads),
+      .index_head_dim = config.IntUpTo("index_head_dim", kMaxEntryWidth),
+      .index_top = config.IntUpTo("index_topk", kMaxWidth),
       .norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", 1e-6))};
   if (attention.heads % attention.groups != 0) {
     config.Refuse("o_groups", "it must divide num_attention_heads");
@@ -96,8 +90,8 @@ void ReadCompression(const Config& config, std::vector<HyperBlockConfig>& layers
     CompressedAttentionConfig& attention = layers[i].attention;
     attention.compression = kind->compression;
     if (kind->compression == Compression::kNone) continue;
-    const int rate = AtMost(config.Child("compress_rates"), kind->type, kMaxWidth, kind->ratio);
-    attention.ratio = AtMost(config, kind->ratio_key, kMaxWidth, rate);
+    const int rate = config.Child("compress_rates").IntUpTo(kind->type, kMaxWidth, kind->ratio);
+    attention.ratio = config.IntUpTo(kind->ratio_key, kMaxWidth, rate);
   }
 }
 
@@ -154,11 +148,11 @@ absl::StatusOr<DeepseekV4Config> DeepseekV4Config::Read(const Config& config) {
   RefuseOtherFeatures(config);
   const int vocab_size = config.Int("vocab_size");
   const CompressedAttentionConfig attention = ReadAttention(config);
-  const StreamMixing mixing = {.streams = AtMost(config, "hc_mult", kMaxStreams, 4),
-                               .iterations = AtMost(config, "hc_sinkhorn_iters", 1000, 20),
+  const StreamMixing mixing = {.streams = config.IntUpTo("hc_mult", kMaxStreams, 4),
+                               .iterations = config.IntUpTo("hc_sinkhorn_iters", 1000, 20),
                                .epsilon = static_cast<float>(config.Positive("hc_eps", 1e-6)),
                                .norm_epsilon = attention.norm_epsilon};
-  std::vector<HyperBlockConfig> layers(AtMost(config, "num_hidden_layers", kMaxLayers),
+  std::vector<HyperBlockConfig> layers(config.IntUpTo("num_hidden_layers", kMaxLayers),
                                        {mixing, attention, ReadExperts(config)});
   ReadCompression(config, layers);
   ReadHashing(config, vocab_size, layers);

@@ -12,28 +12,16 @@ constexpr int kMaxHeads = 1024;
 
 using Layers = std::vector<DeltaConfig::Layer>;
 
-int IntUpTo(const Config& config, std::string_view key, int most, std::optional<int> fallback = {},
-            int min = 1) {
-  const int value = config.Int(key, fallback, min);
-  if (value > most) config.Refuse(key, absl::StrCat("it can be at most ", most));
-  return std::clamp(value, min, most);
-}
-
 int ReadTaps(const Config& config, std::string_view key) {
-  return IntUpTo(config, key, kMaxConvolutionTaps, 4, /*min=*/2);
+  return config.IntUpTo(key, kMaxConvolutionTaps, 4, /*min=*/2);
 }
 
 // If the list `key` is there, sets each layer's `choice` to whether its item is `yes`.
 void ReadChoices(const Config& config, const char* key, const char* yes, const char* no,
                  bool DeltaConfig::Layer::* choice, Layers& layers) {
   if (!config.Has(key)) return;
-  const std::vector<std::string> items = config.Strings(key);
-  if (items.size() != layers.size() ||
-      std::ranges::count(items, yes) + std::ranges::count(items, no) != items.size()) {
-    return config.Refuse(
-        key, absl::StrCat("each of the ", layers.size(), " layers must be ", yes, " or ", no));
-  }
-  for (size_t i = 0; i < layers.size(); ++i) layers[i].*choice = items[i] == yes;
+  const std::vector<bool> choices = config.Choices(key, layers.size(), yes, no);
+  for (size_t i = 0; i < layers.size(); ++i) layers[i].*choice = choices[i];
 }
 
 void ReadLayerTypes(const Config& config, Layers& layers) {
@@ -49,7 +37,7 @@ DeltaConfig ReadCommon(const Config& whole, double usual_epsilon) {
           .tied_embeddings =
               whole.Bool("tie_word_embeddings", config.Bool("tie_word_embeddings", false)),
           .norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", usual_epsilon)),
-          .layers = Layers(IntUpTo(config, "num_hidden_layers", kMaxLayers))};
+          .layers = Layers(config.IntUpTo("num_hidden_layers", kMaxLayers))};
 }
 
 // The releases list the layers of each kind, counting from 1.
@@ -79,11 +67,10 @@ void ReadKimiLayers(const Config& config, Layers& layers) {
 // The releases' linear_attn_config comes before the keys that transformers writes.
 DeltaAttentionConfig ReadKimiDelta(const Config& config, const DeltaConfig& model) {
   const Config linear = config.Child("linear_attn_config");
-  const int heads = linear.Has("num_heads") ? IntUpTo(linear, "num_heads", kMaxHeads)
-                                            : IntUpTo(config, "linear_num_heads", kMaxHeads, 32);
-  const int dim = linear.Has("head_dim")
-                      ? IntUpTo(linear, "head_dim", kMaxDeltaHeadDim)
-                      : IntUpTo(config, "linear_head_dim", kMaxDeltaHeadDim, 128);
+  const int heads = linear.Has("num_heads") ? linear.IntUpTo("num_heads", kMaxHeads)
+                                            : config.IntUpTo("linear_num_heads", kMaxHeads, 32);
+  const int dim = linear.Has("head_dim") ? linear.IntUpTo("head_dim", kMaxDeltaHeadDim)
+                                         : config.IntUpTo("linear_head_dim", kMaxDeltaHeadDim, 128);
   const int taps = linear.Has("short_conv_kernel_size")
                        ? ReadTaps(linear, "short_conv_kernel_size")
                        : ReadTaps(config, "linear_conv_kernel_dim");
@@ -110,10 +97,10 @@ LatentAttentionConfig ReadKimiAttention(const Config& config) {
 
 DeltaAttentionConfig ReadQwenDelta(const Config& config, const DeltaConfig& model) {
   const DeltaShape shape = {
-      .key_heads = IntUpTo(config, "linear_num_key_heads", kMaxHeads, 16),
-      .value_heads = IntUpTo(config, "linear_num_value_heads", kMaxHeads, 32),
-      .key_dim = IntUpTo(config, "linear_key_head_dim", kMaxDeltaHeadDim, 128),
-      .value_dim = IntUpTo(config, "linear_value_head_dim", kMaxDeltaHeadDim, 128),
+      .key_heads = config.IntUpTo("linear_num_key_heads", kMaxHeads, 16),
+      .value_heads = config.IntUpTo("linear_num_value_heads", kMaxHeads, 32),
+      .key_dim = config.IntUpTo("linear_key_head_dim", kMaxDeltaHeadDim, 128),
+      .value_dim = config.IntUpTo("linear_value_head_dim", kMaxDeltaHeadDim, 128),
       .taps = ReadTaps(config, "linear_conv_kernel_dim")};
   if (shape.value_heads % shape.key_heads != 0) {
     config.Refuse("linear_num_key_heads", "it must divide linear_num_value_heads");
@@ -125,9 +112,9 @@ DeltaAttentionConfig ReadQwenDelta(const Config& config, const DeltaConfig& mode
 }
 
 AttentionConfig ReadQwenAttention(const Config& config, const DeltaConfig& model) {
-  const AttentionShape shape = {.heads = IntUpTo(config, "num_attention_heads", kMaxHeads),
+  const AttentionShape shape = {.heads = config.IntUpTo("num_attention_heads", kMaxHeads),
                                 .kv_heads = config.Int("num_key_value_heads"),
-                                .head_dim = IntUpTo(config, "head_dim", 4096, 256)};
+                                .head_dim = config.IntUpTo("head_dim", 4096, 256)};
   if (shape.heads % shape.kv_heads != 0) {
     config.Refuse("num_key_value_heads", "it must divide num_attention_heads");
   }

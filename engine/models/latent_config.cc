@@ -9,32 +9,13 @@ namespace {
 
 constexpr int kMaxLayers = 4096;
 
-// Whether each layer's item is `yes`; every other must be `no`.
-std::vector<bool> ReadChoices(const Config& config, const char* key, int layers,
-                              const std::string& yes, const std::string& no) {
-  std::vector<std::string> items;
-  if (config.IsString(key)) {
-    for (const char letter : config.String(key, "")) items.emplace_back(1, letter);
-  } else {
-    items = config.Strings(key);
-  }
-  if (items.size() != layers ||
-      std::ranges::count(items, yes) + std::ranges::count(items, no) != layers) {
-    config.Refuse(key, absl::StrCat("each of the ", layers, " layers must be ", yes, " or ", no));
-  }
-  items.resize(layers);
-  std::vector<bool> choices(layers);
-  for (int layer = 0; layer < layers; ++layer) choices[layer] = items[layer] == yes;
-  return choices;
-}
-
 std::vector<bool> ReadIndexingLayers(const Config& config, int layers) {
   const char* key = config.Has("indexer_types") ? "indexer_types" : "index_topk_pattern";
   std::vector<bool> indexes(layers);
   if (config.IsString(key)) {
-    indexes = ReadChoices(config, key, layers, "F", "S");
+    indexes = config.Choices(key, layers, "F", "S");
   } else if (config.Has(key)) {
-    indexes = ReadChoices(config, key, layers, "full", "shared");
+    indexes = config.Choices(key, layers, "full", "shared");
   } else {
     key = "index_skip_topk_offset";
     const int period = std::max(1, config.Int("index_topk_freq", 1, 0));
@@ -46,11 +27,7 @@ std::vector<bool> ReadIndexingLayers(const Config& config, int layers) {
 }
 
 std::vector<LatentConfig::Layer> ReadLayers(const Config& config, bool sparse) {
-  const int count = config.Int("num_hidden_layers");
-  if (count > kMaxLayers) {
-    config.Refuse("num_hidden_layers", absl::StrCat("at most ", kMaxLayers, " are supported"));
-    return {};
-  }
+  const int count = config.IntUpTo("num_hidden_layers", kMaxLayers);
   const std::string type = sparse ? "deepseek_sparse_attention" : "full_attention";
   const std::vector<std::string> types = config.Strings("layer_types");
   if (std::ranges::count(types, type) != types.size()) {
@@ -61,7 +38,7 @@ std::vector<LatentConfig::Layer> ReadLayers(const Config& config, bool sparse) {
   std::vector<bool> routes(std::min(count, config.Int("first_k_dense_replace", 3, 0)), false);
   routes.resize(count, true);
   if (config.Has("mlp_layer_types")) {
-    routes = ReadChoices(config, "mlp_layer_types", count, "sparse", "dense");
+    routes = config.Choices("mlp_layer_types", count, "sparse", "dense");
   }
   const std::vector<bool> indexes =
       sparse ? ReadIndexingLayers(config, count) : std::vector<bool>(count, false);

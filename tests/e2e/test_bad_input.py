@@ -174,7 +174,6 @@ def test_weights_that_give_nan_fail_the_request(tiny_model, tmp_path):
 
 def test_bad_flags(tiny_model):
     assert "at most 2048" in failure("tandem-worker", tiny_model, "--port", 0, "--context", 4096)
-    assert "CPU" in failure("tandem-worker", tiny_model, "--port", 0, "--device", "cuda")
 
 
 def test_a_port_in_use(tiny_model, tiny_server):

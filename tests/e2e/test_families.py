@@ -375,6 +375,6 @@ def test_without_its_encoder_a_family_refuses_only_what_needs_it(tmp_path):
     with ExitStack() as stack:
         model = Served(stack, tmp_path, FAMILIES["deepseek-v4"], encoders={})
         assert "Hi" in model.encoding.decode(model.tokenize(chat(tools=[])))
-        assert "tools" in model.router.refusal(chat())[1]
         hardest = chat(arguments=THINK | {"reasoning_effort": "max"}, tools=[])
-        assert "needs its encoding_dsv4.py" in model.router.refusal(hardest)[1]
+        for message in [chat(), hardest]:
+            assert "needs its encoding_dsv4.py" in model.router.refusal(message)[1]

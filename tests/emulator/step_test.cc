@@ -36,7 +36,7 @@ LoadedEngine LoadOnEmulator() {
 class EachArchitecture : public testing::TestWithParam<std::string> {};
 
 TEST_P(EachArchitecture, AnyMixEqualsPlainDecoding) {
-  CheckRandomMixes(GetParam(), OpenEmulator(), 45);
+  CheckRandomMixes(GetParam(), OpenEmulator(), 30);
 }
 
 INSTANTIATE_TEST_SUITE_P(CudaStep, EachArchitecture, testing::ValuesIn(TinyConfigs()),

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import cuda, tiny
-from harness.server import bits, ids, request, serve
+from harness.close_calls import CloseCalls
+from harness.server import bits, eventually, ids, request, serve
 
 TOLERANCE = 2e-3
 PLACES = ["cpu", "cuda", "two-ranks"]
@@ -40,11 +41,22 @@ def reference_logprobs(reference, tokens):
     return reference(tokens)[:-1].log_softmax(-1).numpy()
 
 
+def scored_without_a_close_call(server, reference, prompt, output_tokens):
+    """A reply, and the reference's log probabilities for it."""
+    for seed in range(1, 10):
+        reply = server.generate(request(prompt, output_tokens, sampling={"seed": seed}, **SCORED))
+        tokens = prompt + ids(reply)
+        with CloseCalls(len(tokens)) as calls:
+            expected = reference_logprobs(reference, tokens)
+        if not calls.close[len(prompt) : -1].any():
+            return reply, expected
+    raise AssertionError("every output has a close call")
+
+
 def largest_error(server, reference, prompt, output_tokens):
     """Over the prompt's and the output's tokens, and the five likeliest at each position."""
-    reply = server.generate(request(prompt, output_tokens, sampling={"seed": 1}, **SCORED))
+    reply, expected = scored_without_a_close_call(server, reference, prompt, output_tokens)
     scored = [*reply.prompt_logprobs, *reply.tokens]
-    expected = reference_logprobs(reference, prompt + ids(reply))
     assert len(scored) == len(expected) == len(prompt) + output_tokens - 1
     errors = []
     for token, row in zip(scored, expected, strict=True):
@@ -53,32 +65,50 @@ def largest_error(server, reference, prompt, output_tokens):
     return float(np.abs(errors).max())
 
 
+remembering_reference = functools.cache(load_reference)
+
+
 @functools.cache
-def remembering_reference(folder):
-    """Every place draws the same tokens, as a rule, so the reference runs once."""
-    reference = load_reference(folder)
-    remembered = functools.cache(lambda tokens: reference(list(tokens)))
-    return lambda tokens: remembered(tuple(tokens))
+def prompt_without_a_close_call(reference, length):
+    """Random tokens, each drawn again until the reference's choices at it are clear."""
+    prompt, draws = random_prompt(length), random_prompt(length, 1)
+    for token in draws:
+        with CloseCalls(length) as calls:
+            reference_logprobs(reference, prompt)
+        if calls.first is None:
+            return prompt
+        prompt[calls.first] = token
+    raise AssertionError("the checkpoint's scores tie too often")
 
 
 def check(folder, where="cpu", reference=None):
     """Compares 300 positions in float32, the last 8 of them decoded, and returns the error."""
+    reference = reference or remembering_reference(folder)
+    prompt = prompt_without_a_close_call(reference, 292)
     with serve_at(where, folder, "--dtype", "float32") as server:
-        error = largest_error(
-            server, reference or remembering_reference(folder), random_prompt(292), 9
-        )
-    assert error < TOLERANCE
+        error = largest_error(server, reference, prompt, 9)
+    assert error < TOLERANCE, error
     return error
 
 
-def check_equal_bits(folder, where="cpu", *flags):
-    """Requests one by one and whole, against all at once in small chunks, cold and then cached."""
+def check_equal_bits(folder, where="cpu"):
+    """Requests one by one and whole, against all at once in small chunks, cached and preempted."""
     shared = random_prompt(150)
-    prompts = [shared + [1, 2, 3], shared[:131], random_prompt(45, 1), [7]]
-    options = {"logprobs": {"top": 5}, "stopping": {"ignore_eos": True}}
-    requests = [request(prompt, 12, sampling={"seed": 1}, **options) for prompt in prompts]
-    with serve_at(where, folder, "--threads", 1, *flags) as server:
+    rivals = [random_prompt(120, 1), random_prompt(125, 2)]  # They outgrow 256 tokens together.
+    options = {"logprobs": {"top": 5}, "stopping": {"ignore_eos": True}, "sampling": {"seed": 1}}
+    requests = [request(prompt, 12, **options) for prompt in [shared, shared[:131], [7]]]
+    requests += [request(prompt, 40, **options) for prompt in rivals]
+    with serve_at(where, folder, "--threads", 1) as server:
         expected = [bits(server.generate(message)) for message in requests]
-    with serve_at(where, folder, "--threads", 2, "--max-batch-tokens", 23, *flags) as server:
+    with serve_at(where, folder, "--threads", 2, "--max-batch-tokens", 23) as server:
         for _ in range(2):
-            assert [bits(reply) for reply in server.generate_all(requests)] == expected
+            replies = server.generate_all(requests[:3])
+            assert list(map(bits, replies)) == expected[:3]
+        assert replies[0].usage.cached_tokens >= 128
+    with serve_at(where, folder, "--cache-tokens", 256) as server:
+
+        def preempted():
+            assert list(map(bits, server.generate_all(requests[3:]))) == expected[3:]
+            return server.worker.load().preemptions > 0
+
+        eventually(preempted)

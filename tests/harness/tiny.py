@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, with a tokenizer whose ids are bytes."""
 
+import copy
 import json
 
 import torch
@@ -56,7 +57,7 @@ def save_model(
 ):
     """A setting of ... removes that key of SIZES."""
     settings = {key: value for key, value in {**SIZES, **settings}.items() if value is not ...}
-    config = getattr(transformers, f"{family}Config")(**settings)
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
     model.to(dtype).save_pretrained(

@@ -147,9 +147,11 @@ def test_fp8_and_mxfp4_match_their_widened_twin(where, saved, tmp_path, record_p
     record_property("largest_error", oracle.check(folder, where, oracle.load_reference(twin)))
 
 
-@pytest.mark.parametrize("name", ["narrow", "odd"])
-def test_one_request_one_answer(name, saved):
-    oracle.check_equal_bits(saved(name))
+@pytest.mark.parametrize(
+    ("name", "where"), [*(("narrow", where) for where in oracle.PLACES), ("odd", "cpu")]
+)
+def test_one_request_one_answer(name, where, saved):
+    oracle.check_equal_bits(saved(name), where)
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,7 @@ def saved(tmp_path_factory):
     return folder
 
 
+@functools.cache
 def reference_of(name, folder):
     return (kimi_k3.load_reference if name.startswith("k3") else oracle.remembering_reference)(
         folder
@@ -239,9 +240,16 @@ def test_quantised_matches_its_widened_twin(name, where, saved, tmp_path, record
     record_property("largest_error", oracle.check(folder, where, reference_of(name, twin)))
 
 
-@pytest.mark.parametrize("name", ["kimi-released", "k3-narrow", "qwen-modules"])
-def test_one_request_one_answer(name, saved):
-    oracle.check_equal_bits(saved(name))
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        *(("kimi-released", where) for where in oracle.PLACES),
+        ("k3-narrow", "cpu"),
+        ("qwen-modules", "cpu"),
+    ],
+)
+def test_one_request_one_answer(name, where, saved):
+    oracle.check_equal_bits(saved(name), where)
 
 
 def configure(**changes):

@@ -17,6 +17,7 @@ CHECKPOINTS = {
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 64,
         "norm_topk_prob": True,
+        "head_dim": 32,
     },
     "stacked": {
         **MOE,

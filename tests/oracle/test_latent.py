@@ -136,9 +136,11 @@ def test_fp8_matches_its_widened_twin(where, saved, tmp_path, record_property):
     record_property("largest_error", oracle.check(folder, where, oracle.load_reference(twin)))
 
 
-@pytest.mark.parametrize("name", ["glm-shared", "v3-yarn"])
-def test_one_request_one_answer(name, saved):
-    oracle.check_equal_bits(saved(name))
+@pytest.mark.parametrize(
+    ("name", "where"), [*(("glm-shared", where) for where in oracle.PLACES), ("v3-yarn", "cpu")]
+)
+def test_one_request_one_answer(name, where, saved):
+    oracle.check_equal_bits(saved(name), where)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """--plan against the published sizes of the released models, and --synthetic-weights."""
 
 import json
+import math
 import shutil
 import subprocess
 
@@ -78,7 +79,9 @@ def test_delta_attention_state(released, name, mib):
 def test_deepseek_v4(tmp_path, name, routed_gb, sparse, heavy):
     folder = folder_of(RELEASED / f"deepseek-v4-{name}.json", tmp_path)
     whole = plan(folder)
-    # An entry has 512 values and an indexer's key 128, in bfloat16.
+    # An entry has 512 values and an indexer's key 128, in bfloat16. A block has room for the
+    # entries of heavy layers in eights.
+    heavy = math.ceil(heavy / 8) * 8
     assert whole["cache per token"] == sparse * 2 * (512 + 128) // 4 + heavy * 2 * 512 // 128
     experts = json.loads((folder / "config.json").read_text())["n_routed_experts"]
     tiny.edit_json(folder / "config.json", n_routed_experts=experts // 2)

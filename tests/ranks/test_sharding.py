@@ -77,9 +77,9 @@ def usage(folder, ranks):
 
 def test_a_rank_reads_and_holds_only_its_share(model, tmp_path):
     shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-    config = transformers.LlamaConfig(
-        vocab_size=32001, num_attention_heads=8, num_key_value_heads=4, **shape
-    )
+    # As in large models, the rows that ranks cut are longer than a page of the disk.
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    config = transformers.LlamaConfig(vocab_size=32001, **heads, **shape)
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
