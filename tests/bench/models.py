@@ -1,4 +1,4 @@
-"""A few layers of each large model at its released width, on synthetic weights in bfloat16."""
+"""A few layers of each large model at its released width, on synthetic weights."""
 
 import argparse
 import json
@@ -26,11 +26,10 @@ def active_bytes(config: dict[str, Any], folder: Path) -> int:
     return int(plan.split("weights per rank:")[1].split()[0]) - embedding
 
 
-def report(file: Path, threads: int, steps: int) -> None:
+def report(title: str, config: dict[str, Any], threads: int, steps: int) -> None:
     def bandwidth() -> float:
         return float(json_of(BUILD / "testbin/machine_limits", threads)["read_bytes"])
 
-    config = json.loads(file.read_text())
     with tempfile.TemporaryDirectory() as name:
         read = active_bytes(config, Path(name))
         (Path(name) / "config.json").write_text(json.dumps(config))
@@ -43,7 +42,7 @@ def report(file: Path, threads: int, steps: int) -> None:
         for first in range(2)
     )
     share = read / statistics.median(step[-1] for step in short) / ceiling
-    print(f"\n{file.stem} as {result['class']}: a step reads {read / 1e9:.2f} GB of weights.")
+    print(f"\n{title} as {result['class']}: a step reads {read / 1e9:.2f} GB of weights.")
     print(f"At {SHORT} tokens that is {share:.0%} of the bandwidth, {ceiling / 1e9:.1f} GB/s.\n")
     print(f"| Microseconds | At {LONG} | At {SHORT} | Ratio |\n|---|---|---|---|")
     names = [*(f"Layer {layer}" for layer in range(len(short[0]) - 2)), "Head", "Step"]
@@ -62,7 +61,12 @@ def main() -> None:
     for name in options.names:
         if name not in names:
             parser.error(f"{name} is none of {', '.join(names)}")
-        report(CONFIGS / f"{name}.json", options.threads, options.steps)
+        config = json.loads((CONFIGS / f"{name}.json").read_text())
+        text = config.get("text_config", config)
+        if "quantization_config" in text:
+            report(f"{name}, quantised,", config, options.threads, options.steps)
+            del text["quantization_config"]
+        report(name, config, options.threads, options.steps)
 
 
 if __name__ == "__main__":
