@@ -12,7 +12,7 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
     const bool usual_module = options.cuda_module.empty();
     absl::StatusOr<CudaDevice> gpu = OpenCudaDevice(
         usual_module ? DefaultCudaModule() : std::filesystem::path(options.cuda_module),
-        {options.precision, options.rank, options.gpu_memory_fraction});
+        {options.precision, options.gpu, options.gpu_memory_fraction});
     if (gpu.ok()) {
       LOG(INFO) << "--device " << options.device << " chose " << gpu->description;
       return OpenedDevice{std::move(gpu->backend), /*is_gpu=*/true};

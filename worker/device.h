@@ -12,7 +12,7 @@ struct DeviceOptions {
   std::string device = "auto";  // auto, cpu or cuda
   Precision precision = Precision::kBFloat16;
   int threads = 0;  // On the CPU; 0 is one for each core.
-  int rank = 0;     // Rank r takes visible GPU r, counting round if there are fewer.
+  int gpu = 0;      // Among the visible ones, counting round if there are fewer.
   double gpu_memory_fraction = 0.9;
   std::string cuda_module;  // Empty is the one that was built with this program.
 };

@@ -22,6 +22,7 @@ struct Flags {
   ModelReference model;
   RankOptions ranks;
   DeviceOptions device;
+  int first_gpu = 0;
   std::string dtype = "auto";
   EngineLimits limits;
   bool synthetic_weights = false;
@@ -45,6 +46,10 @@ void Declare(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"auto", "float32", "bfloat16"}));
   app.add_option("--threads", flags.device.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 1024));
+  app.add_option("--first-gpu", flags.first_gpu,
+                 "Rank r takes this visible GPU plus r, counting round if there are fewer")
+      ->capture_default_str()
+      ->check(CLI::Range(0, 1 << 16));
   app.add_option("--gpu-memory-fraction", flags.device.gpu_memory_fraction,
                  "The share of a GPU's memory that may be in use once the cache is allocated")
       ->capture_default_str()
@@ -112,7 +117,7 @@ absl::Status PrintPlan(const Flags& flags, const std::filesystem::path& folder, 
 
 absl::Status Run(const Flags& flags) {
   DeviceOptions wanted = flags.device;
-  wanted.rank = flags.ranks.rank;
+  wanted.gpu = flags.first_gpu + flags.ranks.rank;
   if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
   ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
   const bool reads_weights = !flags.plan && !flags.synthetic_weights;

@@ -30,7 +30,7 @@ std::string Choices(std::span<const int> sizes) {
 
 absl::Status CheckSplit(const std::filesystem::path& folder, Backend& backend,
                         const LoadOptions& options, int ranks) {
-  const absl::Status status = PlanModel(folder, backend, options, ranks).status();
+  absl::Status status = PlanModel(folder, backend, options, ranks).status();
   if (status.ok()) return status;
   RETURN_IF_ERROR(PlanModel(folder, backend, options, 1).status());
   std::vector<int> sizes = {1};

@@ -115,7 +115,7 @@ class Checkpoint : public WeightSource {
     std::vector<int64_t> indices;
     const auto read = [&]<class T>(std::vector<T> stored) {
       stored.resize(tensor->bytes / sizeof(T));
-      const absl::Status status = tensor->Read(0, std::as_writable_bytes(std::span(stored)));
+      absl::Status status = tensor->Read(0, std::as_writable_bytes(std::span(stored)));
       indices.assign(stored.begin(), stored.end());
       return status;
     };

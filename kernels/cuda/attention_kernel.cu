@@ -79,7 +79,8 @@ class AttentionBlock {
         SyncBlock();  // This tile has come, and all have left the last one's stage.
         if (tile + 1 < end) Fetch(tile + 1);
         if (Warp() * kWarpQueries < item_.queries) Absorb(tile, segment);
-      } while (++tile < end && tile % kSegmentTiles != 0);
+        ++tile;
+      } while (tile < end && tile % kSegmentTiles != 0);
       MergeInto(segment, total);
     }
     Store(total);

@@ -40,8 +40,8 @@ Command ChildCommand(const char* program, const ChildFlags& flags, const ServerO
   return command;
 }
 
-Command WorkerCommand(const ServerOptions& options, const std::string& folder, int rank,
-                      const std::string& leader) {
+Command WorkerCommand(const ServerOptions& options, const std::string& folder, int replica,
+                      int rank, const std::string& leader) {
   ChildFlags flags = options.worker_flags;
   flags["--model"] = folder;
   flags["--host"] = "127.0.0.1";
@@ -50,6 +50,7 @@ Command WorkerCommand(const ServerOptions& options, const std::string& folder, i
   if (workers > 1 && !flags["--threads"]) {
     flags["--threads"] = absl::StrCat(std::max(1, UsableCores() / workers));
   }
+  if (options.replicas > 1) flags["--first-gpu"] = absl::StrCat(replica * options.ranks);
   if (options.ranks > 1) {
     flags["--tensor-parallel"] = absl::StrCat(options.ranks);
     flags["--rank"] = absl::StrCat(rank);
@@ -131,15 +132,16 @@ absl::Status LocalServer::Launch(Role role, const Command& command) {
 absl::StatusOr<std::vector<std::string>> LocalServer::LaunchWorkers(const ServerOptions& options,
                                                                     const std::string& folder) {
   for (int replica = 0; replica < options.replicas; ++replica) {
-    RETURN_IF_ERROR(Launch(Role::kLeader, WorkerCommand(options, folder, 0, "127.0.0.1:0")));
+    RETURN_IF_ERROR(
+        Launch(Role::kLeader, WorkerCommand(options, folder, replica, 0, "127.0.0.1:0")));
   }
   if (options.ranks > 1) {
     RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
   }
   for (int replica = 0; replica < options.replicas; ++replica) {
     for (int rank = 1; rank < options.ranks; ++rank) {
-      RETURN_IF_ERROR(Launch(
-          Role::kFollower, WorkerCommand(options, folder, rank, children_[replica].rank_address)));
+      RETURN_IF_ERROR(Launch(Role::kFollower, WorkerCommand(options, folder, replica, rank,
+                                                            children_[replica].rank_address)));
     }
   }
   RETURN_IF_ERROR(AwaitAddresses(&Child::address));

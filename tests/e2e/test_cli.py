@@ -161,7 +161,9 @@ def test_serve_hands_each_flag_to_its_owner_and_hides_its_variables(install):
         TANDEM_UNKNOWN_TO_SERVE="1",
     )
     worker |= {"--cache-tokens": "99", "--host": "127.0.0.1", "--port": "0"}
-    assert install.flags("worker") == [worker | {"--model": str(install.model)}] * 2
+    workers = install.flags("worker")
+    assert sorted(flags.pop("--first-gpu") for flags in workers) == ["0", "1"]
+    assert workers == [worker | {"--model": str(install.model)}] * 2
     [given] = install.flags("router")
     addresses = {f"worker-{event['pid']}:1" for event in install.events("worker")}
     assert set(given.pop("--workers").split(",")) == addresses

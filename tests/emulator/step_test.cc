@@ -39,6 +39,22 @@ TEST_P(EachArchitecture, AnyMixEqualsPlainDecoding) {
   CheckRandomMixes(GetParam(), OpenEmulator(), 30);
 }
 
+TEST_P(EachArchitecture, DecodingAllocatesNothingWaitsOnceAndMostlyReplaysGraphs) {
+  constexpr int kSteps = 24;
+  const std::unique_ptr<Engine> engine = LoadTinyConfig(GetParam(), OpenEmulator());
+  const std::unique_ptr<SequenceState> state = Must(engine->NewState());
+  const StackedStep prompt = {{{RowState::kShared, {state.get()}, std::vector<TokenId>(70, 1)}},
+                              {69}};
+  Must(engine->backend().Download(Must(engine->Forward(prompt)).logits));
+  emulator::counts() = {};
+  for (TokenId token = 0; token < kSteps; ++token) {
+    Must(engine->ForwardToken(token, state->length(), *state));
+  }
+  EXPECT_EQ(emulator::counts().allocations, 0);
+  EXPECT_EQ(emulator::counts().waits, kSteps);
+  EXPECT_GE(emulator::counts().graph_launches, kSteps - 2);
+}
+
 INSTANTIATE_TEST_SUITE_P(CudaStep, EachArchitecture, testing::ValuesIn(TinyConfigs()),
                          [](const auto& test) { return test.param; });
 

@@ -170,14 +170,19 @@ std::vector<std::string> TinyConfigs() {
   return names;
 }
 
-void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
-                      int passes) {
+std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
+                                       const std::shared_ptr<Backend>& backend) {
   const TemporaryFolder folder;
   std::filesystem::copy(std::filesystem::path(TANDEM_TINY_CONFIGS) / (config + ".json"),
                         folder.path() / "config.json");
   const LoadOptions options = {.limits = kLimits, .synthetic_weights = true};
-  const auto engine = Must(LoadEngine(folder.path(), backend, options)).engine;
-  const auto plain = Must(LoadEngine(folder.path(), backend, options)).engine;
+  return Must(LoadEngine(folder.path(), backend, options)).engine;
+}
+
+void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
+                      int passes) {
+  const std::unique_ptr<Engine> engine = LoadTinyConfig(config, backend);
+  const std::unique_ptr<Engine> plain = LoadTinyConfig(config, backend);
   {
     Mixer mixer(*engine, *plain);
     for (int pass = 0; pass < passes && !testing::Test::HasFailure(); ++pass) mixer.RunPass();

@@ -4,15 +4,18 @@
 #include <string>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "engine/engine.h"
 
 namespace tandem {
 
 // The names of the tiny configs in tests/engine/configs, one or more for each kind of state.
 std::vector<std::string> TinyConfigs();
+// One of them, on synthetic weights.
+std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
+                                       const std::shared_ptr<Backend>& backend);
 
 // Runs seeded mixes of prefill, decode, partly kept drafts, prefix reuse and drops over several
-// sequences, on synthetic weights. Expects each row's logits to have the bits of plain decoding.
+// sequences. Expects each row's logits to have the bits of plain decoding.
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
                       int passes);
 

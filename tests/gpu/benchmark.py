@@ -87,19 +87,19 @@ def engine() -> None:
     show(f"Decode, {STREAMS} streams", f"{STREAMS / many:.0f} tokens/s")
     prefill = result["cases"][2]["prefill_seconds"]
     show(f"Prefill of {PROMPT} tokens", f"{PROMPT / prefill:.0f} tokens/s")
-    their_prefill, their_step = transformers_seconds()
+    with torch.inference_mode():
+        their_prefill, their_step = transformers_seconds()
     show(
         "Decode against transformers", f"{their_step / one:.2f}x its {1 / their_step:.1f} tokens/s"
     )
     show("Prefill against transformers", f"{their_prefill / prefill:.2f}x")
 
 
-@torch.inference_mode()
 def transformers_seconds() -> tuple[float, float]:
     """For a prompt, and for a decode step, run eagerly as `generate` does by default."""
     config = transformers.AutoConfig.for_model("qwen3", **CONFIG)
     with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config).eval()  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokens = torch.randint(VOCABULARY, (1, PROMPT), device=DEVICE)
     prefill = seconds_for(lambda: model(tokens, logits_to_keep=1), 2)
     cache = model(tokens[:, :CONTEXT]).past_key_values

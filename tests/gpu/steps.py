@@ -76,7 +76,7 @@ def checks(emulated: bool) -> list[Step]:
             "--gtest_filter=*/cuda_bf16",
         ]
         steps.append(Step(tool, command, "it needs a real GPU" if emulated else reason))
-    jobs = 0 if emulated else 3
+    jobs = 0 if emulated else 4
     others = with_cuda("e2e/test_*.py")
     return [
         *steps,
@@ -94,6 +94,7 @@ def environment(emulated: bool) -> dict[str, str]:
         "TANDEM_TEST_GPU": "0" if emulated else "1",
         "TANDEM_CUDA_MODULE": str(BUILD / module),
         "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",  # The checks run side by side.
     }
     if not emulated:
         settings["TANDEM_CACHE_TOKENS"] = "8192"  # Many workers share the card.
