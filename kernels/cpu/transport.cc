@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -21,6 +22,7 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime(100);
 // How often a sleeper looks for an abort.
 constexpr std::chrono::milliseconds kNap(50);
+constexpr int kNapsForTheCause = 20;
 
 std::span<std::byte> Bytes(Tensor values) {
   return std::as_writable_bytes(std::span(values.data, values.size()));
@@ -83,6 +85,13 @@ class SocketTransport : public Transport {
     return status;
   }
 
+  // The other rank may only have left a group that has failed. Word of the real cause is then on
+  // its way, and must not be overtaken.
+  absl::Status Broken(int rank) const {
+    for (int nap = 0; nap < kNapsForTheCause && !aborted_; ++nap) std::this_thread::sleep_for(kNap);
+    return absl::UnavailableError(absl::StrCat("the connection to rank ", rank, " broke"));
+  }
+
   // Sends and receives side by side, so that no size of message can deadlock.
   absl::Status Complete() {
     const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
@@ -91,9 +100,7 @@ class SocketTransport : public Transport {
     while (!aborted_) {
       int awaited = -1;
       for (int rank = 0; rank < setup_.size; ++rank) {
-        if (!transfers_[rank].Advance(sockets_[rank])) {
-          return absl::UnavailableError(absl::StrCat("the connection to rank ", rank, " broke"));
-        }
+        if (!transfers_[rank].Advance(sockets_[rank])) return Broken(rank);
         const short events = transfers_[rank].events();
         waits_[rank] = {.fd = events == 0 ? -1 : sockets_[rank], .events = events};
         if (events != 0) awaited = rank;

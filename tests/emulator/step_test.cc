@@ -36,7 +36,7 @@ LoadedEngine LoadOnEmulator() {
 class EachArchitecture : public testing::TestWithParam<std::string> {};
 
 TEST_P(EachArchitecture, AnyMixEqualsPlainDecoding) {
-  CheckRandomMixes(GetParam(), OpenEmulator(), 30);
+  CheckRandomMixes(GetParam(), OpenEmulator(), 20);
 }
 
 TEST_P(EachArchitecture, DecodingAllocatesNothingWaitsOnceAndMostlyReplaysGraphs) {

@@ -73,10 +73,11 @@ class Mixer {
     }
   }
 
+  bool covered() const { return restores_ > 0 && partial_commits_ > 0; }
+
   void Finish() {
     for (const Track& track : tracks_) Compare(track.history);
-    EXPECT_GT(restores_, 0);
-    EXPECT_GT(partial_commits_, 0);
+    EXPECT_TRUE(covered());
   }
 
  private:
@@ -185,7 +186,10 @@ void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>&
   const std::unique_ptr<Engine> plain = LoadTinyConfig(config, backend);
   {
     Mixer mixer(*engine, *plain);
-    for (int pass = 0; pass < passes && !testing::Test::HasFailure(); ++pass) mixer.RunPass();
+    for (int pass = 0; pass < 10 * passes && !testing::Test::HasFailure(); ++pass) {
+      if (pass >= passes && mixer.covered()) break;
+      mixer.RunPass();
+    }
     mixer.Finish();
   }
   EXPECT_EQ(engine->free_tokens(), engine->info().cache_tokens);

@@ -16,6 +16,7 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
 
 // Runs seeded mixes of prefill, decode, partly kept drafts, prefix reuse and drops over several
 // sequences. Expects each row's logits to have the bits of plain decoding.
+// It goes beyond `passes` until it has reused a prefix and partly kept a draft.
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
                       int passes);
 

@@ -143,7 +143,7 @@ TEST(RankGroupTest, OneFailureFreesEveryRankAndTellsItWhy) {
     } else {
       EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
     }
-    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), testing::ContainsRegex("no disk|to rank 2 broke"));
+    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("no disk"));
   });
 }
 
