@@ -142,18 +142,24 @@ void CandidateList::Merge(const CandidateList& later) {
 
 void CandidateList::Insert(const Entry& entry) {
   if (entry.score <= threshold()) return;
-  best_.insert(std::ranges::upper_bound(best_, entry.score, std::greater(), &Entry::score), entry);
-  if (best_.size() > job_.candidates + 1) best_.pop_back();
+  if (best_.size() > job_.candidates) {
+    std::ranges::pop_heap(best_, {}, &Entry::rank);
+    best_.pop_back();
+  }
+  best_.push_back(entry);
+  std::ranges::push_heap(best_, {}, &Entry::rank);
 }
 
 double CandidateList::threshold() const {
-  return best_.size() > job_.candidates ? best_.back().score : kMinusInfinity;
+  return best_.size() > job_.candidates ? best_.front().score : kMinusInfinity;
 }
 
 void CandidateList::MoveTo(ProcessedRow& row) const {
   row.bound = threshold();
-  for (size_t i = 0; i < best_.size() && i < job_.candidates; ++i) {
-    row.candidates.push_back(best_[i].candidate);
+  std::vector<Entry> sorted = best_;
+  std::ranges::sort(sorted, {}, &Entry::rank);
+  for (size_t i = 0; i < sorted.size() && i < job_.candidates; ++i) {
+    row.candidates.push_back(sorted[i].candidate);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "proto/contract/floors.h"
@@ -29,12 +30,15 @@ class CandidateList {
   struct Entry {
     double score;
     Candidate candidate;
+
+    std::pair<double, TokenId> rank() const { return {-score, candidate.token}; }
   };
 
   void Insert(const Entry& entry);
 
   const RowJob& job_;
-  std::vector<Entry> best_;  // Descending; one more than the job asks for, to give the bound.
+  // A heap with the worst on top. It holds one more than the job asks for, to give the bound.
+  std::vector<Entry> best_;
 };
 
 // The passes over a whole row. These plain versions define the results; an override must give the
