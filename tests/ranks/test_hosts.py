@@ -23,7 +23,8 @@ sys.stdout.buffer.write(web.build_opener(web.ProxyHandler({})).open(post).read()
 def hosts():
     """For each host, the command that runs another there."""
     ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    assert ip, "this test needs `ip` (apt-get install iproute2)"
+    if not ip:
+        pytest.skip("`ip` is not installed, and conda-forge lacks it (apt-get install iproute2)")
     names = [f"tandem-test-{os.getpid()}-{host}" for host in range(2)]
     with ExitStack() as stack:
         for name in names:
