@@ -3,7 +3,9 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "engine/checkpoint/config.h"
 #include "engine/models/model.h"
@@ -17,6 +19,16 @@ struct ModelSource {
   Backend& backend;
   const Communicator& ranks;
 };
+
+// Makes a `Stack` from its family's config, and loads its weights.
+template <class Stack, class FamilyConfig>
+absl::StatusOr<std::unique_ptr<Model>> LoadStack(absl::StatusOr<FamilyConfig> config,
+                                                 const ModelSource& source) {
+  RETURN_IF_ERROR(config.status());
+  auto model = std::make_unique<Stack>(*std::move(config));
+  RETURN_IF_ERROR(model->Load(source));
+  return model;
+}
 
 struct Architecture {
   std::string_view name;  // As in config.json's "architectures".

@@ -121,10 +121,7 @@ class DeepseekV4Model : public Model {
 };
 
 absl::StatusOr<std::unique_ptr<Model>> LoadDeepseekV4(const ModelSource& source) {
-  ASSIGN_OR_RETURN(DeepseekV4Config config, DeepseekV4Config::Read(source.config));
-  auto model = std::make_unique<DeepseekV4Model>(std::move(config));
-  RETURN_IF_ERROR(model->Load(source));
-  return model;
+  return LoadStack<DeepseekV4Model>(DeepseekV4Config::Read(source.config), source);
 }
 
 constexpr std::array kArchitectures = {

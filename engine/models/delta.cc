@@ -194,10 +194,7 @@ class DeltaModel : public Model {
 
 template <auto kRead>
 absl::StatusOr<std::unique_ptr<Model>> LoadDeltaModel(const ModelSource& source) {
-  ASSIGN_OR_RETURN(DeltaConfig config, kRead(source.config));
-  auto model = std::make_unique<DeltaModel>(std::move(config));
-  RETURN_IF_ERROR(model->Load(source));
-  return model;
+  return LoadStack<DeltaModel>(kRead(source.config), source);
 }
 
 constexpr auto kLoadKimi = LoadDeltaModel<DeltaConfig::ReadKimi>;

@@ -111,10 +111,7 @@ class LatentModel : public Model {
 
 template <LatentFamily kFamily>
 absl::StatusOr<std::unique_ptr<Model>> LoadLatent(const ModelSource& source) {
-  ASSIGN_OR_RETURN(LatentConfig config, LatentConfig::Read(source.config, kFamily));
-  auto model = std::make_unique<LatentModel>(std::move(config));
-  RETURN_IF_ERROR(model->Load(source));
-  return model;
+  return LoadStack<LatentModel>(LatentConfig::Read(source.config, kFamily), source);
 }
 
 constexpr std::array kArchitectures = {

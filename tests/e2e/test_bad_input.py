@@ -4,14 +4,14 @@ import json
 import math
 import os
 import shutil
-import subprocess
 
 import grpc
 import pytest
 
 from harness import tiny
 from harness.protos import pb
-from harness.server import BIN, bits, ids, join, request, serve
+from harness.refusals import failure
+from harness.server import bits, ids, join, request, serve
 
 CODES = grpc.StatusCode
 INVALID = CODES.INVALID_ARGUMENT
@@ -87,13 +87,6 @@ def test_a_request_that_fits_the_context_but_not_the_cache(tiny_model):
             assert code == INVALID and "the cache holds 64" in details
         unlimited = server.generate(request("a" * 10, None, stopping={"ignore_eos": True}))
         assert (len(unlimited.tokens), unlimited.finish_reason) == (54, pb.FINISH_REASON_LENGTH)
-
-
-def failure(program, folder, *flags):
-    command = [BIN / program, "--model", folder, *map(str, flags)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1, result.stderr
-    return result.stderr
 
 
 def configure(**changes):

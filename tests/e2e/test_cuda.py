@@ -10,16 +10,10 @@ from contextlib import ExitStack
 import pytest
 
 from harness import cuda, oracle, tiny
-from harness.server import BIN, Worker, bits, ids, request, route, serve
+from harness.refusals import refusal
+from harness.server import Worker, bits, ids, request, route, serve
 
 NO_GPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-
-
-def refusal(model, *flags, env=None):
-    command = [BIN / "tandem-worker", "--model", model, "--port", "0", *map(str, flags)]
-    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
-    assert result.returncode == 1
-    return result.stderr
 
 
 def logged(path, model, *flags, **popen):

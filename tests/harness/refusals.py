@@ -10,11 +10,17 @@ from harness import tiny
 from harness.server import BIN
 
 
-def refusal(folder):
-    command = [BIN / "tandem-worker", "--model", folder, "--port", "0", "--device", "cpu"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+def failure(program, folder, *flags, env=None):
+    """What a program that must not start says."""
+    command = [BIN / program, "--model", folder, *map(str, flags)]
+    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=60)
     assert result.returncode == 1, result.stderr
     return result.stderr
+
+
+def refusal(folder, *flags, env=None):
+    """A worker's, on the CPU unless there are `flags`."""
+    return failure("tandem-worker", folder, "--port", 0, *(flags or ["--device", "cpu"]), env=env)
 
 
 def check_config(folder, key, value):
