@@ -5,6 +5,10 @@
 
 namespace tandem {
 
+absl::StatusOr<std::vector<DraftBlock>> Engine::Draft(std::span<const DraftRequest> /*requests*/) {
+  return absl::InvalidArgumentError("the engine has no drafter");
+}
+
 absl::StatusOr<std::vector<float>> Engine::ForwardToken(TokenId token, int position,
                                                         SequenceState& state) {
   if (position != state.length()) {

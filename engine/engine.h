@@ -63,6 +63,19 @@ struct StepOutputs {
   std::vector<Tensor> taps;  // Each [rows, width]
 };
 
+struct DraftRequest {
+  SequenceState* state = nullptr;  // Room for info().draft_block more positions must be reserved.
+  TokenId anchor = 0;              // The token that follows the state's last position.
+  // How the token after the anchor will be drawn. Drafts are drawn alike, with the same noise.
+  // Without settings nothing is drawn, as on the ranks that only lend their shards.
+  RowJob job;
+};
+
+struct DraftBlock {
+  std::vector<TokenId> tokens;
+  std::vector<float> confidence;  // That each token is right if those before it are.
+};
+
 struct EngineInfo {
   std::string architecture;
   int vocab_size = 0;
@@ -73,6 +86,10 @@ struct EngineInfo {
   int max_logit_rows = 0;      // In one pass.
   int max_tentative_rows = 0;  // In one pass. With fixed state, less any that await Commit.
   int max_sequences = 0;       // States alive at one time. 0 means any number.
+  int draft_block = 0;         // Tokens that Draft gives for a sequence. 0 without a drafter.
+
+  // Sequences in one call of Draft.
+  int max_drafts() const { return draft_block > 0 ? max_logit_rows / (draft_block + 1) : 0; }
 };
 
 // A loaded model of any architecture. The logits of a position depend on the tokens up to it alone,
@@ -86,6 +103,8 @@ class Engine {
   virtual Backend& backend() = 0;
   // Positions that no sequence or block holds.
   virtual int free_tokens() const = 0;
+  // A count that moves with every layer of a pass, or more often. Thread-safe.
+  virtual uint64_t progress() const { return 0; }
 
   // Fails with kResourceExhausted while info().max_sequences states are alive.
   virtual absl::StatusOr<std::unique_ptr<SequenceState>> NewState() = 0;
@@ -99,6 +118,10 @@ class Engine {
   // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever
   // undone.
   virtual absl::Status Commit(SequenceState& state, int rows) = 0;
+
+  // Guesses how the sequences go on, from the hidden states that their passes left with the
+  // drafter. It advances no sequence, and ends the life of the last pass's outputs.
+  virtual absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests);
 
   // Shares block `index`, which must be wholly committed.
   virtual std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) = 0;

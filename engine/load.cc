@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/synthetic.h"
+#include "engine/draft/dspark.h"
 #include "engine/models/architecture.h"
 
 namespace tandem {
@@ -63,10 +64,11 @@ struct OpenedModel {
   absl::crc32c_t config_hash;
 };
 
-absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& backend,
-                                 const LoadOptions& options, bool count_only = false) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
-  ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
+using LoadFrom = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
+
+absl::StatusOr<OpenedModel> OpenFolder(const std::filesystem::path& folder, const Config& config,
+                                       Backend& backend, const LoadOptions& options,
+                                       bool count_only, LoadFrom load) {
   ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    options.synthetic_weights ? NewSyntheticWeights(quantization)
@@ -75,10 +77,37 @@ absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& b
                       {.matrix_type = options.matrix_type,
                        .count_only = count_only,
                        .checksum = !options.synthetic_weights});
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                   architecture.load({config, loader, backend, *options.ranks}));
-  return OpenedModel{std::string(architecture.name), std::move(model), loader.totals(),
-                     loader.checksum(), absl::ComputeCrc32c(config.Dump())};
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, load({config, loader, backend, *options.ranks}));
+  return OpenedModel{"", std::move(model), loader.totals(), loader.checksum(),
+                     absl::ComputeCrc32c(config.Dump())};
+}
+
+// The drafter stays out of the hashes, since it changes no answer.
+absl::Status AddDrafter(OpenedModel& target, Backend& backend, const LoadOptions& options,
+                        bool count_only) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(options.draft / "config.json"));
+  const auto attach = [&](const ModelSource& source) {
+    return AttachDspark(std::move(target.model), source, options.capture);
+  };
+  ASSIGN_OR_RETURN(OpenedModel both,
+                   OpenFolder(options.draft, config, backend, options, count_only, attach));
+  target.model = std::move(both.model);
+  target.weights.parameters += both.weights.parameters;
+  target.weights.bytes += both.weights.bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& backend,
+                                 const LoadOptions& options, bool count_only = false) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
+  ASSIGN_OR_RETURN(OpenedModel opened,
+                   OpenFolder(folder, config, backend, options, count_only, architecture.load));
+  opened.architecture = architecture.name;
+  if (!options.draft.empty()) {
+    RETURN_IF_ERROR(AddDrafter(opened, backend, options, count_only)).SetPrepend() << "--draft: ";
+  }
+  return opened;
 }
 
 }  // namespace
@@ -86,6 +115,10 @@ absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& b
 absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
                                         const std::shared_ptr<Backend>& backend,
                                         const LoadOptions& options) {
+  // Refuses a drafter that does not fit before the target's weights are read.
+  if (!options.draft.empty()) {
+    RETURN_IF_ERROR(Open(folder, *backend, options, /*count_only=*/true).status());
+  }
   ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, *backend, options));
   LoadedEngine loaded;
   ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks,

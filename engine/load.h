@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "engine/draft/capture.h"
 #include "engine/engine.h"
 #include "engine/paged_engine.h"
 
@@ -16,6 +17,8 @@ struct LoadOptions {
   std::optional<DType> matrix_type;  // Unset keeps each matrix as it is stored.
   std::shared_ptr<Communicator> ranks = std::make_shared<Communicator>();
   bool synthetic_weights = false;  // Makes the weights up, so that config.json is all it reads.
+  std::filesystem::path draft;     // The folder of a DSpark drafter, if any.
+  DraftCapture capture;
 };
 
 struct LoadedEngine {

@@ -73,6 +73,11 @@ absl::StatusOr<MemoryPlan> MemoryPlan::Make(const ModelSizes& sizes, const Engin
   info.max_rows = limits.max_batch_tokens;
   info.max_logit_rows = std::min(info.max_rows, kMaxLogitRows);
   info.max_tentative_rows = TentativeRows(sizes, info.max_rows);
+  info.draft_block = sizes.draft_block;
+  if (info.draft_block > 0 && info.max_drafts() == 0) {
+    return absl::InvalidArgumentError(absl::StrCat("--max-batch-tokens is ", info.max_rows,
+                                                   "; the drafter needs ", info.draft_block + 1));
+  }
   plan.pass_bytes = sizeof(float) * (size_t{1} * info.max_rows * sizes.scratch_columns +
                                      size_t{1} * info.max_logit_rows * sizes.vocab_size +
                                      size_t{1} * info.max_tentative_rows * sizes.record_columns);

@@ -1,11 +1,13 @@
 #include "engine/paged_engine.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/draft/dspark.h"
 #include "engine/state/paged_state.h"
 
 namespace tandem {
@@ -15,6 +17,8 @@ template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
+
+void NoTap(int /*layer*/, Tensor /*output*/) {}
 
 class PagedEngine : public Engine {
  public:
@@ -43,6 +47,7 @@ class PagedEngine : public Engine {
   const EngineInfo& info() const override { return info_; }
   Backend& backend() override { return *backend_; }
   int free_tokens() const override { return pool_.free_blocks() * info_.block_tokens; }
+  uint64_t progress() const override { return layers_run_ + backend_->progress(); }
 
   absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
     auto state = std::make_unique<PagedState>(pool_, info_.block_tokens, fixed_.get());
@@ -63,12 +68,13 @@ class PagedEngine : public Engine {
     ASSIGN_OR_RETURN(StepOutputs outputs, PrepareOutputs(step));
     Journal journal;
     if (fixed_ != nullptr) {
-      fixed_->CatchUp([&](auto ranges, const Journal& records) { Replay(ranges, records); });
+      CatchUp();
       ASSIGN_OR_RETURN(journal, fixed_->BeginPass(extensions_, ranges_));
     }
 
     const int rows = tokens_.size();
     const auto tap = [&](int layer, Tensor output) {
+      ++layers_run_;
       for (size_t i = 0; i < step.tap_layers.size(); ++i) {
         if (step.tap_layers[i] != layer) continue;
         backend_->GatherRows(output, std::span(all_rows_).first(rows), outputs.taps[i]);
@@ -93,6 +99,35 @@ class PagedEngine : public Engine {
     }
     paged.Advance(rows, 0);
     return absl::OkStatus();
+  }
+
+  // A block's rows use the pages beyond its sequence's length, which the next pass writes over.
+  absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests) override {
+    const Dspark* drafter = model_->drafter();
+    if (drafter == nullptr) return Engine::Draft(requests);
+    if (requests.size() > info_.max_drafts()) {
+      return Invalid("cannot draft for ", requests.size(), " sequences; at most ",
+                     info_.max_drafts(), " fit");
+    }
+    StackedStep blocks;
+    for (const DraftRequest& request : requests) {
+      blocks.groups.push_back({RowState::kShared, {request.state}, drafter->Block(request.anchor)});
+    }
+    RETURN_IF_ERROR(Flatten(blocks));
+    RETURN_IF_ERROR(CheckRows(blocks));
+    RETURN_IF_ERROR(PlaceRows());
+    if (fixed_ != nullptr) CatchUp();
+    for (size_t i = 0; i < ranges_.size(); ++i)
+      ranges_[i].slot = extensions_[i].state->fixed().slot;
+
+    Pass pass = NewPass(tokens_, ranges_, Journal(), NoTap);
+    const Tensor logits = logits_->View(info_.max_logit_rows, info_.vocab_size);
+    backend_->BeginPass(ranges_);
+    const absl::StatusOr<Dspark::Blocks> outputs = drafter->RunBlocks(pass, logits);
+    backend_->EndPass();
+    RETURN_IF_ERROR(outputs.status());
+    if (requests[0].job.settings == nullptr) return std::vector<DraftBlock>(requests.size());
+    return drafter->Choose(pass, *outputs, requests);
   }
 
   std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
@@ -132,10 +167,12 @@ class PagedEngine : public Engine {
             .journal = journal};
   }
 
-  void Replay(std::span<const RowRange> ranges, const Journal& journal) {
-    backend_->BeginPass(ranges);
-    model_->Replay(NewPass({}, ranges, journal, [](int /*layer*/, Tensor /*output*/) {}));
-    backend_->EndPass();
+  void CatchUp() {
+    fixed_->CatchUp([&](std::span<const RowRange> ranges, const Journal& journal) {
+      backend_->BeginPass(ranges);
+      model_->Replay(NewPass({}, ranges, journal, NoTap));
+      backend_->EndPass();
+    });
   }
 
   absl::Status Flatten(const StackedStep& step) {
@@ -227,6 +264,7 @@ class PagedEngine : public Engine {
   std::unique_ptr<Buffer> logits_;
   std::vector<std::unique_ptr<Buffer>> taps_;
   std::vector<int> all_rows_;  // 0, 1, 2, ...
+  std::atomic<uint64_t> layers_run_ = 0;
 
   // The current pass.
   std::vector<TokenId> tokens_;

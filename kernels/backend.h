@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -35,6 +36,8 @@ class Backend {
   virtual std::string numeric_class() const = 0;
   // Bytes that could be allocated now.
   virtual size_t FreeMemory() const = 0;
+  // A count that moves while a long operation runs, if the backend can tell. Thread-safe.
+  virtual uint64_t progress() const { return 0; }
 
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape) = 0;
@@ -70,7 +73,7 @@ class Backend {
   // and those from 2 * half on are left as they are.
   virtual void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                               Tensor qkv, KvView cache) = 0;
-  // Causal attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim].
+  // Attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim].
   virtual void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) = 0;
 
   // ProcessRow of proto/contract for each row, with the same bits.

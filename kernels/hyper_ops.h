@@ -37,7 +37,15 @@ struct Ring {
   int span = 0;
   int width = 0;
   bool exact = false;  // Float32, even where the backend's caches are bfloat16.
+  // If set, ListWindow takes ranges of this many rows, and each row sees the whole ring and its
+  // whole range, as those of a draft's block do.
+  int block = 0;
 
+  TANDEM_HOST_DEVICE int listed() const { return span + block; }
+  // The last position that ListWindow lists for a row.
+  TANDEM_HOST_DEVICE int LastListed(int first_position, int position) const {
+    return block > 0 ? first_position + block - 1 : position;
+  }
   bool IsFloat32(Precision precision) const { return exact || precision == Precision::kFloat32; }
   size_t Bytes(Precision precision) const {
     const size_t size = SizeOf(IsFloat32(precision) ? DType::kFloat32 : DType::kBFloat16);
@@ -82,8 +90,8 @@ class HyperOps {
   // Puts the rows that are not held into their sequence's ring.
   virtual void Remember(Tensor rows, const Ring& ring) = 0;
 
-  // Writes `addresses` [rows, ring.span]: for each row, where the keys of its last ring.span
-  // positions lie, oldest first, with null for those before the sequence. The ring is not exact.
+  // Writes `addresses` [rows, ring.listed()]: for each row, where the keys of the positions that
+  // it sees lie, oldest first, with null for those before the sequence. The ring is not exact.
   // The pass's own keys are copied, rounded like the ring's, to `copies`, of the size of `keys`.
   virtual void ListWindow(Tensor keys, const Ring& ring, Tensor copies, const void** addresses) = 0;
 

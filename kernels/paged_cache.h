@@ -43,6 +43,8 @@ struct AttentionShape {
   int kv_heads = 0;  // Divides heads.
   int head_dim = 0;  // Even.
   int window = 0;    // A row sees this many positions, its own included. 0 means all.
+  // Without a window: a row also sees the later rows of its range, as those of a draft's block do.
+  bool sees_ahead = false;
 
   int qkv_columns() const { return (heads + 2 * kv_heads) * head_dim; }
 };

@@ -28,7 +28,7 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
   const Slice hidden = Slice::All(config.hidden);
 
   Attention layer;
-  layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window};
+  layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window, config.shape.sees_ahead};
   layer.page_offset_ = page_offset;
   const std::string queries = name + ".q_proj";
   std::vector<Part> qkv = {{queries, heads.Times(dim)}};
@@ -40,6 +40,10 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
   qkv.push_back({name + ".k_proj", kv_heads.Times(dim)});
   qkv.push_back({name + ".v_proj", kv_heads.Times(dim)});
   ASSIGN_OR_RETURN(layer.qkv_, Linear::Load(loader, qkv, hidden, config.qkv_bias));
+  if (config.shape.sees_ahead) {
+    ASSIGN_OR_RETURN(layer.context_kv_,
+                     Linear::Load(loader, {qkv.end() - 2, qkv.end()}, hidden, config.qkv_bias));
+  }
   ASSIGN_OR_RETURN(layer.output_, Linear::Load(loader, {{name + ".o_proj", hidden}},
                                                heads.Times(dim), config.output_bias));
   if (const auto epsilon = config.head_norm_epsilon) {
@@ -52,13 +56,22 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
   return layer;
 }
 
-absl::Status Attention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const {
-  const KvView cache = {pass.cache.data + page_offset_, pass.cache.page_stride};
+void Attention::Store(const AttentionShape& shape, Tensor qkv, Tensor rotation,
+                      const Pass& pass) const {
   const HeadNorms norms = {query_norm_.weight.values, key_norm_.weight.values, key_norm_.epsilon};
+  pass.backend.RotateAndStore(shape, norms, rotation, qkv, Cache(pass));
+}
+
+void Attention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
+  const Tensor kv = context_kv_(pass, x);
+  Store({.heads = 0, .kv_heads = shape_.kv_heads, .head_dim = shape_.head_dim}, kv, rotation, pass);
+}
+
+absl::Status Attention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const {
   const Tensor qkv = qkv_(pass, x);
-  pass.backend.RotateAndStore(shape_, norms, rotation, qkv, cache);
+  Store(shape_, qkv, rotation, pass);
   const Tensor attended = pass.Take(shape_.heads * shape_.head_dim);
-  pass.backend.Attend(shape_, qkv, cache, attended);
+  pass.backend.Attend(shape_, qkv, Cache(pass), attended);
   if (gate_) pass.backend.latent().Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(attended));
   return output_.AddTo(residual, attended, pass);
 }

@@ -34,11 +34,19 @@ class Attention {
   }
 
   absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const;
+  // For a layer that sees ahead: writes the keys and values of `x` to the cache, and nothing else.
+  void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
 
  private:
+  void Store(const AttentionShape& shape, Tensor qkv, Tensor rotation, const Pass& pass) const;
+  KvView Cache(const Pass& pass) const {
+    return {pass.cache.data + page_offset_, pass.cache.page_stride};
+  }
+
   AttentionShape shape_;
   size_t page_offset_ = 0;
   Linear qkv_;
+  Linear context_kv_;  // A copy of the end of qkv_: every row of a sequence needs just that.
   std::optional<Linear> gate_;
   Linear output_;
   RmsNorm query_norm_;

@@ -42,7 +42,8 @@ absl::StatusOr<CompressedAttention> CompressedAttention::Load(
   const std::string key_norm = source.loader.Spelling({name + ".kv_norm", name + ".norm"});
   ASSIGN_OR_RETURN(layer.key_norm_,
                    RmsNorm::Load(source.loader, key_norm, config.head_dim, config.norm_epsilon));
-  layer.window_ = source.layout.AddRing({.span = config.window, .width = config.head_dim});
+  layer.window_ = source.layout.AddRing(
+      {.span = config.window, .width = config.head_dim, .block = config.block});
   if (config.compression != Compression::kNone) {
     ASSIGN_OR_RETURN(layer.compressor_, Compressor::Load(source, name + ".compressor",
                                                          layer.CompressorOf(config.head_dim)));
@@ -113,7 +114,8 @@ CompressorConfig CompressedAttention::CompressorOf(int width) const {
 }
 
 int CompressedAttention::scratch_columns() const {
-  const int window = config_.head_dim + config_.window * kAddressColumns + 2 * kAlignmentColumns;
+  const int window =
+      config_.head_dim + window_.ring.listed() * kAddressColumns + 2 * kAlignmentColumns;
   int columns = 2 * latent_and_key_.outputs() + 2 * queries_.outputs() + window +
                 by_group_.outputs() + output_.outputs();
   if (compressor_) columns += compressor_->scratch_columns();
@@ -129,11 +131,10 @@ Tensor CompressedAttention::Partial(Pass& pass, Tensor x, const Rotations& rotat
   const int dim = config_.head_dim;
   const Tensor projected = latent_and_key_(pass, x);
   const Tensor latent = NormalizeColumns(pass, latent_norm_, projected, 0, config_.query_rank);
-  const Tensor keys = NormalizeColumns(pass, key_norm_, projected, config_.query_rank, dim);
+  const Tensor keys = Keys(pass, projected, rotations.forward);
   const Heads queries = Heads::Of(queries_(pass, latent), heads_);
   ops.Normalize(queries, /*weight=*/{}, /*bias=*/{}, config_.norm_epsilon, queries);
   RotateEnds(pass, queries, rotations.forward);
-  RotateEnds(pass, Heads::Of(keys), rotations.forward);
 
   LatentAttendArgs args = {.queries = queries,
                            .scale = 1 / std::sqrt(static_cast<float>(dim)),
@@ -147,8 +148,20 @@ Tensor CompressedAttention::Partial(Pass& pass, Tensor x, const Rotations& rotat
     Select(pass, x, latent, rotations, args.selection);
   }
   ops.Attend(args);
-  window_.Keep(pass, keys);
+  if (config_.block == 0) window_.Keep(pass, keys);
   return Output(pass, args.out.tensor, rotations.backward);
+}
+
+Tensor CompressedAttention::Keys(Pass& pass, Tensor projected, Tensor rotation) const {
+  const Tensor keys =
+      NormalizeColumns(pass, key_norm_, projected, config_.query_rank, config_.head_dim);
+  RotateEnds(pass, Heads::Of(keys), rotation);
+  return keys;
+}
+
+void CompressedAttention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
+  const Tensor keys = Keys(pass, latent_and_key_(pass, x), rotation);
+  window_.Keep(pass, keys);
 }
 
 void CompressedAttention::Replay(const Pass& pass) const {
@@ -159,10 +172,10 @@ void CompressedAttention::Replay(const Pass& pass) const {
 
 ListedEntries CompressedAttention::Window(Pass& pass, Tensor keys) const {
   const Tensor copies = TakeAligned(pass, keys.columns);
-  auto* addresses =
-      reinterpret_cast<const void**>(TakeAligned(pass, config_.window * kAddressColumns).data);
+  auto* addresses = reinterpret_cast<const void**>(
+      TakeAligned(pass, window_.ring.listed() * kAddressColumns).data);
   pass.backend.hyper().ListWindow(keys, window_.In(pass), copies, addresses);
-  return {addresses, config_.window};
+  return {addresses, window_.ring.listed()};
 }
 
 // The reference scales the scores by positive constants, which cannot change the choice.

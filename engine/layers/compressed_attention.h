@@ -28,6 +28,9 @@ struct CompressedAttentionConfig {
   float norm_epsilon = 0;
   Compression compression = Compression::kNone;
   int ratio = 0;  // Tokens for each entry.
+  // If set, the layer drafts: a range is a block of this many rows, which sees itself and the
+  // window before it. Only StoreContext fills that window.
+  int block = 0;
 };
 
 // Tables from Rotary.
@@ -50,6 +53,7 @@ class CompressedAttention {
 
   // This rank's part of the result, [rows, hidden], to be summed over the ranks.
   Tensor Partial(Pass& pass, Tensor x, const Rotations& rotations) const;
+  void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
   void Replay(const Pass& pass) const;
 
  private:
@@ -63,6 +67,7 @@ class CompressedAttention {
   absl::Status LoadIndexer(const HyperSource& source, const std::string& name);
   CompressorConfig CompressorOf(int width) const;
 
+  Tensor Keys(Pass& pass, Tensor projected, Tensor rotation) const;
   ListedEntries Window(Pass& pass, Tensor keys) const;
   void Select(Pass pass, Tensor x, Tensor latent, const Rotations& rotations, Selection out) const;
   Tensor Output(Pass& pass, Tensor attended, Tensor backward) const;

@@ -26,6 +26,7 @@ class HyperBlock {
   // Updates `streams`, [rows, streams * hidden], alike on every rank.
   absl::Status Forward(Tensor streams, const Rotations& rotations, const Pass& pass) const;
   void Replay(const Pass& pass) const { attention_.Replay(pass); }
+  const CompressedAttention& attention() const { return attention_; }
 
  private:
   struct Site {

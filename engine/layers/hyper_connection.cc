@@ -34,6 +34,12 @@ absl::StatusOr<std::unique_ptr<Matrix>> LoadInParts(WeightLoader& loader, const 
 
 }  // namespace
 
+void FillStreams(Backend& backend, Tensor x, Tensor streams) {
+  for (int first = 0; first < streams.columns; first += x.columns) {
+    backend.CopyColumns(x, 0, streams, first, x.columns);
+  }
+}
+
 absl::StatusOr<HyperConnection> HyperConnection::Load(WeightLoader& loader,
                                                       const std::string& prefix,
                                                       const StreamMixing& mixing, int hidden,

@@ -10,6 +10,9 @@
 
 namespace tandem {
 
+// Starts every stream as a copy of `x`.
+void FillStreams(Backend& backend, Tensor x, Tensor streams);
+
 // Joins a sublayer to the residual, which is several streams wide: [rows, streams * hidden].
 class HyperConnection {
  public:

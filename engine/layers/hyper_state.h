@@ -49,7 +49,9 @@ struct PagedEntries {
 // Deals out places to the layers as they load, and adds up their sizes.
 class StateLayout {
  public:
-  explicit StateLayout(Backend& backend) : backend_(backend) {}
+  // The sizes are those of the rings that come before these.
+  explicit StateLayout(Backend& backend, size_t slot_bytes = 0, int record_columns = 0)
+      : backend_(backend), slot_bytes_(slot_bytes), record_columns_(record_columns) {}
 
   SlidingRows AddRing(const Ring& ring);
   PagedEntries AddEntries(int width, int ratio);
@@ -63,8 +65,8 @@ class StateLayout {
   Backend& backend_;
   size_t page_bytes_ = 0;
   int block_tokens_ = kPageTokens;
-  size_t slot_bytes_ = 0;
-  int record_columns_ = 0;
+  size_t slot_bytes_;
+  int record_columns_;
   PagedEntries last_rare_;  // The last that were added with one entry to a block of pages.
 };
 

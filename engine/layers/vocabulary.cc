@@ -13,15 +13,24 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communic
   Vocabulary vocabulary;
   vocabulary.share_ = ranks.Cover(vocab_size, ranks.rank());
   vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
-  const auto load = [&](const std::string& name) {
-    return loader.LoadMatrix({{name + ".weight", vocabulary.share_}}, Slice::All(hidden));
-  };
-  ASSIGN_OR_RETURN(vocabulary.embedding_, load(embedding));
+  RETURN_IF_ERROR(vocabulary.LoadEmbedding(loader, embedding, hidden));
   vocabulary.head_ = vocabulary.embedding_;
   if (head != embedding) {
-    ASSIGN_OR_RETURN(vocabulary.head_, load(head));
+    RETURN_IF_ERROR(vocabulary.LoadHead(loader, ranks, head, vocab_size));
   }
   return vocabulary;
+}
+
+absl::Status Vocabulary::LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden) {
+  ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, Slice::All(hidden)));
+  return absl::OkStatus();
+}
+
+absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& ranks,
+                                  const std::string& name, int tokens) {
+  ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens, ranks.rank())}},
+                                            Slice::All(hidden())));
+  return absl::OkStatus();
 }
 
 absl::Status Vocabulary::Embed(Pass pass, Tensor out) const {
@@ -40,7 +49,7 @@ absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, 
   const Tensor chosen = pass.Take(x.columns).Rows(0, logits.rows);
   pass.backend.GatherRows(x, rows, chosen);
   pass.backend.RmsNorm(chosen, norm.weight.values, norm.epsilon, chosen);
-  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, {logits.data, logits.rows, share_.count});
+  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, {logits.data, logits.rows, head_->shape().rows});
   return pass.ranks.JoinColumns(pass.backend, logits);
 }
 

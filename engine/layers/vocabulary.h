@@ -17,8 +17,14 @@ class Vocabulary {
                                          const std::string& embedding, const std::string& head,
                                          int vocab_size, int hidden);
 
+  // These replace an end of a copy, for a drafter that brings its own. Its head may be narrower.
+  absl::Status LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden);
+  absl::Status LoadHead(WeightLoader& loader, const Communicator& ranks, const std::string& name,
+                        int tokens);
+
+  int hidden() const { return embedding_->shape().columns; }
   // The most that either operation takes.
-  int scratch_columns() const { return head_->shape().columns; }
+  int scratch_columns() const { return hidden(); }
 
   // Writes the embeddings of the pass's tokens to `out`.
   absl::Status Embed(Pass pass, Tensor out) const;

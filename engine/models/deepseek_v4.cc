@@ -47,6 +47,7 @@ class DeepseekV4Model : public Model {
   }
 
   const ModelSizes& sizes() const override { return sizes_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor streams = pass.Take(sizes_.width);
@@ -93,13 +94,10 @@ class DeepseekV4Model : public Model {
            most;
   }
 
-  // Every stream starts as the token's embedding.
   absl::Status Embed(Pass pass, Tensor streams) const {
     const Tensor x = pass.Take(hidden_);
     RETURN_IF_ERROR(vocabulary_.Embed(pass, x));
-    for (int first = 0; first < streams.columns; first += hidden_) {
-      pass.backend.CopyColumns(x, 0, streams, first, hidden_);
-    }
+    FillStreams(pass.backend, x, streams);
     return absl::OkStatus();
   }
 

@@ -93,6 +93,7 @@ class DeltaModel : public Model {
   }
 
   const ModelSizes& sizes() const override { return sizes_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     Depths depths(pass, config_.hidden, config_.depths());

@@ -3,57 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <utility>
-#include <variant>
 
 #include "absl/status/status_macros.h"
-#include "engine/layers/gated_mlp.h"
 #include "engine/layers/vocabulary.h"
 #include "engine/models/architecture.h"
-#include "engine/models/dense_config.h"
+#include "engine/models/dense_layer.h"
 
 namespace tandem {
 namespace {
-
-struct DenseLayer {
-  absl::Status Forward(Tensor residual, Tensor rotation, Pass pass) const {
-    const Tensor x = attention_norm(pass, residual);
-    RETURN_IF_ERROR(attention.AddTo(residual, x, rotation, pass));
-    const Tensor y = mlp_norm(pass, residual);
-    return std::visit([&](const auto& block) { return block.AddTo(residual, y, pass); }, mlp);
-  }
-
-  int scratch_columns() const {
-    return std::max(attention.scratch_columns(),
-                    std::visit([](const auto& block) { return block.scratch_columns(); }, mlp));
-  }
-
-  RmsNorm attention_norm;
-  Attention attention;
-  RmsNorm mlp_norm;
-  std::variant<GatedMlp, Experts> mlp;
-};
-
-absl::StatusOr<DenseLayer> LoadLayer(const DenseConfig& config, int index, size_t page_offset,
-                                     WeightLoader& loader, const Communicator& ranks) {
-  const std::string name = absl::StrCat("model.layers.", index);
-  const int hidden = config.attention.hidden;
-  AttentionConfig attention = config.attention;
-  attention.shape.window = config.windows[index];
-  DenseLayer layer;
-  ASSIGN_OR_RETURN(layer.attention_norm,
-                   RmsNorm::Load(loader, name + ".input_layernorm", hidden, config.norm_epsilon));
-  ASSIGN_OR_RETURN(layer.attention,
-                   Attention::Load(loader, ranks, name + ".self_attn", attention, page_offset));
-  ASSIGN_OR_RETURN(layer.mlp_norm, RmsNorm::Load(loader, name + ".post_attention_layernorm", hidden,
-                                                 config.norm_epsilon));
-  if (config.routed[index]) {
-    ASSIGN_OR_RETURN(layer.mlp, Experts::Load(loader, ranks, name + ".mlp", config.experts));
-  } else {
-    ASSIGN_OR_RETURN(layer.mlp, GatedMlp::Load(loader, ranks, name + ".mlp", hidden,
-                                               config.mlp_width, config.mlp_bias));
-  }
-  return layer;
-}
 
 class DenseModel : public Model {
  public:
@@ -73,7 +30,8 @@ class DenseModel : public Model {
     int widest = vocabulary_.scratch_columns();
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(DenseLayer layer,
-                       LoadLayer(config, index, sizes_.page_bytes, loader, ranks));
+                       DenseLayer::Load(config, absl::StrCat("model.layers.", index), index,
+                                        sizes_.page_bytes, loader, ranks));
       sizes_.page_bytes += backend.KvBytesPerPage(layer.attention.shape());
       widest = std::max(widest, layer.scratch_columns());
       layers_.push_back(std::move(layer));
@@ -85,6 +43,7 @@ class DenseModel : public Model {
   }
 
   const ModelSizes& sizes() const override { return sizes_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor rotation = rotary_(pass);

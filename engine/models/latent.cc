@@ -86,6 +86,7 @@ class LatentModel : public Model {
   }
 
   const ModelSizes& sizes() const override { return sizes_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor rotation = config_.rotary(pass);

@@ -8,6 +8,9 @@
 
 namespace tandem {
 
+class Dspark;
+class Vocabulary;
+
 struct ModelSizes {
   int vocab_size = 0;
   int context_length = 0;
@@ -20,6 +23,7 @@ struct ModelSizes {
   int block_tokens = kPageTokens;
   size_t slot_bytes = 0;   // A sequence's fixed state, for all layers.
   int record_columns = 0;  // What all layers together record of a held row.
+  int draft_block = 0;
 };
 
 // An architecture's weights and equations. It holds nothing of any sequence.
@@ -28,6 +32,9 @@ class Model {
   virtual ~Model() = default;
 
   virtual const ModelSizes& sizes() const = 0;
+  virtual const Vocabulary& vocabulary() const = 0;
+  // Null unless Forward also writes a drafter's context.
+  virtual const Dspark* drafter() const { return nullptr; }
   // Runs every row through the layers, and writes the logits of `logit_rows`.
   virtual absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const = 0;
   // Advances the slots over rows that an earlier pass held back, from their records, exactly as if

@@ -21,6 +21,7 @@ enum Call : Word {
   kSnapshot,
   kDropBlock,
   kRestore,
+  kDraft,
 };
 
 // Calls wait for the next pass, so that a step costs one message, unless they fill this many bytes.
@@ -96,6 +97,7 @@ class Leader : public Engine {
   const EngineInfo& info() const override { return engine_->info(); }
   Backend& backend() override { return engine_->backend(); }
   int free_tokens() const override { return engine_->free_tokens(); }
+  uint64_t progress() const override { return engine_->progress(); }
 
   absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
     absl::StatusOr<std::unique_ptr<SequenceState>> own = engine_->NewState();
@@ -130,6 +132,22 @@ class Leader : public Engine {
     const absl::Status status = engine_->Commit(*led.own, rows);
     journal_.Finish({kCommit, led.id, rows, status.ok()});
     return status;
+  }
+
+  // The others run the blocks with it. Only this rank has the logits, and draws from them.
+  absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests) override {
+    std::vector<DraftRequest> own(requests.begin(), requests.end());
+    journal_.Put(kDraft);
+    journal_.Put(own.size());
+    for (DraftRequest& request : own) {
+      journal_.Put(LedState::From(*request.state).id);
+      journal_.Put(request.anchor);
+      request.state = LedState::From(*request.state).own.get();
+    }
+    RETURN_IF_ERROR(journal_.Send());
+    absl::StatusOr<std::vector<DraftBlock>> blocks = engine_->Draft(own);
+    RETURN_IF_ERROR(Settle(blocks.status(), group_));
+    return blocks;
   }
 
   std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
@@ -231,6 +249,14 @@ class Follower {
         }
         ASSIGN_OR_RETURN(SequenceState* const state, Find(states_));
         return Expect("a restored state", engine_.Restore(*state, blocks).ok());
+      }
+      case kDraft: {
+        std::vector<DraftRequest> requests(NextCount());
+        for (DraftRequest& request : requests) {
+          ASSIGN_OR_RETURN(request.state, Find(states_));
+          request.anchor = Next();
+        }
+        return Settle(engine_.Draft(requests).status(), group_);
       }
       default:
         return absl::InternalError(absl::StrCat("the leader made the unknown call ", call));

@@ -65,7 +65,8 @@ class Attention {
  private:
   int Row(const QueryTile& tile, int query) const { return (tile.first_query + query) / group_; }
   int EndKey(const QueryTile& tile, int query) const {
-    return tile.range->first_position + Row(tile, query) + 1;
+    return tile.range->first_position +
+           (args_.shape.sees_ahead ? tile.range->rows : Row(tile, query) + 1);
   }
   int FirstKey(const QueryTile& tile, int query) const {
     return args_.shape.window == 0 ? 0 : std::max(0, EndKey(tile, query) - args_.shape.window);

@@ -28,6 +28,7 @@ class CpuBackend : public Backend {
   }
 
   size_t FreeMemory() const override { return AvailableMemory(); }
+  uint64_t progress() const override { return pool_.progress(); }
 
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes) override {
     return buffers_.Allocate(bytes);

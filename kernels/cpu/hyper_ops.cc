@@ -141,10 +141,11 @@ class CpuHyperOps : public HyperOps {
     ForEachRow(keys.rows, [&](int row, const RowRange& range, int position) {
       Element* own = copies + static_cast<size_t>(row) * ring.width;
       Narrow(keys.row(row), ring.width, own);
-      const void** list = addresses + static_cast<size_t>(row) * ring.span;
-      for (int at = position + 1 - ring.span; at <= position; ++at, ++list) {
+      const void** list = addresses + static_cast<size_t>(row) * ring.listed();
+      const int last = ring.LastListed(range.first_position, position);
+      for (int at = last + 1 - ring.listed(); at <= last; ++at, ++list) {
         if (at >= range.first_position) {
-          *list = own - static_cast<size_t>(position - at) * ring.width;
+          *list = own + static_cast<ptrdiff_t>(at - position) * ring.width;
         } else {
           *list = at < 0 ? nullptr : ring.Find<Element>(range.slot, at);
         }

@@ -39,7 +39,7 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   if (tasks <= 1 || helpers_.empty()) {
-    for (int task = 0; task < tasks; ++task) body(task);
+    for (int task = 0; task < tasks; ++task, CountTask()) body(task);
     return;
   }
   for (int64_t thread = 0; thread < threads(); ++thread) {
@@ -78,6 +78,7 @@ void ThreadPool::Work(int thread) {
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const int task = share.next.fetch_add(1, std::memory_order_relaxed);
       if (task < share.end) (*body_)(task);
+      if (thread == 0) CountTask();
     }
   }
 }

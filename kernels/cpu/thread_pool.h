@@ -21,6 +21,8 @@ class ThreadPool {
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
+  // The tasks that the caller has finished. Thread-safe.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 
   // Calls body(task) once for each task in [0, tasks). One caller at a time, and no loop inside
   // another, unless that one has a single task.
@@ -37,6 +39,7 @@ class ThreadPool {
 
   void Help(int thread);
   void Work(int thread);
+  void CountTask() { progress_.store(progress() + 1, std::memory_order_relaxed); }
 
   std::vector<Share> shares_;
   const absl::FunctionRef<void(int)>* body_ = nullptr;
@@ -44,6 +47,7 @@ class ThreadPool {
   std::atomic<uint32_t> joined_ = 0;             // Helpers that may be inside the loop.
   std::atomic<bool> stopping_ = false;
   std::vector<std::thread> helpers_;
+  alignas(64) std::atomic<uint64_t> progress_ = 0;
 };
 
 }  // namespace tandem::cpu

@@ -39,7 +39,8 @@ int Attention::SegmentsWorthSplitting(const AttentionParams& params) const {
   if (blocks >= kEnoughBlocks * context_.multiprocessors) return 1;
   int most = 1;
   for (const AttentionItem& item : short_.items) {
-    const KeySpan keys(params.shape, item, context_.ranges[item.range].first_position);
+    const RowRange& range = context_.ranges[item.range];
+    const KeySpan keys(params.shape, item, range.first_position, range.rows);
     most = std::max(most, keys.segments());
   }
   const int segments = Bucket(most);

@@ -58,7 +58,7 @@ class AttentionBlock {
       : p_(p),
         item_(p.items[BlockX()]),
         range_(p.pass.ranges[item_.range]),
-        keys_(p.shape, item_, range_.first_position) {}
+        keys_(p.shape, item_, range_.first_position, range_.rows) {}
 
   TANDEM_DEVICE void Run() const {
     int tile = keys_.begin / kTileKeys;
@@ -188,7 +188,9 @@ class AttentionBlock {
     const float scale = kLog2OfE / sqrtf(static_cast<float>(p_.shape.head_dim));
     TANDEM_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int position = range_.first_position + (item_.first_query + Query(i)) / group;
+      const int position = p_.shape.sees_ahead
+                               ? keys_.end - 1
+                               : range_.first_position + (item_.first_query + Query(i)) / group;
       float top = softmax.top[i];
       TANDEM_UNROLL
       for (int j = 0; j < kTileKeys / 4; ++j) {
@@ -289,7 +291,7 @@ TANDEM_KERNEL(kMaxHeadDim) MergeKernel(AttentionParams p) {
   const AttentionItem item = p.items[BlockX()];
   if (BlockZ() >= item.queries || ThreadIndex() >= p.shape.head_dim) return;
   const DeviceRange range = p.pass.ranges[item.range];
-  const int segments = KeySpan(p.shape, item, range.first_position).segments();
+  const int segments = KeySpan(p.shape, item, range.first_position, range.rows).segments();
   const float* partials = PartialOf(p, BlockY(), BlockZ(), 0);
   float top = kNoScore;
   float weight = 0;

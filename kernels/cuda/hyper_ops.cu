@@ -162,17 +162,18 @@ ListKernel(ListParams p) {
   const int row = BlockX();
   Element* own = static_cast<Element*>(p.copies) + static_cast<size_t>(row) * p.ring.width;
   if (Column() < p.ring.width) Put(RowOf(p.keys, row)[Column()], own + Column());
-  if (Column() >= p.ring.span) return;
+  if (Column() >= p.ring.listed()) return;
   const DeviceRange range = p.pass.RangeOf(row);
-  const int back = p.ring.span - 1 - Column();
-  const int position = p.pass.PositionOf(row) - back;
+  const int own_position = p.pass.PositionOf(row);
+  const int position =
+      p.ring.LastListed(range.first_position, own_position) + 1 - p.ring.listed() + Column();
   const Element* key = nullptr;
   if (position >= range.first_position) {
-    key = own - static_cast<size_t>(back) * p.ring.width;
+    key = own + static_cast<ptrdiff_t>(position - own_position) * p.ring.width;
   } else if (position >= 0) {
     key = p.ring.Find<Element>(range.slot, position);
   }
-  p.addresses[static_cast<size_t>(row) * p.ring.span + Column()] = key;
+  p.addresses[static_cast<size_t>(row) * p.ring.listed() + Column()] = key;
 }
 
 struct PoolParams {
@@ -245,7 +246,7 @@ class CudaHyperOps : public HyperOps {
 
   void ListWindow(Tensor keys, const Ring& ring, Tensor copies, const void** addresses) override {
     Launch(context_, ring.IsFloat32(context_.precision) ? ListKernel<float> : ListKernel<Half>,
-           ThreadForEach(keys.rows, std::max(ring.width, ring.span)),
+           ThreadForEach(keys.rows, std::max(ring.width, ring.listed())),
            {keys, ring, copies.data, addresses, context_.pass});
   }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <deque>
 #include <filesystem>
+#include <map>
 #include <random>
 
 #include "engine/load.h"
@@ -27,7 +28,14 @@ using Logits = std::vector<float>;
 struct History {
   std::vector<TokenId> tokens;
   std::vector<Logits> logits;
+  std::map<int, DraftBlock> drafts;  // By the length at which each was made.
 };
+
+// With its anchor always token 0.
+DraftRequest GreedyDraft(SequenceState& state) {
+  static const SamplingSettings kGreedy = {.temperature = 0};
+  return {&state, 0, {.settings = &kGreedy}};
+}
 
 struct Track {
   std::unique_ptr<SequenceState> state;
@@ -43,6 +51,7 @@ struct Prefix {
 History Head(History history, int length) {
   history.tokens.resize(length);
   history.logits.resize(length);
+  history.drafts.erase(history.drafts.upper_bound(length), history.drafts.end());
   return history;
 }
 
@@ -55,15 +64,18 @@ class Mixer {
 
   void RunPass() {
     StackedStep step;
+    std::vector<Track*> drafting;
     std::vector<Track*> owners;  // Of each row.
     for (Track& track : tracks_) {
       if (track.tentative_rows > 0 && !OneIn(4)) Commit(track);
       if (track.history.tokens.size() > kMaxLength - kMaxChunk || OneIn(40)) Restart(track);
       if (track.tentative_rows > 0) continue;
       if (OneIn(3)) Remember(track);
+      if (engine_.info().draft_block > 0 && OneIn(2)) drafting.push_back(&track);
       owners.insert(owners.end(), AddRows(track, step), &track);
     }
     if (owners.empty()) return;
+    if (!drafting.empty()) Draft(drafting);
     for (size_t row = 0; row < owners.size(); ++row) step.logit_rows.push_back(row);
     const Logits all = Must(engine_.backend().Download(Must(engine_.Forward(step)).logits));
     auto next = all.begin();
@@ -99,6 +111,16 @@ class Mixer {
     if (rows > 1 && OneIn(2)) track.tentative_rows = group.tentative_rows = 1 + Below(rows);
     group.waypoint = rows > 1 && track.tentative_rows == 0 && OneIn(2);
     return rows;
+  }
+
+  void Draft(const std::vector<Track*>& tracks) {
+    std::vector<DraftRequest> requests(tracks.size());
+    std::ranges::transform(tracks, requests.begin(),
+                           [](Track* track) { return GreedyDraft(*track->state); });
+    const std::vector<DraftBlock> blocks = Must(engine_.Draft(requests));
+    for (size_t i = 0; i < tracks.size(); ++i) {
+      tracks[i]->history.drafts[tracks[i]->state->length()] = blocks[i];
+    }
   }
 
   void Commit(Track& track) {
@@ -145,6 +167,12 @@ class Mixer {
   void Compare(const History& history) {
     const std::unique_ptr<SequenceState> state = Must(plain_.NewState());
     for (int at = 0; at < history.tokens.size(); ++at) {
+      if (const auto made = history.drafts.find(at); made != history.drafts.end()) {
+        const DraftBlock expected = Must(plain_.Draft(std::array{GreedyDraft(*state)}))[0];
+        ASSERT_EQ(expected.tokens.size(), plain_.info().draft_block);
+        ASSERT_EQ(made->second.tokens, expected.tokens) << "at position " << at;
+        ASSERT_EQ(made->second.confidence, expected.confidence) << "at position " << at;
+      }
       const Logits expected = Must(plain_.ForwardToken(history.tokens[at], at, *state));
       ASSERT_NE(expected[0], expected[1]) << "the logits say nothing";
       ASSERT_EQ(history.logits[at], expected) << "at position " << at;
@@ -174,9 +202,14 @@ std::vector<std::string> TinyConfigs() {
 std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
                                        const std::shared_ptr<Backend>& backend) {
   const TemporaryFolder folder;
-  std::filesystem::copy(std::filesystem::path(TANDEM_TINY_CONFIGS) / (config + ".json"),
-                        folder.path() / "config.json");
-  const LoadOptions options = {.limits = kLimits, .synthetic_weights = true};
+  const TemporaryFolder draft;
+  const std::filesystem::path configs(TANDEM_TINY_CONFIGS);
+  std::filesystem::copy(configs / (config + ".json"), folder.path() / "config.json");
+  LoadOptions options = {.limits = kLimits, .synthetic_weights = true};
+  if (const auto drafter = configs / "../drafters" / (config + ".json"); exists(drafter)) {
+    std::filesystem::copy(drafter, draft.path() / "config.json");
+    options.draft = draft.path();
+  }
   return Must(LoadEngine(folder.path(), backend, options)).engine;
 }
 

@@ -149,7 +149,10 @@ class PlainBackend : public Backend {
   void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
     const int dim = shape.head_dim;
     for (int row = 0; row < qkv.rows; ++row) {
-      const int end = context_.places[row].position + 1;
+      const RowRange& range =
+          *(std::ranges::upper_bound(context_.ranges, row, {}, &RowRange::first_row) - 1);
+      const int end =
+          shape.sees_ahead ? range.first_position + range.rows : context_.places[row].position + 1;
       for (int head = 0; head < shape.heads; ++head) {
         std::vector<double> sums(dim);
         double total = 0;

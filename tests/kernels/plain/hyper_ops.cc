@@ -92,8 +92,9 @@ class PlainHyperOps : public HyperOps {
     std::copy_n(keys.data, keys.size(), copies.data);
     for (const RowRange& range : context_.ranges) {
       for (int i = 0; i < range.rows; ++i) {
-        for (int back = ring.span - 1; back >= 0; --back) {
-          *addresses++ = Locate(range, range.first_position + i - back, copies, ring);
+        const int last = range.first_position + (ring.block > 0 ? range.rows - 1 : i);
+        for (int back = ring.span + ring.block - 1; back >= 0; --back) {
+          *addresses++ = Locate(range, last - back, copies, ring);
         }
       }
     }

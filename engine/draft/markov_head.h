@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/draft/backbone.h"
+#include "engine/draft/dspark_config.h"
+#include "engine/draft/reduced_vocabulary.h"
+#include "engine/engine.h"
+#include "engine/layers/linear.h"
+
+namespace tandem {
+
+// The sequential end of DSpark. The backbone guesses a block's places all at once; this biases each
+// place by the token drawn for the one before, and says how sure it is. It uses no other rank.
+class MarkovHead {
+ public:
+  // For each place in a block, a row for each request.
+  struct Blocks {
+    Tensor hidden;
+    Tensor logits;
+    Tensor spare_logits;  // [requests, logits.columns]
+  };
+
+  static absl::StatusOr<MarkovHead> Load(WeightLoader& loader, const DsparkConfig& config,
+                                         const DsparkForm& form);
+
+  int scratch_columns() const { return 3 * rank_ + hidden_ + 1; }
+
+  absl::StatusOr<std::vector<DraftBlock>> Choose(Pass pass, const Blocks& blocks,
+                                                 std::span<const DraftRequest> requests,
+                                                 const DraftCapture& capture) const;
+
+ private:
+  // Adds the bias to `logits`, and returns the confidence logits, if it has that head.
+  Tensor Step(Pass& pass, Tensor hidden, std::span<const TokenId> previous, Tensor logits,
+              Tensor bias, const DraftCapture& capture) const;
+  absl::StatusOr<std::vector<std::optional<TokenId>>> Draw(Backend& backend, Tensor logits,
+                                                           std::span<const RowJob> jobs) const;
+
+  int hidden_ = 0;
+  int rank_ = 0;
+  bool confidence_reads_markov_ = false;
+  std::unique_ptr<Matrix> embedding_;  // [target's tokens, rank]
+  std::unique_ptr<Matrix> to_bias_;    // [draft tokens, rank]
+  std::optional<Linear> gate_;
+  std::optional<Linear> confidence_;
+  std::optional<ReducedVocabulary> reduced_;
+};
+
+}  // namespace tandem
