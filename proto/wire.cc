@@ -85,4 +85,17 @@ std::vector<uint32_t> MaskFromWire(const std::string& words) {
   return mask;
 }
 
+v1::OpenOrder Opening(std::span<const TokenId> prompt, std::span<const TokenId> committed,
+                      const PolicyState& state) {
+  v1::OpenOrder order;
+  order.mutable_prompt()->Add(prompt.begin(), prompt.end());
+  order.mutable_committed()->Add(committed.begin(), committed.end());
+  *order.mutable_policy() = ToWire(state.settings());
+  order.set_seed(state.noise().seed);
+  order.set_choice(state.noise().choice);
+  order.set_mu(state.mu());
+  order.set_candidates(kDefaultCandidates);
+  return order;
+}
+
 }  // namespace tandem

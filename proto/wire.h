@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "proto/contract/policy_state.h"
 #include "proto/contract/row.h"
 #include "tandem/v1/worker.pb.h"
 
@@ -19,5 +20,10 @@ ProcessedRow FromWire(const v1::Row& row);
 
 std::string MaskToWire(std::span<const uint32_t> mask);
 std::vector<uint32_t> MaskFromWire(const std::string& words);
+
+// An order to go on from `committed`, with the policy in `state`. It has no limit and no credit
+// yet.
+v1::OpenOrder Opening(std::span<const TokenId> prompt, std::span<const TokenId> committed,
+                      const PolicyState& state);
 
 }  // namespace tandem

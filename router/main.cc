@@ -35,6 +35,13 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--workers", flags.dispatch.workers, "HOST:PORT of each replica")
       ->required()
       ->delimiter(',');
+  app.add_option_function<std::string>(
+         "--draft", [&](const std::string& /*kind*/) { flags.served.ngram_drafts = true; },
+         "ngram drafts from the prompt and the output so far")
+      ->check(CLI::IsMember({"ngram"}));
+  app.add_option("--draft-workers", flags.dispatch.draft_workers,
+                 "HOST:PORT of each worker that serves a draft model")
+      ->delimiter(',');
   app.add_option("--host", flags.host, "The address to listen on")->capture_default_str();
   app.add_option("--port", flags.port, "The gRPC port; 0 picks a free one")
       ->capture_default_str()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -33,10 +34,12 @@ class Inbox {
     return std::exchange(letters_, {});
   }
 
-  // Waits until there is a letter or the inbox is closed.
+  // Waits until there is a letter or the inbox is closed, but not for long: time alone changes
+  // which sequences may be preempted.
   void Await() {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closed_ || !letters_.empty(); });
+    changed_.wait_for(lock, std::chrono::milliseconds(500),
+                      [&] { return closed_ || !letters_.empty(); });
   }
 
   void Close() {

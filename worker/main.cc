@@ -9,6 +9,7 @@
 #include "proto/serving.h"
 #include "proto/support/flags.h"
 #include "proto/support/model_location.h"
+#include "worker/capture.h"
 #include "worker/device.h"
 #include "worker/plan.h"
 #include "worker/rank.h"
@@ -20,6 +21,8 @@ constexpr int kUsageError = 2;
 
 struct Flags {
   ModelReference model;
+  ModelReference draft;
+  CaptureOptions capture;
   RankOptions ranks;
   DeviceOptions device;
   int first_gpu = 0;
@@ -70,6 +73,21 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--max-sequences", flags.limits.max_sequences,
                  "The most that run at once, for a model with fixed state (default: from memory)")
       ->check(CLI::Range(1, 1 << 16));
+  CLI::Option* draft =
+      app.add_option("--draft", flags.draft.name,
+                     "A DSpark drafter's folder or hub name; for DeepSeek V4, the model's own");
+  CLI::Option* capture =
+      app.add_option("--capture", flags.capture.folder,
+                     "Write the arrays of the drafter's rounds to this folder, and do not serve")
+          ->needs(draft);
+  CLI::Option* capture_tokens =
+      app.add_option("--capture-tokens", flags.capture.tokens, "The token ids to capture over")
+          ->delimiter(',');
+  capture->needs(capture_tokens->needs(capture));
+  app.add_option("--capture-anchors", flags.capture.anchors,
+                 "The position among them at which each round starts (default: the last)")
+      ->delimiter(',')
+      ->needs(capture);
   app.add_flag("--synthetic-weights", flags.synthetic_weights,
                "Run the folder's config.json on seeded random weights, for benchmarks");
   CLI::Option* plan = app.add_flag(
@@ -121,17 +139,28 @@ absl::Status Run(const Flags& flags) {
   if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
   ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
   const bool reads_weights = !flags.plan && !flags.synthetic_weights;
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   LocateModel(flags.model, reads_weights ? ModelFiles::kAll : ModelFiles::kText));
+  const ModelFiles files = reads_weights ? ModelFiles::kAll : ModelFiles::kText;
+  ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, files));
   LoadOptions options = {.limits = flags.limits, .synthetic_weights = !reads_weights};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   options.limits.fill_memory = device.is_gpu;
+  if (flags.draft.name == flags.model.name) {
+    options.draft = folder;
+  } else if (!flags.draft.name.empty()) {
+    ASSIGN_OR_RETURN(options.draft, LocateModel(flags.draft, files));
+  }
   if (flags.plan) return PrintPlan(flags, folder, *device.backend, options);
   if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
   if (flags.ranks.size > 1) {
     RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));
   }
-  return RunRank(flags.ranks, folder, device.backend, options, SharedFlags(flags));
+  RankOptions ranks = flags.ranks;
+  RoundRecorder recorder(flags.capture, *device.backend);
+  if (!flags.capture.folder.empty() && ranks.rank == 0) {
+    options.capture = recorder.capture();
+    ranks.task = std::bind_front(&RoundRecorder::Run, &recorder);
+  }
+  return RunRank(ranks, folder, device.backend, options, SharedFlags(flags));
 }
 
 }  // namespace
@@ -142,6 +171,7 @@ int main(int argc, char** argv) {
   tandem::Flags flags;
   tandem::Declare(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
+  if (!flags.capture.folder.empty()) flags.ranks.port = 0;
   if (const absl::Status usage = flags.ranks.Check(); !usage.ok() && !flags.plan) {
     std::cerr << "error: " << usage.message() << " (see --help)\n";
     return tandem::kUsageError;

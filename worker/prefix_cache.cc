@@ -57,6 +57,13 @@ void PrefixCache::Insert(std::span<const TokenId> tokens, const SequenceState& s
   Touch(path);
 }
 
+bool PrefixCache::Reserve(SequenceState& state, int length) {
+  while (!engine_.Reserve(state, length)) {
+    if (!EvictOne()) return false;
+  }
+  return true;
+}
+
 bool PrefixCache::EvictOne() {
   const auto victim = std::ranges::find_if(
       nodes_, [&](const Node& node) { return node.children.empty() && !node.block->in_use(); });

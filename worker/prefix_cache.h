@@ -25,8 +25,8 @@ class PrefixCache {
   // Adds the whole blocks of `state`, whose positions hold the first of `tokens`.
   void Insert(std::span<const TokenId> tokens, const SequenceState& state);
 
-  // Drops a block that no sequence uses, if there is one.
-  bool EvictOne();
+  // Engine::Reserve, which drops blocks that no sequence uses until it succeeds.
+  bool Reserve(SequenceState& state, int length);
 
  private:
   struct Node;
@@ -42,6 +42,7 @@ class PrefixCache {
 
   std::vector<TokenId> Key(std::span<const TokenId> tokens, size_t block) const;
   std::vector<Nodes::iterator> Match(std::span<const TokenId> tokens);
+  bool EvictOne();
   void Touch(const std::vector<Nodes::iterator>& path);
 
   Engine& engine_;

@@ -22,7 +22,7 @@ namespace tandem {
 namespace {
 
 // Raise it whenever what ranks say to each other changes.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 // How long the leader of a failed group stays, so that health checks can see why it goes.
 constexpr std::chrono::seconds kUnhealthyFor(2);
 
@@ -59,6 +59,7 @@ class Supervisor {
 // `supervisor` is null for a rank that is alone.
 absl::Status ServeRouters(const RankOptions& options, const LoadedEngine& loaded,
                           Supervisor* supervisor) {
+  if (options.task) return options.task(*loaded.engine);
   const EngineInfo& info = loaded.engine->info();
   LOG(INFO) << info.architecture << " as " << loaded.numeric_class << ": context "
             << info.context_length << ", cache " << info.cache_tokens << " tokens";
@@ -137,6 +138,10 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
   terms["the device's numeric class"] = backend->numeric_class();
   terms["the protocol's version"] = absl::StrCat(kProtocolVersion);
   ASSIGN_OR_RETURN(terms["the model's hash"], SampleModel(folder));
+  terms["--draft"] = "not given";
+  if (!load.draft.empty()) {
+    ASSIGN_OR_RETURN(terms["--draft"], SampleModel(load.draft));
+  }
   ASSIGN_OR_RETURN(std::vector<Link> links, FormGroup(options, terms));
 
   RankGroup group(options.rank, std::move(links),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -18,6 +19,8 @@ struct RankOptions {
   // Where the first rank serves routers.
   std::string host = "127.0.0.1";
   int port = -1;
+  // If set, the first rank does this and ends, in place of serving.
+  std::function<absl::Status(Engine&)> task;
 
   // Whether they fit together.
   absl::Status Check() const;

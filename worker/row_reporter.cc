@@ -1,6 +1,7 @@
 #include "worker/row_reporter.h"
 
-#include <array>
+#include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -47,29 +48,47 @@ bool RowReporter::ProcessWave(std::span<Slot* const> slots) {
       slot.Fail(absl::FailedPreconditionError(Describe(row.fault)));
     } else {
       *slot.Report().add_rows() = slot.sequence->Take(row);
-      slot.logits = slot.logits.Rows(1, slot.logits.rows - 1);
+      Advance(slot);
     }
   }
   return true;
 }
 
-absl::Status RowReporter::Park(Slot& slot) {
-  // Only the row that is drawn from has to wait for the router to compute its mask.
-  if (slot.logits.rows > 1) return absl::InvalidArgumentError("a scored token has no mask");
-  if (spare_rows_.empty()) {
-    ASSIGN_OR_RETURN(slot.parked_logits, backend_.Allocate(slot.logits.size() * sizeof(float)));
-  } else {
-    slot.parked_logits = std::move(spare_rows_.back());
-    spare_rows_.pop_back();
+// Drops the row that was taken, and with the first wrong token of a draft, all rows after it.
+void RowReporter::Advance(Slot& slot) {
+  slot.logits = slot.logits.Rows(1, slot.logits.rows - 1);
+  if (!slot.awaits_commit || slot.sequence->draft_holds()) return;
+  slot.logits = {};
+  slot.awaits_commit = false;
+  // The last winner has had no row yet.
+  const int kept = static_cast<int>(slot.sequence->tokens().size()) - 1 - slot.state->length();
+  if (const absl::Status status = engine_.Commit(*slot.state, std::max(kept, 0)); !status.ok()) {
+    slot.Fail(status);
   }
-  const Tensor parked = slot.parked_logits->View(1, slot.logits.columns);
-  backend_.GatherRows(slot.logits, std::array{0}, parked);
+}
+
+absl::Status RowReporter::Park(Slot& slot) {
+  // Only rows that are drawn from have to wait for the router to compute their masks.
+  if (slot.logits.rows > 1 && !slot.awaits_commit) {
+    return absl::InvalidArgumentError("a scored token has no mask");
+  }
+  slot.parked_capacity = std::bit_ceil<unsigned>(slot.logits.rows);
+  if (auto spare = spare_rows_.extract(slot.parked_capacity)) {
+    slot.parked_logits = std::move(spare.mapped());
+  } else {
+    ASSIGN_OR_RETURN(slot.parked_logits,
+                     backend_.Allocate(sizeof(float) * slot.parked_capacity * slot.logits.columns));
+  }
+  const Tensor parked = slot.parked_logits->View(slot.logits.rows, slot.logits.columns);
+  backend_.CopyColumns(slot.logits, 0, parked, 0, parked.columns);
   slot.logits = parked;
   return absl::OkStatus();
 }
 
 void RowReporter::Unpark(Slot& slot) {
-  if (slot.parked_logits != nullptr) spare_rows_.push_back(std::move(slot.parked_logits));
+  if (slot.parked_logits != nullptr) {
+    spare_rows_.emplace(slot.parked_capacity, std::move(slot.parked_logits));
+  }
 }
 
 }  // namespace tandem

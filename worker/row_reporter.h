@@ -1,10 +1,11 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "engine/engine.h"
 #include "worker/slot.h"
 
 namespace tandem {
@@ -12,7 +13,7 @@ namespace tandem {
 // Turns the slots' logits into rows for their routers.
 class RowReporter {
  public:
-  explicit RowReporter(Backend& backend) : backend_(backend) {}
+  explicit RowReporter(Engine& engine) : engine_(engine), backend_(engine.backend()) {}
 
   // Processes every row that can be, and parks those whose masks are late, so that the next pass
   // need not wait for them. Returns whether any row was processed.
@@ -23,10 +24,12 @@ class RowReporter {
 
  private:
   bool ProcessWave(std::span<Slot* const> slots);
+  void Advance(Slot& slot);
   absl::Status Park(Slot& slot);
 
+  Engine& engine_;
   Backend& backend_;
-  std::vector<std::unique_ptr<Buffer>> spare_rows_;
+  std::multimap<int, std::unique_ptr<Buffer>> spare_rows_;  // By capacity.
 };
 
 }  // namespace tandem

@@ -29,7 +29,8 @@ Scheduler::Scheduler(Engine& engine, Inbox& inbox, Send send)
       inbox_(inbox),
       send_(std::move(send)),
       prefixes_(engine),
-      reporter_(engine.backend()) {
+      reporter_(engine),
+      speculator_(engine, prefixes_) {
   Flush();
 }
 
@@ -46,11 +47,14 @@ bool Scheduler::Step() {
   busy |= reporter_.Process(running_);
   Flush();
 
-  const Plan plan = Schedule();
+  PassPlan plan = Schedule();
   if (!plan.chunks.empty()) {
+    speculator_.Extend(plan, std::ranges::any_of(running_, &Slot::awaits_commit));
+    const auto start = Sequence::Clock::now();
     RunPass(plan);
     Receive();
     reporter_.Process(running_);
+    speculator_.Observe(plan, Sequence::Clock::now() - start);
   }
   busy |= !plan.chunks.empty() || std::ranges::any_of(running_, &Slot::ended);
   Flush();
@@ -108,13 +112,13 @@ void Scheduler::Obey(SessionId session, const v1::Order& order) {
   if (slot.ended && waiting_.erase(&slot) > 0) turned_away_.push_back(&slot);
 }
 
-Scheduler::Plan Scheduler::Schedule() {
+PassPlan Scheduler::Schedule() {
   for (Slot* slot : running_) {
     if (RowsWanted(*slot) > 0) ReserveOrPreempt(*slot);
   }
-  Plan plan = {.rows_left = engine_.info().max_rows,
-               .logit_rows_left = engine_.info().max_logit_rows,
-               .scored_rows_left = kMaxScoredRows};
+  PassPlan plan = {.rows_left = engine_.info().max_rows,
+                   .logit_rows_left = engine_.info().max_logit_rows,
+                   .scored_rows_left = kMaxScoredRows};
   for (Slot* slot : running_) {
     if (RowsWanted(*slot) == 1) AddChunk(*slot, plan);
   }
@@ -132,17 +136,10 @@ Scheduler::Plan Scheduler::Schedule() {
   return plan;
 }
 
-bool Scheduler::Reserve(SequenceState& state, int length) {
-  while (!engine_.Reserve(state, length)) {
-    if (!prefixes_.EvictOne()) return false;
-  }
-  return true;
-}
-
 // A sequence may be its own victim. Even alone that makes progress: opened again, it shares the
 // cached blocks that it had computed a second time.
 void Scheduler::ReserveOrPreempt(Slot& slot) {
-  while (!slot.ended && !Reserve(*slot.state, slot.sequence->wanted_length())) {
+  while (!slot.ended && !prefixes_.Reserve(*slot.state, slot.sequence->wanted_length())) {
     Preempt(*Victim(/*only_stalled=*/false));
   }
 }
@@ -167,7 +164,7 @@ bool Scheduler::AdmitOldest() {
     if (slot.fork == slot.state->length()) slot.fork = 0;
     return absl::OkStatus();
   }();
-  while (started.ok() && !Reserve(*slot.state, sequence.tokens().size())) {
+  while (started.ok() && !prefixes_.Reserve(*slot.state, sequence.tokens().size())) {
     Slot* victim = Victim(/*only_stalled=*/true);
     if (victim == nullptr) {
       slot.state = nullptr;
@@ -204,7 +201,7 @@ void Scheduler::Preempt(Slot& slot) {
   Release(slot);
 }
 
-void Scheduler::AddChunk(Slot& slot, Plan& plan) {
+void Scheduler::AddChunk(Slot& slot, PassPlan& plan) {
   // Positions before this one need no logits.
   const int plain_rows = slot.sequence->next_row() - 1 - slot.state->length();
   const bool scores = slot.sequence->next_row() < slot.sequence->tokens().size();
@@ -221,11 +218,13 @@ void Scheduler::AddChunk(Slot& slot, Plan& plan) {
   if (scores) plan.scored_rows_left -= logit_rows;
 }
 
-void Scheduler::RunPass(const Plan& plan) {
+void Scheduler::RunPass(const PassPlan& plan) {
   StackedStep step;
   int rows = 0;
   for (const Chunk& chunk : plan.chunks) {
-    const RowState row_state = chunk.rows == 1 ? RowState::kPerSequence : RowState::kShared;
+    const int drafted = chunk.draft.size();
+    const RowState row_state =
+        chunk.rows + drafted == 1 ? RowState::kPerSequence : RowState::kShared;
     if (row_state == RowState::kShared || step.groups.empty() ||
         step.groups.back().row_state == RowState::kShared) {
       step.groups.push_back({row_state});
@@ -235,23 +234,29 @@ void Scheduler::RunPass(const Plan& plan) {
         chunk.slot->sequence->tokens().subspan(chunk.slot->state->length(), chunk.rows);
     group.states.push_back(chunk.slot->state.get());
     group.tokens.insert(group.tokens.end(), tokens.begin(), tokens.end());
+    group.tokens.insert(group.tokens.end(), chunk.draft.begin(), chunk.draft.end());
+    group.tentative_rows = drafted;
     const int end = chunk.slot->state->length() + chunk.rows;
     group.waypoint = chunk.rows > 1 && end < chunk.slot->sequence->tokens().size() &&
                      end != chunk.slot->fork + 1;
-    rows += chunk.rows;
-    for (int row = rows - chunk.logit_rows; row < rows; ++row) step.logit_rows.push_back(row);
+    rows += chunk.rows + drafted;
+    for (int row = rows - chunk.logit_rows - drafted; row < rows; ++row) {
+      step.logit_rows.push_back(row);
+    }
   }
 
   const absl::StatusOr<StepOutputs> outputs = engine_.Forward(step);
   ++passes_;
   int first_logits = 0;
-  for (const auto [slot, chunk_rows, logit_rows] : plan.chunks) {
+  for (const auto& [slot, chunk_rows, logit_rows, draft] : plan.chunks) {
     if (!outputs.ok()) {
       slot->Fail(outputs.status());
       continue;
     }
-    slot->logits = outputs->logits.Rows(first_logits, logit_rows);
-    first_logits += logit_rows;
+    slot->logits = outputs->logits.Rows(first_logits, logit_rows + draft.size());
+    first_logits += slot->logits.rows;
+    slot->awaits_commit = !draft.empty();
+    slot->sequence->Verify(draft);
     if (chunk_rows > 1 || slot->sequence->IsPromptRow(slot->state->length() - 1)) {
       prefixes_.Insert(slot->sequence->tokens(), *slot->state);
     }

@@ -12,7 +12,7 @@
 #include "worker/inbox.h"
 #include "worker/prefix_cache.h"
 #include "worker/row_reporter.h"
-#include "worker/slot.h"
+#include "worker/speculation/speculator.h"
 
 namespace tandem {
 
@@ -39,33 +39,18 @@ class Scheduler {
     bool operator()(const Slot* a, const Slot* b) const;
   };
 
-  // The rows of one sequence in the next pass. The last `logit_rows` need logits.
-  struct Chunk {
-    Slot* slot;
-    int rows;
-    int logit_rows;
-  };
-
-  struct Plan {
-    std::vector<Chunk> chunks;
-    int rows_left;
-    int logit_rows_left;
-    int scored_rows_left;
-  };
-
   bool Receive();
   void Obey(SessionId session, const v1::Order& order);
 
-  Plan Schedule();
+  PassPlan Schedule();
   void ReserveOrPreempt(Slot& slot);
-  bool Reserve(SequenceState& state, int length);
   bool MakeRoomForAState();
   bool AdmitOldest();
   Slot* Victim(bool only_stalled) const;
   void Preempt(Slot& slot);
-  static void AddChunk(Slot& slot, Plan& plan);
+  static void AddChunk(Slot& slot, PassPlan& plan);
 
-  void RunPass(const Plan& plan);
+  void RunPass(const PassPlan& plan);
   void Release(Slot& slot);
   void Flush();
 
@@ -74,6 +59,7 @@ class Scheduler {
   Send send_;
   PrefixCache prefixes_;
   RowReporter reporter_;
+  Speculator speculator_;
   std::map<std::pair<SessionId, uint64_t>, Slot> slots_;
   std::set<Slot*, Older> waiting_;
   std::vector<Slot*> running_;      // Oldest first.

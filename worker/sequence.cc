@@ -11,6 +11,11 @@ namespace tandem {
 namespace {
 
 constexpr uint64_t kMaxAgeMicros = uint64_t{1} << 50;  // Keeps the arrival time in range.
+// One that insists on drafts runs out of credit after every pass, though its client reads.
+constexpr std::chrono::seconds kLockStepPause(2);
+
+// How likely a router's guess is to go on after so many right tokens, until its record is known.
+float ClaimAfter(int64_t run) { return std::min(0.95F, (run + 0.2F) / (run + 3.0F)); }
 
 absl::Status CheckSizes(const v1::OpenOrder& order, const EngineInfo& engine) {
   const int64_t prompt = order.prompt_size();
@@ -67,7 +72,8 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
       tokens_(std::move(tokens)),
       policy_(std::move(settings), std::span(tokens_).first(prompt_length_), order.seed(),
               order.choice()),
-      next_row_(order.has_score_from() ? order.score_from() : tokens_.size()) {
+      next_row_(order.has_score_from() ? order.score_from() : tokens_.size()),
+      speculation_(order.speculation()) {
   if (order.has_top_logprobs()) top_logprobs_ = order.top_logprobs();
   for (int position = prompt_length_; position < next_row_; ++position) {
     policy_.Append(tokens_[position]);
@@ -76,6 +82,7 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
 }
 
 absl::Status Sequence::Apply(const v1::StepOrder& order) {
+  last_order_ = Clock::now();
   credit_ = std::max<int>(credit_, std::min<uint32_t>(order.credit(), max_tokens_));
   for (const v1::Mask& mask : order.masks()) {
     auto words = std::make_shared<const std::vector<uint32_t>>(MaskFromWire(mask.words()));
@@ -85,12 +92,62 @@ absl::Status Sequence::Apply(const v1::StepOrder& order) {
     }
     for (const uint32_t index : mask.indices()) masks_[index] = words;
   }
+  return order.has_draft() ? Offer(order.draft()) : absl::OkStatus();
+}
+
+absl::Status Sequence::Offer(const v1::Draft& draft) {
+  const auto& tokens = draft.tokens();
+  if (std::ranges::any_of(tokens, [&](uint32_t token) { return token >= vocab_size_; })) {
+    return absl::InvalidArgumentError("a draft has a token outside the vocabulary");
+  }
+  if (draft.first() > tokens_.size() - prompt_length_) return absl::OkStatus();
+  const auto [ahead, known] =
+      std::mismatch(tokens.begin(), tokens.end(), tokens_.begin() + prompt_length_ + draft.first(),
+                    tokens_.end());
+  if (known != tokens_.end()) return absl::OkStatus();
+  offered_.Restart(offered_rates_);
+  for (auto token = ahead; token != tokens.end(); ++token) {
+    offered_.Add(*token, ClaimAfter(int64_t{draft.matched()} + (token - tokens.begin())));
+  }
   return absl::OkStatus();
+}
+
+int Sequence::draft_room() const {
+  if (speculation_ == v1::SPECULATION_UNSPECIFIED || next_row_ < tokens_.size()) return 0;
+  return std::max(0, prompt_length_ + max_tokens_ - next_row_ - 1);
+}
+
+RowJob Sequence::DraftJob() const {
+  RowJob job = policy_.NextJob();
+  if (const auto mask = masks_.find(job.index); mask != masks_.end()) job.mask = *mask->second;
+  return job;
+}
+
+void Sequence::Verify(std::span<const TokenId> draft) {
+  verified_.assign(draft.begin(), draft.end());
+  next_verified_ = 0;
+}
+
+void Sequence::CheckDraft(std::optional<TokenId> winner, v1::Row& wire) {
+  if (winner) {
+    offered_.Follow(*winner);
+    own_guess_.Follow(*winner);
+  }
+  draft_holds_ = false;
+  if (next_verified_ == verified_.size()) return;
+  if (next_verified_ == 0) wire.set_drafted(verified_.size());
+  wire.set_draft(verified_[next_verified_]);
+  draft_holds_ = verified_[next_verified_++] == winner && !stopped_;
 }
 
 int Sequence::wanted_length() const {
   const int known = tokens_.size();
   return !stopped_ && known - prompt_length_ < credit_ ? known : known - 1;
+}
+
+bool Sequence::stalled() const {
+  if (finished() || wanted_length() >= next_row_) return false;
+  return speculation_ != v1::SPECULATION_ALWAYS || Clock::now() - last_order_ > kLockStepPause;
 }
 
 bool Sequence::awaits_mask() const {
@@ -122,8 +179,10 @@ v1::Row Sequence::Take(const ProcessedRow& row) {
     policy_.Commit(*winner, row);
     tokens_.push_back(winner->token);
     stopped_ = std::ranges::find(end_tokens_, winner->token) != end_tokens_.end();
+    CheckDraft(winner->token, wire);
   } else {
     stopped_ = true;  // The router cannot draw either, and will ask again for more candidates.
+    CheckDraft(std::nullopt, wire);
   }
   return wire;
 }

@@ -11,6 +11,7 @@
 #include "engine/engine.h"
 #include "proto/contract/policy_state.h"
 #include "tandem/v1/worker.pb.h"
+#include "worker/speculation/guess.h"
 
 namespace tandem {
 
@@ -34,7 +35,7 @@ class Sequence {
   // It will give no more rows.
   bool finished() const { return stopped_ || next_row_ >= prompt_length_ + max_tokens_; }
   // It could go on, but has no credit.
-  bool stalled() const { return !finished() && wanted_length() < next_row_; }
+  bool stalled() const;
 
   // Rows for the prompt do not depend on each other, so their jobs can be made ahead.
   bool IsPromptRow(int position) const { return position < prompt_length_; }
@@ -45,7 +46,24 @@ class Sequence {
   // Takes the result of the next row, runs ahead on its winner, and returns it for the router.
   v1::Row Take(const ProcessedRow& row);
 
+  bool masked() const { return masked_; }
+  v1::Speculation speculation() const { return speculation_; }
+  // The most draft tokens that could follow its last token now.
+  int draft_room() const;
+  // What its router expects, and what the engine's drafter does.
+  const Guess& offered() const { return offered_; }
+  const Guess& own_guess() const { return own_guess_; }
+  Guess& own_guess() { return own_guess_; }
+  // The job of the next row, as far as it is known.
+  RowJob DraftJob() const;
+  // Says that the next row is followed by a row for each of these tokens.
+  void Verify(std::span<const TokenId> draft);
+  // Whether the last row's winner was the draft's token, so that the row after it counts.
+  bool draft_holds() const { return draft_holds_; }
+
  private:
+  absl::Status Offer(const v1::Draft& draft);
+  void CheckDraft(std::optional<TokenId> winner, v1::Row& wire);
   Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens, SamplingSettings settings,
            int vocab_size);
 
@@ -63,6 +81,15 @@ class Sequence {
   int credit_ = 0;
   bool stopped_ = false;
   std::map<uint32_t, std::shared_ptr<const std::vector<uint32_t>>> masks_;  // By output index.
+
+  const v1::Speculation speculation_;
+  Clock::time_point last_order_;
+  HitRates offered_rates_;
+  Guess offered_;
+  Guess own_guess_;
+  std::vector<TokenId> verified_;  // The draft of the last pass.
+  size_t next_verified_ = 0;
+  bool draft_holds_ = false;
 };
 
 }  // namespace tandem

@@ -76,6 +76,7 @@ WorkerService::WorkerService(const LoadedEngine& loaded, std::function<bool()> s
   replica.set_context_length(info.context_length);
   replica.set_cache_tokens(info.cache_tokens);
   replica.set_numeric_class(loaded.numeric_class);
+  replica.set_draft_block(info.draft_block);
   thread_ = std::thread([this] { scheduler_.Run(); });
 }
 

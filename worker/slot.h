@@ -23,6 +23,8 @@ struct Slot {
   // Rows of logits from sequence->next_row() on. They outlast their pass only while a mask is late.
   Tensor logits;
   std::unique_ptr<Buffer> parked_logits;
+  int parked_capacity = 0;           // Rows.
+  bool awaits_commit = false;        // Those rows verify a draft.
   std::optional<v1::Report> report;  // Not sent yet.
   bool ended = false;                // It is forgotten at the end of the step.
 

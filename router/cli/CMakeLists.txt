@@ -3,7 +3,7 @@ find_package(OpenSSL REQUIRED)
 
 tandem_library(
   tandem_cli
-  SOURCES bench.cc client.cc converse.cc http.cc hub.cc interrupts.cc latency.cc
+  SOURCES bench.cc client.cc converse.cc draft_choice.cc http.cc hub.cc interrupts.cc latency.cc
           progress_bar.cc pull.cc serve.cc
   DEPS tandem_health_proto tandem_inference_proto tandem_support CURL::libcurl OpenSSL::Crypto
        utf8_range::utf8_validity)

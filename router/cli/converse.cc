@@ -12,7 +12,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "router/cli/client.h"
-#include "router/cli/pull.h"
 
 namespace tandem {
 namespace {
@@ -55,10 +54,10 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
 class Conversation {
  public:
   static absl::StatusOr<std::unique_ptr<Conversation>> Open(const ConverseOptions& options) {
-    const ServerOptions& own = options.private_server;
+    ServerOptions own = options.private_server;
     std::filesystem::path folder;
     if (!own.model.name.empty()) {
-      ASSIGN_OR_RETURN(folder, LocateModel(own.model, ModelFiles::kAll, DownloadModel));
+      ASSIGN_OR_RETURN(folder, LocateModels(own));
     }
     auto self = std::make_unique<Conversation>();
     std::string address = options.server;

@@ -51,6 +51,10 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
   command.add_option("--tensor-parallel", options.ranks, "Workers that share each replica's model")
       ->check(Between(1, 256))
       ->capture_default_str();
+  command
+      .add_option("--draft", options.draft,
+                  "Speculate with ngram, a DSpark drafter, or a small model of the same vocabulary")
+      ->type_name("ngram|MODEL");
   const auto worker_flag = [&](const char* flag, const char* type, const char* help) {
     return command.add_option(flag, options.worker_flags[flag], help)->type_name(type);
   };

@@ -61,6 +61,17 @@ Command WorkerCommand(const ServerOptions& options, const std::string& folder, i
   return command;
 }
 
+// It takes one thread, since it runs while the target does.
+Command DraftWorkerCommand(const ServerOptions& options) {
+  ChildFlags flags = {{"--model", options.located_draft.folder},
+                      {"--host", "127.0.0.1"},
+                      {"--port", "0"},
+                      {"--threads", "1"}};
+  for (const char* shared : {"--device", "--cuda-module"})
+    flags[shared] = options.worker_flags.at(shared);
+  return ChildCommand(kWorker, flags, options);
+}
+
 Command RouterCommand(const ServerOptions& options, const std::string& folder,
                       const std::vector<std::string>& workers) {
   std::string name = options.model.name;
@@ -95,11 +106,19 @@ absl::Status RunServer(const ServerOptions& options, const std::filesystem::path
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const ServerOptions& options,
+absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions options,
                                                                 const std::filesystem::path& folder,
                                                                 Interrupts& interrupts) {
   std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
+  const DraftChoice& draft = options.located_draft;
+  if (options.draft == kNgram) options.router_flags["--draft"] = kNgram;
+  if (draft.beside_target) options.worker_flags["--draft"] = draft.folder;
   ASSIGN_OR_RETURN(const std::vector<std::string> workers, server->LaunchWorkers(options, folder));
+  if (!draft.folder.empty() && !draft.beside_target) {
+    RETURN_IF_ERROR(server->Launch(Role::kLeader, DraftWorkerCommand(options)));
+    RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
+    options.router_flags["--draft-workers"] = server->children_.back().address;
+  }
   RETURN_IF_ERROR(server->Launch(Role::kRouter, RouterCommand(options, folder, workers)));
   RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
   server->address_ = Dialable(server->children_.back().address);
@@ -201,8 +220,15 @@ void LocalServer::Stop(Role role) {
   }
 }
 
-absl::Status Serve(const ServerOptions& options) {
-  ASSIGN_OR_RETURN(const auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
+absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options) {
+  ASSIGN_OR_RETURN(auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
+  const std::string draft = options.draft == options.model.name ? folder.string() : options.draft;
+  ASSIGN_OR_RETURN(options.located_draft, DraftChoice::Locate(draft, folder));
+  return folder;
+}
+
+absl::Status Serve(ServerOptions options) {
+  ASSIGN_OR_RETURN(const auto folder, LocateModels(options));
   Interrupts interrupts;
   const absl::Status status = RunServer(options, folder, interrupts);
   return IsInterruption(status) ? absl::OkStatus() : status;

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "proto/support/model_location.h"
 #include "proto/support/process.h"
+#include "router/cli/draft_choice.h"
 #include "router/cli/interrupts.h"
 
 namespace tandem {
@@ -24,7 +25,9 @@ struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 50051;
   int replicas = 1;
-  int ranks = 1;  // Workers in each replica.
+  int ranks = 1;      // Workers in each replica.
+  std::string draft;  // "ngram", a model, or empty.
+  DraftChoice located_draft;
   bool allow_special_tokens = false;
   ChildFlags router_flags;
   ChildFlags worker_flags;
@@ -32,12 +35,15 @@ struct ServerOptions {
   std::vector<std::string> own_variables;
 };
 
+// Downloads what is missing. Returns the model's folder, and fills in `located_draft`.
+absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options);
+
 // A router and its workers, running as children of this process.
 class LocalServer {
  public:
   // Serves the model in `folder`, and returns once the router is healthy. `interrupts` must
   // outlive the server.
-  static absl::StatusOr<std::unique_ptr<LocalServer>> Start(const ServerOptions& options,
+  static absl::StatusOr<std::unique_ptr<LocalServer>> Start(ServerOptions options,
                                                             const std::filesystem::path& folder,
                                                             Interrupts& interrupts);
   // Asks the router to stop, then the workers. Kills any that take too long, or at a new signal.
@@ -81,6 +87,6 @@ class LocalServer {
 };
 
 // `tandem serve`: runs until a signal, which is OK, or until a child ends.
-absl::Status Serve(const ServerOptions& options);
+absl::Status Serve(ServerOptions options);
 
 }  // namespace tandem

@@ -18,6 +18,7 @@ constexpr std::chrono::milliseconds kTickPeriod(50);
 Dispatcher::Dispatcher(const ServedModel& model, DispatcherOptions options)
     : model_(model),
       options_(std::move(options)),
+      draft_workers_(options_.draft_workers, model.vocab_size, options_.worker_timeout, mutex_),
       replicas_(options_.workers.size()),
       mask_pool_(std::clamp<int>(std::thread::hardware_concurrency(), 2, 8)) {
   for (size_t i = 0; i < replicas_.size(); ++i) {
@@ -73,6 +74,10 @@ void Dispatcher::Run(CallId id, Job job) {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return;
   Call& call = found->second;
+  if (!options_.draft_workers.empty() && job.speculation != v1::SPECULATION_UNSPECIFIED) {
+    job.drafts.Add(draft_workers_.NewDrafter(job.prompt, job.speculation == v1::SPECULATION_ALWAYS,
+                                             [this, &call] { Feed(call); }));
+  }
   call.generation.emplace(std::move(job), model_, *call.sink, call.arrival);
   call.last_placed = call.last_reading = Clock::now();
   Place(call);
@@ -125,6 +130,7 @@ void Dispatcher::OnLost(Replica& replica, const absl::Status& status) {
 
 void Dispatcher::Tick() {
   for (const Replica& replica : replicas_) replica.link->Connect();
+  draft_workers_.Connect();
   const std::lock_guard lock(mutex_);
   ForEachGeneration(&Dispatcher::Watch);
 }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "router/cluster/replica_link.h"
+#include "router/generation/drafting/draft_workers.h"
 #include "router/generation/generation.h"
 #include "router/generation/task_pool.h"
 
@@ -19,6 +20,7 @@ namespace tandem {
 
 struct DispatcherOptions {
   std::vector<std::string> workers;  // HOST:PORT of each replica.
+  std::vector<std::string> draft_workers;
   // How long a request waits while no replica can take it.
   std::chrono::seconds replica_wait{30};
   // How long a client may leave its stream unread.
@@ -93,6 +95,7 @@ class Dispatcher {
   const DispatcherOptions options_;
   mutable std::mutex mutex_;
   std::function<void(bool)> on_ready_;
+  DraftWorkers draft_workers_;
   std::map<CallId, Call> calls_;  // Oldest first.
   std::vector<Replica> replicas_;
   uint64_t last_id_ = 0;  // Of calls and sequences alike.

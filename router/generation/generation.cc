@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/wire.h"
+#include "router/generation/drafting/ngram_drafter.h"
 
 namespace tandem {
 namespace {
@@ -73,14 +74,7 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   FinishIfNothingIsLeft();
   if (finished_) return std::nullopt;
 
-  const PolicyState& state = next_state();
-  v1::OpenOrder order;
-  order.mutable_prompt()->Add(job_.prompt.begin(), job_.prompt.end());
-  order.mutable_committed()->Add(output().begin(), output().end());
-  *order.mutable_policy() = ToWire(state.settings());
-  order.set_seed(state.noise().seed);
-  order.set_choice(state.noise().choice);
-  order.set_mu(state.mu());
+  v1::OpenOrder order = Opening(job_.prompt, output(), next_state());
   order.set_age_micros((Clock::now() - arrival_) / std::chrono::microseconds(1));
   order.set_max_tokens(limit_);
   const std::vector<TokenId>& end_tokens = job_.completion.end_tokens();
@@ -89,6 +83,12 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   if (job_.top_logprobs) order.set_top_logprobs(*job_.top_logprobs);
   order.set_candidates(candidates_);
   order.set_masked(job_.constrained != nullptr);
+  if (job_.speculation == v1::SPECULATION_ALWAYS && job_.drafts.empty() &&
+      replica.draft_block() == 0) {
+    job_.drafts.Add(std::make_shared<NgramDrafter>(job_.prompt));
+  }
+  order.set_speculation(job_.speculation);
+  job_.drafts.Restart();
   credit_ = 0;
   mask_sent_ = false;
   *order.mutable_step() = NextStep().value_or(v1::StepOrder());
@@ -96,14 +96,30 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   return order;
 }
 
+// A request that insists on drafts gets credit for one pass at a time, together with its draft.
+int Generation::WantedCredit() const {
+  const int length = output().size();
+  if (blocked()) return credit_;
+  if (job_.speculation == v1::SPECULATION_ALWAYS && !job_.drafts.empty()) {
+    const bool waits = job_.drafts.worth_waiting() || (job_.constrained && mask_.empty());
+    return waits ? credit_ : std::min(limit_, length + 1);
+  }
+  return credit_ - length <= kRunAhead / 2 ? std::min(limit_, length + kRunAhead) : credit_;
+}
+
 std::optional<v1::StepOrder> Generation::NextStep() {
   const int length = output().size();
-  const bool renew = credit_ < limit_ && credit_ - length <= kRunAhead / 2 && !blocked();
+  std::optional<v1::Draft> draft;
+  // Until its mask is known, the grammar belongs to another thread.
+  if (!job_.drafts.empty() && (!job_.constrained || !mask_.empty())) {
+    draft = job_.drafts.Next(*job_.sampler, job_.constrained.get(), limit_);
+  }
+  const int credit = WantedCredit();
   const bool send_mask = !mask_.empty() && !mask_sent_;
-  if (!renew && !send_mask) return std::nullopt;
-  if (renew) credit_ = std::min(limit_, length + kRunAhead);
+  if (credit <= credit_ && !send_mask && !draft) return std::nullopt;
   v1::StepOrder step;
-  step.set_credit(credit_);
+  step.set_credit(credit_ = std::max(credit_, credit));
+  if (draft) *step.mutable_draft() = *std::move(draft);
   if (send_mask) {
     v1::Mask& mask = *step.add_masks();
     mask.add_indices(length);
@@ -126,7 +142,7 @@ absl::StatusOr<bool> Generation::Consume(const v1::Report& report) {
     } else if (job_.rescoring) {
       RETURN_IF_ERROR(Rescore(row));
     } else {
-      ASSIGN_OR_RETURN(const bool in_step, Commit(row));
+      ASSIGN_OR_RETURN(const bool in_step, Commit(row, wire));
       if (!in_step || finished_) return in_step;
     }
     if (finished_) return true;
@@ -179,7 +195,7 @@ absl::Status Generation::Rescore(const ProcessedRow& row) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row) {
+absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& wire) {
   if (job_.constrained && !mask_sent_) return BadRow("no mask");
   const std::optional<Candidate> drawn = job_.sampler->SampleProcessed(row);
   if (!drawn) {
@@ -189,6 +205,11 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row) {
   }
   if (const absl::Status status = job_.sampler->CommitToken(*drawn, row); !status.ok()) {
     return BadRow(absl::StrCat("a bad winner: ", status.message()));
+  }
+  drafted_ += wire.drafted();
+  if (wire.has_draft() && wire.draft() == drawn->token) {
+    ++accepted_;
+    job_.drafts.CountAccepted();
   }
   mask_.clear();
   mask_requested_ = mask_sent_ = false;
@@ -233,6 +254,8 @@ void Generation::Emit() {
     usage.set_prompt_tokens(prompt_length());
     usage.set_completion_tokens(output().size());
     usage.set_cached_tokens(cached_tokens_.value_or(0));
+    usage.set_drafted_tokens(drafted_);
+    usage.set_accepted_tokens(accepted_);
     usage.set_migrations(migrations_);
   }
   sink_.OnResponse(std::exchange(response_, {}));

@@ -36,7 +36,7 @@ class Generation {
 
   // Returns whether the worker's sequence is still in step. If not, it must be opened again.
   absl::StatusOr<bool> Consume(const v1::Report& report);
-  // The credit and the mask that the worker does not have yet.
+  // The credit, the mask and the draft that the worker does not have yet.
   std::optional<v1::StepOrder> NextStep();
 
   // If the next token's mask must be computed now, the sampler to ask for it. Nothing else touches
@@ -50,12 +50,13 @@ class Generation {
   // The state that the next row under the policy is cut with.
   const PolicyState& next_state() const;
   int NextRow() const;
+  int WantedCredit() const;
   int64_t OutputLimit(const v1::ReplicaInfo& replica) const;
 
   absl::StatusOr<ProcessedRow> Check(const v1::Row& wire) const;
   void ScorePrompt(const ProcessedRow& row);
   absl::Status Rescore(const ProcessedRow& row);
-  absl::StatusOr<bool> Commit(const ProcessedRow& row);
+  absl::StatusOr<bool> Commit(const ProcessedRow& row, const v1::Row& wire);
   void Describe(const Candidate& candidate, const ProcessedRow& row, v1::Token& token) const;
   void FinishIfNothingIsLeft();
   void Emit();
@@ -74,6 +75,8 @@ class Generation {
   bool mask_requested_ = false;
   bool mask_sent_ = false;
   std::optional<uint32_t> cached_tokens_;
+  int drafted_ = 0;
+  int accepted_ = 0;
   int migrations_ = 0;
   bool finished_ = false;
 };

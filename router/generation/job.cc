@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/wire.h"
 #include "router/generation/chat_prompt.h"
+#include "router/generation/drafting/ngram_drafter.h"
 #include "router/sampling/resolve_sampler.h"
 #include "router/text/output/output_grammar.h"
 
@@ -27,9 +28,6 @@ absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& 
   if (!request.model().empty() && request.model() != model.options.name) {
     return absl::NotFoundError(absl::StrCat("model is \"", request.model().substr(0, 200),
                                             "\"; this server has \"", model.options.name, "\""));
-  }
-  if (request.speculate()) {
-    return absl::UnimplementedError("speculate is true; speculative decoding is not implemented");
   }
   const v1::Logprobs& logprobs = request.logprobs();
   if (logprobs.top() > kMaxTopLogprobs) {
@@ -146,6 +144,12 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const Serve
              .has_tools = plan.calls != nullptr,
              .required_fingerprint = request.fingerprint(),
              .first_response = std::move(first)};
+  if (request.has_speculate()) {
+    job.speculation = request.speculate() ? v1::SPECULATION_ALWAYS : v1::SPECULATION_UNSPECIFIED;
+  }
+  if (model.options.ngram_drafts && job.speculation != v1::SPECULATION_UNSPECIFIED) {
+    job.drafts.Add(std::make_shared<NgramDrafter>(job.prompt));
+  }
   if (constraint) job.constraint_kind = constraint->kind;
   if (stopping.has_max_tokens()) job.max_tokens = stopping.max_tokens();
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();

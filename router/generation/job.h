@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "router/generation/completion.h"
+#include "router/generation/drafting/draft_feed.h"
 #include "router/generation/served_model.h"
 #include "router/sampling/constrained_sampler.h"
 #include "tandem/v1/inference.pb.h"
@@ -39,6 +40,8 @@ struct Job {
   std::optional<int> top_logprobs;
   int first_scored = 0;  // Prompt positions from here on get log probabilities.
   std::string required_fingerprint;
+  v1::Speculation speculation = v1::SPECULATION_AUTO;
+  DraftFeed drafts;
 
   // What the first response starts from. It has a finish reason if resume_tokens were the whole
   // output.

@@ -19,6 +19,7 @@ struct ServedModelOptions {
   std::string name;
   std::filesystem::path chat_template;  // Empty for the checkpoint's own.
   bool allow_special_tokens = false;    // Whether those typed in a chat message count as such.
+  bool ngram_drafts = false;
 };
 
 // All that a router knows of its model: everything but the weights.

@@ -39,6 +39,15 @@ absl::Status ConstrainedSampler::CommitToken(const Candidate& drawn, const Proce
   return policy_->CommitToken(drawn, row);
 }
 
+int ConstrainedSampler::CountWorthDrafting(std::span<const TokenId> draft) const {
+  // Most drafts fail at once, and this needs no copy.
+  if (draft.empty() || grammar_->complete() || !grammar_->Allows(draft.first(1))) return 0;
+  const std::unique_ptr<GrammarState> grammar = grammar_->Clone();
+  int count = 0;
+  while (count < draft.size() && !grammar->complete() && grammar->Accept(draft[count])) ++count;
+  return count;
+}
+
 bool ConstrainedSampler::PrefixIsComplete(std::span<const TokenId> history) const {
   const std::unique_ptr<GrammarState> grammar = GrammarAfter(history);
   return grammar != nullptr && grammar->complete();

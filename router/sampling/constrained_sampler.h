@@ -19,6 +19,9 @@ class ConstrainedSampler : public Sampler {
   // The tokens allowed next. This may take milliseconds.
   std::vector<uint32_t> NextMask() { return grammar_->Mask(); }
 
+  // How many of a draft's first tokens the grammar allows. They end where it is complete.
+  int CountWorthDrafting(std::span<const TokenId> draft) const;
+
   // `history` must begin with the committed tokens.
   absl::StatusOr<ProcessedRow> ProcessLogits(std::span<const float> logits,
                                              std::span<const TokenId> history,

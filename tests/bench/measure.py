@@ -43,7 +43,7 @@ class Server:
 
 
 @contextmanager
-def _started(program: str, *flags: object) -> Iterator[tuple[int, dict[str, str]]]:
+def started(program: str, *flags: object) -> Iterator[tuple[int, dict[str, str]]]:
     command = [str(word) for word in (BUILD / "bin" / program, "--port", 0, *flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -58,10 +58,13 @@ def _started(program: str, *flags: object) -> Iterator[tuple[int, dict[str, str]
 
 
 @contextmanager
-def served(folder: Path, threads: int) -> Iterator[Server]:
-    with _started("tandem-worker", "--model", folder, "--threads", threads) as (pid, worker):
+def served(
+    folder: Path, threads: int, *worker_flags: object, router_flags: Sequence[object] = ()
+) -> Iterator[Server]:
+    worker_flags = ("--model", folder, "--threads", threads, *worker_flags)
+    with started("tandem-worker", *worker_flags) as (pid, worker):
         flags = ("--model", folder, "--http-port", 0, "--workers", worker["listening"])
-        with _started("tandem-router", *flags) as (_, router):
+        with started("tandem-router", *flags, *router_flags) as (_, router):
             yield Server(router["listening"], f"http://{router['http']}", pid)
 
 

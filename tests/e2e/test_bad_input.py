@@ -58,7 +58,6 @@ BAD_REQUESTS = [
     (request([("user", "a")], chat={"template_args_json": "{"}), INVALID, "template_args_json"),
     (request("a", model="other"), CODES.NOT_FOUND, "other"),
     (request("a", fingerprint="other"), CODES.FAILED_PRECONDITION, "fingerprint"),
-    (request("a", speculate=True), CODES.UNIMPLEMENTED, "speculate"),
 ]
 
 

@@ -4,7 +4,9 @@
 
 #include <random>
 
+#include "kernels/cpu/cpu_backend.h"
 #include "proto/wire.h"
+#include "tests/engine/random_mixes.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
 
@@ -32,13 +34,16 @@ class Bench {
     v1::OpenOrder open;
     std::vector<std::string> rows;  // Serialised.
     uint64_t sequence = 0;
+    int drafted = 0;
     int drops = 0;
     int cached_tokens = 0;
     std::string failure;
   };
 
   explicit Bench(const EngineLimits& limits = {})
-      : engine_(Must(LoadTinyEngine({.limits = limits})).engine),
+      : Bench(Must(LoadTinyEngine({.limits = limits})).engine) {}
+  explicit Bench(std::unique_ptr<Engine> engine)
+      : engine_(std::move(engine)),
         scheduler_(*engine_, inbox_, [this](SessionId, const v1::SessionResponse& response) {
           for (const v1::Report& report : response.reports()) Take(report);
         }) {}
@@ -93,7 +98,10 @@ class Bench {
     Request& request = *live_[report.sequence()];
     request.cached_tokens += report.cached_tokens();
     request.failure = report.failure().message();
-    for (const v1::Row& row : report.rows()) {
+    for (v1::Row row : report.rows()) {
+      request.drafted += row.drafted();
+      row.clear_drafted();
+      row.clear_draft();
       request.rows.push_back(row.SerializeAsString());
       if (row.position() >= request.open.prompt_size()) {
         request.open.add_committed(row.candidates(0).id());
@@ -224,6 +232,67 @@ TEST(Scheduler, ABadOrderFailsItsSequenceAlone) {
   }
   EXPECT_EQ(good.rows, Alone(Opening({1}, 5)));
   EXPECT_TRUE(bench.idle());
+}
+
+// The next `length` tokens of `answer`, of which the first `right` are left as they are.
+v1::StepOrder DraftOf(const Bench::Request& answer, int first, int length, int right) {
+  v1::StepOrder step;
+  step.set_credit(first + 1);
+  step.mutable_draft()->set_first(first);
+  for (int i = 0; i < length; ++i) {
+    const uint32_t token = answer.open.committed(first + i);
+    step.mutable_draft()->add_tokens(i == right ? (token + 1) % 50 : token);
+  }
+  return step;
+}
+
+class Drafts : public testing::TestWithParam<std::string> {};
+
+TEST_P(Drafts, EveryAcceptedLengthGivesThePlainRows) {
+  constexpr int kLength = 15;
+  Bench bench(LoadTinyConfig(GetParam(), NewCpuBackend(Precision::kBFloat16, 1)));
+  v1::OpenOrder open = Opening({1, 2, 3}, 160);
+  const Bench::Request& plain = bench.Start(open);
+  bench.Run();
+  open.set_speculation(v1::SPECULATION_ALWAYS);
+  open.mutable_step()->set_credit(0);
+  const Bench::Request& drafted = bench.Start(open);
+  const Bench::Request& neighbour = bench.Start(Opening({1, 2, 3}, 160));
+  bench.Run(1);
+  for (int right = 0; right <= kLength; ++right) {
+    const int first = drafted.rows.size();
+    v1::StepOrder step = DraftOf(plain, first, kLength, right);
+    step.mutable_draft()->set_matched(99);
+    bench.Step(drafted, step);
+    bench.Run(1);
+    ASSERT_EQ(drafted.rows.size(), first + right + 1);
+  }
+  EXPECT_EQ(drafted.drafted, kLength * (kLength + 1));
+  v1::StepOrder rest;
+  rest.set_credit(160);
+  bench.Step(drafted, rest);
+  bench.Run();
+  EXPECT_EQ(drafted.rows, plain.rows);
+  EXPECT_EQ(neighbour.rows, plain.rows);
+  EXPECT_TRUE(bench.idle());
+}
+
+INSTANTIATE_TEST_SUITE_P(Scheduler, Drafts, testing::ValuesIn(TinyConfigs()),
+                         [](const auto& test) { return test.param; });
+
+TEST(Scheduler, ALateDraftIsUsedOnlyIfItHasBeenRightSoFar) {
+  Bench bench;
+  v1::OpenOrder open = Opening({1}, 30);
+  const Bench::Request& plain = bench.Start(open);
+  bench.Run();
+  open.set_speculation(v1::SPECULATION_ALWAYS);
+  for (const auto& [right, rows] : {std::pair(1, 4), {8, 9}}) {
+    const Bench::Request& request = bench.Start(open);
+    bench.Run(3);
+    bench.Step(request, DraftOf(plain, 0, 8, right));
+    bench.Run(1);
+    EXPECT_EQ(request.rows.size(), rows);
+  }
 }
 
 TEST(Scheduler, SequencesDieWithTheirSession) {

@@ -192,6 +192,8 @@ std::string ReplyWriter::Whole(const std::vector<v1::GenerateResponse>& choices)
 void ReplyWriter::Record(int choice, const v1::GenerateResponse& piece) {
   if (!piece.fingerprint().empty()) fingerprint_ = piece.fingerprint();
   completion_tokens_ += piece.usage().completion_tokens();
+  drafted_tokens_ += piece.usage().drafted_tokens();
+  accepted_tokens_ += piece.usage().accepted_tokens();
   if (choice % options_.choices_per_prompt == 0) {
     prompt_tokens_ += piece.usage().prompt_tokens();
     cached_tokens_ += piece.usage().cached_tokens();
@@ -274,6 +276,11 @@ Json ReplyWriter::Usage() const {
   usage["completion_tokens"] = completion_tokens_;
   usage["total_tokens"] = prompt_tokens_ + completion_tokens_;
   usage["prompt_tokens_details"]["cached_tokens"] = cached_tokens_;
+  if (drafted_tokens_ > 0) {
+    Json& details = usage["completion_tokens_details"];
+    details["accepted_prediction_tokens"] = accepted_tokens_;
+    details["rejected_prediction_tokens"] = drafted_tokens_ - accepted_tokens_;
+  }
   return usage;
 }
 

@@ -67,6 +67,8 @@ class ReplyWriter {
   std::vector<Progress> progress_;  // By choice.
   size_t prompt_tokens_ = 0;
   size_t cached_tokens_ = 0;
+  size_t drafted_tokens_ = 0;
+  size_t accepted_tokens_ = 0;
   size_t completion_tokens_ = 0;
 };
 

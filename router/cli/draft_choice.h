@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace tandem {
+
+inline constexpr char kNgram[] = "ngram";
+
+// Where the model that --draft names must run.
+struct DraftChoice {
+  // Downloads it if need be, and refuses it unless it has the vocabulary of the model in `target`.
+  // No name, or kNgram, gives no folder.
+  static absl::StatusOr<DraftChoice> Locate(const std::string& name,
+                                            const std::filesystem::path& target);
+
+  std::string folder;
+  bool beside_target = false;  // As DSpark must. Any other model gets a worker of its own.
+};
+
+}  // namespace tandem
