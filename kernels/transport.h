@@ -1,7 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +24,9 @@ struct TransportSetup {
   std::function<absl::StatusOr<std::vector<std::string>>(std::string_view value)> exchange;
   // A non-blocking stream socket to each rank, and -1 for this one. The group keeps them open.
   std::function<absl::StatusOr<std::vector<int>>()> open_sockets;
+  // As send and recv on a rank's socket, but through TLS if the group has that.
+  std::function<ssize_t(int rank, std::span<const std::byte>)> send;
+  std::function<ssize_t(int rank, std::span<std::byte>)> receive;
   // Reports a failure from any thread. The group then calls Abort, from a thread of its own.
   std::function<void(const absl::Status&)> fail;
 };

@@ -23,13 +23,16 @@ add_subdirectory(contract)
 tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
 tandem_proto(tandem_health_proto grpc/health/v1/health)
 
+find_package(OpenSSL REQUIRED)
 tandem_library(
   tandem_support
-  SOURCES support/files.cc support/json_parser.cc support/hub_cache.cc support/model_location.cc support/process.cc
-  DEPS absl::flat_hash_map nlohmann_json::nlohmann_json)
+  SOURCES support/admin_server.cc support/files.cc support/hub_cache.cc support/json_parser.cc
+          support/logging.cc support/metrics.cc support/model_identity.cc support/model_location.cc
+          support/process.cc support/socket.cc support/tls.cc
+  DEPS absl::crc32c absl::flat_hash_map absl::log_globals nlohmann_json::nlohmann_json OpenSSL::SSL)
 tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
 
 tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
 tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_contract tandem_worker_proto)
 tandem_library(tandem_serving SOURCES serving.cc
-  DEPS tandem_health_proto gRPC::grpc++_reflection absl::log_globals absl::log_initialize)
+  DEPS tandem_health_proto tandem_support gRPC::grpc++_reflection absl::log_globals absl::log_initialize)

@@ -7,32 +7,59 @@
 #include <grpcpp/server_builder.h>
 #include <semaphore.h>
 
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <iostream>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "grpc/health/v1/health.pb.h"
+#include "proto/support/logging.h"
 
 namespace tandem {
 namespace {
 
-sem_t stop_requested;
+constexpr int kPingMilliseconds = 10'000;
 
-void RequestStop(int /*signal*/) { sem_post(&stop_requested); }
+sem_t stop_requested;
+std::atomic<int> stop_count = 0;
+
+void RequestStop(int signal) {
+  stop_count += signal == SIGINT ? 2 : 1;
+  sem_post(&stop_requested);
+}
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsIdentity* tls) {
+  if (tls == nullptr) return grpc::InsecureServerCredentials();
+  const TlsFiles& pem = tls->pem();
+  grpc::SslServerCredentialsOptions options(
+      pem.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                            : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pem.authority;
+  options.pem_key_cert_pairs.push_back({pem.key, pem.certificate});
+  return grpc::SslServerCredentials(options);
+}
 
 }  // namespace
 
-void InitLogging() {
+void InitLogging(bool as_json) {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
+  if (as_json) LogAsJson();
 }
 
 int ExitCode(const absl::Status& status) {
-  if (!status.ok()) std::cerr << "error: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  if (status.ok()) return 0;
+  if (LogsAsJson()) {
+    LOG(ERROR) << status.message();
+  } else {
+    std::cerr << "error: " << status.message() << '\n';
+  }
+  return 1;
 }
 
 std::string JoinHostPort(const std::string& host, int port) {
@@ -40,29 +67,49 @@ std::string JoinHostPort(const std::string& host, int port) {
   return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
 
-void Listener::AnnounceAndServe() const {
+void CatchStopSignals() {
   sem_init(&stop_requested, 0, 0);
   std::signal(SIGINT, RequestStop);
   std::signal(SIGTERM, RequestStop);
   std::signal(SIGPIPE, SIG_IGN);
+}
+
+int AwaitStopSignal(std::chrono::milliseconds time) {
+  const timespec end = absl::ToTimespec(absl::Now() + absl::FromChrono(time));
+  sem_timedwait(&stop_requested, &end);
+  return stop_count;
+}
+
+void Listener::AnnounceAndServe(const Drain& drain) const {
+  using std::chrono::milliseconds;
+  CatchStopSignals();
   std::cout << "listening on " << address << '\n' << std::flush;
-  while (sem_wait(&stop_requested) != 0) continue;  // Interrupted by a signal.
+  while (AwaitStopSignal(milliseconds(100)) == 0 && !drain.asked()) continue;
+  const auto deadline = std::chrono::steady_clock::now() + drain.limit;
+  drain.begin();
+  while (!drain.finished() && AwaitStopSignal(milliseconds(5)) < 2) {
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    LOG(WARNING) << "stopping with requests that still run (see --drain-seconds)";
+    break;
+  }
   server->Shutdown(std::chrono::system_clock::now());
 }
 
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes) {
+                                int max_request_bytes, const TlsIdentity* tls) {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   int bound_port = 0;
-  builder.AddListeningPort(JoinHostPort(host, port), grpc::InsecureServerCredentials(),
-                           &bound_port);
+  builder.AddListeningPort(JoinHostPort(host, port), Credentials(tls), &bound_port);
   // By default a second server would silently share the port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Routers ping their workers.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 100);
+  // What a peer holds is freed even if it was cut off without a word.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.SetMaxReceiveMessageSize(max_request_bytes);
   builder.RegisterService(&service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();

@@ -4,10 +4,13 @@
 
 #include <grpcpp/server.h>
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "proto/support/tls.h"
 
 namespace tandem {
 
@@ -15,7 +18,7 @@ namespace tandem {
 inline constexpr int kMaxSessionMessageBytes = 1 << 30;
 
 // Sends logs to stderr.
-void InitLogging();
+void InitLogging(bool as_json = false);
 
 // Prints the error, if any, and returns the exit code.
 int ExitCode(const absl::Status& status);
@@ -23,17 +26,30 @@ int ExitCode(const absl::Status& status);
 // HOST:PORT, with brackets around an IPv6 host.
 std::string JoinHostPort(const std::string& host, int port);
 
+// What a server does between SIGTERM and its end.
+struct Drain {
+  std::chrono::seconds limit{0};
+  std::function<void()> begin = [] {};
+  std::function<bool()> finished = [] { return true; };
+  std::function<bool()> asked = [] { return false; };  // By anything but a signal.
+};
+
+// Counts SIGTERM as 1 and SIGINT as 2 from now on. Before this, they end the process at once.
+void CatchStopSignals();
+// Waits at most `time` for another, and returns the count.
+int AwaitStopSignal(std::chrono::milliseconds time);
+
 struct Listener {
   std::unique_ptr<grpc::Server> server;
   std::string address;  // With the port that was chosen, if 0 was asked for.
 
-  // Prints the line that `tandem serve` and scripts wait for, and serves until SIGINT or SIGTERM.
-  // Then it cancels the calls that still run. Before this, those signals end the process at once.
-  void AnnounceAndServe() const;
+  // Prints the line that `tandem serve` and scripts wait for, and serves. SIGTERM drains; SIGINT or
+  // a second SIGTERM does not wait for that. Then it cancels the calls that still run.
+  void AnnounceAndServe(const Drain& drain = {}) const;
 };
 
-// Serves `service` with gRPC's health and reflection services.
+// Serves `service` with gRPC's health and reflection services. A null `tls` means none.
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes);
+                                int max_request_bytes, const TlsIdentity* tls = nullptr);
 
 }  // namespace tandem

@@ -2,13 +2,16 @@
 
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
+#include <sys/resource.h>
 
+#include <atomic>
 #include <iostream>
 #include <string>
 
 #include "absl/status/status_macros.h"
 #include "proto/serving.h"
-#include "proto/support/flags.h"
+#include "proto/serving_flags.h"
+#include "proto/support/admin_server.h"
 #include "proto/support/model_location.h"
 #include "router/api/grpc_service.h"
 #include "router/api/http/http_server.h"
@@ -23,6 +26,9 @@ struct Flags {
   ModelReference model;
   ServedModelOptions served;
   DispatcherOptions dispatch;
+  ServingFlags serving;
+  TlsFiles tls;
+  std::string api_keys_file;
   std::string host = "127.0.0.1";
   int port = 50051;
   int http_port = 8000;
@@ -32,7 +38,8 @@ void Declare(CLI::App& app, Flags& flags) {
   const CLI::Range ports(0, 65535);
   app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name")->required();
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
-  app.add_option("--workers", flags.dispatch.workers, "HOST:PORT of each replica")
+  app.add_option("--workers", flags.dispatch.workers,
+                 "HOST:PORT of each replica, or dns:///NAME:PORT for all of a name's addresses")
       ->required()
       ->delimiter(',');
   app.add_option_function<std::string>(
@@ -40,7 +47,7 @@ void Declare(CLI::App& app, Flags& flags) {
          "ngram drafts from the prompt and the output so far")
       ->check(CLI::IsMember({"ngram"}));
   app.add_option("--draft-workers", flags.dispatch.draft_workers,
-                 "HOST:PORT of each worker that serves a draft model")
+                 "The same for workers that serve a draft model")
       ->delimiter(',');
   app.add_option("--host", flags.host, "The address to listen on")->capture_default_str();
   app.add_option("--port", flags.port, "The gRPC port; 0 picks a free one")
@@ -54,37 +61,68 @@ void Declare(CLI::App& app, Flags& flags) {
                  "A Jinja file to use in place of the model's template");
   app.add_flag("--allow-special-tokens", flags.served.allow_special_tokens,
                "Let special tokens typed in chat messages count as such");
-  const auto add_seconds = [&](const char* name, std::chrono::seconds& value, const char* help) {
-    app.add_option_function<int>(
-           name, [&value](int seconds) { value = std::chrono::seconds(seconds); }, help)
-        ->default_str(std::to_string(value.count()))
-        ->check(CLI::Range(1, 86400));
-  };
-  add_seconds("--replica-wait-seconds", flags.dispatch.replica_wait,
-              "How long a request waits while no worker is ready");
-  add_seconds("--slow-client-seconds", flags.dispatch.slow_client_limit,
-              "How long a client may leave its stream unread");
-  add_seconds("--worker-timeout-seconds", flags.dispatch.worker_timeout,
-              "How long a frozen or unreachable worker keeps its requests");
+  DispatcherOptions& dispatch = flags.dispatch;
+  ServingFlags::AddSeconds(app, "--replica-wait-seconds", dispatch.replica_wait,
+                           "How long a request waits while no worker is ready");
+  ServingFlags::AddSeconds(app, "--slow-client-seconds", dispatch.slow_client_limit,
+                           "How long a client may leave its stream unread");
+  ServingFlags::AddSeconds(app, "--worker-timeout-seconds", dispatch.silence_limit,
+                           "How long a frozen or unreachable worker keeps its requests");
+  app.add_option("--max-queue", dispatch.max_queue, "The most requests that wait for each replica")
+      ->capture_default_str()
+      ->check(CLI::PositiveNumber);
+  app.add_option("--max-requests", dispatch.max_requests, "The most requests in this router")
+      ->capture_default_str()
+      ->check(CLI::PositiveNumber);
+  CLI::Option* certificate = app.add_option("--tls-cert", flags.tls.certificate,
+                                            "A PEM certificate chain, for TLS on both ports");
+  certificate->needs(app.add_option("--tls-key", flags.tls.key, "Its key")->needs(certificate));
+  app.add_option("--api-keys-file", flags.api_keys_file,
+                 "Lets in only these keys, one on each line");
+  flags.serving.Declare(app);
+}
+
+// Each HTTP stream takes a descriptor, and the usual soft limit is 1,024.
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 absl::Status Serve(Flags flags) {
   if (flags.served.name.empty()) flags.served.name = flags.model.name;
+  RaiseDescriptorLimit();
+  ASSIGN_OR_RETURN(const auto tls, TlsIdentity::Load(flags.tls, "--tls-"));
+  ASSIGN_OR_RETURN(flags.dispatch.cluster_tls,
+                   TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
+  ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(flags.api_keys_file));
+  flags.dispatch.has_tenants = keys.required();
+  ASSIGN_OR_RETURN(const auto admin, AdminServer::Start(flags.host, flags.serving.admin_port));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, ModelFiles::kText));
   ASSIGN_OR_RETURN(const ServedModel model, ServedModel::Load(folder, flags.served));
+  std::atomic<bool> ready_now = false;
   Dispatcher dispatcher(model, flags.dispatch);
-  Router router(model, dispatcher);
+  Router router(model, dispatcher, std::move(keys));
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,
-                   HttpServer::Start(flags.host, flags.http_port, router));
+                   HttpServer::Start(flags.host, flags.http_port, router, {}, tls.get()));
   const std::unique_ptr<grpc::Service> service = NewGrpcService(router);
   ASSIGN_OR_RETURN(const Listener listener,
-                   Listen(flags.host, flags.port, *service, kMaxRequestBytes));
-  dispatcher.Start([health = listener.server->GetHealthCheckService()](bool ready) {
+                   Listen(flags.host, flags.port, *service, kMaxRequestBytes, tls.get()));
+  dispatcher.Start([&ready_now, health = listener.server->GetHealthCheckService()](bool ready) {
+    ready_now = ready;
     health->SetServingStatus("tandem.v1.InferenceService", ready);
     health->SetServingStatus(ready);
   });
   std::cout << "http on " << JoinHostPort(flags.host, http->port()) << '\n';
-  listener.AnnounceAndServe();
+  // It is live if its dispatcher answers at all.
+  const std::shared_ptr<void> vitals =
+      admin->Attach({.ready = [&] { return ready_now.load(); },
+                     .live = [&] { return dispatcher.GetModel().vocab_size() > 0; },
+                     .metrics = [&] { return dispatcher.Metrics(); }});
+  listener.AnnounceAndServe({.limit = flags.serving.drain_limit,
+                             .begin = [&] { dispatcher.Drain(); },
+                             .finished = [&] { return router.idle(); }});
   dispatcher.Stop();
   return absl::OkStatus();
 }
@@ -97,6 +135,9 @@ int main(int argc, char** argv) {
   tandem::Flags flags;
   tandem::Declare(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
-  tandem::InitLogging();
+  if (app.count("--worker-timeout-seconds") > 0) {
+    flags.dispatch.worker_timeout = flags.dispatch.silence_limit;
+  }
+  tandem::InitLogging(flags.serving.log_format == "json");
   return tandem::ExitCode(tandem::Serve(std::move(flags)));
 }

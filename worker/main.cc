@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
 #include "proto/serving.h"
-#include "proto/support/flags.h"
+#include "proto/serving_flags.h"
 #include "proto/support/model_location.h"
 #include "worker/capture.h"
 #include "worker/device.h"
@@ -23,6 +23,7 @@ struct Flags {
   ModelReference model;
   ModelReference draft;
   CaptureOptions capture;
+  ServingFlags serving;
   RankOptions ranks;
   DeviceOptions device;
   int first_gpu = 0;
@@ -107,6 +108,9 @@ void Declare(CLI::App& app, Flags& flags) {
                  "How long a rank may be silent before its group gives up")
       ->capture_default_str()
       ->check(CLI::Range(0.1, 86400.0));
+  ServingFlags::AddSeconds(app, "--stall-seconds", flags.ranks.stall_limit,
+                           "How long a pass may make no progress before its streams are moved");
+  flags.serving.Declare(app);
 }
 
 // The flags that must be equal on all ranks.
@@ -155,6 +159,9 @@ absl::Status Run(const Flags& flags) {
     RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));
   }
   RankOptions ranks = flags.ranks;
+  ranks.admin_port = flags.serving.admin_port;
+  ranks.drain_limit = flags.serving.drain_limit;
+  ASSIGN_OR_RETURN(ranks.tls, TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
   RoundRecorder recorder(flags.capture, *device.backend);
   if (!flags.capture.folder.empty() && ranks.rank == 0) {
     options.capture = recorder.capture();
@@ -176,6 +183,6 @@ int main(int argc, char** argv) {
     std::cerr << "error: " << usage.message() << " (see --help)\n";
     return tandem::kUsageError;
   }
-  tandem::InitLogging();
+  tandem::InitLogging(flags.serving.log_format == "json");
   return tandem::ExitCode(tandem::Run(flags));
 }

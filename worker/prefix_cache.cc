@@ -13,9 +13,10 @@ std::vector<TokenId> PrefixCache::Key(std::span<const TokenId> tokens, size_t bl
   return {key.begin(), key.end()};
 }
 
-std::vector<PrefixCache::Nodes::iterator> PrefixCache::Match(std::span<const TokenId> tokens) {
+std::vector<PrefixCache::Nodes::iterator> PrefixCache::Match(const std::string& tenant,
+                                                             std::span<const TokenId> tokens) {
   std::vector<Nodes::iterator> path;
-  const Children* children = &roots_;
+  const Children* children = &roots_[tenant];
   while (path.size() < tokens.size() / engine_.info().block_tokens) {
     const auto found = children->find(Key(tokens, path.size()));
     if (found == children->end()) break;
@@ -29,8 +30,9 @@ void PrefixCache::Touch(const std::vector<Nodes::iterator>& path) {
   for (const auto node : path | std::views::reverse) nodes_.splice(nodes_.end(), nodes_, node);
 }
 
-absl::StatusOr<int> PrefixCache::Restore(std::span<const TokenId> tokens, SequenceState& state) {
-  std::vector<Nodes::iterator> path = Match(tokens);
+absl::StatusOr<int> PrefixCache::Restore(const std::string& tenant, std::span<const TokenId> tokens,
+                                         SequenceState& state) {
+  std::vector<Nodes::iterator> path = Match(tenant, tokens);
   const int matched = static_cast<int>(path.size()) * engine_.info().block_tokens;
   while (!path.empty() && !path.back()->block->resumable()) path.pop_back();
   Touch(path);
@@ -40,21 +42,31 @@ absl::StatusOr<int> PrefixCache::Restore(std::span<const TokenId> tokens, Sequen
   return matched;
 }
 
-void PrefixCache::Insert(std::span<const TokenId> tokens, const SequenceState& state) {
-  std::vector<Nodes::iterator> path = Match(tokens.first(state.length()));
+void PrefixCache::Insert(const std::string& tenant, std::span<const TokenId> tokens,
+                         const SequenceState& state) {
+  std::vector<Nodes::iterator> path = Match(tenant, tokens.first(state.length()));
   // A block that is cached already may only now have had its end saved.
   const int saved = state.resumable_length() / engine_.info().block_tokens - 1;
   if (saved >= 0 && saved < path.size() && !path[saved]->block->resumable()) {
     path[saved]->block = engine_.Snapshot(state, saved);
   }
   while (path.size() < state.length() / engine_.info().block_tokens) {
-    Children& siblings = path.empty() ? roots_ : path.back()->children;
+    Children& siblings = path.empty() ? roots_[tenant] : path.back()->children;
     const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, path.size())});
     node->siblings = &siblings;
     node->entry = siblings.emplace(Key(tokens, path.size()), node).first;
+    node->marker = path.empty() ? PrefixMarker(tenant) : path.back()->marker;
+    node->marks = node->marker.Extend(node->entry->first);
+    for (const uint64_t mark : node->marks) news_[mark] = true;
     path.push_back(node);
   }
   Touch(path);
+}
+
+std::vector<uint64_t> PrefixCache::AllMarks() const {
+  std::vector<uint64_t> marks;
+  for (const Node& node : nodes_) marks.insert(marks.end(), node.marks.begin(), node.marks.end());
+  return marks;
 }
 
 bool PrefixCache::Reserve(SequenceState& state, int length) {
@@ -68,6 +80,7 @@ bool PrefixCache::EvictOne() {
   const auto victim = std::ranges::find_if(
       nodes_, [&](const Node& node) { return node.children.empty() && !node.block->in_use(); });
   if (victim == nodes_.end()) return false;
+  for (const uint64_t mark : victim->marks) news_[mark] = false;
   victim->siblings->erase(victim->entry);
   nodes_.erase(victim);
   return true;

@@ -10,12 +10,14 @@
 #include <thread>
 #include <utility>
 
+#include "absl/crc/crc32c.h"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "engine/checkpoint/config.h"
 #include "engine/ranks/group_communicator.h"
 #include "engine/ranks/mirror.h"
-#include "engine/ranks/model_checks.h"
 #include "proto/serving.h"
+#include "proto/support/admin_server.h"
 #include "worker/service.h"
 
 namespace tandem {
@@ -56,55 +58,99 @@ class Supervisor {
   std::jthread thread_;
 };
 
+// What a rank keeps from its start to its end.
+struct Rank {
+  const RankOptions& options;
+  ModelIdentity identity;
+  std::unique_ptr<AdminServer> admin;
+};
+
 // `supervisor` is null for a rank that is alone.
-absl::Status ServeRouters(const RankOptions& options, const LoadedEngine& loaded,
-                          Supervisor* supervisor) {
+absl::Status ServeRouters(const Rank& rank, const LoadedEngine& loaded, Supervisor* supervisor) {
+  const RankOptions& options = rank.options;
   if (options.task) return options.task(*loaded.engine);
   const EngineInfo& info = loaded.engine->info();
   LOG(INFO) << info.architecture << " as " << loaded.numeric_class << ": context "
             << info.context_length << ", cache " << info.cache_tokens << " tokens";
-  WorkerService service(loaded, [=] { return !supervisor || supervisor->group().Intact(); });
-  ASSIGN_OR_RETURN(const Listener listener,
-                   Listen(options.host, options.port, service, kMaxSessionMessageBytes));
+  WorkerService service(loaded, {rank.identity, options.stall_limit,
+                                 [=] { return !supervisor || supervisor->group().Intact(); }});
+  ASSIGN_OR_RETURN(const Listener listener, Listen(options.host, options.port, service,
+                                                   kMaxSessionMessageBytes, options.tls.get()));
+  grpc::HealthCheckServiceInterface& health = *listener.server->GetHealthCheckService();
+  const std::shared_ptr<void> vitals =
+      rank.admin->Attach({.ready = [&] { return service.accepting(); },
+                          .live = [&] { return !service.stalled(); },
+                          .metrics = [&] { return service.Metrics(); }});
   if (supervisor != nullptr) {
     supervisor->BeforeExit([&] {
-      listener.server->GetHealthCheckService()->Shutdown();
+      health.Shutdown();
       service.Close();
       std::this_thread::sleep_for(kUnhealthyFor);
     });
   }
-  listener.AnnounceAndServe();
+  const auto keep_watch = [&, healthy = true]() mutable {
+    if (service.accepting() != healthy) health.SetServingStatus(healthy = !healthy);
+    return supervisor != nullptr && supervisor->group().drain_asked();
+  };
+  const auto begin_drain = [&] {
+    health.Shutdown();
+    service.Drain();
+  };
+  listener.AnnounceAndServe({.limit = options.drain_limit,
+                             .begin = begin_drain,
+                             .finished = [&] { return service.drained(); },
+                             .asked = keep_watch});
   if (supervisor != nullptr) supervisor->BeforeExit(nullptr);
   return absl::OkStatus();
+}
+
+// The leader needs all its ranks to finish its streams, so SIGTERM only asks it to.
+absl::Status FollowLeader(const Rank& rank, Engine& engine, RankGroup& group) {
+  const std::shared_ptr<void> vitals = rank.admin->Attach({});
+  CatchStopSignals();
+  const std::jthread listener([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      const int signals = AwaitStopSignal(std::chrono::milliseconds(100));
+      if (signals > 1) std::_Exit(0);
+      if (signals == 1) group.AskToDrain();
+    }
+  });
+  std::cout << "following " << rank.options.leader << '\n' << std::flush;
+  const absl::Status end = Follow(engine, group);
+  return absl::IsCancelled(end) ? absl::OkStatus() : end;
+}
+
+// Ranks must agree on all of the config too.
+absl::StatusOr<std::string> HashModel(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const ModelIdentity identity, ModelIdentity::Of(folder));
+  const absl::crc32c_t hash = absl::ComputeCrc32c(config.Dump() + identity.weights);
+  return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
 }
 
 absl::StatusOr<std::vector<Link>> FormGroup(const RankOptions& options, const Terms& terms) {
   const Endpoint leader = *Endpoint::Parse(options.leader);
   if (options.rank > 0) {
     std::vector<Link> links(options.size);
-    ASSIGN_OR_RETURN(links[0], JoinLeader(leader, options.rank, terms));
+    ASSIGN_OR_RETURN(links[0], JoinLeader(leader, options.rank, terms, options.tls.get()));
     return links;
   }
   ASSIGN_OR_RETURN(const Socket door, Socket::Listen(leader), _ << "see --leader");
   std::cout << "leading on " << door.local().ToString() << '\n' << std::flush;
-  return AwaitFollowers(door, options.size, terms);
+  return AwaitFollowers(door, options.size, terms, options.tls.get());
 }
 
-absl::Status RunInGroup(const RankOptions& options, const std::filesystem::path& folder,
+absl::Status RunInGroup(const Rank& rank, const std::filesystem::path& folder,
                         const std::shared_ptr<Backend>& backend, LoadOptions load,
                         Supervisor& supervisor) {
   RankGroup& group = supervisor.group();
   ASSIGN_OR_RETURN(load.ranks, NewGroupCommunicator(group, *backend));
   ASSIGN_OR_RETURN(LoadedEngine loaded, LoadEngine(folder, backend, load));
-  if (options.rank == 0) {
-    loaded.engine = Lead(std::move(loaded.engine), group);
-    RETURN_IF_ERROR(ServeRouters(options, loaded, &supervisor));
-    group.Stop();
-    return absl::OkStatus();
-  }
-  std::cout << "following " << options.leader << '\n' << std::flush;
-  const absl::Status end = Follow(*loaded.engine, group);
-  return absl::IsCancelled(end) ? absl::OkStatus() : end;
+  if (group.rank() > 0) return FollowLeader(rank, *loaded.engine, group);
+  loaded.engine = Lead(std::move(loaded.engine), group);
+  RETURN_IF_ERROR(ServeRouters(rank, loaded, &supervisor));
+  group.Stop();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -124,9 +170,13 @@ absl::Status RankOptions::Check() const {
 
 absl::Status RunRank(const RankOptions& options, const std::filesystem::path& folder,
                      const std::shared_ptr<Backend>& backend, LoadOptions load, Terms flags) {
+  Rank rank = {options};
+  ASSIGN_OR_RETURN(rank.admin, AdminServer::Start(options.host, options.admin_port));
+  ASSIGN_OR_RETURN(rank.identity, ModelIdentity::Of(folder));
+  if (load.synthetic_weights) rank.identity.weights = "synthetic";
   if (options.size == 1) {
     ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadEngine(folder, backend, load));
-    return ServeRouters(options, loaded, nullptr);
+    return ServeRouters(rank, loaded, nullptr);
   }
   // Only the leader has anything to finish.
   if (options.rank > 0) {
@@ -137,17 +187,18 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
   terms["--rank-timeout-seconds"] = absl::StrCat(options.timeout_seconds);
   terms["the device's numeric class"] = backend->numeric_class();
   terms["the protocol's version"] = absl::StrCat(kProtocolVersion);
-  ASSIGN_OR_RETURN(terms["the model's hash"], SampleModel(folder));
+  ASSIGN_OR_RETURN(terms["the model's hash"], HashModel(folder));
   terms["--draft"] = "not given";
   if (!load.draft.empty()) {
-    ASSIGN_OR_RETURN(terms["--draft"], SampleModel(load.draft));
+    ASSIGN_OR_RETURN(terms["--draft"], HashModel(load.draft));
   }
   ASSIGN_OR_RETURN(std::vector<Link> links, FormGroup(options, terms));
 
   RankGroup group(options.rank, std::move(links),
-                  std::chrono::milliseconds(static_cast<int>(1000 * options.timeout_seconds)));
+                  std::chrono::milliseconds(static_cast<int>(1000 * options.timeout_seconds)),
+                  options.tls);
   Supervisor supervisor(group);
-  const absl::Status status = RunInGroup(options, folder, backend, std::move(load), supervisor);
+  const absl::Status status = RunInGroup(rank, folder, backend, std::move(load), supervisor);
   if (!status.ok()) group.Fail(status);
   return status;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -19,6 +20,10 @@ struct RankOptions {
   // Where the first rank serves routers.
   std::string host = "127.0.0.1";
   int port = -1;
+  int admin_port = -1;
+  std::shared_ptr<const TlsIdentity> tls;
+  std::chrono::seconds stall_limit{3};
+  std::chrono::seconds drain_limit{300};
   // If set, the first rank does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -17,11 +18,23 @@
 namespace tandem {
 
 // Merges the sequences of all routers into forward passes: a row for each that is decoding, then
-// chunks of prompts. It admits the oldest first. When the cache runs out it drops a sequence and
-// says so, and the router opens that one again.
+// chunks of prompts. It admits the oldest first, but short prompts may pass long ones. When the
+// cache runs out it drops a sequence and says so, and the router opens that one again.
 class Scheduler {
  public:
   using Send = std::function<void(SessionId, v1::SessionResponse)>;
+
+  struct Count {
+    int sequences = 0;
+    int waiting = 0;
+  };
+
+  struct Census {
+    uint64_t steps = 0;
+    Count all;
+    std::map<SessionId, Count> by_session;
+    int held_tokens = 0;
+  };
 
   // `send` is called on the thread that steps.
   Scheduler(Engine& engine, Inbox& inbox, Send send);
@@ -31,28 +44,41 @@ class Scheduler {
   // Receives, schedules, runs one pass and reports. Returns false if there was nothing to do.
   bool Step();
 
-  // Thread-safe.
+  // These are thread-safe.
   v1::GetLoadResponse load() const;
+  Census census() const;
+  bool in_step() const { return in_step_; }
 
  private:
   struct Older {
     bool operator()(const Slot* a, const Slot* b) const;
   };
 
+  struct Shorter {
+    bool operator()(const Slot* a, const Slot* b) const;
+  };
+
   bool Receive();
+  void Watch(SessionId session);
+  void Enqueue(Slot& slot);
+  bool Dequeue(Slot& slot);
   void Obey(SessionId session, const v1::Order& order);
 
   PassPlan Schedule();
+  bool ScheduleAlone(PassPlan& plan);
+  void LetShortPromptsPass(PassPlan& plan);
   void ReserveOrPreempt(Slot& slot);
   bool MakeRoomForAState();
-  bool AdmitOldest();
+  bool Admit(Slot& slot);
   Slot* Victim(bool only_stalled) const;
   void Preempt(Slot& slot);
-  static void AddChunk(Slot& slot, PassPlan& plan);
+  // Returns the rows that it added.
+  int AddChunk(Slot& slot, PassPlan& plan, int most_rows) const;
 
   void RunPass(const PassPlan& plan);
   void Release(Slot& slot);
   void Flush();
+  void Publish();
 
   Engine& engine_;
   Inbox& inbox_;
@@ -62,13 +88,20 @@ class Scheduler {
   Speculator speculator_;
   std::map<std::pair<SessionId, uint64_t>, Slot> slots_;
   std::set<Slot*, Older> waiting_;
+  std::set<Slot*, Shorter> waiting_by_length_;
+  std::map<SessionId, int> waiting_by_session_;
+  std::set<SessionId> watchers_;
+  bool short_of_memory_ = false;    // For the oldest that waits.
   std::vector<Slot*> running_;      // Oldest first.
   std::vector<Slot*> turned_away_;  // Ended without having run.
+  std::atomic<bool> in_step_ = false;
+  uint64_t steps_ = 0;
   uint64_t passes_ = 0;
   uint64_t preemptions_ = 0;
 
   mutable std::mutex load_mutex_;
   v1::GetLoadResponse load_;
+  Census census_;
 };
 
 }  // namespace tandem

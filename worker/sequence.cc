@@ -63,6 +63,9 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
                    SamplingSettings settings, int vocab_size)
     : arrival_(Clock::now() -
                std::chrono::microseconds(std::min(order.age_micros(), kMaxAgeMicros))),
+      tenant_(order.tenant()),
+      is_replay_(order.committed_size() > 0),
+      alone_until_(order.alone_until()),
       vocab_size_(vocab_size),
       prompt_length_(order.prompt_size()),
       max_tokens_(order.max_tokens()),

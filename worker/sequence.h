@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,6 +27,12 @@ class Sequence {
   absl::Status Apply(const v1::StepOrder& order);
 
   Clock::time_point arrival() const { return arrival_; }
+  const std::string& tenant() const { return tenant_; }
+  // It had output when it was opened, so a client is waiting in the middle of a stream.
+  bool is_replay() const { return is_replay_; }
+  bool opened_alone() const { return alone_until_ > 0; }
+  // Whether its passes must still be its own.
+  bool alone() const { return tokens_.size() - prompt_length_ < alone_until_; }
   // The prompt, the committed output, and the winners that the worker ran ahead on.
   std::span<const TokenId> tokens() const { return tokens_; }
   // The position of the next row. No cached state may reach its logits.
@@ -68,6 +75,9 @@ class Sequence {
            int vocab_size);
 
   const Clock::time_point arrival_;
+  const std::string tenant_;
+  const bool is_replay_;
+  const uint32_t alone_until_;
   const int vocab_size_;
   const int prompt_length_;
   const int max_tokens_;

@@ -1,14 +1,24 @@
 #include "worker/service.h"
 
+#include <atomic>
+#include <cstdlib>
 #include <deque>
 #include <utility>
+
+#include "absl/log/log.h"
+#include "proto/support/metrics.h"
 
 namespace tandem {
 namespace {
 
+constexpr std::chrono::milliseconds kBeatPeriod(100);
+// Routers too old to hang up get this long to read their last reports.
+constexpr int kIdleBeatsToLeave = 20;
+constexpr size_t kLongQueue = 64;
+
 class Refusal : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
  public:
-  Refusal() { Finish({grpc::StatusCode::UNAVAILABLE, "the replica has failed"}); }
+  Refusal() { Finish({grpc::StatusCode::UNAVAILABLE, "the replica takes no new work"}); }
   void OnDone() override { delete this; }
 };
 
@@ -24,6 +34,8 @@ class WorkerService::Stream
   }
 
   void Cancel() { context_.TryCancel(); }
+  // One that is not reading gets few. The service's mutex must be held.
+  bool wants_pulse() const { return watching_ && queue_.size() < kLongQueue; }
 
   // The service's mutex must be held.
   void Write(v1::SessionResponse response) {
@@ -33,6 +45,7 @@ class WorkerService::Stream
 
   void OnReadDone(bool ok) override {
     if (ok) {
+      if (request_.watch()) watching_ = true;
       service_.inbox_.Post({id_, std::exchange(request_, {})});
       StartRead(&request_);
       return;
@@ -63,11 +76,14 @@ class WorkerService::Stream
   const SessionId id_;
   v1::SessionRequest request_;
   std::deque<v1::SessionResponse> queue_;  // The first is being written.
+  std::atomic<bool> watching_ = false;
   bool ended_ = false;
 };
 
-WorkerService::WorkerService(const LoadedEngine& loaded, std::function<bool()> sound)
-    : sound_(std::move(sound)),
+WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
+    : engine_(*loaded.engine),
+      options_(std::move(options)),
+      stall_watch_(options_.stall_limit / kBeatPeriod),
       scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this)) {
   const EngineInfo& info = loaded.engine->info();
   v1::ReplicaInfo& replica = *greeting_.mutable_replica();
@@ -77,7 +93,14 @@ WorkerService::WorkerService(const LoadedEngine& loaded, std::function<bool()> s
   replica.set_cache_tokens(info.cache_tokens);
   replica.set_numeric_class(loaded.numeric_class);
   replica.set_draft_block(info.draft_block);
+  replica.set_shape(options_.identity.shape);
+  replica.set_weights_hash(options_.identity.weights);
+  replica.set_pulses(true);
+  replica.set_separates_tenants(true);
   thread_ = std::thread([this] { scheduler_.Run(); });
+  heart_ = std::jthread([this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kBeatPeriod)) Beat();
+  });
 }
 
 WorkerService::~WorkerService() {
@@ -91,10 +114,74 @@ void WorkerService::Close() {
   for (const auto& [session, stream] : streams_) stream->Cancel();
 }
 
+void WorkerService::Drain() {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+}
+
+bool WorkerService::drained() const {
+  const std::lock_guard lock(mutex_);
+  return streams_.empty() || idle_beats_ >= kIdleBeatsToLeave;
+}
+
+bool WorkerService::accepting() const {
+  const std::lock_guard lock(mutex_);
+  return !closed_ && !draining_ && !stall_watch_.stalled();
+}
+
+bool WorkerService::stalled() const {
+  const std::lock_guard lock(mutex_);
+  return stall_watch_.stalled();
+}
+
+std::string WorkerService::Metrics() const {
+  const v1::GetLoadResponse load = scheduler_.load();
+  MetricsPage page;
+  page.AddLoad(load.running_sequences(), load.waiting_sequences(),
+               static_cast<double>(scheduler_.census().held_tokens) / load.cache_tokens());
+  page.Gauge("tandem_cache_tokens", "The size of the cache.", load.cache_tokens());
+  page.Gauge("tandem_prefix_tokens", "Positions in the prefix cache.", load.prefix_tokens());
+  page.Counter("tandem_passes_total", "Forward passes.", load.passes());
+  page.Counter("tandem_preemptions_total", "Sequences dropped for room.", load.preemptions());
+  return page.text();
+}
+
+void WorkerService::Beat() {
+  const Scheduler::Census census = scheduler_.census();
+  const std::lock_guard lock(mutex_);
+  const bool was_stalled = stall_watch_.stalled();
+  stall_watch_.Beat(scheduler_.in_step(), engine_.progress() + census.steps);
+  idle_beats_ = draining_ && census.all.sequences == 0 ? idle_beats_ + 1 : 0;
+  if (stall_watch_.hopeless()) {
+    LOG(ERROR) << "a pass is stuck for good; exiting (see --stall-seconds)";
+    std::_Exit(1);
+  }
+  if (stall_watch_.stalled()) {
+    LOG_IF(ERROR, !was_stalled) << "a pass has made no progress for "
+                                << options_.stall_limit.count()
+                                << " s; giving up its streams (see --stall-seconds)";
+    for (const auto& [session, stream] : streams_) stream->Cancel();
+    return;
+  }
+  for (const auto& [session, stream] : streams_) {
+    if (!stream->wants_pulse()) continue;
+    const auto found = census.by_session.find(session);
+    const Scheduler::Count own =
+        found != census.by_session.end() ? found->second : Scheduler::Count();
+    v1::SessionResponse response;
+    v1::Pulse& pulse = *response.mutable_pulse();
+    pulse.set_others(census.all.sequences - own.sequences);
+    pulse.set_others_waiting(census.all.waiting - own.waiting);
+    pulse.set_held_tokens(census.held_tokens);
+    pulse.set_draining(draining_);
+    stream->Write(std::move(response));
+  }
+}
+
 grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse>* WorkerService::Session(
     grpc::CallbackServerContext* context) {
   const std::lock_guard lock(mutex_);
-  if (closed_) return new Refusal;
+  if (closed_ || draining_ || stall_watch_.stalled()) return new Refusal;
   auto* stream = new Stream(*this, *context, ++last_session_);
   streams_[last_session_] = stream;
   stream->Write(greeting_);
@@ -111,7 +198,7 @@ grpc::ServerUnaryReactor* WorkerService::GetLoad(grpc::CallbackServerContext* co
 }
 
 void WorkerService::Send(SessionId session, v1::SessionResponse response) {
-  if (!sound_()) return;
+  if (!options_.sound()) return;
   const std::lock_guard lock(mutex_);
   const auto found = streams_.find(session);
   if (found != streams_.end()) found->second->Write(std::move(response));

@@ -25,6 +25,7 @@ struct Slot {
   std::unique_ptr<Buffer> parked_logits;
   int parked_capacity = 0;           // Rows.
   bool awaits_commit = false;        // Those rows verify a draft.
+  uint64_t planned_in = 0;           // The last step that gave it a chunk.
   std::optional<v1::Report> report;  // Not sent yet.
   bool ended = false;                // It is forgotten at the end of the step.
 

@@ -1,7 +1,5 @@
 #include "engine/ranks/link.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -30,19 +28,38 @@ void Link::Send(FrameKind kind, std::string_view payload) {
 }
 
 void Link::Flush() {
-  if (out_.empty()) return;
-  const ssize_t sent = send(socket_.fd(), out_.data(), out_.size(), MSG_NOSIGNAL);
-  if (sent > 0) out_.erase(0, sent);
+  size_t done = 0;
+  for (ssize_t sent = 1; sent > 0 && done < out_.size(); done += std::max<ssize_t>(sent, 0)) {
+    sent = stream_.Send(std::as_bytes(std::span(out_).subspan(done)));
+    shaking_hands_ = sent < 0 && stream_.awaits_input();
+  }
+  out_.erase(0, done);
+}
+
+absl::Status Link::FinishSending(std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (Flush(); backlogged(); Flush()) {
+    if (!stream_.failure().empty() || std::chrono::steady_clock::now() > deadline) {
+      return absl::UnavailableError("a rank does not take this one's hello " + stream_.failure());
+    }
+    pollfd ready = events();
+    poll(&ready, 1, 100);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Link::Fill(size_t bytes) {
-  std::array<char, 1 << 14> chunk;
+  std::array<std::byte, 1 << 14> chunk;
   while (in_.size() < bytes) {
     const ssize_t count =
-        recv(socket_.fd(), chunk.data(), std::min(chunk.size(), bytes - in_.size()), 0);
+        stream_.Receive(std::span(chunk).first(std::min(chunk.size(), bytes - in_.size())));
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    if (!stream_.failure().empty()) {
+      return absl::PermissionDeniedError("TLS failed: " + stream_.failure() +
+                                         " (see --cluster-cert)");
+    }
     if (count <= 0) return absl::UnavailableError("it closed its connection");
-    in_.append(chunk.data(), count);
+    in_.append(reinterpret_cast<const char*>(chunk.data()), count);
   }
   return true;
 }

@@ -27,8 +27,12 @@ constexpr size_t kMaxFrameBytes = size_t{1} << 30;
 
 }  // namespace
 
-RankGroup::RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout)
-    : rank_(rank), timeout_(timeout), wake_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
+RankGroup::RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout,
+                     std::shared_ptr<const TlsIdentity> tls)
+    : rank_(rank),
+      timeout_(timeout),
+      tls_(std::move(tls)),
+      wake_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   PCHECK(wake_ >= 0);
   peers_ = std::vector<Peer>(links.size());
   for (int peer = 0; peer < size(); ++peer) peers_[peer].link = std::move(links[peer]);
@@ -59,12 +63,16 @@ absl::StatusOr<std::vector<std::string>> RankGroup::Exchange(std::string_view va
 }
 
 absl::StatusOr<std::shared_ptr<Transport>> RankGroup::Connect(Backend& backend) {
+  const auto send = [this](int rank, auto bytes) { return mesh_[rank].stream().Send(bytes); };
+  const auto receive = [this](int rank, auto bytes) { return mesh_[rank].stream().Receive(bytes); };
   ASSIGN_OR_RETURN(std::shared_ptr<Transport> transport,
                    backend.Connect({.rank = rank_,
                                     .size = size(),
                                     .patience = kTimeoutsPerStall * timeout_,
                                     .exchange = std::bind_front(&RankGroup::Exchange, this),
                                     .open_sockets = std::bind_front(&RankGroup::OpenSockets, this),
+                                    .send = send,
+                                    .receive = receive,
                                     .fail = std::bind_front(&RankGroup::Fail, this)}));
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(end_);
@@ -85,13 +93,14 @@ absl::StatusOr<std::vector<int>> RankGroup::OpenSockets() {
   for (int rank = 0; rank < rank_; ++rank) {
     ASSIGN_OR_RETURN(Socket socket,
                      Socket::Dial(Endpoint::Parse(doors[rank]).value_or(Endpoint{}), timeout_));
-    SendHello(earlier.emplace_back(std::move(socket)), rank_, terms);
+    SendHello(earlier.emplace_back(std::move(socket), tls_.get()), rank_, terms);
+    RETURN_IF_ERROR(earlier.back().FinishSending(kTimeoutsPerStall * timeout_));
   }
   const auto keep_waiting = [&](int /*missing*/) {
     const std::lock_guard lock(mutex_);
     return end_;
   };
-  ASSIGN_OR_RETURN(mesh_, AdmitRanks(door, rank_ + 1, size(), terms, keep_waiting));
+  ASSIGN_OR_RETURN(mesh_, AdmitRanks(door, rank_ + 1, size(), terms, keep_waiting, tls_.get()));
   std::ranges::move(earlier, mesh_.begin());
   // No rank may send values while another still reads its sockets as links.
   RETURN_IF_ERROR(Exchange("").status());
@@ -120,6 +129,11 @@ void RankGroup::Stop() {
   const std::lock_guard lock(mutex_);
   End(absl::CancelledError(absl::StrCat("rank ", rank_, " was stopped")),
       rank_ == 0 ? FrameKind::kStop : FrameKind::kFailure);
+}
+
+void RankGroup::AskToDrain() {
+  const std::lock_guard lock(mutex_);
+  Broadcast(FrameKind::kDrain);
 }
 
 absl::Status RankGroup::AwaitEnd() {
@@ -181,7 +195,8 @@ void RankGroup::Listen(int rank) {
     peer.silence = {};
     if (frame.kind == FrameKind::kFailure) return End(absl::UnavailableError(frame.payload));
     if (frame.kind == FrameKind::kStop) return End(absl::CancelledError(frame.payload));
-    if (frame.kind == FrameKind::kHeartbeat) continue;
+    if (frame.kind == FrameKind::kDrain) drain_asked_ = true;
+    if (frame.kind == FrameKind::kHeartbeat || frame.kind == FrameKind::kDrain) continue;
     peer.inbox.push_back(std::move(frame));
     changed_.notify_all();
   }

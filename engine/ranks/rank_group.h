@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -22,7 +23,8 @@ namespace tandem {
 class RankGroup {
  public:
   // `links` is indexed by rank. A rank that is silent for `timeout` is lost.
-  RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout);
+  RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout,
+            std::shared_ptr<const TlsIdentity> tls = nullptr);
   ~RankGroup();
 
   int rank() const { return rank_; }
@@ -45,6 +47,9 @@ class RankGroup {
   void Fail(const absl::Status& why);
   // Ends the group with Cancelled. The others take that for a failure unless this is the leader.
   void Stop();
+  // From any other rank to the leader, which then says `drain_asked`.
+  void AskToDrain();
+  bool drain_asked() const { return drain_asked_; }
   // Waits for the group to end, and returns why it did.
   absl::Status AwaitEnd();
   // Whether no rank has left. A rank leaves before it aborts its transport, so results that were
@@ -71,6 +76,8 @@ class RankGroup {
 
   const int rank_;
   const std::chrono::milliseconds timeout_;
+  const std::shared_ptr<const TlsIdentity> tls_;
+  std::atomic<bool> drain_asked_ = false;
   const int wake_;  // An eventfd that ends the watcher's poll.
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -55,6 +55,9 @@ absl::StatusOr<int> Judge(const Frame& hello, int first, const Terms& terms,
 // Returns whether the stranger has yet to speak. If not, it has been seated or is to be dropped.
 bool Hear(Link& stranger, int first, const Terms& terms, std::vector<Link>& links) {
   const absl::StatusOr<std::optional<Frame>> frame = stranger.Receive(kMaxHelloBytes);
+  if (absl::IsPermissionDenied(frame.status())) {
+    LOG_EVERY_N_SEC(WARNING, 1) << "refused a rank: " << frame.status().message();
+  }
   if (!frame.ok() || !frame->has_value()) return frame.ok();
   if (const absl::StatusOr<int> rank = Judge(**frame, first, terms, links); rank.ok()) {
     links[*rank] = std::move(stranger);
@@ -67,9 +70,9 @@ bool Hear(Link& stranger, int first, const Terms& terms, std::vector<Link>& link
 
 // Unavailable if it is worth trying again.
 absl::StatusOr<Link> TryToJoin(const Endpoint& leader, int rank, const Terms& terms,
-                               Clock::time_point deadline) {
+                               const TlsIdentity* tls, Clock::time_point deadline) {
   ASSIGN_OR_RETURN(Socket socket, Socket::Dial(leader, kDialWithin));
-  Link link(std::move(socket));
+  Link link(std::move(socket), tls);
   SendHello(link, rank, terms);
   while (Clock::now() < deadline) {
     pollfd events = link.events();
@@ -93,7 +96,8 @@ void SendHello(Link& link, int rank, const Terms& terms) {
 
 absl::StatusOr<std::vector<Link>> AdmitRanks(const Socket& door, int first, int size,
                                              const Terms& terms,
-                                             absl::FunctionRef<absl::Status(int)> keep_waiting) {
+                                             absl::FunctionRef<absl::Status(int)> keep_waiting,
+                                             const TlsIdentity* tls) {
   std::vector<Link> links(size);
   std::deque<Link> strangers;
   for (;;) {
@@ -108,7 +112,9 @@ absl::StatusOr<std::vector<Link>> AdmitRanks(const Socket& door, int first, int 
     for (Link& link : links) {
       if (link.open() && !link.Receive(0).ok()) link = Link();
     }
-    if (std::optional<Socket> socket = door.Accept()) strangers.emplace_back(*std::move(socket));
+    if (std::optional<Socket> socket = door.Accept()) {
+      strangers.emplace_back(*std::move(socket), tls, ByteStream::Side::kServer);
+    }
     for (Link& stranger : std::exchange(strangers, {})) {
       if (Hear(stranger, first, terms, links)) strangers.push_back(std::move(stranger));
     }
@@ -116,7 +122,8 @@ absl::StatusOr<std::vector<Link>> AdmitRanks(const Socket& door, int first, int 
   }
 }
 
-absl::StatusOr<std::vector<Link>> AwaitFollowers(const Socket& door, int size, const Terms& terms) {
+absl::StatusOr<std::vector<Link>> AwaitFollowers(const Socket& door, int size, const Terms& terms,
+                                                 const TlsIdentity* tls) {
   const Clock::time_point deadline = Clock::now() + kJoinWithin;
   const auto keep_waiting = [&](int missing) {
     LOG_EVERY_N_SEC(INFO, kLogPeriodSeconds) << "waiting for rank " << missing << " of " << size;
@@ -124,15 +131,16 @@ absl::StatusOr<std::vector<Link>> AwaitFollowers(const Socket& door, int size, c
     return absl::DeadlineExceededError(
         absl::StrCat("rank ", missing, " has not joined in ", kJoinWithin.count(), " minutes"));
   };
-  ASSIGN_OR_RETURN(std::vector<Link> links, AdmitRanks(door, 1, size, terms, keep_waiting));
+  ASSIGN_OR_RETURN(std::vector<Link> links, AdmitRanks(door, 1, size, terms, keep_waiting, tls));
   for (int rank = 1; rank < size; ++rank) links[rank].Send(FrameKind::kWelcome);
   return links;
 }
 
-absl::StatusOr<Link> JoinLeader(const Endpoint& leader, int rank, const Terms& terms) {
+absl::StatusOr<Link> JoinLeader(const Endpoint& leader, int rank, const Terms& terms,
+                                const TlsIdentity* tls) {
   const Clock::time_point deadline = Clock::now() + kJoinWithin;
   for (;; std::this_thread::sleep_for(kRetryPeriod)) {
-    absl::StatusOr<Link> link = TryToJoin(leader, rank, terms, deadline);
+    absl::StatusOr<Link> link = TryToJoin(leader, rank, terms, tls, deadline);
     if (link.ok()) return link;
     const std::string_view why = link.status().message();
     if (!absl::IsUnavailable(link.status()) || Clock::now() >= deadline) {

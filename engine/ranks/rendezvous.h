@@ -23,11 +23,14 @@ void SendHello(Link& link, int rank, const Terms& terms);
 // frees its place. `keep_waiting` is given the first missing rank several times a second.
 absl::StatusOr<std::vector<Link>> AdmitRanks(const Socket& door, int first, int size,
                                              const Terms& terms,
-                                             absl::FunctionRef<absl::Status(int)> keep_waiting);
+                                             absl::FunctionRef<absl::Status(int)> keep_waiting,
+                                             const TlsIdentity* tls = nullptr);
 
 // The first rank's side of forming a group: returns a link to each of the others.
-absl::StatusOr<std::vector<Link>> AwaitFollowers(const Socket& door, int size, const Terms& terms);
+absl::StatusOr<std::vector<Link>> AwaitFollowers(const Socket& door, int size, const Terms& terms,
+                                                 const TlsIdentity* tls = nullptr);
 // The other side: returns once the group is complete. The first rank need not have started yet.
-absl::StatusOr<Link> JoinLeader(const Endpoint& leader, int rank, const Terms& terms);
+absl::StatusOr<Link> JoinLeader(const Endpoint& leader, int rank, const Terms& terms,
+                                const TlsIdentity* tls = nullptr);
 
 }  // namespace tandem

@@ -3,7 +3,6 @@
 #include "kernels/transport.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <atomic>
@@ -35,14 +34,14 @@ struct Transfer {
 
   short events() const { return (out.empty() ? 0 : POLLOUT) | (in.empty() ? 0 : POLLIN); }
 
-  // Moves what `socket` takes and gives at once. Returns false if the other end has gone.
-  bool Advance(int socket) {
+  // Moves what the rank's socket takes and gives at once. Returns false if it has gone.
+  bool Advance(const TransportSetup& setup, int rank) {
     const auto drop = [](std::span<std::byte>& bytes, ssize_t moved) {
       if (moved > 0) bytes = bytes.subspan(moved);
       return moved > 0 || (moved < 0 && (errno == EAGAIN || errno == EINTR));
     };
-    return (out.empty() || drop(out, send(socket, out.data(), out.size(), MSG_NOSIGNAL))) &&
-           (in.empty() || drop(in, recv(socket, in.data(), in.size(), 0)));
+    return (out.empty() || drop(out, setup.send(rank, out))) &&
+           (in.empty() || drop(in, setup.receive(rank, in)));
   }
 };
 
@@ -100,7 +99,7 @@ class SocketTransport : public Transport {
     while (!aborted_) {
       int awaited = -1;
       for (int rank = 0; rank < setup_.size; ++rank) {
-        if (!transfers_[rank].Advance(sockets_[rank])) return Broken(rank);
+        if (!transfers_[rank].Advance(setup_, rank)) return Broken(rank);
         const short events = transfers_[rank].events();
         waits_[rank] = {.fd = events == 0 ? -1 : sockets_[rank], .events = events};
         if (events != 0) awaited = rank;

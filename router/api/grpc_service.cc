@@ -13,10 +13,24 @@ namespace {
 
 // A status travels in a header, and clients refuse headers of more than a few kilobytes.
 constexpr size_t kMaxMessageBytes = 2000;
+constexpr std::chrono::years kNoDeadline(1);
 
 grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(status.message().substr(0, kMaxMessageBytes))};
+}
+
+Caller Identify(const Inference& inference, grpc::CallbackServerContext& context) {
+  const auto header = [&](const char* name) {
+    const auto found = context.client_metadata().find(name);
+    if (found == context.client_metadata().end()) return std::string_view();
+    return std::string_view(found->second.data(), found->second.size());
+  };
+  Caller caller = inference.Identify(header("authorization"), header("x-request-id"));
+  context.AddTrailingMetadata("x-request-id", caller.request_id);
+  const auto left = context.deadline() - std::chrono::system_clock::now();
+  if (left < kNoDeadline) caller.deadline = std::chrono::steady_clock::now() + left;
+  return caller;
 }
 
 // A Generate call of either kind, owned jointly by gRPC and the router. A deadline reaches it as a
@@ -24,6 +38,8 @@ grpc::Status ToGrpc(const absl::Status& status) {
 template <class Reactor>
 class GenerateCall : public Reactor, public ResponseSink {
  public:
+  explicit GenerateCall(Caller caller) : ResponseSink(std::move(caller)) {}
+
   template <class Call>
   static Reactor* Start(const std::shared_ptr<Call>& call, Inference& inference,
                         const v1::GenerateRequest& request) {
@@ -43,7 +59,8 @@ class GenerateCall : public Reactor, public ResponseSink {
 
 class UnaryCall : public GenerateCall<grpc::ServerUnaryReactor> {
  public:
-  explicit UnaryCall(v1::GenerateResponse& reply) : reply_(reply) {}
+  UnaryCall(Caller caller, v1::GenerateResponse& reply)
+      : GenerateCall(std::move(caller)), reply_(reply) {}
 
   using GenerateCall::OnDone;
   void OnResponse(v1::GenerateResponse piece) override { AppendResponse(std::move(piece), reply_); }
@@ -56,7 +73,8 @@ class UnaryCall : public GenerateCall<grpc::ServerUnaryReactor> {
 
 class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>> {
  public:
-  explicit StreamCall(grpc::CallbackServerContext& context) : context_(context) {}
+  StreamCall(Caller caller, grpc::CallbackServerContext& context)
+      : GenerateCall(std::move(caller)), context_(context) {}
 
   using GenerateCall::OnDone;
 
@@ -92,7 +110,9 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
   // No write may be outstanding.
   void Proceed() {
     if (!queue_.empty()) {
-      StartWrite(&queue_.front().first);
+      // With more to follow, a piece need not be a packet of its own.
+      StartWrite(&queue_.front().first,
+                 queue_.size() > 1 ? grpc::WriteOptions().set_buffer_hint() : grpc::WriteOptions());
     } else if (status_) {
       Finish(ToGrpc(*status_));
     }
@@ -106,55 +126,69 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
   bool broken_ = false;
 };
 
-template <class Response>
-Inference::Callback<Response> ReplyThrough(grpc::ServerUnaryReactor* reactor, Response* reply) {
-  return [reactor, reply](absl::StatusOr<Response> result) {
-    const grpc::Status status = ToGrpc(result.status());
-    if (result.ok()) *reply = *std::move(result);
-    reactor->Finish(status);
-  };
-}
-
 class Service : public v1::InferenceService::CallbackService {
  public:
   explicit Service(Inference& inference) : inference_(inference) {}
 
-  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* /*context*/,
+  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* context,
                                      const v1::GenerateRequest* request,
                                      v1::GenerateResponse* reply) override {
-    return UnaryCall::Start(std::make_shared<UnaryCall>(*reply), inference_, *request);
+    return UnaryCall::Start(std::make_shared<UnaryCall>(Identify(inference_, *context), *reply),
+                            inference_, *request);
   }
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* StreamGenerate(
       grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
-    return StreamCall::Start(std::make_shared<StreamCall>(*context), inference_, *request);
+    return StreamCall::Start(std::make_shared<StreamCall>(Identify(inference_, *context), *context),
+                             inference_, *request);
   }
 
   grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context,
                                      const v1::TokenizeRequest* request,
                                      v1::TokenizeResponse* reply) override {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    inference_.Tokenize(*request, ReplyThrough(reactor, reply));
-    return reactor;
+    return Answer(*context, reply,
+                  [&](auto done) { inference_.Tokenize(*request, std::move(done)); });
   }
 
   grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
                                        const v1::DetokenizeRequest* request,
                                        v1::DetokenizeResponse* reply) override {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    inference_.Detokenize(*request, ReplyThrough(reactor, reply));
-    return reactor;
+    return Answer(*context, reply,
+                  [&](auto done) { inference_.Detokenize(*request, std::move(done)); });
   }
 
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
                                      const v1::GetModelRequest* /*request*/,
                                      v1::GetModelResponse* reply) override {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    ReplyThrough(reactor, reply)(inference_.GetModel());
-    return reactor;
+    return Answer(*context, reply, [&](auto done) { done(inference_.GetModel()); });
+  }
+
+  grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
+                                      const v1::GetStatusRequest* /*request*/,
+                                      v1::GetStatusResponse* reply) override {
+    return Answer(*context, reply, [&](auto done) { done(inference_.GetStatus()); });
   }
 
  private:
+  // Gives `work` the callback that ends the call, if the caller has access.
+  template <class Response, class Work>
+  grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context, Response* reply,
+                                   Work work) {
+    grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
+    const Caller caller = Identify(inference_, context);
+    const auto done = [reactor, reply, ticket = caller.ticket](absl::StatusOr<Response> result) {
+      const grpc::Status status = ToGrpc(result.status());
+      if (result.ok()) *reply = *std::move(result);
+      reactor->Finish(status);
+    };
+    if (caller.access.ok()) {
+      work(done);
+    } else {
+      done(caller.access);
+    }
+    return reactor;
+  }
+
   Inference& inference_;
 };
 

@@ -157,7 +157,7 @@ absl::Status CheckFit(const BenchOptions& options, const v1::GetModelResponse& m
 }  // namespace
 
 absl::Status Bench(const BenchOptions& options) {
-  ASSIGN_OR_RETURN(const auto client, Client::Connect(options.server));
+  ASSIGN_OR_RETURN(const auto client, Client::Connect(options.server, options.client));
   ASSIGN_OR_RETURN(const v1::GetModelResponse model, client->GetModel());
   RETURN_IF_ERROR(CheckFit(options, model));
   BenchOptions run = options;

@@ -5,11 +5,13 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "router/cli/client.h"
 
 namespace tandem {
 
 struct BenchOptions {
   std::string server;
+  ClientOptions client;
   int streams = 1;              // Requests in flight at once.
   std::optional<int> requests;  // In all; four for each stream if unset.
   int prompt_tokens = 128;

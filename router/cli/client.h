@@ -10,6 +10,13 @@
 
 namespace tandem {
 
+struct ClientOptions {
+  std::string api_key;
+  bool tls = false;
+  std::string tls_authority;  // A PEM file to trust in place of the system's. It implies `tls`.
+  bool own_child = false;     // The server's certificate is not checked, since we started it.
+};
+
 // A connection to a router that carries any number of streams on the caller's one thread.
 class Client {
  public:
@@ -19,12 +26,14 @@ class Client {
   };
 
   // Fails within seconds if nothing speaks gRPC at `address`, which is HOST:PORT.
-  static absl::StatusOr<std::unique_ptr<Client>> Connect(const std::string& address);
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(const std::string& address,
+                                                         const ClientOptions& options = {});
   ~Client();  // Cancels the open streams without calling their handlers.
 
   // Whether the standard health check answers SERVING.
   bool IsServing();
   absl::StatusOr<v1::GetModelResponse> GetModel();
+  absl::StatusOr<v1::GetStatusResponse> GetStatus();
 
   // Begins a StreamGenerate call. Its handlers run inside Poll.
   void Start(const v1::GenerateRequest& request, StreamHandlers handlers);

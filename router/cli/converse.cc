@@ -3,20 +3,28 @@
 #include <unistd.h>
 #include <utf8_validity.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <iostream>
 #include <iterator>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "router/cli/client.h"
 
 namespace tandem {
 namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
+// For another router to go on with an answer, or the same one to come back.
+constexpr absl::Duration kResumeWithin = absl::Seconds(30);
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
 
 absl::Status RequireUtf8(std::string_view text, std::string_view what) {
   if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
@@ -50,6 +58,18 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
   return request;
 }
 
+// A proxy whose router has died resets the stream, which gRPC reports under several codes.
+bool IsBreak(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM");
+}
+
+// Makes `request` ask for what follows `response`.
+void Advance(const v1::GenerateResponse& response, v1::GenerateRequest& request) {
+  if (response.has_seed()) request.mutable_sampling()->set_seed(response.seed());
+  if (response.has_unix_time()) request.mutable_chat()->set_unix_time(response.unix_time());
+  for (const v1::Token& token : response.tokens()) request.add_resume_tokens(token.id());
+}
+
 // The terminal on one side, and a server, perhaps a private one, on the other.
 class Conversation {
  public:
@@ -60,34 +80,37 @@ class Conversation {
       ASSIGN_OR_RETURN(folder, LocateModels(own));
     }
     auto self = std::make_unique<Conversation>();
-    std::string address = options.server;
+    self->addresses_ = absl::StrSplit(options.server, ',');
+    self->client_options_ = options.client;
     if (!folder.empty()) {
       ASSIGN_OR_RETURN(self->server_, LocalServer::Start(own, folder, self->interrupts_));
-      address = self->server_->address();
+      self->addresses_ = {self->server_->address()};
+      self->client_options_ = {};
     }
-    ASSIGN_OR_RETURN(self->client_, Client::Connect(address));
+    RETURN_IF_ERROR(self->Connect());
     return self;
   }
 
-  // Prints the answer as it comes and collects it in `text`, also if it is cut short.
-  absl::Status Answer(const v1::GenerateRequest& request, std::string& text) {
-    absl::Status status;
-    bool at_limit = false;
-    const auto print = [&](const v1::GenerateResponse& response) {
-      text += response.text();
-      at_limit = response.finish_reason() == v1::FINISH_REASON_LENGTH;
-      if (!(std::cout << response.text() << std::flush)) {
-        status.Update(absl::ErrnoToStatus(errno, "cannot write the answer"));
+  // Prints the answer as it comes and collects it in `text`, also if it is cut short. If its router
+  // dies, it goes on through another.
+  absl::Status Answer(v1::GenerateRequest request, std::string& text) {
+    v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
+    absl::Status status = Stream(request, text, finish);
+    size_t untried = addresses_.size() - 1;
+    int resumed_at = 0;
+    for (absl::Time deadline = absl::InfinitePast(); IsBreak(status) && server_ == nullptr;) {
+      if (std::exchange(resumed_at, request.resume_tokens_size()) != request.resume_tokens_size()) {
+        deadline = absl::Now() + kResumeWithin;
       }
-    };
-    client_->Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
-    while (client_->open_streams() > 0) {
-      client_->Poll(kPollInterval);
-      status.Update(Check());
-      if (!status.ok()) client_->CancelAll();
+      if (absl::Now() > deadline && untried-- == 0) break;
+      std::ranges::rotate(addresses_, addresses_.begin() + 1);
+      status = Connect();
+      if (status.ok()) status = Stream(request, text, finish);
+      if (IsBreak(status)) interrupts_.Wait({}, kRetryInterval);
+      if (!Check().ok()) status = Check();
     }
     if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << '\n' << std::flush;
-    if (at_limit && !request.stopping().has_max_tokens()) {
+    if (finish == v1::FINISH_REASON_LENGTH && !request.stopping().has_max_tokens()) {
       std::cerr << "warning: the answer stopped at the end of the model's context\n";
     }
     return status;
@@ -118,12 +141,47 @@ class Conversation {
   }
 
  private:
+  // To the first that answers, which then leads the list.
+  absl::Status Connect() {
+    for (size_t left = addresses_.size();;
+         std::ranges::rotate(addresses_, addresses_.begin() + 1)) {
+      absl::StatusOr<std::unique_ptr<Client>> client =
+          Client::Connect(addresses_[0], client_options_);
+      if (client.ok()) {
+        client_ = *std::move(client);
+        return absl::OkStatus();
+      }
+      if (--left == 0 || !IsBreak(client.status())) return client.status();
+    }
+  }
+
+  absl::Status Stream(v1::GenerateRequest& request, std::string& text, v1::FinishReason& finish) {
+    absl::Status status;
+    const auto print = [&](const v1::GenerateResponse& response) {
+      Advance(response, request);
+      text += response.text();
+      finish = response.finish_reason();
+      if (!(std::cout << response.text() << std::flush)) {
+        status.Update(absl::ErrnoToStatus(errno, "cannot write the answer"));
+      }
+    };
+    client_->Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
+    while (client_->open_streams() > 0) {
+      client_->Poll(kPollInterval);
+      status.Update(Check());
+      if (!status.ok()) client_->CancelAll();
+    }
+    return status;
+  }
+
   absl::Status Check() {
     return server_ != nullptr ? server_->Watch(absl::ZeroDuration()) : interrupts_.Check();
   }
 
   Interrupts interrupts_;
   std::unique_ptr<LocalServer> server_;
+  std::vector<std::string> addresses_;
+  ClientOptions client_options_;
   std::unique_ptr<Client> client_;
   std::string input_;  // Read, but not yet returned by ReadLine.
 };

@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "router/cli/client.h"
 #include "router/cli/serve.h"
 
 namespace tandem {
 
 struct ConverseOptions {
-  std::string server;
+  std::string server;  // One router, or several with commas between.
+  ClientOptions client;
   ServerOptions private_server;  // Used instead of `server` if it names a model.
   std::optional<std::string> system;
   // What is unset is left to the server.

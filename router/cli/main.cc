@@ -12,6 +12,7 @@
 #include "router/cli/converse.h"
 #include "router/cli/pull.h"
 #include "router/cli/serve.h"
+#include "router/cli/status.h"
 
 namespace tandem {
 namespace {
@@ -30,11 +31,16 @@ void AddRevision(CLI::App& command, ModelReference& model) {
       ->capture_default_str();
 }
 
-void AddServerAddress(CLI::App& command, std::string& address) {
+void AddServerAddress(CLI::App& command, std::string& address, ClientOptions& client) {
   address = kDefaultServer;
   command.add_option("--server", address, "A router's gRPC address")
       ->type_name("HOST:PORT")
       ->capture_default_str();
+  command.add_option("--api-key", client.api_key,
+                     "The server's key; its variable hides it from ps");
+  command.add_flag("--tls", client.tls, "Use TLS, and trust the system's authorities");
+  command.add_option("--tls-ca", client.tls_authority, "Use TLS, and trust this PEM file")
+      ->type_name("FILE");
 }
 
 // The flags that `serve` shares with the private server of `generate` and `chat`.
@@ -89,13 +95,22 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
       ->capture_default_str();
   command->add_option("--served-model-name", options.served_model_name,
                       "What clients call the model; MODEL by default");
+  const auto router_flag = [&](const char* flag, const char* type, const char* help) {
+    command->add_option(flag, options.router_flags[flag], help)->type_name(type);
+  };
+  router_flag("--tls-cert", "FILE", "A PEM certificate chain, for TLS on both ports");
+  router_flag("--tls-key", "FILE", "Its key");
+  router_flag("--api-keys-file", "FILE", "Let in only these keys, one on each line");
+  router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics");
+  router_flag("--max-queue", "N", "Most requests that wait for each replica");
+  router_flag("--log-format", "NAME", "text, or json, which gives a line for each request");
   AddServingFlags(*command, options);
   return command;
 }
 
 CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, ConverseOptions& options) {
   CLI::App* command = app.add_subcommand(name, help);
-  AddServerAddress(*command, options.server);
+  AddServerAddress(*command, options.server, options.client);
   command
       ->add_option("--model", options.private_server.model.name,
                    "Start a private server for this folder or hub name, instead of --server")
@@ -123,7 +138,7 @@ CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, Convers
 
 CLI::App* AddBench(CLI::App& app, BenchOptions& options) {
   CLI::App* command = app.add_subcommand("bench", "Measure a server's throughput and latency");
-  AddServerAddress(*command, options.server);
+  AddServerAddress(*command, options.server, options.client);
   command->option_defaults()->always_capture_default();
   command->add_option("--streams", options.streams, "Requests in flight at once")
       ->check(Between(1, 100'000));
@@ -192,6 +207,13 @@ int Main(int argc, char** argv) {
   BenchOptions bench_options;
   const CLI::App* bench = AddBench(app, bench_options);
 
+  std::string asked;
+  ClientOptions asker;
+  bool as_json = false;
+  CLI::App* report = app.add_subcommand("status", "Show a router's load and its replicas");
+  AddServerAddress(*report, asked, asker);
+  report->add_flag("--json", as_json, "Print it as JSON");
+
   ModelReference pulled;
   bool text_only = false;
   CLI::App* pull = app.add_subcommand("pull", "Download a model and print its folder");
@@ -209,6 +231,7 @@ int Main(int argc, char** argv) {
   const absl::Status status = [&]() -> absl::Status {
     if (*serve) return Serve(serve_options);
     if (*bench) return Bench(bench_options);
+    if (*report) return PrintStatus(asked, asker, as_json);
     if (*pull) return Pull(pulled, text_only ? ModelFiles::kText : ModelFiles::kAll);
     RETURN_IF_ERROR(ChooseServer(*chat ? *chat : *generate, converse));
     return *chat ? Chat(converse) : Generate(converse, prompt, raw);

@@ -25,6 +25,9 @@ constexpr absl::Duration kBriefly = absl::Milliseconds(10);
 // Counted from when all children listen, so that it does not include loading the weights.
 constexpr absl::Duration kHealthyWithin = absl::Seconds(60);
 constexpr absl::Duration kStopWithin = absl::Seconds(5);
+// A worker that keeps dying young waits twice as long each time.
+constexpr absl::Duration kShortestPause = absl::Milliseconds(100);
+constexpr absl::Duration kLongestPause = absl::Seconds(20);
 
 int UsableCores() {
   cpu_set_t cores;
@@ -67,7 +70,7 @@ Command DraftWorkerCommand(const ServerOptions& options) {
                       {"--host", "127.0.0.1"},
                       {"--port", "0"},
                       {"--threads", "1"}};
-  for (const char* shared : {"--device", "--cuda-module"})
+  for (const char* shared : {"--device", "--cuda-module", "--log-format"})
     flags[shared] = options.worker_flags.at(shared);
   return ChildCommand(kWorker, flags, options);
 }
@@ -101,6 +104,7 @@ absl::Status RunServer(const ServerOptions& options, const std::filesystem::path
   ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
   for (const std::string& line : server->announcement()) std::cout << line << '\n' << std::flush;
   std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
+  server->RestartWorkers();
   for (;;) RETURN_IF_ERROR(server->Watch(kWatchInterval));
 }
 
@@ -111,15 +115,17 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
                                                                 Interrupts& interrupts) {
   std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
   const DraftChoice& draft = options.located_draft;
+  server->tls_ = options.router_flags["--tls-cert"].has_value();
+  options.worker_flags["--log-format"] = options.router_flags["--log-format"];
   if (options.draft == kNgram) options.router_flags["--draft"] = kNgram;
   if (draft.beside_target) options.worker_flags["--draft"] = draft.folder;
   ASSIGN_OR_RETURN(const std::vector<std::string> workers, server->LaunchWorkers(options, folder));
   if (!draft.folder.empty() && !draft.beside_target) {
-    RETURN_IF_ERROR(server->Launch(Role::kLeader, DraftWorkerCommand(options)));
+    RETURN_IF_ERROR(server->Launch(Role::kLeader, options.replicas, DraftWorkerCommand(options)));
     RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
     options.router_flags["--draft-workers"] = server->children_.back().address;
   }
-  RETURN_IF_ERROR(server->Launch(Role::kRouter, RouterCommand(options, folder, workers)));
+  RETURN_IF_ERROR(server->Launch(Role::kRouter, -1, RouterCommand(options, folder, workers)));
   RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
   server->address_ = Dialable(server->children_.back().address);
   RETURN_IF_ERROR(server->AwaitHealthy());
@@ -127,24 +133,64 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
 }
 
 LocalServer::~LocalServer() {
+  const bool drains = restarts_ && interrupts_.Pending() == SIGTERM;
   interrupts_.Clear();
-  for (const Role role : {Role::kRouter, Role::kLeader, Role::kFollower}) Stop(role);
+  Stop(Role::kRouter, drains ? SIGTERM : SIGINT, drains ? absl::InfiniteDuration() : kStopWithin);
+  for (const Role role : {Role::kLeader, Role::kFollower}) Stop(role, SIGTERM, kStopWithin);
 }
 
 absl::Status LocalServer::Watch(absl::Duration timeout) {
   ReadOutput(timeout);
   RETURN_IF_ERROR(interrupts_.Check());
   for (Child& child : children_) {
-    if (const std::optional<absl::Status> end = child.process->Ended()) {
-      return end->ok() ? absl::AbortedError(child.program + " stopped unexpectedly") : *end;
+    if (child.restart_at) {
+      if (absl::Now() >= *child.restart_at) {
+        RETURN_IF_ERROR(Restart(child));
+      }
+    } else if (const std::optional<absl::Status> end = child.process->Ended()) {
+      absl::Status why =
+          end->ok() ? absl::AbortedError(child.command.program + " stopped unexpectedly") : *end;
+      if (!restarts_ || child.role == Role::kRouter) return why;
+      PlanRestart(child.replica, why);
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status LocalServer::Launch(Role role, const Command& command) {
+absl::Status LocalServer::Launch(Role role, int replica, const Command& command) {
   ASSIGN_OR_RETURN(auto process, ChildProcess::Start(command));
-  children_.push_back({.role = role, .program = command.program, .process = std::move(process)});
+  children_.push_back({.role = role,
+                       .replica = replica,
+                       .command = command,
+                       .process = std::move(process),
+                       .started = absl::Now()});
+  return absl::OkStatus();
+}
+
+// A group cannot take in a new rank, so all of them go.
+void LocalServer::PlanRestart(int replica, const absl::Status& why) {
+  std::cerr << absl::StrCat("warning: ", why.message(), "; starting its replica again\n");
+  for (Child& child : children_) {
+    if (child.replica != replica) continue;
+    child.process->Signal(SIGKILL);
+    const bool died_young = absl::Now() - child.started < kLongestPause;
+    child.pause =
+        std::clamp(died_young ? 2 * child.pause : kShortestPause, kShortestPause, kLongestPause);
+    child.restart_at = absl::Now() + child.pause;
+  }
+}
+
+absl::Status LocalServer::Restart(Child& child) {
+  std::vector<std::string>& arguments = child.command.arguments;
+  const auto set = [&](std::string_view flag, const std::string& value) {
+    if (!value.empty()) *(std::ranges::find(arguments, flag) + 1) = value;
+  };
+  set("--port", child.address.substr(child.address.rfind(':') + 1));
+  set("--leader", child.rank_address);
+  child.process->Wait().IgnoreError();
+  ASSIGN_OR_RETURN(child.process, ChildProcess::Start(child.command));
+  child.started = absl::Now();
+  child.restart_at.reset();
   return absl::OkStatus();
 }
 
@@ -152,15 +198,16 @@ absl::StatusOr<std::vector<std::string>> LocalServer::LaunchWorkers(const Server
                                                                     const std::string& folder) {
   for (int replica = 0; replica < options.replicas; ++replica) {
     RETURN_IF_ERROR(
-        Launch(Role::kLeader, WorkerCommand(options, folder, replica, 0, "127.0.0.1:0")));
+        Launch(Role::kLeader, replica, WorkerCommand(options, folder, replica, 0, "127.0.0.1:0")));
   }
   if (options.ranks > 1) {
     RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
   }
   for (int replica = 0; replica < options.replicas; ++replica) {
     for (int rank = 1; rank < options.ranks; ++rank) {
-      RETURN_IF_ERROR(Launch(Role::kFollower, WorkerCommand(options, folder, replica, rank,
-                                                            children_[replica].rank_address)));
+      RETURN_IF_ERROR(
+          Launch(Role::kFollower, replica,
+                 WorkerCommand(options, folder, replica, rank, children_[replica].rank_address)));
     }
   }
   RETURN_IF_ERROR(AwaitAddresses(&Child::address));
@@ -180,7 +227,8 @@ absl::Status LocalServer::AwaitAddresses(std::string Child::* address) {
 absl::Status LocalServer::AwaitHealthy() {
   std::unique_ptr<Client> client;
   for (const absl::Time deadline = absl::Now() + kHealthyWithin; absl::Now() < deadline;) {
-    if (client == nullptr) client = Client::Connect(address_).value_or(nullptr);
+    if (client == nullptr)
+      client = Client::Connect(address_, {.tls = tls_, .own_child = true}).value_or(nullptr);
     if (client != nullptr && client->IsServing()) return absl::OkStatus();
     RETURN_IF_ERROR(Watch(kBriefly));
   }
@@ -206,14 +254,14 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
   }
 }
 
-void LocalServer::Stop(Role role) {
+void LocalServer::Stop(Role role, int signal, absl::Duration patience) {
   const auto runs = [&](const Child& child) {
     return child.role == role && !child.process->Ended();
   };
   for (const Child& child : children_) {
-    if (runs(child)) child.process->Signal(SIGTERM);
+    if (runs(child)) child.process->Signal(signal);
   }
-  const absl::Time deadline = absl::Now() + kStopWithin;
+  const absl::Time deadline = absl::Now() + patience;
   while (std::ranges::any_of(children_, runs) && absl::Now() < deadline &&
          interrupts_.Pending() == 0) {
     ReadOutput(kBriefly);

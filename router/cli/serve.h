@@ -47,6 +47,7 @@ class LocalServer {
                                                             const std::filesystem::path& folder,
                                                             Interrupts& interrupts);
   // Asks the router to stop, then the workers. Kills any that take too long, or at a new signal.
+  // After SIGTERM the router finishes its requests first.
   ~LocalServer();
 
   // HOST:PORT at which this machine reaches the router.
@@ -56,6 +57,8 @@ class LocalServer {
 
   // Waits at most `timeout` for something to happen. Fails after a signal or the end of a child.
   absl::Status Watch(absl::Duration timeout);
+  // From now on Watch starts a replica again, on its old ports, when one of its workers ends.
+  void RestartWorkers() { restarts_ = true; }
 
  private:
   // In the order in which they are stopped.
@@ -63,15 +66,19 @@ class LocalServer {
 
   struct Child {
     Role role;
-    std::string program;
+    int replica;  // -1 for the router.
+    Command command;
     std::unique_ptr<ChildProcess> process;
     std::vector<std::string> announcement;
     std::string address;       // Empty until the child listens.
     std::string rank_address;  // Where it waits for its followers, if it does.
+    absl::Time started;
+    absl::Duration pause;  // Before its last start.
+    std::optional<absl::Time> restart_at;
   };
 
   explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
-  absl::Status Launch(Role role, const Command& command);
+  absl::Status Launch(Role role, int replica, const Command& command);
   // Returns the replicas' addresses once they listen.
   absl::StatusOr<std::vector<std::string>> LaunchWorkers(const ServerOptions& options,
                                                          const std::string& folder);
@@ -79,14 +86,18 @@ class LocalServer {
   absl::Status AwaitAddresses(std::string Child::* address);
   absl::Status AwaitHealthy();
   void ReadOutput(absl::Duration timeout);
-  void Stop(Role role);
+  void PlanRestart(int replica, const absl::Status& why);
+  absl::Status Restart(Child& child);
+  void Stop(Role role, int signal, absl::Duration patience);
 
   Interrupts& interrupts_;
   std::vector<Child> children_;  // Each replica's rank 0, the other ranks, then the router.
   std::string address_;
+  bool tls_ = false;
+  bool restarts_ = false;
 };
 
-// `tandem serve`: runs until a signal, which is OK, or until a child ends.
+// `tandem serve`: runs until a signal, which is OK, or until the router ends.
 absl::Status Serve(ServerOptions options);
 
 }  // namespace tandem

@@ -1,1 +1,2 @@
-tandem_library(tandem_cluster SOURCES replica_link.cc DEPS tandem_worker_proto)
+tandem_library(tandem_cluster SOURCES discovery.cc placement.cc replica_link.cc replica_set.cc
+  DEPS absl::flat_hash_map absl::flat_hash_set tandem_support tandem_worker_proto)

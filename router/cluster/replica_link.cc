@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
+#include <atomic>
 #include <utility>
 
 #include "proto/serving.h"
@@ -11,22 +12,29 @@
 namespace tandem {
 namespace {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
-                                           std::chrono::milliseconds timeout) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const LinkOptions& options) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxSessionMessageBytes);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);  // The time that one attempt gets.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // A frozen worker keeps its connection open, but answers no ping.
-  const int half = timeout.count() / 2;
+  const int half = std::chrono::milliseconds(options.ping_timeout).count() / 2;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, half);
   arguments.SetInt("grpc.http2.ping_timeout_ms", half);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A proxy named in the environment is for downloads, not for workers.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  if (options.tls == nullptr) {
+    return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  }
+  const TlsFiles& pem = options.tls->pem();
+  arguments.SetSslTargetNameOverride(kClusterName);
+  return grpc::CreateCustomChannel(
+      address, grpc::SslCredentials({pem.authority, pem.key, pem.certificate}), arguments);
 }
 
 }  // namespace
@@ -39,9 +47,14 @@ class ReplicaLink::Stream
     stub_.async()->Session(&context_, this);
     AddHold();  // Writes start outside of reactions.
     StartRead(&response_);
+    in_flight_.set_watch(true);
+    StartWrite(&in_flight_);
   }
 
-  void Cancel() { context_.TryCancel(); }
+  void Cancel() {
+    cancelled_ = true;
+    context_.TryCancel();
+  }
 
   // The link's mutex must be held.
   void Send(v1::Order order) {
@@ -52,12 +65,13 @@ class ReplicaLink::Stream
   void OnWriteDone(bool /*ok*/) override {
     const std::lock_guard lock(link_.mutex_);
     in_flight_.Clear();
+    writing_ = false;
     WritePending();
   }
 
   void OnReadDone(bool ok) override {
     if (ok) {
-      link_.handlers_.on_response(response_);
+      if (!cancelled_) link_.handlers_.on_response(response_);
       StartRead(&response_);
       return;
     }
@@ -79,7 +93,8 @@ class ReplicaLink::Stream
 
  private:
   void WritePending() {
-    if (ended_ || in_flight_.orders_size() > 0 || pending_.orders_size() == 0) return;
+    if (ended_ || writing_ || pending_.orders_size() == 0) return;
+    writing_ = true;
     in_flight_.Swap(&pending_);
     StartWrite(&in_flight_);
   }
@@ -90,12 +105,13 @@ class ReplicaLink::Stream
   v1::SessionResponse response_;
   v1::SessionRequest in_flight_;
   v1::SessionRequest pending_;
+  bool writing_ = true;
   bool ended_ = false;
+  std::atomic<bool> cancelled_ = false;
 };
 
-ReplicaLink::ReplicaLink(const std::string& address, std::chrono::seconds timeout,
-                         Handlers handlers)
-    : channel_(OpenChannel(address, timeout)), handlers_(std::move(handlers)) {}
+ReplicaLink::ReplicaLink(std::string address, LinkOptions options, Handlers handlers)
+    : address_(std::move(address)), options_(std::move(options)), handlers_(std::move(handlers)) {}
 
 ReplicaLink::~ReplicaLink() {
   std::unique_lock lock(mutex_);
@@ -106,8 +122,15 @@ ReplicaLink::~ReplicaLink() {
 void ReplicaLink::Connect() {
   const std::lock_guard lock(mutex_);
   if (stream_ != nullptr) return;
+  if (channel_ == nullptr) channel_ = OpenChannel(address_, options_);
   stream_ = new Stream(*this);
   stream_->StartCall();
+}
+
+void ReplicaLink::Reset() {
+  const std::lock_guard lock(mutex_);
+  if (stream_ != nullptr) stream_->Cancel();
+  channel_ = nullptr;
 }
 
 void ReplicaLink::Send(v1::Order order) {

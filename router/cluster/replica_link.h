@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "proto/support/tls.h"
 #include "tandem/v1/worker.pb.h"
 
 namespace grpc {
@@ -15,6 +16,11 @@ class Channel;
 }
 
 namespace tandem {
+
+struct LinkOptions {
+  std::chrono::seconds ping_timeout{20};
+  std::shared_ptr<const TlsIdentity> tls;
+};
 
 // A router's stream to one replica. Thread-safe.
 class ReplicaLink {
@@ -26,13 +32,14 @@ class ReplicaLink {
     std::function<void(const absl::Status&)> on_lost;
   };
 
-  // A worker that answers nothing for `timeout` is lost.
-  ReplicaLink(const std::string& address, std::chrono::seconds timeout, Handlers handlers);
+  ReplicaLink(std::string address, LinkOptions options, Handlers handlers);
   // Ends the stream, and waits until no handler runs.
   ~ReplicaLink();
 
   // Starts a stream unless there is one. It waits for the replica to listen.
   void Connect();
+  // Ends the stream, and gives up its connection, which may lead nowhere.
+  void Reset();
   // Orders given while a message is on its way travel together in the next. Without a stream they
   // are lost, as on_lost tells.
   void Send(v1::Order order);
@@ -40,10 +47,12 @@ class ReplicaLink {
  private:
   class Stream;
 
-  const std::shared_ptr<grpc::Channel> channel_;
+  const std::string address_;
+  const LinkOptions options_;
   const Handlers handlers_;
   std::mutex mutex_;
   std::condition_variable stream_ended_;
+  std::shared_ptr<grpc::Channel> channel_;
   Stream* stream_ = nullptr;  // Deletes itself.
 };
 

@@ -3,6 +3,7 @@ tandem_library(tandem_drafting
   SOURCES drafting/draft_feed.cc drafting/draft_workers.cc drafting/ngram_drafter.cc
   DEPS absl::flat_hash_map tandem_cluster tandem_samplers tandem_wire)
 tandem_library(tandem_generation
-  SOURCES chat_prompt.cc completion.cc dispatcher.cc generation.cc job.cc router.cc served_model.cc
+  SOURCES api_keys.cc chat_prompt.cc completion.cc dispatcher.cc generation.cc job.cc ledger.cc
+          router.cc served_model.cc
   DEPS absl::crc32c tandem_drafting tandem_grammar tandem_inference tandem_output tandem_resolve_sampler
        tandem_template tandem_tokenizer tandem_wire)

@@ -1,40 +1,59 @@
 #include "router/generation/dispatcher.h"
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
-#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace tandem {
 namespace {
 
-constexpr std::chrono::milliseconds kTickPeriod(50);
+// After this many crashes a request runs alone, and one more ends it.
+constexpr int kCrashesOfASuspect = 2;
+// A request that kills workers does so at the same token each time. So one that has got this much
+// further is forgiven.
+constexpr int kTokensToClear = 16;
+// A request with no replica is told so this long before its deadline would say less.
+constexpr std::chrono::milliseconds kDeadlineMargin(200);
+
+bool Takes(const Replica& replica) { return replica.info && !replica.leaving(); }
+
+// Each of these stops the call from counting for something on its replica.
+void MarkStarted(Call& call) {
+  call.replica->unstarted -= std::exchange(call.unstarted, false) ? 1 : 0;
+}
+void MarkReplayed(Call& call) {
+  call.replica->replay_tokens -= std::exchange(call.replay_tokens, 0);
+}
+void ShareReplica(Call& call) {
+  if (std::exchange(call.holds_replica, false)) call.replica->has_suspect = false;
+}
 
 }  // namespace
 
 Dispatcher::Dispatcher(const ServedModel& model, DispatcherOptions options)
     : model_(model),
       options_(std::move(options)),
-      draft_workers_(options_.draft_workers, model.vocab_size, options_.worker_timeout, mutex_),
-      replicas_(options_.workers.size()),
       mask_pool_(std::clamp<int>(std::thread::hardware_concurrency(), 2, 8)) {
-  for (size_t i = 0; i < replicas_.size(); ++i) {
-    Replica& replica = replicas_[i];
-    replica.address = options_.workers[i];
-    replica.link = std::make_unique<ReplicaLink>(
-        replica.address, options_.worker_timeout,
-        ReplicaLink::Handlers{std::bind_front(&Dispatcher::OnResponse, this, std::ref(replica)),
-                              std::bind_front(&Dispatcher::OnLost, this, std::ref(replica))});
-  }
+  const LinkOptions link = {options_.worker_timeout, options_.cluster_tls};
+  draft_workers_ =
+      std::make_unique<DraftWorkers>(options_.draft_workers, link, options_.silence_limit,
+                                     model.vocab_size, options_.has_tenants, mutex_);
+  replicas_ = std::make_unique<ReplicaSet>(
+      options_.workers, link, options_.silence_limit, mutex_,
+      ReplicaSet::Handlers{
+          .admit = std::bind_front(&Dispatcher::Admit, this),
+          .on_change = std::bind_front(&Dispatcher::OnChange, this),
+          .on_report = [this](CallId id,
+                              const v1::Report& report) { Consume(calls_.at(id), report); },
+          .on_lost = std::bind_front(&Dispatcher::OnLost, this)});
 }
 
 Dispatcher::~Dispatcher() {
   Stop();
   mask_pool_.Stop();
-  for (Replica& replica : replicas_) replica.link = nullptr;
+  replicas_->Close();
 }
 
 void Dispatcher::Start(std::function<void(bool)> on_ready) {
@@ -42,8 +61,14 @@ void Dispatcher::Start(std::function<void(bool)> on_ready) {
   on_ready_ = std::move(on_ready);
   PublishReadiness();
   ticker_ = std::jthread([this](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTickPeriod)) Tick();
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(ReplicaSet::kTickPeriod)) Tick();
   });
+}
+
+void Dispatcher::Drain() {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+  PublishReadiness();
 }
 
 void Dispatcher::Stop() {
@@ -64,6 +89,15 @@ Dispatcher::CallId Dispatcher::Register(std::shared_ptr<ResponseSink> sink) {
   return call.id;
 }
 
+absl::Status Dispatcher::CheckRoom() const {
+  const std::lock_guard lock(mutex_);
+  if (draining_) return absl::UnavailableError("the router is shutting down");
+  if (calls_.size() <= options_.max_requests) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the server is overloaded: it has ",
+                                                   options_.max_requests,
+                                                   " requests (see --max-requests)"));
+}
+
 bool Dispatcher::IsLive(CallId id) const {
   const std::lock_guard lock(mutex_);
   return calls_.contains(id);
@@ -75,12 +109,19 @@ void Dispatcher::Run(CallId id, Job job) {
   if (found == calls_.end()) return;
   Call& call = found->second;
   if (!options_.draft_workers.empty() && job.speculation != v1::SPECULATION_UNSPECIFIED) {
-    job.drafts.Add(draft_workers_.NewDrafter(job.prompt, job.speculation == v1::SPECULATION_ALWAYS,
-                                             [this, &call] { Feed(call); }));
+    job.drafts.Add(draft_workers_->NewDrafter(job.prompt, call.sink->caller().tenant,
+                                              job.speculation == v1::SPECULATION_ALWAYS,
+                                              [this, &call] { Feed(call); }));
   }
   call.generation.emplace(std::move(job), model_, *call.sink, call.arrival);
   call.last_placed = call.last_reading = Clock::now();
-  Place(call);
+  waiting_.insert(id);
+  if (!paced_) paced_ = !Place(call);
+  if (waiting_.size() > options_.max_queue && waiting_.contains(id)) {
+    Finish(call, absl::ResourceExhaustedError(
+                     absl::StrCat("the server is overloaded: ", options_.max_queue,
+                                  " requests wait for a replica (see --max-queue)")));
+  }
 }
 
 void Dispatcher::End(CallId id, const absl::Status& status) {
@@ -93,8 +134,8 @@ v1::GetModelResponse Dispatcher::GetModel() const {
   v1::GetModelResponse model;
   model.set_name(model_.options.name);
   model.set_vocab_size(model_.vocab_size);
-  for (const Replica& replica : replicas_) {
-    if (!replica.info) continue;
+  for (const Replica& replica : replicas_->all()) {
+    if (!Takes(replica)) continue;
     model.set_architecture(replica.info->architecture());
     model.set_context_length(std::max(model.context_length(), replica.info->context_length()));
     model.set_ready_replicas(model.ready_replicas() + 1);
@@ -105,105 +146,193 @@ v1::GetModelResponse Dispatcher::GetModel() const {
   return model;
 }
 
-void Dispatcher::OnResponse(Replica& replica, const v1::SessionResponse& response) {
+v1::GetStatusResponse Dispatcher::GetStatus() const {
   const std::lock_guard lock(mutex_);
-  if (response.has_replica() && !replica.info) Welcome(replica, response.replica());
-  for (const v1::Report& report : response.reports()) {
-    // A sequence that was closed may still report what it had run ahead on.
-    const auto found = replica.calls.find(report.sequence());
-    if (found != replica.calls.end()) Consume(calls_.at(found->second), report);
-  }
+  return Status();
 }
 
-void Dispatcher::OnLost(Replica& replica, const absl::Status& status) {
+std::string Dispatcher::Metrics() const {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(replica.info, std::nullopt) || !on_ready_) return;
-  LOG(WARNING) << "lost the worker at " << replica.address << ": " << status.message();
-  for (const auto [sequence, id] : std::exchange(replica.calls, {})) {
-    Call& call = calls_.at(id);
-    call.replica = nullptr;
-    call.generation->CountMigration();
-  }
-  PublishReadiness();
-  ForEachGeneration(&Dispatcher::Place);
+  return ledger_.Metrics(Status());
+}
+
+v1::GetStatusResponse Dispatcher::Status() const {
+  v1::GetStatusResponse status;
+  size_t running = 0;
+  for (const Replica& replica : replicas_->all())
+    running += replica.owners.size() - replica.unstarted;
+  status.set_model(model_.options.name);
+  status.set_draining(draining_);
+  status.set_running_requests(running);
+  status.set_queued_requests(calls_.size() - running);
+  ledger_.Describe(replicas_->all(), status);
+  return status;
 }
 
 void Dispatcher::Tick() {
-  for (const Replica& replica : replicas_) replica.link->Connect();
-  draft_workers_.Connect();
+  replicas_->Tick();
+  draft_workers_->Tick();
   const std::lock_guard lock(mutex_);
-  ForEachGeneration(&Dispatcher::Watch);
+  const Clock::time_point now = Clock::now();
+  for (auto next = calls_.begin(); next != calls_.end();) {
+    Call& call = (next++)->second;
+    if (call.generation) Watch(call, now);
+  }
+  PlaceWaiting();
+  for (Replica& replica : replicas_->all()) {
+    if (replica.leaving()) MoveOff(replica);
+  }
 }
 
-void Dispatcher::Welcome(Replica& replica, const v1::ReplicaInfo& info) {
-  if (info.vocab_size() != model_.vocab_size) {
-    LOG(ERROR) << "the worker at " << replica.address << " serves another model: it has "
-               << info.vocab_size() << " tokens and this router's has " << model_.vocab_size;
-    return;
+// Without weights of its own to compare, a router holds replicas to those that it already uses.
+absl::Status Dispatcher::Admit(const v1::ReplicaInfo& info) const {
+  std::string weights = model_.identity.weights;
+  for (const Replica& replica : replicas_->all()) {
+    if (weights.empty() && replica.info) weights = replica.info->weights_hash();
   }
-  replica.info = info;
-  replica.fingerprint = absl::StrCat(info.numeric_class(), "-", model_.text_hash);
+  const auto other = [](const auto&... how) {
+    return absl::FailedPreconditionError(absl::StrCat("it serves another model: ", how...));
+  };
+  if (info.vocab_size() != model_.vocab_size) {
+    return other("it has ", info.vocab_size(), " tokens and this router's has ", model_.vocab_size);
+  }
+  if (!info.shape().empty() && info.shape() != model_.identity.shape) {
+    return other("it has ", info.shape(), " and this router's has ", model_.identity.shape);
+  }
+  if (!info.weights_hash().empty() && !weights.empty() && info.weights_hash() != weights) {
+    return other("its weights have the hash ", info.weights_hash(), ", not ", weights);
+  }
+  return CheckTenants(info, options_.has_tenants);
+}
+
+void Dispatcher::OnChange(Replica& replica) {
+  replica.fingerprint = absl::StrCat(replica.info->numeric_class(), "-", model_.text_hash);
   PublishReadiness();
-  ForEachGeneration(&Dispatcher::Place);
+  PlaceWaiting();
+}
+
+void Dispatcher::OnLost(Replica& replica) {
+  for (const CallId id : replica.SortedOwners()) {
+    Call& call = calls_.at(id);
+    const bool was_alone = call.holds_replica;
+    Uproot(call);
+    if (replica.leaving()) continue;
+    ++call.crashes;
+    call.cleared_at = call.generation->output_length() + kTokensToClear;
+    if (was_alone) {
+      Finish(call, absl::InternalError(absl::StrCat(
+                       call.crashes,
+                       " replicas died while they ran this request, the last with it alone")));
+    }
+  }
+  PublishReadiness();
+  PlaceWaiting();
 }
 
 void Dispatcher::Consume(Call& call, const v1::Report& report) {
-  const absl::StatusOr<bool> in_step = call.generation->Consume(report);
-  if (!in_step.ok() || call.generation->finished()) return Finish(call, in_step.status());
-  if (*in_step) return Feed(call);
-  Detach(call);
-  Place(call);
+  Generation& generation = *call.generation;
+  const int before = generation.output_length();
+  const absl::StatusOr<bool> in_step = generation.Consume(report);
+  ledger_.CountTokens(call, generation.output_length() - before);
+  const bool frees_replica = call.replay_tokens > 0 || call.holds_replica;
+  MarkStarted(call);
+  if (report.rows_size() > 0) {
+    MarkReplayed(call);
+    call.moving = false;
+  }
+  if (generation.output_length() >= call.cleared_at) {
+    call.crashes = 0;
+    ShareReplica(call);
+  }
+  if (!in_step.ok() || generation.finished()) {
+    Finish(call, in_step.status());
+  } else if (*in_step) {
+    Feed(call);
+  } else {
+    Detach(call);
+    if (!paced_) paced_ = !Place(call);
+  }
+  if (paced_ && frees_replica) PlaceWaiting();
 }
 
-void Dispatcher::Place(Call& call) {
-  Generation& generation = *call.generation;
-  if (call.replica != nullptr || generation.blocked()) return;
-  const absl::StatusOr<Replica*> chosen = Choose(generation);
-  if (!chosen.ok()) {
-    // One that has started waits for a replica like the one that it lost.
-    const bool started = !generation.fingerprint().empty();
-    if (!started && !absl::IsUnavailable(chosen.status())) return Finish(call, chosen.status());
-    if (Clock::now() - call.last_placed > options_.replica_wait) {
-      Finish(call, absl::UnavailableError(chosen.status().message()));
-    }
-    return;
+Choice Dispatcher::Choose(const Call& call, bool leaving_for_its_class) {
+  const Generation& generation = *call.generation;
+  const bool is_new = generation.fingerprint().empty();
+  const auto check_fit = [&](const v1::ReplicaInfo& info) { return generation.CheckFits(info); };
+  return ChooseReplica(
+      replicas_->all(),
+      {.marks = generation.prompt_marks(),
+       .last_fingerprint = generation.fingerprint(),
+       .required_fingerprint =
+           leaving_for_its_class ? generation.fingerprint() : generation.required_fingerprint(),
+       .check_fit = check_fit,
+       .max_queue = is_new ? options_.max_queue : 0,
+       .replay_tokens = call.moving || leaving_for_its_class ? generation.length() : 0,
+       .suspect = call.crashes >= kCrashesOfASuspect,
+       .avoid_leaving = is_new || leaving_for_its_class});
+}
+
+bool Dispatcher::Place(Call& call) {
+  if (call.generation->blocked()) return true;
+  const Clock::time_point now = Clock::now();
+  const auto [replica, refusal] = Choose(call, /*leaving_for_its_class=*/false);
+  if (refusal.ok()) {
+    call.last_placed = now;
+    if (replica != nullptr) Open(call, *replica);
+    return replica != nullptr;
   }
-  Replica& replica = **chosen;
+  // One that has started waits for a replica like the one that it lost.
+  if (call.generation->fingerprint().empty() && !absl::IsUnavailable(refusal)) {
+    Finish(call, refusal);
+  } else if (now - call.last_placed > options_.replica_wait ||
+             now + kDeadlineMargin > call.sink->caller().deadline) {
+    const std::string where =
+        absl::IsUnavailable(refusal) ? " at " + absl::StrJoin(options_.workers, ", ") : "";
+    Finish(call, absl::UnavailableError(absl::StrCat(refusal.message(), where)));
+  }
+  return true;
+}
+
+void Dispatcher::PlaceWaiting() {
+  paced_ = false;
+  for (auto next = waiting_.begin(); next != waiting_.end() && !paced_;) {
+    paced_ = !Place(calls_.at(*next++));
+  }
+}
+
+void Dispatcher::Open(Call& call, Replica& replica) {
+  Generation& generation = *call.generation;
   std::optional<v1::OpenOrder> open = generation.Open(*replica.info, replica.fingerprint);
   if (!open) return Finish(call, absl::OkStatus());
+  waiting_.erase(call.id);
+  CountPlacement(replicas_->all(), replica);
   call.replica = &replica;
   call.sequence = ++last_id_;
-  replica.calls[call.sequence] = call.id;
+  replica.owners[call.sequence] = call.id;
+  call.unstarted = true;
+  ++replica.unstarted;
+  call.replay_tokens = call.moving ? generation.length() : 0;
+  replica.replay_tokens += call.replay_tokens;
+  if (call.crashes >= kCrashesOfASuspect) {
+    call.holds_replica = replica.has_suspect = true;
+    open->set_alone_until(call.cleared_at);
+  }
+  open->set_tenant(call.sink->caller().tenant);
   v1::Order order;
-  order.set_sequence(call.sequence);
   *order.mutable_open() = *std::move(open);
-  replica.link->Send(std::move(order));
+  replica.Send(call.sequence, std::move(order));
   Feed(call);
 }
 
-// The least busy replica that fits, of the class that the generation ran on if there is one.
-absl::StatusOr<Dispatcher::Replica*> Dispatcher::Choose(const Generation& generation) {
-  const auto cost = [&](const Replica& replica) {
-    return std::tuple(replica.fingerprint != generation.fingerprint(), replica.calls.size());
-  };
-  const std::string& required = generation.required_fingerprint();
-  Replica* best = nullptr;
-  absl::Status refusal;
-  for (Replica& replica : replicas_) {
-    if (!replica.info) continue;
-    if (!required.empty() && required != replica.fingerprint) {
-      refusal.Update(absl::FailedPreconditionError(absl::StrCat(
-          "no ready replica has the fingerprint asked for; one has ", replica.fingerprint)));
-    } else if (const absl::Status fits = generation.CheckFits(*replica.info); !fits.ok()) {
-      refusal = fits;
-    } else if (best == nullptr || cost(replica) < cost(*best)) {
-      best = &replica;
-    }
+// What has no other replica of its class stays, and is finished here.
+void Dispatcher::MoveOff(Replica& replica) {
+  for (const CallId id : replica.SortedOwners()) {
+    Call& call = calls_.at(id);
+    Replica* other = Choose(call, /*leaving_for_its_class=*/true).replica;
+    if (other == nullptr) continue;
+    Uproot(call);
+    if (!call.generation->blocked()) Open(call, *other);
   }
-  if (best != nullptr) return best;
-  if (!refusal.ok()) return refusal;
-  return absl::UnavailableError(
-      absl::StrCat("no worker is ready at ", absl::StrJoin(options_.workers, ", ")));
 }
 
 // Gives the worker what it needs to go on.
@@ -211,9 +340,8 @@ void Dispatcher::Feed(Call& call) {
   if (call.replica == nullptr) return;
   if (std::optional<v1::StepOrder> step = call.generation->NextStep()) {
     v1::Order order;
-    order.set_sequence(call.sequence);
     *order.mutable_step() = *std::move(step);
-    call.replica->link->Send(std::move(order));
+    call.replica->Send(call.sequence, std::move(order));
   }
   if (std::shared_ptr<ConstrainedSampler> sampler = call.generation->TakeMaskRequest()) {
     mask_pool_.Post([this, id = call.id, sampler = std::move(sampler)] {
@@ -227,47 +355,49 @@ void Dispatcher::Feed(Call& call) {
   }
 }
 
-void Dispatcher::Watch(Call& call) {
-  const Clock::time_point now = Clock::now();
-  const bool blocked = call.generation->blocked();
-  if (!blocked) call.last_reading = now;
-  if (call.replica != nullptr || blocked) call.last_placed = now;
-  if (now - call.last_reading > options_.slow_client_limit) {
-    return Finish(call, absl::ResourceExhaustedError(absl::StrCat(
-                            "the client left its stream unread for ",
-                            options_.slow_client_limit.count(), " s (see --slow-client-seconds)")));
+void Dispatcher::Watch(Call& call, Clock::time_point now) {
+  if (!call.generation->blocked()) {
+    call.last_reading = now;
+    if (call.generation->short_of_credit()) Feed(call);
+    return;
   }
-  Feed(call);
-  Place(call);
+  call.last_placed = now;
+  // Its replica would be kept from all others for as long as it cannot go on.
+  if (call.holds_replica) Detach(call);
+  if (now - call.last_reading > options_.slow_client_limit) {
+    Finish(call, absl::ResourceExhaustedError(absl::StrCat("the client left its stream unread for ",
+                                                           options_.slow_client_limit.count(),
+                                                           " s (see --slow-client-seconds)")));
+  }
 }
 
 void Dispatcher::Detach(Call& call) {
-  Replica* replica = std::exchange(call.replica, nullptr);
-  if (replica == nullptr) return;
-  replica->calls.erase(call.sequence);
-  v1::Order order;
-  order.set_sequence(call.sequence);
-  order.mutable_close();
-  replica->link->Send(std::move(order));
+  if (call.replica == nullptr) return;
+  MarkStarted(call);
+  MarkReplayed(call);
+  ShareReplica(call);
+  std::exchange(call.replica, nullptr)->Close(call.sequence);
+  call.last_placed = Clock::now();
+  waiting_.insert(call.id);
+}
+
+void Dispatcher::Uproot(Call& call) {
+  Detach(call);
+  call.generation->CountMigration();
+  ledger_.CountMigration();
+  call.moving = call.first_token.has_value();
 }
 
 void Dispatcher::Finish(Call& call, const absl::Status& status) {
+  ledger_.CountEnd(call, status);
   Detach(call);
+  waiting_.erase(call.id);
   call.sink->OnDone(status);
   calls_.erase(CallId{call.id});
 }
 
-void Dispatcher::ForEachGeneration(void (Dispatcher::*visit)(Call&)) {
-  for (auto next = calls_.begin(); next != calls_.end();) {
-    Call& call = (next++)->second;
-    if (call.generation) (this->*visit)(call);
-  }
-}
-
 void Dispatcher::PublishReadiness() const {
-  if (!on_ready_) return;
-  on_ready_(
-      std::ranges::any_of(replicas_, [](const Replica& one) { return one.info.has_value(); }));
+  if (on_ready_) on_ready_(!draining_ && std::ranges::any_of(replicas_->all(), Takes));
 }
 
 }  // namespace tandem

@@ -5,33 +5,38 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <set>
 #include <string>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
-#include "router/cluster/replica_link.h"
+#include "router/cluster/placement.h"
+#include "router/cluster/replica_set.h"
 #include "router/generation/drafting/draft_workers.h"
-#include "router/generation/generation.h"
-#include "router/generation/task_pool.h"
+#include "router/generation/ledger.h"
 
 namespace tandem {
 
 struct DispatcherOptions {
-  std::vector<std::string> workers;  // HOST:PORT of each replica.
-  std::vector<std::string> draft_workers;
+  std::vector<std::string> workers;  // HOST:PORT of a replica, or dns:///NAME:PORT of several.
   // How long a request waits while no replica can take it.
   std::chrono::seconds replica_wait{30};
   // How long a client may leave its stream unread.
   std::chrono::seconds slow_client_limit{60};
-  // How long a worker's process may answer nothing.
+  // How long a worker's connection may leave pings unanswered.
   std::chrono::seconds worker_timeout{20};
+  // How long a worker that sends pulses may send nothing.
+  std::chrono::seconds silence_limit{3};
+  std::vector<std::string> draft_workers;
+  std::shared_ptr<const TlsIdentity> cluster_tls;
+  int max_queue = 1024;  // For each replica, and for the requests that have none.
+  int max_requests = 65536;
+  bool has_tenants = false;
 };
 
-// Places generations on replicas and carries orders and reports between them. Preemption, a lost
-// replica and a row with too few candidates all end the same way: the generation is placed again.
-// Thread-safe.
+// Places generations on replicas and carries orders and reports between them. Preemption, a drain,
+// a lost replica and a row with too few candidates all end the same way: the generation is placed
+// again. Thread-safe.
 class Dispatcher {
  public:
   using CallId = uint64_t;
@@ -39,65 +44,62 @@ class Dispatcher {
   Dispatcher(const ServedModel& model, DispatcherOptions options);
   ~Dispatcher();
 
-  // Connects to the replicas. `on_ready` is told whether any is ready, whenever that may change.
+  // Connects to the replicas. `on_ready` is told whether it takes requests, whenever that may
+  // change.
   void Start(std::function<void(bool)> on_ready);
+  // Takes no more requests.
+  void Drain();
   // Ends every call, and calls `on_ready` no more.
   void Stop();
 
   // A call can be ended from here on, while its job is still being prepared.
   CallId Register(std::shared_ptr<ResponseSink> sink);
+  // Fails if the call that was just registered cannot be served, which needs no look at it.
+  absl::Status CheckRoom() const;
   bool IsLive(CallId id) const;
   void Run(CallId id, Job job);
   // Does nothing if the call has ended.
   void End(CallId id, const absl::Status& status);
 
   v1::GetModelResponse GetModel() const;
+  v1::GetStatusResponse GetStatus() const;
+  std::string Metrics() const;
 
  private:
   using Clock = Generation::Clock;
 
-  struct Replica {
-    std::string address;
-    std::optional<v1::ReplicaInfo> info;  // Set while it is ready.
-    std::string fingerprint;
-    std::unordered_map<uint64_t, CallId> calls;  // By sequence.
-    std::unique_ptr<ReplicaLink> link;
-  };
-
-  struct Call {
-    CallId id;
-    std::shared_ptr<ResponseSink> sink;
-    Clock::time_point arrival;
-    std::optional<Generation> generation;
-    Replica* replica = nullptr;  // Null while no worker has it.
-    uint64_t sequence = 0;
-    Clock::time_point last_placed;
-    Clock::time_point last_reading;
-  };
-
-  void OnResponse(Replica& replica, const v1::SessionResponse& response);
-  void OnLost(Replica& replica, const absl::Status& status);
   void Tick();
 
   // These need the mutex. Those that take a call may end it.
-  void Welcome(Replica& replica, const v1::ReplicaInfo& info);
+  absl::Status Admit(const v1::ReplicaInfo& info) const;
+  void OnChange(Replica& replica);
+  void OnLost(Replica& replica);
   void Consume(Call& call, const v1::Report& report);
-  void Place(Call& call);
-  absl::StatusOr<Replica*> Choose(const Generation& generation);
+  Choice Choose(const Call& call, bool leaving_for_its_class);
+  // Returns false if the call is held back by the pace of replays, and so are all younger ones.
+  bool Place(Call& call);
+  void PlaceWaiting();
+  void Open(Call& call, Replica& replica);
+  void MoveOff(Replica& replica);
   void Feed(Call& call);
-  void Watch(Call& call);
+  void Watch(Call& call, Clock::time_point now);
   void Detach(Call& call);
+  void Uproot(Call& call);
   void Finish(Call& call, const absl::Status& status);
-  void ForEachGeneration(void (Dispatcher::*visit)(Call&));
   void PublishReadiness() const;
+  v1::GetStatusResponse Status() const;
 
   const ServedModel& model_;
   const DispatcherOptions options_;
   mutable std::mutex mutex_;
   std::function<void(bool)> on_ready_;
-  DraftWorkers draft_workers_;
+  Ledger ledger_;
+  std::unique_ptr<DraftWorkers> draft_workers_;
+  std::unique_ptr<ReplicaSet> replicas_;
   std::map<CallId, Call> calls_;  // Oldest first.
-  std::vector<Replica> replicas_;
+  std::set<CallId> waiting_;      // Generations that have no replica.
+  bool paced_ = false;            // One of them is held back by the pace of replays.
+  bool draining_ = false;
   uint64_t last_id_ = 0;  // Of calls and sequences alike.
   TaskPool mask_pool_;
   std::jthread ticker_;

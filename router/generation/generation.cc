@@ -36,6 +36,21 @@ Generation::Generation(Job job, const ServedModel& model, ResponseSink& sink,
 
 bool Generation::blocked() const { return sink_.backlog() > kMaxBacklogBytes; }
 
+bool Generation::short_of_credit() const {
+  return credit_ < limit_ && credit_ - output_length() <= kRunAhead / 2;
+}
+
+v1::Usage Generation::usage() const {
+  v1::Usage usage;
+  usage.set_prompt_tokens(prompt_length());
+  usage.set_completion_tokens(output().size());
+  usage.set_cached_tokens(cached_tokens_.value_or(0));
+  usage.set_drafted_tokens(drafted_);
+  usage.set_accepted_tokens(accepted_);
+  usage.set_migrations(migrations_);
+  return usage;
+}
+
 const PolicyState& Generation::next_state() const {
   return job_.rescoring ? *job_.rescoring : job_.sampler->state();
 }
@@ -104,7 +119,7 @@ int Generation::WantedCredit() const {
     const bool waits = job_.drafts.worth_waiting() || (job_.constrained && mask_.empty());
     return waits ? credit_ : std::min(limit_, length + 1);
   }
-  return credit_ - length <= kRunAhead / 2 ? std::min(limit_, length + kRunAhead) : credit_;
+  return short_of_credit() ? std::min(limit_, length + kRunAhead) : credit_;
 }
 
 std::optional<v1::StepOrder> Generation::NextStep() {
@@ -250,13 +265,7 @@ void Generation::FinishIfNothingIsLeft() {
 void Generation::Emit() {
   if (response_.finish_reason() != v1::FINISH_REASON_UNSPECIFIED) {
     finished_ = true;
-    v1::Usage& usage = *response_.mutable_usage();
-    usage.set_prompt_tokens(prompt_length());
-    usage.set_completion_tokens(output().size());
-    usage.set_cached_tokens(cached_tokens_.value_or(0));
-    usage.set_drafted_tokens(drafted_);
-    usage.set_accepted_tokens(accepted_);
-    usage.set_migrations(migrations_);
+    *response_.mutable_usage() = usage();
   }
   sink_.OnResponse(std::exchange(response_, {}));
 }

@@ -27,6 +27,12 @@ class Generation {
   // Of the replica that it last ran on.
   const std::string& fingerprint() const { return fingerprint_; }
   void CountMigration() { ++migrations_; }
+  std::span<const uint64_t> prompt_marks() const { return job_.prompt_marks; }
+  int output_length() const { return static_cast<int>(output().size()); }
+  int length() const { return prompt_length() + output_length(); }
+  // Whether its worker has stopped, or soon will, unless NextStep is called.
+  bool short_of_credit() const;
+  v1::Usage usage() const;
 
   // Fails, naming the limit, if the replica has no room for the request.
   absl::Status CheckFits(const v1::ReplicaInfo& replica) const;

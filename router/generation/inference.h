@@ -1,9 +1,12 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "proto/contract/token.h"
@@ -11,11 +14,24 @@
 
 namespace tandem {
 
+// Who is behind a call.
+struct Caller {
+  absl::Status access;  // Nothing may be done for it unless this is OK.
+  std::string request_id;
+  std::string tenant;
+  std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
+  // A draining router waits until no copy is left, so keep one until the reply has been sent.
+  std::shared_ptr<const void> ticket;
+};
+
 // Receives one completion. Its methods are called one at a time, from any thread, with the router's
 // lock held: they must not block, and must not call back into the router.
 class ResponseSink {
  public:
+  explicit ResponseSink(Caller caller = {}) : caller_(std::move(caller)) {}
   virtual ~ResponseSink() = default;
+
+  const Caller& caller() const { return caller_; }
 
   // A piece as StreamGenerate sends it: at most one output token. The last has a finish reason.
   virtual void OnResponse(v1::GenerateResponse response) = 0;
@@ -23,6 +39,9 @@ class ResponseSink {
   virtual void OnDone(absl::Status status) = 0;
   // Bytes that the client has not taken yet. A large backlog pauses generation.
   virtual size_t backlog() const = 0;
+
+ private:
+  const Caller caller_;
 };
 
 // Stops a generation if it still runs. It may be called from any thread but within no sink method.
@@ -36,6 +55,12 @@ class Inference {
 
   virtual ~Inference() = default;
 
+  // From a call's Authorization and X-Request-Id headers, either of which may be empty.
+  virtual Caller Identify(std::string_view /*authorization*/,
+                          std::string_view /*request_id*/) const {
+    return {};
+  }
+
   // Every error, one in the request too, goes to the sink. The calling thread never calls the sink,
   // but another may do so before this returns.
   virtual CancelFunction Generate(v1::GenerateRequest request,
@@ -43,6 +68,9 @@ class Inference {
   virtual void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) = 0;
   virtual void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) = 0;
   virtual v1::GetModelResponse GetModel() const = 0;
+  virtual v1::GetStatusResponse GetStatus() const { return {}; }
+  // In Prometheus's text format.
+  virtual std::string Metrics() const { return ""; }
   // The bytes that a token stands for; empty for an unknown id.
   virtual std::string_view Piece(TokenId token) const = 0;
 };

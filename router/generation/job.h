@@ -42,6 +42,7 @@ struct Job {
   std::string required_fingerprint;
   v1::Speculation speculation = v1::SPECULATION_AUTO;
   DraftFeed drafts;
+  std::vector<uint64_t> prompt_marks;
 
   // What the first response starts from. It has a finish reason if resume_tokens were the whole
   // output.

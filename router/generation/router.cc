@@ -3,13 +3,30 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "proto/contract/prefix_marks.h"
 #include "router/generation/chat_prompt.h"
 
 namespace tandem {
 namespace {
 
 constexpr std::chrono::seconds kGrammarTimeLimit(20);
+constexpr size_t kMaxRequestIdBytes = 128;
+
+// The client's own, if that is safe in a header and in a log.
+std::string RequestId(std::string_view given) {
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
+  };
+  if (!given.empty() && given.size() <= kMaxRequestIdBytes && std::ranges::all_of(given, plain)) {
+    return std::string(given);
+  }
+  thread_local absl::BitGen generator;
+  return absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(generator), absl::kZeroPad16));
+}
 
 absl::StatusOr<v1::TokenizeResponse> TokenizeNow(const v1::TokenizeRequest& request,
                                                  const ServedModel& model) {
@@ -38,24 +55,48 @@ absl::StatusOr<v1::DetokenizeResponse> DetokenizeNow(const v1::DetokenizeRequest
 }  // namespace
 
 // Even a small machine gets several threads, so that one huge prompt does not hold up the rest.
-Router::Router(const ServedModel& model, Dispatcher& dispatcher)
+Router::Router(const ServedModel& model, Dispatcher& dispatcher, ApiKeys keys)
     : model_(model),
       dispatcher_(dispatcher),
+      keys_(std::move(keys)),
       pool_(std::clamp<int>(std::thread::hardware_concurrency(), 4, 16)),
       grammars_(*model.tokenizer, model.vocab_size, model.end_tokens, kGrammarTimeLimit) {}
 
 Router::~Router() { pool_.Stop(); }
 
+Caller Router::Identify(std::string_view authorization, std::string_view request_id) const {
+  Caller caller = {.request_id = RequestId(request_id), .ticket = ticket_};
+  if (std::optional<std::string> tenant = keys_.TenantOf(authorization)) {
+    caller.tenant = *std::move(tenant);
+  } else {
+    caller.access = absl::UnauthenticatedError(
+        authorization.empty() ? "an API key is needed: send \"Authorization: Bearer KEY\""
+                              : "the API key is not known");
+  }
+  return caller;
+}
+
 CancelFunction Router::Generate(v1::GenerateRequest request, std::shared_ptr<ResponseSink> sink) {
+  absl::Status refusal = sink->caller().access;
+  std::string tenant = sink->caller().tenant;
   const Dispatcher::CallId id = dispatcher_.Register(std::move(sink));
-  pool_.Post([this, id, request = std::move(request)] { Prepare(id, request); });
+  refusal.Update(dispatcher_.CheckRoom());
+  if (refusal.ok()) {
+    pool_.Post([this, id, request = std::move(request), tenant = std::move(tenant)] {
+      Prepare(id, request, tenant);
+    });
+  } else {
+    refusals_.Post([this, id, refusal] { dispatcher_.End(id, refusal); });
+  }
   return [&dispatcher = dispatcher_, id] { dispatcher.End(id, absl::CancelledError()); };
 }
 
-void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request) {
+void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request,
+                     const std::string& tenant) {
   if (!dispatcher_.IsLive(id)) return;
   absl::StatusOr<Job> job = Job::Prepare(request, model_);
   if (!job.ok()) return dispatcher_.End(id, job.status());
+  job->prompt_marks = PrefixMarker(tenant).Extend(job->prompt);
   if (!job->grammar) return Launch(id, *std::move(job));
 
   const auto waiting = std::make_shared<Job>(*std::move(job));

@@ -94,6 +94,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
     LOG(WARNING) << model.chat_template.status().message();
   }
   if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
+  ASSIGN_OR_RETURN(model.identity, ModelIdentity::Of(folder));
   model.text_hash = HashText(folder, model);
   return model;
 }

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "proto/contract/sampling_settings.h"
+#include "proto/support/model_identity.h"
 #include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
 #include "router/text/tokenizer/tokenizer.h"
@@ -32,6 +33,7 @@ struct ServedModel {
                                                 std::string_view field) const;
 
   ServedModelOptions options;
+  ModelIdentity identity;
   int vocab_size = 0;
   std::unique_ptr<Tokenizer> tokenizer;
   // A model with no usable template still serves raw prompts; chats get this error.

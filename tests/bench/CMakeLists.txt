@@ -9,3 +9,6 @@ target_link_libraries(product_speed PRIVATE tandem_device absl::flags absl::flag
 
 add_executable(layer_speed layer_speed.cc)
 target_link_libraries(layer_speed PRIVATE tandem_cpu tandem_engine absl::flags absl::flags_parse)
+
+add_executable(scripted_workers scripted_workers.cc)
+target_link_libraries(scripted_workers PRIVATE tandem_worker_proto absl::flags absl::flags_parse)

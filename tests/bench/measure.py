@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,9 +43,11 @@ class Server:
 
 
 @contextmanager
-def started(program: str, *flags: object) -> Iterator[tuple[int, dict[str, str]]]:
+def started(
+    program: str, *flags: object, log: IO[str] | None = None
+) -> Iterator[tuple[int, dict[str, str]]]:
     command = [str(word) for word in (BUILD / "bin" / program, "--port", 0, *flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             addresses: dict[str, str] = {}
             while "listening" not in addresses:

@@ -218,11 +218,10 @@ def test_a_child_that_will_not_stop_is_killed(install):
     assert install.survivors() == []
 
 
-@pytest.mark.parametrize("role", ["router", "worker"])
-def test_the_death_of_a_child_ends_serve(install, role):
+def test_the_death_of_the_router_ends_serve(install):
     server = install.serve("--replicas=2")
-    os.kill(install.events(role)[0]["pid"], signal.SIGKILL)
-    assert f"error: tandem-{role} was ended by signal 9" in server.communicate(timeout=PATIENCE)[1]
+    os.kill(install.events("router")[0]["pid"], signal.SIGKILL)
+    assert "error: tandem-router was ended by signal 9" in server.communicate(timeout=PATIENCE)[1]
     assert (server.returncode, install.survivors()) == (1, [])
 
 

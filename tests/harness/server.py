@@ -1,5 +1,6 @@
 """Real router and worker processes on free loopback ports."""
 
+import signal
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
@@ -68,6 +69,9 @@ class Program:
         self.name = name
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen)
         self.killed = False
+        # Streams that a test leaves open would hold up a drain. Until a program listens, only
+        # SIGTERM is sure to end it.
+        self.stop_signal = signal.SIGTERM
         self.channel = None
         if wait:
             self.await_listening()
@@ -77,12 +81,15 @@ class Program:
         for line in self.process.stdout:
             if line.startswith("http on "):
                 self.url = f"http://{line.split()[2]}"
+            if line.startswith("admin on "):
+                self.admin = f"http://{line.split()[2]}"
             if line.startswith(start):
                 return line.removeprefix(start).strip()
         raise AssertionError(f"{self.name} exited with {self.process.wait()}")
 
     def await_listening(self):
         self.address = self.await_line("listening on ")
+        self.stop_signal = signal.SIGINT
         options = [("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(self.address, options)
 
@@ -95,7 +102,7 @@ class Program:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(self.stop_signal)
         try:
             assert self.process.wait(60) == 0 or self.killed
         finally:
@@ -174,6 +181,9 @@ class Router(Program):
 
     def model(self):
         return self.stub.GetModel(pb.GetModelRequest(), timeout=TIMEOUT)
+
+    def status(self):
+        return self.stub.GetStatus(pb.GetStatusRequest(), timeout=TIMEOUT)
 
     def generate(self, message):
         return self.stub.Generate(message, timeout=TIMEOUT)

@@ -168,6 +168,36 @@ TEST(Scheduler, PrefillAndDecodeShareAPass) {
   EXPECT_EQ(prefilling.rows.size(), 1);
 }
 
+TEST(Scheduler, AShortPromptPassesLongOnesButNotAReplay) {
+  for (const bool replay : {false, true}) {
+    Bench bench({.max_batch_tokens = 16});
+    v1::OpenOrder oldest = Opening(std::vector<TokenId>(200, 1), 2, 30);
+    if (replay) oldest.add_committed(1);
+    const Bench::Request& first = bench.Start(oldest);
+    const Bench::Request& second = bench.Start(Opening(std::vector<TokenId>(200, 2), 1, 20));
+    bench.Run(1);
+    const Bench::Request& brief = bench.Start(Opening(std::vector<TokenId>(12, 3), 1));
+    bench.Run(2);
+    EXPECT_EQ(brief.rows.size(), replay ? 0 : 1);
+    bench.Run(11);
+    EXPECT_GT(first.rows.size(), 0);
+    EXPECT_EQ(second.rows.size(), 0);
+  }
+}
+
+TEST(Scheduler, ASuspectSharesNoPassUntilItIsCleared) {
+  Bench bench;
+  const Bench::Request& neighbour = bench.Start(Opening({1}, 50, 99));
+  bench.Run(2);
+  v1::OpenOrder open = Opening({2, 3}, 9);
+  open.set_alone_until(4);
+  const Bench::Request& suspect = bench.Start(open);
+  bench.Run(4);
+  EXPECT_EQ(std::pair(neighbour.rows.size(), suspect.rows.size()), std::pair(2UL, 4UL));
+  bench.Run(1);
+  EXPECT_EQ(std::pair(neighbour.rows.size(), suspect.rows.size()), std::pair(3UL, 5UL));
+}
+
 TEST(Scheduler, ReusesWholeBlocksButAlwaysComputesTheLastToken) {
   Bench bench;
   bench.Start(Opening(std::vector<TokenId>(40, 3), 1));

@@ -26,6 +26,8 @@ int HttpStatus(const absl::Status& error) {
       return 400;
     case absl::StatusCode::kResourceExhausted:
       return 429;
+    case absl::StatusCode::kUnauthenticated:
+      return 401;
     case absl::StatusCode::kNotFound:
       return 404;
     case absl::StatusCode::kUnavailable:
@@ -40,6 +42,7 @@ int HttpStatus(const absl::Status& error) {
 
 Json ErrorCode(const absl::Status& error) {
   if (absl::IsNotFound(error)) return "model_not_found";
+  if (absl::IsUnauthenticated(error)) return "invalid_api_key";
   if (absl::IsUnimplemented(error)) return "unsupported_parameter";
   if (absl::StrContains(error.message(), "; the context is ") ||
       absl::StrContains(error.message(), "; the cache holds ")) {

@@ -6,18 +6,22 @@
 #include <string>
 #include <string_view>
 
+#include "router/generation/inference.h"
+
 namespace tandem {
 
 struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
   std::string target;
   std::string body;
+  Caller caller;
 };
 
 struct HttpReply {
   int status = 200;
   std::string json;
   std::string_view allow;  // With status 405: the methods that the path takes. A literal.
+  std::string_view content_type = "application/json";  // A literal.
 };
 
 // How other threads reach a connection. Thread-safe, never blocks, and may outlive the server.

@@ -24,6 +24,7 @@
 #include "absl/strings/strip.h"
 #include "router/api/http/errors.h"
 #include "router/api/http/exchange.h"
+#include "router/api/http/http_socket.h"
 #include "router/api/http/openai_api.h"
 
 namespace tandem {
@@ -68,8 +69,9 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
  public:
   using OnClosed = std::function<void(Connection*)>;
 
-  Connection(tcp::socket socket, Inference& inference, HttpLimits limits, OnClosed on_closed)
-      : socket_(std::move(socket)),
+  Connection(tcp::socket socket, const TlsIdentity* tls, Inference& inference, HttpLimits limits,
+             OnClosed on_closed)
+      : stream_(std::move(socket), tls),
         timer_(socket_.get_executor()),
         mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
         inference_(inference),
@@ -87,6 +89,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void Close() {
     if (!socket_.is_open()) return;
     pending_.reset();
+    turn_.caller = {};
     mailbox_->Close();
     StopTimer();
     error_code ignored;
@@ -95,10 +98,12 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   }
 
   void Reply(const HttpReply& reply) override {
-    QueueHeader(reply.status,
-                absl::StrCat(
-                    "Content-Type: application/json\r\nContent-Length: ", reply.json.size(), "\r\n",
-                    reply.allow.empty() ? "" : absl::StrCat("Allow: ", reply.allow, "\r\n")));
+    std::string fields = absl::StrCat("Content-Type: ", reply.content_type,
+                                      "\r\nContent-Length: ", reply.json.size(), "\r\n");
+    if (!reply.allow.empty()) absl::StrAppend(&fields, "Allow: ", reply.allow, "\r\n");
+    if (reply.status == 401) fields += "WWW-Authenticate: Bearer\r\n";
+    if (reply.status == 429) fields += "Retry-After: 1\r\n";
+    QueueHeader(reply.status, fields);
     if (!turn_.head_only) queued_ += reply.json;
     turn_.reply_queued = true;
     Flush();
@@ -136,6 +141,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     bool head_only = false;
     bool streaming = false;
     bool reply_queued = false;  // To its last byte.
+    Caller caller;
   };
 
   // A completion handler that keeps the connection alive, and does nothing once it is closed.
@@ -162,7 +168,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     parser_->header_limit(limits_.header_bytes);
     parser_->body_limit(limits_.body_bytes);
     RestartTimer();
-    http::async_read_header(socket_, input_, *parser_, Then(&Connection::OnHeader));
+    http::async_read_header(stream_, input_, *parser_, Then(&Connection::OnHeader));
   }
 
   void OnHeader(error_code error, size_t bytes) {
@@ -179,7 +185,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     if (parser_->is_done()) return Dispatch();
     RestartTimer();
     input_.reserve(kReadBytes);  // Beast reads no more at a time than the buffer has room for.
-    http::async_read_some(socket_, input_, *parser_, Then(&Connection::OnRead));
+    http::async_read_some(stream_, input_, *parser_, Then(&Connection::OnRead));
   }
 
   void RefuseUnreadable(error_code error) {
@@ -201,12 +207,15 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     turn_.keep_alive = request.keep_alive();
     turn_.chunked = request.version() >= 11;
     turn_.head_only = request.method() == http::verb::head;
+    turn_.caller =
+        inference_.Identify(request[http::field::authorization], request["X-Request-Id"]);
     answering_ = true;
     WatchForHangUp();
     pending_ =
         HandleRequest({.method = turn_.head_only ? "GET" : std::string(request.method_string()),
                        .target = std::string(request.target()),
-                       .body = std::move(request.body())},
+                       .body = std::move(request.body()),
+                       .caller = turn_.caller},
                       inference_, *this);
   }
 
@@ -217,7 +226,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 
   void OnReadable(error_code error) {
     if (error == asio::error::operation_aborted || !answering_) return;
-    if (!error) input_.commit(socket_.read_some(input_.prepare(kReadBytes), error));
+    if (!error) input_.commit(stream_.read_some(input_.prepare(kReadBytes), error));
     if (error && error != asio::error::would_block) {
       // A client may close its sending half and still read a reply that is ready.
       if (error != asio::error::eof || !turn_.reply_queued) Close();
@@ -232,7 +241,9 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 
   void QueueHeader(int status, std::string_view fields) {
     const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
+    const std::string& id = turn_.caller.request_id;
     absl::StrAppend(&queued_, "HTTP/1.1 ", status, " ", reason, "\r\n", fields,
+                    id.empty() ? "" : absl::StrCat("X-Request-Id: ", id, "\r\n"),
                     "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
   }
 
@@ -250,7 +261,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 
   void Write() {
     RestartTimer();
-    socket_.async_write_some(asio::buffer(sending_) + sent_, Then(&Connection::OnWritten));
+    stream_.async_write_some(asio::buffer(sending_) + sent_, Then(&Connection::OnWritten));
   }
 
   void OnWritten(error_code error, size_t bytes) {
@@ -268,11 +279,12 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 
   void EndTurn() {
     pending_.reset();
+    turn_.caller = {};
     answering_ = false;
     error_code error;
     if (socket_.cancel(error)) return Close();
     if (turn_.keep_alive) return ReadHeader();
-    if (socket_.shutdown(tcp::socket::shutdown_send, error)) return Close();
+    stream_.EndSending();
     RestartTimer();
     Drain({}, 0);
   }
@@ -281,10 +293,11 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void Drain(error_code error, size_t /*bytes*/) {
     if (error) return Close();
     input_.clear();
-    socket_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::Drain));
+    stream_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::Drain));
   }
 
-  tcp::socket socket_;
+  HttpSocket stream_;
+  tcp::socket& socket_ = stream_.tcp();
   asio::steady_timer timer_;
   const std::shared_ptr<StrandMailbox> mailbox_;
   Inference& inference_;
@@ -308,7 +321,8 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
 // Accepts and owns the connections. Runs on a strand of its own.
 class HttpServer::Listener {
  public:
-  Listener(Inference& inference, HttpLimits limits) : inference_(inference), limits_(limits) {}
+  Listener(Inference& inference, HttpLimits limits, const TlsIdentity* tls)
+      : inference_(inference), limits_(limits), tls_(tls) {}
 
   ~Listener() {
     asio::post(acceptor_.get_executor(), [this] {
@@ -364,7 +378,7 @@ class HttpServer::Listener {
       if (!acceptor_.is_open()) return;
       if (error) return RetryAccept(error);
       auto connection = std::make_shared<Connection>(
-          std::move(socket), inference_, limits_, [this](Connection* closed) {
+          std::move(socket), tls_, inference_, limits_, [this](Connection* closed) {
             asio::post(acceptor_.get_executor(), [this, closed] { connections_.erase(closed); });
           });
       connections_.emplace(connection.get(), connection);
@@ -384,6 +398,7 @@ class HttpServer::Listener {
 
   Inference& inference_;
   const HttpLimits limits_;
+  const TlsIdentity* const tls_;
   asio::io_context context_{kThreads};
   tcp::acceptor acceptor_{asio::make_strand(context_)};
   asio::steady_timer retry_timer_{acceptor_.get_executor()};
@@ -394,8 +409,9 @@ class HttpServer::Listener {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
                                                               Inference& inference,
-                                                              HttpLimits limits) {
-  auto listener = std::make_unique<Listener>(inference, limits);
+                                                              HttpLimits limits,
+                                                              const TlsIdentity* tls) {
+  auto listener = std::make_unique<Listener>(inference, limits, tls);
   RETURN_IF_ERROR(listener->Listen(host, port));
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "proto/support/tls.h"
 #include "router/generation/inference.h"
 
 namespace tandem {
@@ -21,10 +22,11 @@ struct HttpLimits {
 // Serves the OpenAI-compatible API on a few threads of its own.
 class HttpServer {
  public:
-  // Port 0 picks a free one. `inference` must outlive the server.
+  // Port 0 picks a free one. `inference` and `tls`, if any, must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
                                                            Inference& inference,
-                                                           HttpLimits limits = {});
+                                                           HttpLimits limits = {},
+                                                           const TlsIdentity* tls = nullptr);
   // Closes every connection and cancels its generations. Their sinks may outlive the server.
   ~HttpServer();
 

@@ -45,13 +45,13 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
 
   ~Completion() override { CancelAll(); }
 
-  void Start(std::vector<v1::GenerateRequest> prompts) {
+  void Start(std::vector<v1::GenerateRequest> prompts, const Caller& caller) {
     for (int prompt = 0; prompt < std::ssize(prompts); ++prompt) {
       if (options_.echo) PrepareEcho(prompt, prompts[prompt]);
       for (int i = 0; i < options_.choices_per_prompt; ++i) {
         prompts[prompt].set_choice(i);
         cancels_.push_back(inference_.Generate(
-            prompts[prompt], std::make_shared<Sink>(Remote(*this), cancels_.size())));
+            prompts[prompt], std::make_shared<Sink>(caller, Remote(*this), cancels_.size())));
       }
     }
   }
@@ -79,7 +79,8 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
 
   class Sink final : public ResponseSink {
    public:
-    Sink(Remote remote, int choice) : remote_(std::move(remote)), choice_(choice) {}
+    Sink(Caller caller, Remote remote, int choice)
+        : ResponseSink(std::move(caller)), remote_(std::move(remote)), choice_(choice) {}
 
     void OnResponse(v1::GenerateResponse response) override {
       remote_.Post([choice = choice_, piece = std::move(response)](Completion& self) mutable {
@@ -201,16 +202,16 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
   bool failed_ = false;
 };
 
-std::shared_ptr<PendingReply> Complete(Endpoint endpoint, std::string_view body,
+std::shared_ptr<PendingReply> Complete(Endpoint endpoint, const HttpRequest& http,
                                        Inference& inference, Exchange& exchange) {
-  absl::StatusOr<CompletionRequest> request =
-      ReadCompletionRequest(endpoint, body, std::time(nullptr), RandomBits() % kRandomSeedLimit);
+  absl::StatusOr<CompletionRequest> request = ReadCompletionRequest(
+      endpoint, http.body, std::time(nullptr), RandomBits() % kRandomSeedLimit);
   if (!request.ok()) {
     exchange.Reply(ErrorReply(request.status()));
     return nullptr;
   }
   auto completion = std::make_shared<Completion>(*request, inference, exchange);
-  completion->Start(std::move(request->prompts));
+  completion->Start(std::move(request->prompts), http.caller);
   return completion;
 }
 
@@ -269,12 +270,18 @@ std::string PathOf(std::string_view target) {
 HttpReply Look(const HttpRequest& request, std::string_view path, const Inference& inference) {
   std::string_view name = path;
   const bool names_model = absl::ConsumePrefix(&name, "/v1/models/");
-  if (!names_model && path != "/v1/models" && path != "/health") {
+  if (!names_model && path != "/v1/models" && path != "/health" && path != "/metrics") {
     return ErrorReply(404, absl::StrCat("there is no ", path, "; the paths are ",
-                                        "/v1/chat/completions, /v1/completions, /v1/models and "
-                                        "/health"));
+                                        "/v1/chat/completions, /v1/completions, /v1/models, "
+                                        "/metrics and /health"));
   }
   if (request.method != "GET") return WrongMethod(request, path, "GET, HEAD");
+  if (path == "/metrics") {
+    return {.json = inference.Metrics(), .content_type = "text/plain; version=0.0.4"};
+  }
+  if (path == "/health" && inference.GetStatus().draining()) {
+    return ErrorReply(503, "the router is shutting down");
+  }
   const v1::GetModelResponse model = inference.GetModel();
   if (names_model) return DescribeModel(name, model);
   return path == "/health" ? Health(model) : ListModels(model);
@@ -286,13 +293,14 @@ std::shared_ptr<PendingReply> HandleRequest(const HttpRequest& request, Inferenc
                                             Exchange& exchange) {
   const std::string path = PathOf(request.target);
   const bool chat = path == "/v1/chat/completions";
-  if (!chat && path != "/v1/completions") {
+  if (!request.caller.access.ok() && path != "/health") {
+    exchange.Reply(ErrorReply(request.caller.access));
+  } else if (!chat && path != "/v1/completions") {
     exchange.Reply(Look(request, path, inference));
   } else if (request.method != "POST") {
     exchange.Reply(WrongMethod(request, path, "POST"));
   } else {
-    return Complete(chat ? Endpoint::kChat : Endpoint::kCompletions, request.body, inference,
-                    exchange);
+    return Complete(chat ? Endpoint::kChat : Endpoint::kCompletions, request, inference, exchange);
   }
   return nullptr;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
 #include "proto/wire.h"
 
 namespace tandem {
@@ -17,14 +17,28 @@ constexpr double kMostCredit = 16;
 // After a worker has dropped or refused its sequence.
 constexpr int kRestTokens = 64;
 
+// In one sequence.
+int MostTokens(const Replica& worker) {
+  if (!worker.info || worker.leaving()) return 0;
+  return std::min(worker.info->context_length(), worker.info->cache_tokens());
+}
+
+absl::Status Admit(int vocab_size, bool has_tenants, const v1::ReplicaInfo& info) {
+  if (info.vocab_size() == vocab_size) return CheckTenants(info, has_tenants);
+  return absl::FailedPreconditionError(absl::StrCat("as a draft worker, its vocab_size is ",
+                                                    info.vocab_size(), "; the target's is ",
+                                                    vocab_size));
+}
+
 }  // namespace
 
 class DraftWorkers::ModelDrafter : public Drafter {
  public:
-  ModelDrafter(DraftWorkers& pool, std::span<const TokenId> prompt, bool insists,
-               std::function<void()> on_tokens)
+  ModelDrafter(DraftWorkers& pool, std::span<const TokenId> prompt, std::string tenant,
+               bool insists, std::function<void()> on_tokens)
       : pool_(pool),
         prompt_(prompt.begin(), prompt.end()),
+        tenant_(std::move(tenant)),
         insists_(insists),
         on_tokens_(std::move(on_tokens)) {}
   ModelDrafter(const ModelDrafter&) = delete;
@@ -64,13 +78,9 @@ class DraftWorkers::ModelDrafter : public Drafter {
   }
 
   void Close() {
-    Worker* worker = std::exchange(worker_, nullptr);
-    if (worker == nullptr) return;
-    worker->drafters.erase(sequence_);
-    v1::Order order;
-    order.set_sequence(sequence_);
-    order.mutable_close();
-    worker->link->Send(std::move(order));
+    if (worker_ == nullptr) return;
+    std::exchange(worker_, nullptr)->Close(sequence_);
+    pool_.drafters_.erase(sequence_);
   }
 
  private:
@@ -93,14 +103,12 @@ class DraftWorkers::ModelDrafter : public Drafter {
   }
 
   // The worker that it last used has its prefix cached.
-  Worker* Choose(int length) {
-    const auto fits = [&](const Worker& worker) { return worker.most_tokens > length; };
-    if (last_worker_ != nullptr && fits(*last_worker_)) return last_worker_;
-    Worker* best = nullptr;
-    for (Worker& worker : pool_.workers_) {
-      if (fits(worker) && (best == nullptr || worker.drafters.size() < best->drafters.size())) {
-        best = &worker;
-      }
+  Replica* Choose(int length) {
+    Replica* best = nullptr;
+    for (Replica& worker : pool_.workers_.all()) {
+      if (MostTokens(worker) <= length) continue;
+      if (worker.address == last_address_) return &worker;
+      if (best == nullptr || worker.load() < best->load()) best = &worker;
     }
     return best;
   }
@@ -108,21 +116,22 @@ class DraftWorkers::ModelDrafter : public Drafter {
   bool Open(const PolicyState& state, int limit) {
     first_ = state.output().size();
     if (first_ + 1 >= limit) return false;
-    Worker* chosen = Choose(first_ + std::ssize(prompt_));
+    Replica* chosen = Choose(first_ + std::ssize(prompt_));
     if (chosen == nullptr || !Spend(kBlockTokens)) return false;
-    worker_ = last_worker_ = chosen;
+    worker_ = chosen;
+    last_address_ = chosen->address;
     tokens_.clear();
     checked_ = 0;
-    limit_ = std::min<int>(limit, worker_->most_tokens - prompt_.size());
+    limit_ = std::min<int>(limit, MostTokens(*worker_) - prompt_.size());
     credit_ = std::min(limit_, first_ + kBlockTokens);
     sequence_ = ++pool_.last_sequence_;
-    worker_->drafters[sequence_] = this;
+    pool_.drafters_[worker_->owners[sequence_] = sequence_] = this;
     v1::Order order;
-    order.set_sequence(sequence_);
     v1::OpenOrder& open = *order.mutable_open() = Opening(prompt_, state.output(), state);
+    open.set_tenant(tenant_);
     open.set_max_tokens(limit_);
     open.mutable_step()->set_credit(credit_);
-    worker_->link->Send(std::move(order));
+    worker_->Send(sequence_, std::move(order));
     return true;
   }
 
@@ -131,17 +140,17 @@ class DraftWorkers::ModelDrafter : public Drafter {
     if (credit <= credit_ || !Spend(credit - credit_)) return;
     credit_ = credit;
     v1::Order order;
-    order.set_sequence(sequence_);
     order.mutable_step()->set_credit(credit_);
-    worker_->link->Send(std::move(order));
+    worker_->Send(sequence_, std::move(order));
   }
 
   DraftWorkers& pool_;
   const std::vector<TokenId> prompt_;
+  const std::string tenant_;
   const bool insists_;
   const std::function<void()> on_tokens_;
-  Worker* worker_ = nullptr;  // Null while it has no sequence.
-  Worker* last_worker_ = nullptr;
+  Replica* worker_ = nullptr;  // Null while it has no sequence.
+  std::string last_address_;
   uint64_t sequence_ = 0;
   int first_ = 0;  // The output index of its first token.
   std::vector<TokenId> tokens_;
@@ -152,51 +161,28 @@ class DraftWorkers::ModelDrafter : public Drafter {
   int rest_until_ = 0;
 };
 
-DraftWorkers::DraftWorkers(const std::vector<std::string>& addresses, int vocab_size,
-                           std::chrono::seconds timeout, std::mutex& mutex)
-    : vocab_size_(vocab_size), mutex_(mutex), workers_(addresses.size()), balance_(kMostCredit) {
-  for (size_t i = 0; i < workers_.size(); ++i) {
-    Worker& worker = workers_[i];
-    worker.address = addresses[i];
-    worker.link = std::make_unique<ReplicaLink>(
-        worker.address, timeout,
-        ReplicaLink::Handlers{std::bind_front(&DraftWorkers::OnResponse, this, std::ref(worker)),
-                              [this, &worker](const absl::Status& /*why*/) { OnLost(worker); }});
-  }
-}
+DraftWorkers::DraftWorkers(const std::vector<std::string>& targets, const LinkOptions& link,
+                           std::chrono::seconds silence_limit, int vocab_size, bool has_tenants,
+                           std::mutex& mutex)
+    : vocab_size_(vocab_size),
+      balance_(kMostCredit),
+      workers_(
+          targets, link, silence_limit, mutex,
+          {.admit = std::bind_front(Admit, vocab_size, has_tenants),
+           .on_change = std::bind_front(&DraftWorkers::Abandon, this),
+           .on_report = [this](uint64_t sequence,
+                               const v1::Report& report) { drafters_.at(sequence)->Take(report); },
+           .on_lost = std::bind_front(&DraftWorkers::Abandon, this)}) {}
 
-DraftWorkers::~DraftWorkers() {
-  for (Worker& worker : workers_) worker.link = nullptr;
-}
-
-void DraftWorkers::Connect() {
-  for (const Worker& worker : workers_) worker.link->Connect();
-}
-
-std::shared_ptr<Drafter> DraftWorkers::NewDrafter(std::span<const TokenId> prompt, bool insists,
+std::shared_ptr<Drafter> DraftWorkers::NewDrafter(std::span<const TokenId> prompt,
+                                                  std::string tenant, bool insists,
                                                   std::function<void()> on_tokens) {
-  return std::make_shared<ModelDrafter>(*this, prompt, insists, std::move(on_tokens));
+  return std::make_shared<ModelDrafter>(*this, prompt, std::move(tenant), insists,
+                                        std::move(on_tokens));
 }
 
-void DraftWorkers::OnResponse(Worker& worker, const v1::SessionResponse& response) {
-  const std::lock_guard lock(mutex_);
-  if (const v1::ReplicaInfo& info = response.replica(); info.vocab_size() == vocab_size_) {
-    worker.most_tokens = std::min(info.context_length(), info.cache_tokens());
-    LOG(INFO) << "the worker at " << worker.address << " drafts";
-  } else if (response.has_replica()) {
-    LOG(ERROR) << "refused the draft worker at " << worker.address << ": vocab_size is "
-               << info.vocab_size() << "; the target's is " << vocab_size_;
-  }
-  for (const v1::Report& report : response.reports()) {
-    const auto found = worker.drafters.find(report.sequence());
-    if (found != worker.drafters.end()) found->second->Take(report);
-  }
-}
-
-void DraftWorkers::OnLost(Worker& worker) {
-  const std::lock_guard lock(mutex_);
-  worker.most_tokens = 0;
-  while (!worker.drafters.empty()) worker.drafters.begin()->second->Close();
+void DraftWorkers::Abandon(Replica& worker) {
+  for (const uint64_t sequence : worker.SortedOwners()) drafters_.at(sequence)->Close();
 }
 
 }  // namespace tandem

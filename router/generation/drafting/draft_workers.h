@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "router/cluster/replica_link.h"
+#include "router/cluster/replica_set.h"
 #include "router/generation/drafting/drafter.h"
 
 namespace tandem {
@@ -19,38 +19,31 @@ namespace tandem {
 class DraftWorkers {
  public:
   // `mutex` guards this and its drafters: handlers take it, and all other callers must hold it.
-  DraftWorkers(const std::vector<std::string>& addresses, int vocab_size,
-               std::chrono::seconds timeout, std::mutex& mutex);
+  DraftWorkers(const std::vector<std::string>& targets, const LinkOptions& link,
+               std::chrono::seconds silence_limit, int vocab_size, bool has_tenants,
+               std::mutex& mutex);
   // The drafters must be gone, and the mutex free.
-  ~DraftWorkers();
+  ~DraftWorkers() { workers_.Close(); }
 
-  // Starts a stream to each that has none. It needs no mutex.
-  void Connect();
+  // As ReplicaSet::Tick.
+  void Tick() { workers_.Tick(); }
   // One that `insists` drafts whatever it gains. `on_tokens` is called when it has more to propose,
   // and may destroy it.
-  std::shared_ptr<Drafter> NewDrafter(std::span<const TokenId> prompt, bool insists,
-                                      std::function<void()> on_tokens);
+  std::shared_ptr<Drafter> NewDrafter(std::span<const TokenId> prompt, std::string tenant,
+                                      bool insists, std::function<void()> on_tokens);
 
  private:
   class ModelDrafter;
 
-  struct Worker {
-    std::string address;
-    int most_tokens = 0;  // In one sequence. 0 while it is not ready.
-    std::unordered_map<uint64_t, ModelDrafter*> drafters;  // By sequence.
-    std::unique_ptr<ReplicaLink> link;
-  };
-
-  void OnResponse(Worker& worker, const v1::SessionResponse& response);
-  void OnLost(Worker& worker);
+  void Abandon(Replica& worker);
 
   const int vocab_size_;
-  std::mutex& mutex_;
-  std::vector<Worker> workers_;
+  std::unordered_map<uint64_t, ModelDrafter*> drafters_;  // By sequence.
   uint64_t last_sequence_ = 0;
   // What drafts have gained less what they cost, in the target's tokens. Draft workers may share
   // cores with it, so they work only while in credit.
   double balance_;
+  ReplicaSet workers_;
 };
 
 }  // namespace tandem

@@ -82,7 +82,7 @@ def start_router():
 def main():
     role, *flags = sys.argv[1:]
     fault = os.environ.get("STAND_IN_FAULT")
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
     log(role, flags=flags, variables=[name for name in os.environ if name.startswith("TANDEM_")])
     if fault == f"{role}-fails":
         sys.exit(f"error: the {role} cannot start")
@@ -93,7 +93,7 @@ def main():
         lines = f"listening on worker-{os.getpid()}:1"
     if fault != f"{role}-hangs":
         print(lines, flush=True)
-    while signal.sigwait([signal.SIGTERM]):
+    while signal.sigwait([signal.SIGTERM, signal.SIGINT]):
         log("stop", role=role)
         if fault != f"{role}-stubborn":
             os._exit(0)

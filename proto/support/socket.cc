@@ -1,4 +1,4 @@
-#include "engine/ranks/socket.h"
+#include "proto/support/socket.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -23,7 +23,7 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint) {
+absl::StatusOr<Addresses> LookUp(const Endpoint& endpoint) {
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   const int error =
@@ -31,6 +31,18 @@ absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint) {
   if (error == 0) return Addresses(first, freeaddrinfo);
   return absl::UnavailableError(
       absl::StrCat("cannot find the host ", endpoint.host, ": ", gai_strerror(error)));
+}
+
+Endpoint Numeric(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  Endpoint endpoint;
+  if (getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+                  NI_NUMERICHOST | NI_NUMERICSERV) == 0 &&
+      absl::SimpleAtoi(port.data(), &endpoint.port)) {
+    endpoint.host = host.data();
+  }
+  return endpoint;
 }
 
 void Enable(int fd, int level, int option) {
@@ -68,6 +80,15 @@ std::string Endpoint::ToString() const {
   return absl::StrCat(ipv6 ? "[" : "", host, ipv6 ? "]:" : ":", port);
 }
 
+absl::StatusOr<std::vector<Endpoint>> Endpoint::Resolve() const {
+  ASSIGN_OR_RETURN(const Addresses addresses, LookUp(*this));
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    endpoints.push_back(Numeric(address->ai_addr, address->ai_addrlen));
+  }
+  return endpoints;
+}
+
 Socket::Socket(int fd) : fd_(fd) {
   if (fd >= 0) Enable(fd, IPPROTO_TCP, TCP_NODELAY);
 }
@@ -77,7 +98,7 @@ Socket::~Socket() {
 }
 
 absl::StatusOr<Socket> Socket::Listen(const Endpoint& at) {
-  ASSIGN_OR_RETURN(const Addresses addresses, Resolve(at));
+  ASSIGN_OR_RETURN(const Addresses addresses, LookUp(at));
   int error = 0;
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Socket socket(::socket(address->ai_family, SOCK_STREAM | kSocketFlags, 0));
@@ -93,7 +114,7 @@ absl::StatusOr<Socket> Socket::Listen(const Endpoint& at) {
 }
 
 absl::StatusOr<Socket> Socket::Dial(const Endpoint& to, std::chrono::milliseconds timeout) {
-  ASSIGN_OR_RETURN(const Addresses addresses, Resolve(to));
+  ASSIGN_OR_RETURN(const Addresses addresses, LookUp(to));
   int error = 0;
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Socket socket(::socket(address->ai_family, SOCK_STREAM | kSocketFlags, 0));
@@ -108,16 +129,7 @@ Endpoint Socket::local() const {
   sockaddr_storage storage{};
   socklen_t size = sizeof(storage);
   auto* address = reinterpret_cast<sockaddr*>(&storage);
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  Endpoint endpoint;
-  if (getsockname(fd_, address, &size) == 0 &&
-      getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV) == 0 &&
-      absl::SimpleAtoi(port.data(), &endpoint.port)) {
-    endpoint.host = host.data();
-  }
-  return endpoint;
+  return getsockname(fd_, address, &size) == 0 ? Numeric(address, size) : Endpoint();
 }
 
 std::optional<Socket> Socket::Accept() const {

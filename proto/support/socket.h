@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -17,6 +18,8 @@ struct Endpoint {
   // From HOST:PORT, with brackets around an IPv6 host.
   static std::optional<Endpoint> Parse(std::string_view text);
   std::string ToString() const;
+  // The numeric addresses of its host.
+  absl::StatusOr<std::vector<Endpoint>> Resolve() const;
 };
 
 // Owns a non-blocking TCP socket that sends without delay.

@@ -1,0 +1,69 @@
+#include "router/cluster/discovery.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+
+#include "absl/log/log.h"
+#include "proto/support/socket.h"
+
+namespace tandem {
+namespace {
+
+constexpr std::string_view kScheme = "dns:///";
+constexpr std::chrono::seconds kPeriod(1);
+
+bool IsName(const std::string& target) { return target.starts_with(kScheme); }
+
+}  // namespace
+
+Discovery::Discovery(const std::vector<std::string>& targets, Resolver resolve) {
+  for (const std::string& target : targets) {
+    found_.push_back(IsName(target) ? std::vector<std::string>() : std::vector{target});
+  }
+  if (std::ranges::none_of(targets, IsName)) return;
+  thread_ = std::jthread([this, targets, resolve = std::move(resolve)](
+                             const std::stop_token& stop) { Follow(stop, targets, resolve); });
+}
+
+std::vector<std::string> Discovery::addresses() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> all;
+  for (const std::vector<std::string>& some : found_)
+    all.insert(all.end(), some.begin(), some.end());
+  return all;
+}
+
+std::vector<std::string> Discovery::ResolveByDns(const std::string& name_and_port) {
+  const std::optional<Endpoint> name = Endpoint::Parse(name_and_port);
+  if (!name) return {};
+  std::vector<Endpoint> endpoints = name->Resolve().value_or(std::vector<Endpoint>());
+  // A host with both kinds of address is still one replica.
+  const auto is_v6 = [](const Endpoint& at) { return at.host.find(':') != std::string::npos; };
+  if (!std::ranges::all_of(endpoints, is_v6)) std::erase_if(endpoints, is_v6);
+  std::vector<std::string> addresses(endpoints.size());
+  std::ranges::transform(endpoints, addresses.begin(), &Endpoint::ToString);
+  return addresses;
+}
+
+void Discovery::Follow(const std::stop_token& stop, const std::vector<std::string>& targets,
+                       const Resolver& resolve) {
+  std::condition_variable_any never;
+  while (!stop.stop_requested()) {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (!IsName(targets[i])) continue;
+      std::vector<std::string> addresses = resolve(targets[i].substr(kScheme.size()));
+      std::ranges::sort(addresses);
+      if (addresses.empty()) {
+        LOG_EVERY_N_SEC(WARNING, 30) << targets[i] << " has no address";
+        continue;
+      }
+      const std::lock_guard lock(mutex_);
+      found_[i] = std::move(addresses);
+    }
+    std::unique_lock lock(mutex_);
+    never.wait_for(lock, stop, kPeriod, [] { return false; });
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,92 @@
+#include "router/cluster/placement.h"
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+// A replica's own streams slow down while it replays those of a dead one, so each router gives it
+// only so much at a time.
+constexpr int64_t kMaxReplayTokens = 8192;
+// A cached prefix is worth this much more load, as a factor and then in sequences.
+constexpr double kLoadFactor = 1.25;
+constexpr double kLoadSlack = 6;
+// Placements for each replica that are remembered.
+constexpr double kMemory = 16;
+
+double Burden(const Replica* replica) {
+  return static_cast<double>(replica->load()) + replica->recent;
+}
+
+// A cache drops a prefix's end first, so its marks are those up to some point.
+int CachedMarks(const Replica& replica, std::span<const uint64_t> marks) {
+  const auto cached = [&](uint64_t mark) { return replica.marks.contains(mark); };
+  return static_cast<int>(std::ranges::partition_point(marks, cached) - marks.begin());
+}
+
+absl::Status CheckUsable(const Replica& replica, const Demand& demand) {
+  if (!demand.required_fingerprint.empty() && demand.required_fingerprint != replica.fingerprint) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "no ready replica has the fingerprint asked for; one has ", replica.fingerprint));
+  }
+  return demand.check_fit(*replica.info);
+}
+
+bool MustWait(const Replica* replica, const Demand& demand) {
+  const bool replays_full = demand.replay_tokens > 0 && replica->replay_tokens > 0 &&
+                            replica->replay_tokens + demand.replay_tokens > kMaxReplayTokens;
+  return replica->has_suspect || replays_full;
+}
+
+Replica* Best(const std::vector<Replica*>& fit, const Demand& demand) {
+  Replica* best = std::ranges::min(fit, {}, Burden);
+  if (demand.suspect) return best;
+  const double bearable = kLoadFactor * Burden(best) + kLoadSlack;
+  const auto cost = [&](const Replica* replica) {
+    return std::tuple(Burden(replica) > bearable, -CachedMarks(*replica, demand.marks),
+                      Burden(replica));
+  };
+  return std::ranges::min(fit, {}, cost);
+}
+
+}  // namespace
+
+Choice ChooseReplica(std::list<Replica>& replicas, const Demand& demand) {
+  std::vector<Replica*> fit;
+  absl::Status refusal = absl::UnavailableError("no worker is ready");
+  for (Replica& replica : replicas) {
+    if (!replica.info || (demand.avoid_leaving && replica.leaving())) continue;
+    const absl::Status usable = CheckUsable(replica, demand);
+    if (usable.ok()) fit.push_back(&replica);
+    if (!usable.ok() && !absl::IsInvalidArgument(refusal)) refusal = usable;
+  }
+  if (fit.empty()) return {.refusal = refusal};
+
+  const auto prefer = [&](auto wanted) {
+    if (std::ranges::any_of(fit, wanted)) std::erase_if(fit, std::not_fn(wanted));
+  };
+  prefer([&](const Replica* one) { return one->fingerprint == demand.last_fingerprint; });
+  prefer([](const Replica* one) { return !one->leaving(); });
+  if (demand.max_queue > 0) {
+    std::erase_if(fit, [&](const Replica* one) { return one->queue() >= demand.max_queue; });
+  }
+  if (fit.empty()) {
+    return {.refusal = absl::ResourceExhaustedError(
+                absl::StrCat("the server is overloaded: every replica has a queue of ",
+                             demand.max_queue, " requests (see --max-queue)"))};
+  }
+  std::erase_if(fit, [&](const Replica* one) { return MustWait(one, demand); });
+  return {.replica = fit.empty() ? nullptr : Best(fit, demand)};
+}
+
+void CountPlacement(std::list<Replica>& replicas, Replica& chosen) {
+  const double fading = 1 - 1 / (kMemory * static_cast<double>(replicas.size()));
+  for (Replica& replica : replicas) replica.recent *= fading;
+  chosen.recent += 1;
+}
+
+}  // namespace tandem

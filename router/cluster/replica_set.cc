@@ -1,0 +1,133 @@
+#include "router/cluster/replica_set.h"
+
+#include <set>
+#include <utility>
+
+#include "absl/log/log.h"
+
+namespace tandem {
+namespace {
+
+// A refused replica is asked again this often: the others may have changed.
+constexpr int kTicksPerRetry = 40;
+
+}  // namespace
+
+absl::Status CheckTenants(const v1::ReplicaInfo& info, bool has_tenants) {
+  if (!has_tenants || info.separates_tenants()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "it would share its prefix cache among API keys; upgrade it");
+}
+
+ReplicaSet::ReplicaSet(const std::vector<std::string>& targets, LinkOptions options,
+                       std::chrono::milliseconds silence_limit, std::mutex& mutex,
+                       Handlers handlers)
+    : discovery_(targets),
+      options_(std::move(options)),
+      silence_ticks_(silence_limit / kTickPeriod),
+      mutex_(mutex),
+      handlers_(std::move(handlers)) {
+  Reconcile();
+}
+
+void ReplicaSet::Close() {
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  for (Replica& replica : replicas_) replica.link = nullptr;
+}
+
+void ReplicaSet::Tick() {
+  std::list<Replica> gone;
+  {
+    const std::lock_guard lock(mutex_);
+    ++ticks_;
+    Reconcile();
+    for (auto next = replicas_.begin(); next != replicas_.end();) {
+      const auto replica = next++;
+      Watch(*replica);
+      if (!replica->listed && !replica->info) gone.splice(gone.end(), replicas_, replica);
+    }
+  }
+  for (Replica& replica : gone) replica.link = nullptr;
+  for (const Replica& replica : replicas_) replica.link->Connect();
+}
+
+void ReplicaSet::Reconcile() {
+  const std::vector<std::string> addresses = discovery_.addresses();
+  if (addresses == std::exchange(addresses_, addresses)) return;
+  std::set<std::string> missing(addresses.begin(), addresses.end());
+  for (Replica& replica : replicas_) {
+    const bool listed = missing.erase(replica.address) > 0;
+    if (std::exchange(replica.listed, listed) != listed && replica.info)
+      handlers_.on_change(replica);
+  }
+  for (const std::string& address : addresses) {
+    if (missing.erase(address) == 0) continue;
+    Replica& replica = replicas_.emplace_back(address);
+    const auto on_lost = [this, &replica](const absl::Status& why) {
+      const std::lock_guard lock(mutex_);
+      Lose(replica, why.message());
+    };
+    replica.link = std::make_unique<ReplicaLink>(
+        address, options_,
+        ReplicaLink::Handlers{std::bind_front(&ReplicaSet::OnResponse, this, std::ref(replica)),
+                              on_lost});
+  }
+}
+
+// Silence is counted in ticks, so time in which this process was itself stopped does not count.
+void ReplicaSet::Watch(Replica& replica) {
+  if (!replica.info) {
+    if (!replica.refusal.empty() && ticks_ % kTicksPerRetry == 0) replica.link->Reset();
+    return;
+  }
+  const bool silent = replica.info->pulses() && ++replica.silent_ticks > silence_ticks_;
+  // Hanging up tells a draining worker that this router has all that it needs.
+  if (!silent && !(replica.leaving() && replica.owners.empty())) return;
+  replica.link->Reset();
+  Lose(replica, silent ? "it has gone silent (see --worker-timeout-seconds)" : "");
+}
+
+void ReplicaSet::OnResponse(Replica& replica, const v1::SessionResponse& response) {
+  const std::lock_guard lock(mutex_);
+  if (closing_) return;
+  replica.silent_ticks = 0;
+  if (response.has_replica() && !replica.info && replica.listed) Greet(replica, response.replica());
+  if (!replica.info) return;
+  for (const uint64_t mark : response.evicted_marks()) replica.marks.erase(mark);
+  replica.marks.insert(response.cached_marks().begin(), response.cached_marks().end());
+  if (response.has_pulse()) {
+    const bool was_leaving = replica.leaving();
+    replica.pulse = response.pulse();
+    if (replica.leaving() != was_leaving) handlers_.on_change(replica);
+  }
+  for (const v1::Report& report : response.reports()) {
+    // A sequence that was closed may still report what it had run ahead on.
+    const auto found = replica.owners.find(report.sequence());
+    if (found != replica.owners.end()) handlers_.on_report(found->second, report);
+  }
+}
+
+void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
+  const std::string refusal(handlers_.admit(info).message());
+  if (std::exchange(replica.refusal, refusal) != refusal && !refusal.empty()) {
+    LOG(ERROR) << "refused the worker at " << replica.address << ": " << refusal;
+  }
+  if (!refusal.empty()) return;
+  replica.info = info;
+  replica.pulse.Clear();
+  handlers_.on_change(replica);
+}
+
+void ReplicaSet::Lose(Replica& replica, std::string_view why) {
+  if (!std::exchange(replica.info, std::nullopt) || closing_) return;
+  if (!replica.leaving() || !replica.owners.empty()) {
+    LOG(WARNING) << "lost the worker at " << replica.address << ": " << why;
+  }
+  handlers_.on_lost(replica);
+  replica.marks.clear();
+}
+
+}  // namespace tandem

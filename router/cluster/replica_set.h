@@ -1,0 +1,66 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "router/cluster/discovery.h"
+#include "router/cluster/replica.h"
+
+namespace tandem {
+
+// Fails if a router has API keys and the replica is too old to keep their caches apart.
+absl::Status CheckTenants(const v1::ReplicaInfo& info, bool has_tenants);
+
+// Keeps a stream to every replica that discovery finds, and knows which of them are alive.
+class ReplicaSet {
+ public:
+  static constexpr std::chrono::milliseconds kTickPeriod{50};
+
+  // Called with the mutex held.
+  struct Handlers {
+    // Whether to use a replica that has introduced itself.
+    std::function<absl::Status(const v1::ReplicaInfo&)> admit;
+    // It has become ready, or begun to leave.
+    std::function<void(Replica&)> on_change;
+    std::function<void(uint64_t owner, const v1::Report&)> on_report;
+    // Its sequences are gone. This must close them all.
+    std::function<void(Replica&)> on_lost;
+  };
+
+  // `mutex` guards the replicas. A replica whose pulse stops for `silence_limit` is lost.
+  ReplicaSet(const std::vector<std::string>& targets, LinkOptions options,
+             std::chrono::milliseconds silence_limit, std::mutex& mutex, Handlers handlers);
+  ~ReplicaSet() { Close(); }
+
+  // Ends the streams, and waits until no handler runs. The mutex must be free.
+  void Close();
+
+  // To be called every kTickPeriod, by one thread, with the mutex free.
+  void Tick();
+
+  std::list<Replica>& all() { return replicas_; }
+  const std::list<Replica>& all() const { return replicas_; }
+
+ private:
+  void Reconcile();
+  void Watch(Replica& replica);
+  void OnResponse(Replica& replica, const v1::SessionResponse& response);
+  void Greet(Replica& replica, const v1::ReplicaInfo& info);
+  void Lose(Replica& replica, std::string_view why);
+
+  const Discovery discovery_;
+  const LinkOptions options_;
+  const int silence_ticks_;
+  std::mutex& mutex_;
+  const Handlers handlers_;
+  std::vector<std::string> addresses_;
+  std::list<Replica> replicas_;
+  uint64_t ticks_ = 0;
+  bool closing_ = false;
+};
+
+}  // namespace tandem

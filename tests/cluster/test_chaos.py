@@ -1,0 +1,194 @@
+"""Workers are killed, paused, cut off and drained under mixed requests, and no answer changes."""
+
+import random
+import signal
+import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import grpc
+import pytest
+
+from harness.network import Namespaces, Relay, need
+from harness.protos import pb, pb_grpc
+from harness.server import TIMEOUT, Router, Worker, bits, eventually, join, request, serve
+
+FAULTS = ["kill", "pause", "partition", "drain"]
+WORKER_PORT = 50061
+WORKER_FLAGS = ["--threads", 1, "--cache-tokens", 16384, "--rank-timeout-seconds", 4]
+LETTERS = {"logit_bias": {ord(letter): 6 for letter in "abcdef"}}
+KINDS = [
+    {"sampling": {"temperature": 0}},
+    {"sampling": {"top_k": 30, "top_p": 0.9}, "logprobs": {"top": 2, "prompt": True}},
+    {"sampling": {"repeat_penalty": 1.3, "frequency_penalty": 0.2, "repeat_last_n": 20}},
+    {"sampling": {"mirostat": {"tau": 3}}},
+    {"sampling": {"mirostat": {}}, "constraint": {"regex": "(a[b-f]{3}é,){25}"}},
+    {
+        "constraint": {
+            "json_schema": '{"type": "array", "items": {"enum": [1, "x"]}, "minItems": 40}'
+        }
+    },
+    {"sampling": LETTERS, "stopping": {"stop_strings": ["abc", "fedc"]}},
+    {"sampling": LETTERS, "speculate": True},
+]
+
+
+def mixed_requests(count, rng):
+    requests = []
+    for index in range(count):
+        kind = {"logprobs": {}, **KINDS[index % len(KINDS)]}
+        kind["sampling"] = {**kind.get("sampling", {}), "seed": index}
+        kind["stopping"] = {**kind.get("stopping", {}), "ignore_eos": True}
+        prompt = rng.choice("xyz") * 50 + "".join(rng.choices("abcdef ", k=rng.randint(1, 150)))
+        requests.append(request(prompt, rng.randint(60, 200), **kind))
+    return requests
+
+
+class Replica:
+    """A group that comes back at the same address. `hosts` has one for each rank, or is None."""
+
+    def __init__(self, model, ranks, hosts):
+        self.model, self.ranks, self.hosts = model, ranks, hosts
+        self.port = WORKER_PORT if hosts else 0
+        self.start()
+        self.port = self.worker.address.rsplit(":", 1)[1]
+        self.cables = hosts or [Relay(self.worker.address)]
+        self.address = self.worker.address if hosts else self.cables[0].address
+
+    def start(self):
+        flags, options = WORKER_FLAGS, {}
+        if hosts := self.hosts:
+            flags = [*flags, "--host", hosts[0].address]
+            options["leader"] = f"{hosts[0].address}:0"
+            options["launch"] = lambda rank: {"prefix": hosts[rank].prefix}
+        self.worker = Worker(self.model, *flags, port=self.port, ranks=self.ranks, **options)
+
+    def strike(self, fault, rank):
+        if fault == "partition":
+            return self.cables[rank].cut_off()
+        number = {"kill": signal.SIGKILL, "pause": signal.SIGSTOP, "drain": signal.SIGTERM}[fault]
+        self.worker.ranks[rank].process.send_signal(number)
+
+    def mend(self, fault, rank):
+        if fault == "partition":
+            self.cables[rank].cut_off(False)
+        if fault == "drain":
+            assert [rank.process.wait(60) for rank in self.worker.ranks] == [0] * self.ranks
+        self.worker.ranks[rank].process.send_signal(signal.SIGCONT)
+        # A lone rank outlives these, and must then let go of the sequences that it had.
+        if self.ranks > 1 or fault not in ("pause", "partition"):
+            self.worker.kill()
+            self.start()
+
+
+def run_batch(stubs, requests, strike):
+    """Strikes once a quarter of the streams have begun."""
+    begun = threading.Semaphore(0)
+
+    def stream(index):
+        pieces = stubs[index % len(stubs)].StreamGenerate(requests[index], timeout=TIMEOUT)
+        first = next(pieces)
+        begun.release()
+        return join([first, *pieces])
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        replies = pool.map(stream, range(len(requests)))
+        for _ in range(len(requests) // 4):
+            assert begun.acquire(timeout=60)
+        strike()
+        return list(replies)
+
+
+def check_chaos(model, replicas, stubs, direct, workers, batches, batch_size):
+    """`direct` has a stub for each router, and `workers` gives a client of each replica."""
+    rng = random.Random(7)
+    ranks = replicas[0].ranks
+    requests = mixed_requests(batches * batch_size, rng)
+    with serve(model, "--threads", 1, ranks=ranks) as calm:
+        expected = calm.generate_all(requests)
+
+    def ready(stub):
+        return stub.GetModel(pb.GetModelRequest(), wait_for_ready=True, timeout=60).ready_replicas
+
+    moves = Counter()
+    for batch in range(batches):
+        eventually(lambda: all(ready(stub) == len(replicas) for stub in direct))
+        fault = FAULTS[batch % len(FAULTS)]
+        victim, rank = rng.choice(replicas), rng.randrange(ranks)
+        some = slice(batch * batch_size, (batch + 1) * batch_size)
+        replies = run_batch(stubs, requests[some], lambda: victim.strike(fault, rank))  # noqa: B023
+        for reply, calm_reply in zip(replies, expected[some], strict=True):
+            assert bits(reply) == bits(calm_reply), fault
+            assert reply.fingerprint == calm_reply.fingerprint
+            assert reply.usage.prompt_tokens == calm_reply.usage.prompt_tokens
+        moves[fault] += sum(reply.usage.migrations for reply in replies)
+        victim.mend(fault, rank)
+    assert all(moves[fault] > 0 for fault in FAULTS), moves
+    for worker in workers():
+        eventually(worker.idle)
+    return moves
+
+
+def start_replicas(stack, model, ranks, hosts):
+    replicas = [Replica(model, ranks, hosts()) for _ in range(3)]
+    for replica in replicas:
+        stack.callback(lambda replica=replica: replica.worker.kill())
+    return replicas
+
+
+def test_chaos_on_loopback(tiny_model):
+    with ExitStack() as stack:
+        replicas = start_replicas(stack, tiny_model, 1, lambda: None)
+        flags = ["--worker-timeout-seconds", 2, "--draft", "ngram"]
+        stubs = [stack.enter_context(Router(tiny_model, replicas, *flags)).stub for _ in range(2)]
+        check_chaos(tiny_model, replicas, stubs, stubs, lambda: [r.worker for r in replicas], 4, 32)
+
+
+def haproxy_config(folder, routers, replicas):
+    """The test is in none of the namespaces, so it comes in by Unix sockets."""
+    lines = ["defaults", "mode tcp", *(f"timeout {t} 5m" for t in ("connect", "client", "server"))]
+    lines += ["listen public", "mode http", f"bind {folder}/public proto h2", "balance roundrobin"]
+    lines += [f"server router{i} {router.address} proto h2" for i, router in enumerate(routers)]
+    for i, server in enumerate([*routers, *replicas]):
+        lines += [f"listen direct{i}", f"bind {folder}/{i}", f"server one {server.address}"]
+    (folder / "haproxy.cfg").write_text("\n".join(lines) + "\n")
+    return folder / "haproxy.cfg"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_chaos_across_namespaces(ranks, tiny_model, tmp_path_factory, record_property):
+    haproxy, folder = need("haproxy", "haproxy"), tmp_path_factory.mktemp("proxy")
+    with Namespaces() as network, ExitStack() as stack:
+        hosts = lambda: [network.add_host() for _ in range(ranks)]  # noqa: E731
+        replicas = start_replicas(stack, tiny_model, ranks, hosts)
+        routers = []
+        for host in (network.add_host(), network.add_host()):
+            flags = ["--host", host.address, "--draft", "ngram"]
+            routers.append(
+                stack.enter_context(Router(tiny_model, replicas, *flags, prefix=host.prefix))
+            )
+        config = haproxy_config(folder, routers, replicas)
+        proxy = stack.enter_context(
+            subprocess.Popen([*network.add_host().prefix, haproxy, "-f", config])
+        )
+        stack.callback(proxy.kill)
+        eventually((folder / "4").exists)
+
+        def channel(name):
+            options = [("grpc.default_authority", "tandem")]
+            return stack.enter_context(grpc.insecure_channel(f"unix:{folder}/{name}", options))
+
+        def workers():
+            for index, replica in enumerate(replicas):
+                replica.worker.channel = channel(len(routers) + index)
+                yield replica.worker
+
+        public, *direct = (pb_grpc.InferenceServiceStub(channel(name)) for name in ("public", 0, 1))
+        moves = check_chaos(tiny_model, replicas, [public], direct, workers, 20, 50)
+        served = [stub.GetStatus(pb.GetStatusRequest()).completion_tokens for stub in direct]
+    assert min(served) > 0
+    for fault, count in moves.items():
+        record_property(f"moved_by_{fault}", count)

@@ -1,0 +1,106 @@
+"""Hosts for tests: network namespaces on one bridge, or loopback ports that can be cut off."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+
+def need(program, package):
+    found = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    if not found:
+        pytest.skip(f"conda-forge lacks `{program}`, and it is not installed (Debian's {package})")
+    return found
+
+
+class Host:
+    def __init__(self, network, name, address):
+        self.network, self.name, self.address = network, name, address
+        self.prefix = [network.ip, "netns", "exec", name]  # Runs a command there.
+
+    def cut_off(self, cut=True):
+        """Its packets vanish, with no word to either side."""
+        state = "nomaster" if cut else "master bridge"
+        self.network.configure(self.network.hub, f"link set {self.cable} {state}")
+
+
+class Namespaces(ExitStack):
+    """Skips the test without the privilege to make them."""
+
+    def __init__(self):
+        super().__init__()
+        self.ip = need("ip", "iproute2")
+        self.count = 0
+        self.hub = self._namespace()
+        self.configure(self.hub, "link add name bridge type bridge")
+        self.configure(self.hub, "link set bridge up")
+
+    def _namespace(self):
+        self.count += 1
+        name = f"tandem-test-{os.getpid()}-{self.count}"
+        made = subprocess.run([self.ip, "netns", "add", name], capture_output=True, text=True)
+        if "not permitted" in made.stderr or "Permission denied" in made.stderr:
+            pytest.skip(f"no privilege to make network namespaces: {made.stderr.strip()}")
+        made.check_returncode()
+        self.callback(subprocess.run, [self.ip, "netns", "delete", name], check=True)
+        return name
+
+    def configure(self, name, command):
+        subprocess.run([self.ip, "-netns", name, *command.split()], check=True)
+
+    def add_host(self):
+        host = Host(self, self._namespace(), f"10.77.0.{self.count}")
+        host.cable = f"cable{self.count}"
+        self.configure(self.hub, f"link add {host.cable} type veth peer name net netns {host.name}")
+        self.configure(self.hub, f"link set {host.cable} master bridge up")
+        self.configure(host.name, f"address add {host.address}/24 dev net")
+        self.configure(host.name, "link set net up")
+        self.configure(host.name, "link set lo up")
+        return host
+
+
+def seeing(mounts):
+    """A command prefix under which each file or folder in `mounts` stands in for its key."""
+    script = "".join(f'mount --bind "{new}" "{old}" && ' for old, new in mounts.items())
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script + 'exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
+        pytest.skip("user namespaces are not allowed here")
+    return prefix
+
+
+class Relay:
+    """Forwards a loopback port of its own to `target`, and needs no privilege to be cut."""
+
+    def __init__(self, target):
+        self.target = target.rsplit(":", 1)
+        self.loop = asyncio.new_event_loop()
+        self.open = asyncio.Event()
+        self.open.set()
+        server = self.loop.run_until_complete(asyncio.start_server(self._join, "127.0.0.1", 0))
+        self.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def cut_off(self, cut=True):
+        self.loop.call_soon_threadsafe(self.open.clear if cut else self.open.set)
+
+    async def _join(self, reader, writer):
+        try:
+            await self.open.wait()
+            far_reader, far_writer = await asyncio.open_connection(*self.target)
+        except OSError:
+            return writer.close()
+        pumps = self._pump(reader, far_writer), self._pump(far_reader, writer)
+        await asyncio.gather(*pumps, return_exceptions=True)
+
+    async def _pump(self, reader, writer):
+        try:
+            while data := await reader.read(1 << 16):
+                await self.open.wait()
+                writer.write(data)
+        finally:
+            await self.open.wait()
+            writer.close()
