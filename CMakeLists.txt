@@ -65,6 +65,7 @@ add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(worker)
 add_subdirectory(router)
+include(deploy/install.cmake)
 
 if(TANDEM_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,62 @@
+{{- $labels := include "tandem.labels" (list . "router") }}
+{{- $shared := dict "root" . "secrets" (list "tls" "cluster" "apiKeys") "startupSeconds" 600 }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-router
+  labels: {{- $labels | nindent 4 }}
+spec:
+  replicas: {{ .Values.router.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      {{- include "tandem.pod" $shared | nindent 6 }}
+      containers:
+        - name: router
+          image: {{ .Values.router.image | quote }}
+          command: [tandem-router]
+          args:
+            - {{ printf "--model=%s" .Values.model | quote }}
+            - --port=50051
+            - --http-port=8000
+            - --workers=dns:///{{ .Release.Name }}-replicas:50061
+            {{- if .Values.draft.model }}
+            - --draft-workers=dns:///{{ .Release.Name }}-draft:50061
+            {{- end }}
+            {{- if .Values.secrets.tls }}
+            - --tls-cert=/secrets/tls/tls.crt
+            - --tls-key=/secrets/tls/tls.key
+            {{- end }}
+            {{- if .Values.secrets.apiKeys }}
+            - --api-keys-file=/secrets/api-keys/keys
+            {{- end }}
+            {{- include "tandem.flags" . | nindent 12 }}
+            {{- range .Values.router.flags }}
+            - {{ . | quote }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+            - {name: admin, containerPort: 9090}
+          # It refuses requests from SIGTERM on, so the Service must have dropped it by then.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
+          resources: {{ toJson .Values.router.resources }}
+          {{- include "tandem.container" $shared | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  type: {{ .Values.router.serviceType }}
+  selector: {{- $labels | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc}
+    - {name: http, port: 8000, targetPort: http}

@@ -1,0 +1,14 @@
+# Runs at install time: copies the libraries under `toolchain` that `binary` loads. It asks the
+# dynamic linker, since CMake's own search prefers the system's copy of a library to the toolchain's.
+
+execute_process(COMMAND ldd ${binary} OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "=> [^\n]* \\(0x" entries "${listing}")
+foreach(entry IN LISTS entries)
+  string(REGEX REPLACE "^=> (.*) \\(0x$" "\\1" path "${entry}")
+  cmake_path(IS_PREFIX toolchain "${path}" NORMALIZE ours)
+  if(ours)
+    file(REAL_PATH "${path}" real)
+    cmake_path(GET path FILENAME name)
+    file(INSTALL "${real}" DESTINATION "${CMAKE_INSTALL_PREFIX}/lib" RENAME ${name})
+  endif()
+endforeach()
