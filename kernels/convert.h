@@ -54,9 +54,10 @@ inline float PowerOfTwoValue(std::byte code) {
 inline void WidenRow(const MatrixShape& shape, const std::byte* row, float* out) {
   const std::byte* scales = row + shape.value_bytes();
   for (int i = 0; i < shape.columns; ++i) {
-    if (shape.type == DType::kFloat8) {
-      out[i] = Float8Value(row[i]) *
-               LoadValue(DType::kFloat32, scales + i / shape.scale_columns * sizeof(float));
+    if (HasByteCodes(shape.type)) {
+      const float code =
+          shape.type == DType::kInt8 ? static_cast<int8_t>(row[i]) : Float8Value(row[i]);
+      out[i] = code * LoadValue(DType::kFloat32, scales + i / shape.scale_columns * sizeof(float));
     } else if (shape.type == DType::kMxFloat4) {
       out[i] = Float4Value(std::to_integer<int>(row[i / 2]) >> i % 2 * 4) *
                PowerOfTwoValue(scales[i / kScaleGroup]);

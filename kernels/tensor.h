@@ -11,21 +11,22 @@ enum class DType {
   // The quantised types, for matrices only. A row is its codes followed by its scales.
   kFloat8,    // E4M3 codes, none of them NaN, and float32 scales.
   kMxFloat4,  // E2M1 codes, the even column in the low nibble, and E8M0 scales.
+  kInt8,      // Codes from -127 to 127, and float32 scales for at most 256 columns each.
 };
 
 enum class Precision {
   kFloat32,   // Activations and caches stay in float32.
-  kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to it.
+  kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to 16 bits.
 };
 
-constexpr bool IsQuantized(DType type) {
-  return type == DType::kFloat8 || type == DType::kMxFloat4;
-}
+// With float32 scales.
+constexpr bool HasByteCodes(DType type) { return type == DType::kFloat8 || type == DType::kInt8; }
+constexpr bool IsQuantized(DType type) { return HasByteCodes(type) || type == DType::kMxFloat4; }
 
 // Of one value of a type that is not quantised.
 constexpr size_t SizeOf(DType type) { return type == DType::kFloat32 ? 4 : 2; }
 
-// The columns that share a scale: exactly this many in MXFP4, and a multiple of it in FP8.
+// The columns that share a scale: exactly this many in MXFP4, and otherwise a multiple of it.
 inline constexpr int kScaleGroup = 32;
 
 // A view of [rows, columns] contiguous float32 values in a backend's memory.
@@ -78,9 +79,9 @@ struct MatrixShape {
   // Of one row, less its scales.
   size_t value_bytes() const {
     if (!IsQuantized(type)) return columns * SizeOf(type);
-    return type == DType::kFloat8 ? columns : columns / 2;
+    return HasByteCodes(type) ? columns : columns / 2;
   }
-  size_t scale_size() const { return type == DType::kFloat8 ? sizeof(float) : 1; }
+  size_t scale_size() const { return HasByteCodes(type) ? sizeof(float) : 1; }
   // Of one row, as Backend::WriteRows takes it.
   size_t row_bytes() const { return value_bytes() + scales_per_row() * scale_size(); }
 };

@@ -28,6 +28,7 @@ struct Flags {
   DeviceOptions device;
   int first_gpu = 0;
   std::string dtype = "auto";
+  std::string quantize;
   EngineLimits limits;
   bool synthetic_weights = false;
   bool plan = false;
@@ -48,6 +49,8 @@ void Declare(CLI::App& app, Flags& flags) {
                  "auto keeps weights as stored, with a bfloat16 cache; float32 rounds nothing; "
                  "bfloat16 rounds the weights too")
       ->check(CLI::IsMember({"auto", "float32", "bfloat16"}));
+  app.add_option("--quantize", flags.quantize, "Round the matrices to 8 bits as they are loaded")
+      ->check(CLI::IsMember({"int8"}));
   app.add_option("--threads", flags.device.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 1024));
   app.add_option("--first-gpu", flags.first_gpu,
@@ -117,6 +120,7 @@ void Declare(CLI::App& app, Flags& flags) {
 Terms SharedFlags(const Flags& flags) {
   const auto count = [](int value) { return value > 0 ? std::to_string(value) : "not given"; };
   return {{"--dtype", flags.dtype},
+          {"--quantize", flags.quantize.empty() ? "not given" : flags.quantize},
           {"--context", count(flags.limits.context_length)},
           {"--cache-tokens", count(flags.limits.cache_tokens)},
           {"--max-sequences", count(flags.limits.max_sequences)},
@@ -147,6 +151,7 @@ absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, files));
   LoadOptions options = {.limits = flags.limits, .synthetic_weights = !reads_weights};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
+  if (flags.quantize == "int8") options.matrix_type = DType::kInt8;
   options.limits.fill_memory = device.is_gpu;
   if (flags.draft.name == flags.model.name) {
     options.draft = folder;

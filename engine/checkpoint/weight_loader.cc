@@ -5,6 +5,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/int8.h"
 #include "kernels/convert.h"
 
 namespace tandem {
@@ -68,6 +69,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   }
   if (!IsQuantized(shape.type) && !options.exact) {
     shape.type = options_.matrix_type.value_or(shape.type);
+    if (shape.type == DType::kInt8) shape.scale_columns = kInt8ScaleColumns;
   }
 
   ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
@@ -195,9 +197,14 @@ absl::Status WeightLoader::Transpose(std::span<const StoredRows> parts, Matrix& 
 }
 
 void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int first_row) {
-  const DType type = matrix.shape().type;
-  std::vector<std::byte> bytes(values.size() * SizeOf(type));
-  for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], type, &bytes[i * SizeOf(type)]);
+  const MatrixShape& shape = matrix.shape();
+  std::vector<std::byte> bytes(values.size() / shape.columns * shape.row_bytes());
+  if (shape.type == DType::kInt8) {
+    QuantizeRows(shape, values, bytes);
+  } else {
+    const size_t size = SizeOf(shape.type);
+    for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);
+  }
   AddToChecksum(bytes);  // Rounded weights are other weights.
   backend_.WriteRows(matrix, first_row, bytes);
 }

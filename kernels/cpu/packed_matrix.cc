@@ -63,7 +63,9 @@ void PackedMatrix::ForEachPiece(int row, Move move) const {
 template <class Move>
 void PackedMatrix::ForEachPiece(int row, Move move) const {
   if (shape().type == DType::kFloat8) return ForEachPiece<1>(row, move);
-  if (shape().type == DType::kFloat16) return ForEachPiece<2>(row, move);
+  if (shape().type == DType::kFloat16 || shape().type == DType::kInt8) {
+    return ForEachPiece<2>(row, move);
+  }
   ForEachPiece<4>(row, move);
 }
 

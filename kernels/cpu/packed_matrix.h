@@ -20,7 +20,7 @@ constexpr int RowBlock(bool quantized) { return quantized ? 2 * kMatrixBlock : k
 // one lane, in the order of the columns, however many rows or threads a product has.
 //
 // A panel holds two vectors of features: [columns / run, 2 * lanes, run]. The run is 1, but 2 in
-// bfloat16 and 8 in MXFP4, which fill a lane and widen by shifts. In a quantised type, each group
+// bfloat16 and int8, and 8 in MXFP4, which widen by shifts. In a quantised type, each group
 // of columns follows its [2 * lanes] scales, so that a product reads straight through memory. In a
 // gated matrix the first vector holds gates and the second their values.
 class PackedMatrix : public Matrix {

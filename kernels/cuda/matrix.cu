@@ -28,7 +28,7 @@ class PackedRow {
                   matrix_.Offset(tile_ / 2, column / kSlabColumns, plane);
     const int step = column % 8 / 4;
     if (matrix_.type == DType::kMxFloat4) return lane->at[tile_ % 2 * 2 + half_];
-    if (matrix_.type == DType::kFloat8) return lane[tile_ % 2 * kWarpLanes].at[half_ * 2 + step];
+    if (HasByteCodes(matrix_.type)) return lane[tile_ % 2 * kWarpLanes].at[half_ * 2 + step];
     return lane[(step * 2 + tile_ % 2) * kWarpLanes].at[column % 4 / 2 * 2 + half_];
   }
 
@@ -38,9 +38,10 @@ class PackedRow {
   }
 
   TANDEM_DEVICE float Value(int column) const {
-    if (matrix_.type == DType::kFloat8) {
-      return Float8Format::Value(Word(column), column % 4,
-                                 *reinterpret_cast<float*>(Scale(column)));
+    if (HasByteCodes(matrix_.type)) {
+      const float scale = *reinterpret_cast<float*>(Scale(column));
+      return matrix_.type == DType::kInt8 ? Int8Code::Value(Word(column), column % 4, scale)
+                                          : Float8Code::Value(Word(column), column % 4, scale);
     }
     if (matrix_.type == DType::kMxFloat4) {
       return Float4Format::Value(Word(column), column % 8, static_cast<uint32_t>(*Scale(column)));
@@ -122,7 +123,7 @@ void WriteRows(Context& context, const DeviceMatrix& matrix, int first_row, int 
                const std::byte* values) {
   const MatrixShape& shape = matrix.shape();
   const bool quantized = IsQuantized(shape.type);
-  const int word_columns = quantized ? (shape.type == DType::kFloat8 ? 4 : 8) : 2;
+  const int word_columns = quantized ? (HasByteCodes(shape.type) ? 4 : 8) : 2;
   Launch(context, quantized ? WriteCodesKernel : WriteKernel,
          {.x = rows, .y = DivideUp(shape.columns, word_columns * kThreads), .threads = kThreads},
          {matrix.view(), values, first_row, static_cast<int>(shape.value_bytes()),

@@ -47,10 +47,10 @@ struct MatrixView {
   // In units of 16 bytes.
   TANDEM_HOST_DEVICE size_t Offset(int panel, int slab, int plane) const {
     const size_t index = static_cast<size_t>(panel) * slabs() + slab;
-    if (IsQuantized(type)) return index * (type == DType::kFloat8 ? 2 : 1) * 32;
+    if (IsQuantized(type)) return index * (HasByteCodes(type) ? 2 : 1) * 32;
     return (index * planes + plane) * kFragments * 32;
   }
-  TANDEM_HOST_DEVICE int scale_size() const { return type == DType::kFloat8 ? sizeof(float) : 1; }
+  TANDEM_HOST_DEVICE int scale_size() const { return HasByteCodes(type) ? sizeof(float) : 1; }
   TANDEM_HOST_DEVICE std::byte* ScalesOf(int panel, int slab) const {
     const size_t group = panel * ((slabs() - 1) / scale_slabs + 1) + slab / scale_slabs;
     return data + scales_start + group * kPanelRows * scale_size();

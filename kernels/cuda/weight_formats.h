@@ -54,7 +54,21 @@ TANDEM_DEVICE float Unbiased(uint32_t codes, int index) {
   return FloatOf(top >> (8 - kExponentBits) & kMask);
 }
 
-struct Float8Format {
+struct Float8Code {
+  static TANDEM_DEVICE float Value(uint32_t codes, int index, float scale) {
+    return Unbiased<4, 3>(codes, index) * (scale * 0x1p120F);  // Loading keeps scales below 2^8.
+  }
+};
+
+// The code, offset by 128, is put in the low bits of 2^23: a conversion is several times slower.
+struct Int8Code {
+  static TANDEM_DEVICE float Value(uint32_t codes, int index, float scale) {
+    return (FloatOf((codes >> 8 * index & 255) ^ 0x4B000080) - (0x1p23F + 128)) * scale;
+  }
+};
+
+template <class Code>
+struct ByteFormat {
   static constexpr int kWords = 2;
   using Scales = Floats;
   using Slab = StoredSlab<kWords, Scales>;
@@ -63,14 +77,10 @@ struct Float8Format {
     return reinterpret_cast<const Scales*>(matrix.ScalesOf(panel, slab))[Lane() / 4];
   }
 
-  static TANDEM_DEVICE float Value(uint32_t codes, int index, float scale) {
-    return Unbiased<4, 3>(codes, index) * (scale * 0x1p120F);  // Loading keeps scales below 2^8.
-  }
-
   static TANDEM_DEVICE void Widen(const Slab& slab, int plane, Fragments& fragments) {
     const auto weight = [&](int row, int column) {
-      return Value(slab.words[row / 2].at[row % 2 * 2 + column / 4], column % 4,
-                   slab.scales.at[row]);
+      return Code::Value(slab.words[row / 2].at[row % 2 * 2 + column / 4], column % 4,
+                         slab.scales.at[row]);
     };
     PackFragments(weight, plane, fragments);
   }
@@ -100,7 +110,8 @@ struct Float4Format {
 // Calls `use` with the format of the matrix.
 template <class Use>
 void WithFormat(const MatrixView& matrix, Use use) {
-  if (matrix.type == DType::kFloat8) return use(Float8Format());
+  if (matrix.type == DType::kFloat8) return use(ByteFormat<Float8Code>());
+  if (matrix.type == DType::kInt8) return use(ByteFormat<Int8Code>());
   if (matrix.type == DType::kMxFloat4) return use(Float4Format());
   use(BFloat16Format());
 }

@@ -69,6 +69,7 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->check(CLI::Range(0.01, 1.0).description(""));
   worker_flag("--cuda-module", "FILE", "The CUDA backend's library");
   worker_flag("--dtype", "NAME", "auto, float32 or bfloat16");
+  worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());
   worker_flag("--context", "N", "Most tokens in one sequence")->check(Count());

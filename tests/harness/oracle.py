@@ -91,21 +91,21 @@ def check(folder, where="cpu", reference=None):
     return error
 
 
-def check_equal_bits(folder, where="cpu"):
+def check_equal_bits(folder, where="cpu", *flags):
     """Requests one by one and whole, against all at once in small chunks, cached and preempted."""
     shared = random_prompt(150)
     rivals = [random_prompt(120, 1), random_prompt(125, 2)]  # They outgrow 256 tokens together.
     options = {"logprobs": {"top": 5}, "stopping": {"ignore_eos": True}, "sampling": {"seed": 1}}
     requests = [request(prompt, 12, **options) for prompt in [shared, shared[:131], [7]]]
     requests += [request(prompt, 40, **options) for prompt in rivals]
-    with serve_at(where, folder, "--threads", 1) as server:
+    with serve_at(where, folder, *flags, "--threads", 1) as server:
         expected = [bits(server.generate(message)) for message in requests]
-    with serve_at(where, folder, "--threads", 2, "--max-batch-tokens", 23) as server:
+    with serve_at(where, folder, *flags, "--threads", 2, "--max-batch-tokens", 23) as server:
         for _ in range(2):
             replies = server.generate_all(requests[:3])
             assert list(map(bits, replies)) == expected[:3]
         assert replies[0].usage.cached_tokens >= 128
-    with serve_at(where, folder, "--cache-tokens", 256) as server:
+    with serve_at(where, folder, *flags, "--cache-tokens", 256) as server:
 
         def preempted():
             assert list(map(bits, server.generate_all(requests[3:]))) == expected[3:]

@@ -111,11 +111,12 @@ def test_64_greedy_tokens_match_on_10_prompts(exact_server, reference, real_mode
         assert ids(reply) == list(best[-64:])
 
 
-def test_perplexity_at_the_default_precision(
-    real_model, reference, prose_and_code, record_property
+@pytest.mark.parametrize(("flags", "tolerance"), [([], 0.005), (["--quantize", "int8"], 0.01)])
+def test_perplexity_in_16_and_8_bits(
+    flags, tolerance, real_model, reference, prose_and_code, record_property
 ):
     ours, theirs = [], []
-    with serve(real_model) as server:
+    with serve(real_model, *flags) as server:
         for text in prose_and_code:
             reply = server.generate(request(text, 0, logprobs={"prompt": True}))
             ours += [token.logprob for token in reply.prompt_logprobs]
@@ -124,4 +125,4 @@ def test_perplexity_at_the_default_precision(
     record_property("perplexity_ratio", float(ratio))
     record_property("mean_error", float(np.abs(np.subtract(ours, theirs)).mean()))
     assert len(ours) == len(theirs)
-    assert abs(ratio - 1) < 0.005
+    assert abs(ratio - 1) < tolerance

@@ -24,8 +24,9 @@ std::vector<std::byte> RandomCodes(const MatrixShape& shape, uint32_t seed, bool
       *at++ = static_cast<std::byte>(float8 && code % 128 == 127 ? 0 : code);
     }
     for (int i = 0; i < shape.scales_per_row(); ++i, at += shape.scale_size()) {
-      if (float8) {
-        const float scale = 8 + random() % 8 + (fine_scales ? 1.0F / 3 : 0);
+      if (HasByteCodes(shape.type)) {
+        const float scale =
+            8 + (float8 ? random() % 8 : random() % 2 * 8) + (fine_scales ? 1.0F / 3 : 0);
         StoreValue(std::ldexp(scale, exponent - 10), DType::kFloat32, at);
       } else {
         *at = static_cast<std::byte>(124 + exponent + random() % 3);
@@ -78,6 +79,33 @@ TEST_P(BackendTest, MatMulOfStacksActivationsAndQuantizedTypes) {
   }
 }
 
+TEST_P(BackendTest, MatMulOfInt8) {
+  // The CPU rounds each input to 2^-16 of the largest in its group, unless it keeps float32.
+  const float tolerance = precision() == Precision::kFloat32 ? 2e-5 : 2e-4;
+  for (const MatrixShape shape : {MatrixShape{1, 1, DType::kInt8, false, {}, slow() ? 3 : 70, 64},
+                                  {70, 301, DType::kInt8, false, {}, 1, 64},
+                                  {66, 96, DType::kInt8, true, {}, 2, 64},
+                                  {9, 1100, DType::kInt8, false, {}, 1, 256}}) {
+    SCOPED_TRACE(testing::Message() << shape.rows << "x" << shape.columns);
+    const Values whole = Product(Tested(), shape, 35, 35);
+    ASSERT_TRUE(Near(whole, Product(Plain(), shape, 35, 35), tolerance));
+    for (const int chunk : {1, 9, 27}) {
+      if (slow() && chunk != 27) continue;
+      ASSERT_EQ(Product(Tested(1 + chunk / 2 % 3), shape, 35, chunk), whole) << chunk;
+    }
+  }
+}
+
+TEST_P(BackendTest, Int8KeepsZerosAndPassesNanOn) {
+  Device device = Tested();
+  const auto weights = RandomMatrix(device, {1, 2, DType::kInt8}, 1);
+  const Tensor out = device.Poisoned(3, 1);
+  device->MatMul(device.Put({0, 0, 1, NAN, INFINITY, 1}, 2), *weights, {}, out);
+  const Values sums = device.Read(out);
+  EXPECT_EQ(sums[0], 0);
+  EXPECT_FALSE(std::isfinite(sums[1]) || std::isfinite(sums[2]));
+}
+
 TEST_P(BackendTest, QuantizedMatMulHasTheBitsOfItsWidenedTwin) {
   for (const DType type : {DType::kFloat8, DType::kMxFloat4}) {
     const MatrixShape shape = {40, 288, type};
@@ -103,7 +131,7 @@ TEST_P(BackendTest, QuantizedMatMulHasTheBitsOfItsWidenedTwin) {
 }
 
 TEST_P(BackendTest, EmbedWidensQuantizedRows) {
-  for (const DType type : {DType::kFloat8, DType::kMxFloat4}) {
+  for (const DType type : {DType::kFloat8, DType::kMxFloat4, DType::kInt8}) {
     const auto run = [&](Device device) {
       const auto table = RandomMatrix(device, {70, 96, type}, 1);
       const Tensor out = device.Poisoned(3, 96);
