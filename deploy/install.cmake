@@ -9,6 +9,7 @@ function(tandem_component name)
             LIBRARY DESTINATION lib COMPONENT ${name})
     install(CODE "set(binary \"$<TARGET_FILE:${target}>\")
                   set(toolchain \"${CMAKE_PREFIX_PATH}\")
+                  set(strip \"${CMAKE_STRIP}\")
                   include(\"${CMAKE_CURRENT_FUNCTION_LIST_DIR}/install_libraries.cmake\")"
             COMPONENT ${name})
   endforeach()

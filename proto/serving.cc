@@ -96,7 +96,7 @@ void Listener::AnnounceAndServe(const Drain& drain) const {
 }
 
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes, const TlsIdentity* tls) {
+                                int max_request_bytes, const TlsIdentity* tls, bool pings) {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -107,9 +107,10 @@ absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Routers ping their workers.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 100);
-  // What a peer holds is freed even if it was cut off without a word.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (pings) {
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
   builder.SetMaxReceiveMessageSize(max_request_bytes);
   builder.RegisterService(&service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();

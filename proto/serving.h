@@ -48,8 +48,10 @@ struct Listener {
   void AnnounceAndServe(const Drain& drain = {}) const;
 };
 
-// Serves `service` with gRPC's health and reflection services. A null `tls` means none.
+// Serves `service` with gRPC's health and reflection services. A null `tls` means none. A server
+// that `pings` drops peers that were cut off without a word.
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes, const TlsIdentity* tls = nullptr);
+                                int max_request_bytes, const TlsIdentity* tls = nullptr,
+                                bool pings = false);
 
 }  // namespace tandem

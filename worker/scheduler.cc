@@ -43,13 +43,14 @@ bool Scheduler::Shorter::operator()(const Slot* a, const Slot* b) const {
   return first != second ? first < second : Older()(a, b);
 }
 
-Scheduler::Scheduler(Engine& engine, Inbox& inbox, Send send)
+Scheduler::Scheduler(Engine& engine, Inbox& inbox, Send send, bool paces_prompts)
     : engine_(engine),
       inbox_(inbox),
       send_(std::move(send)),
       prefixes_(engine),
       reporter_(engine),
-      speculator_(engine, prefixes_) {
+      speculator_(engine, prefixes_),
+      paces_prompts_(paces_prompts) {
   Flush();
 }
 
@@ -77,7 +78,7 @@ bool Scheduler::Step() {
     RunPass(plan);
     Receive();
     reporter_.Process(running_);
-    speculator_.Observe(plan, Sequence::Clock::now() - start);
+    Observe(plan, Sequence::Clock::now() - start);
   }
   busy |= !plan.chunks.empty() || std::ranges::any_of(running_, &Slot::ended);
   Flush();
@@ -174,6 +175,12 @@ PassPlan Scheduler::Schedule() {
   for (Slot* slot : running_) {
     if (RowsWanted(*slot) == 1) AddChunk(*slot, plan, 1);
   }
+  const int decoding_rows = plan.chunks.size();
+  const int held_back =
+      paces_prompts_
+          ? std::max(0, plan.rows_left - pacer_.PromptRows(decoding_rows, CountPrompts()))
+          : 0;
+  plan.rows_left -= held_back;
   LetShortPromptsPass(plan);
   for (Slot* slot : running_) {
     if (RowsWanted(*slot) > 1) AddChunk(*slot, plan, plan.rows_left);
@@ -187,7 +194,13 @@ PassPlan Scheduler::Schedule() {
     AddChunk(oldest, plan, plan.rows_left);
   }
   std::erase_if(plan.chunks, [](const Chunk& chunk) { return chunk.slot->ended; });
+  plan.rows_left += held_back;  // For drafts.
   return plan;
+}
+
+int Scheduler::CountPrompts() const {
+  return std::ranges::count_if(running_, [](const Slot* slot) { return RowsWanted(*slot) > 1; }) +
+         (short_of_memory_ ? 0 : std::ssize(waiting_));
 }
 
 // If the worker dies in such a pass, its router knows whom to blame.
@@ -354,6 +367,13 @@ void Scheduler::RunPass(const PassPlan& plan) {
       prefixes_.Insert(slot->sequence->tenant(), slot->sequence->tokens(), *slot->state);
     }
   }
+}
+
+void Scheduler::Observe(const PassPlan& plan, std::chrono::duration<double> time) {
+  int prompt_rows = 0;
+  for (const Chunk& chunk : plan.chunks) prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
+  speculator_.Observe(plan, time);
+  pacer_.Observe(plan.rows() - prompt_rows, prompt_rows, time.count());
 }
 
 void Scheduler::Release(Slot& slot) {

@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "worker/inbox.h"
 #include "worker/prefix_cache.h"
+#include "worker/prompt_pacer.h"
 #include "worker/row_reporter.h"
 #include "worker/speculation/speculator.h"
 
@@ -36,8 +37,9 @@ class Scheduler {
     int held_tokens = 0;
   };
 
-  // `send` is called on the thread that steps.
-  Scheduler(Engine& engine, Inbox& inbox, Send send);
+  // `send` is called on the thread that steps. With `paces_prompts`, the size of a prompt's chunks
+  // depends on how long passes take.
+  Scheduler(Engine& engine, Inbox& inbox, Send send, bool paces_prompts = false);
 
   // Steps until the inbox is closed.
   void Run();
@@ -66,6 +68,7 @@ class Scheduler {
 
   PassPlan Schedule();
   bool ScheduleAlone(PassPlan& plan);
+  int CountPrompts() const;
   void LetShortPromptsPass(PassPlan& plan);
   void ReserveOrPreempt(Slot& slot);
   bool MakeRoomForAState();
@@ -76,6 +79,7 @@ class Scheduler {
   int AddChunk(Slot& slot, PassPlan& plan, int most_rows) const;
 
   void RunPass(const PassPlan& plan);
+  void Observe(const PassPlan& plan, std::chrono::duration<double> time);
   void Release(Slot& slot);
   void Flush();
   void Publish();
@@ -86,6 +90,8 @@ class Scheduler {
   PrefixCache prefixes_;
   RowReporter reporter_;
   Speculator speculator_;
+  const bool paces_prompts_;
+  PromptPacer pacer_{speculator_.costs()};
   std::map<std::pair<SessionId, uint64_t>, Slot> slots_;
   std::set<Slot*, Older> waiting_;
   std::set<Slot*, Shorter> waiting_by_length_;

@@ -84,7 +84,8 @@ WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
     : engine_(*loaded.engine),
       options_(std::move(options)),
       stall_watch_(options_.stall_limit / kBeatPeriod),
-      scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this)) {
+      scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
+                 /*paces_prompts=*/true) {
   const EngineInfo& info = loaded.engine->info();
   v1::ReplicaInfo& replica = *greeting_.mutable_replica();
   replica.set_architecture(info.architecture);

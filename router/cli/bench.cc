@@ -26,6 +26,9 @@ struct Measurement {
   int64_t cached_tokens = 0;
   int64_t output_tokens = 0;
   Latencies latencies;
+  // From when every stream has had a token until the first ends.
+  int64_t steady_tokens = 0;
+  double steady_seconds = 0;
 };
 
 // A closed loop: each request that ends starts the next.
@@ -72,6 +75,7 @@ class LoadGenerator {
     result_.prompt_tokens += options_.prompt_tokens;
     auto record =
         [this, timer = StreamTimer(Milliseconds())](const v1::GenerateResponse& response) mutable {
+          CountSteady(response.tokens_size());
           timer.Record(Milliseconds(), response.tokens_size(), result_.latencies);
           result_.output_tokens += response.tokens_size();
           result_.cached_tokens += response.usage().cached_tokens();
@@ -79,7 +83,18 @@ class LoadGenerator {
     client_.Start(request, {record, [this](const absl::Status& status) { OnEnd(status); }});
   }
 
+  void CountSteady(int tokens) {
+    if (any_ended_) return;
+    if (result_.latencies.first_token.size() < options_.streams) {
+      steady_start_ = Milliseconds();
+    } else {
+      result_.steady_tokens += tokens;
+      result_.steady_seconds = (Milliseconds() - steady_start_) / 1000;
+    }
+  }
+
   void OnEnd(const absl::Status& status) {
+    any_ended_ = true;
     if (!status_.ok()) return;
     status_ = status;
     if (status_.ok()) {
@@ -95,6 +110,8 @@ class LoadGenerator {
   std::vector<uint32_t> first_tokens_;  // The shuffled vocabulary: no two prompts begin alike.
   std::chrono::steady_clock::time_point start_;
   int started_ = 0;
+  double steady_start_ = 0;
+  bool any_ended_ = false;
   absl::Status status_;
   Measurement result_;
 };
@@ -117,6 +134,8 @@ void PrintJson(const BenchOptions& options, const std::string& model, const Meas
       {"requests_per_second", *options.requests / result.seconds},
       {"prompt_tokens_per_second", result.prompt_tokens / result.seconds},
       {"output_tokens_per_second", result.output_tokens / result.seconds},
+      {"steady_tokens_per_second",
+       result.steady_tokens > 0 ? Json(result.steady_tokens / result.steady_seconds) : Json()},
       {"first_token_ms", ToJson(Summarize(result.latencies.first_token))},
       {"between_tokens_ms", ToJson(Summarize(result.latencies.between_tokens))},
   };

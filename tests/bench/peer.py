@@ -1,4 +1,4 @@
-"""Alternates Tandem, measured through gRPC, with llama.cpp on the same model at 16 bits.
+"""Alternates Tandem, measured through gRPC, with llama.cpp on the same model in 16 or 8 bits.
 
 llama.cpp is measured by its own llama-batched-bench, so it pays for no server and no sampling. Each
 case uses the fastest of the given GGUF files and of its flash attention and cache settings.
@@ -53,11 +53,10 @@ def run_tandem(server: Server, case: Case) -> tuple[float, float]:
     )
     if result["cached_tokens"] > 0:
         raise SystemExit("error: a prompt came from the prefix cache")
-    last_start = result["first_token_ms"]["p99"] / 1000
     overall = result["output_tokens_per_second"]
     if case is PREFILL:
-        return case.prompt / last_start, overall
-    return case.streams * (case.output - 1) / (result["seconds"] - last_start), overall
+        return 1000 * case.prompt / result["first_token_ms"]["p99"], overall
+    return result["steady_tokens_per_second"], overall
 
 
 def run_peer(command: list[object], case: Case) -> tuple[float, float]:
@@ -88,14 +87,14 @@ def best_peer_command(options: argparse.Namespace, case: Case) -> list[object]:
     return max(commands, key=lambda one: max(run_peer(one, case)[0] for _ in range(trials)))
 
 
-def report_memory(folder: Path, threads: int, weight_bytes: int) -> None:
+def report_memory(folder: Path, threads: int, weight_bytes: float, flags: list[str]) -> None:
     config = json.loads((folder / "config.json").read_text())
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     kv_heads = config.get("num_key_value_heads", heads)
     token_bytes = 2 * 2 * config["num_hidden_layers"] * kv_heads * head_dim
     for case in (DECODE, PREFILL, BATCH):
-        with served(folder, threads) as server:
+        with served(folder, threads, *flags) as server:
             run_tandem(server, case)
             peak = server.worker_peak_bytes()
         ratio = peak / (weight_bytes + case.tokens() * token_bytes)
@@ -105,7 +104,10 @@ def report_memory(folder: Path, threads: int, weight_bytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the bin folder of a native llama.cpp build")
-    parser.add_argument("gguf", type=Path, nargs="+", help="the model as f16 or bf16 GGUF files")
+    parser.add_argument(
+        "gguf", type=Path, nargs="+", help="the model as f16, bf16 or q8_0 GGUF files"
+    )
+    parser.add_argument("--int8", action="store_true", help="quantise ours, to match q8_0")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the same model, in 16 bits")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -119,7 +121,8 @@ def main() -> None:
         f"float32 FMA {limits['fma_flops'] / 1e9:.0f} GFLOP/s, "
         f"bfloat16 dot product {limits['dot_flops'] / 1e9:.0f} GFLOP/s"
     )
-    report_memory(folder, options.threads, weight_bytes)
+    flags, shrink = (["--quantize", "int8"], (1 + 4 / 64) / 2) if options.int8 else ([], 1)
+    report_memory(folder, options.threads, shrink * weight_bytes, flags)
     # Two operations for each weight of two bytes. Prefill skips the output head.
     config = json.loads((folder / "config.json").read_text())
     tables = 1 if config.get("tie_word_embeddings") else 2
@@ -127,14 +130,14 @@ def main() -> None:
     layer_bytes = weight_bytes - tables * table_bytes
     flops = max(limits["fma_flops"], limits["dot_flops"])
     ceilings = {
-        DECODE: limits["read_bytes"] / (layer_bytes + table_bytes),
+        DECODE: limits["read_bytes"] / shrink / (layer_bytes + table_bytes),
         PREFILL: flops / layer_bytes,
         BATCH: min(flops, BATCH.streams * limits["read_bytes"]) / (layer_bytes + table_bytes),
     }
 
     print("\n| Tokens/s | Tandem | llama.cpp | Ratio | Ceiling | llama.cpp's settings |")
     print("|---|---|---|---|---|---|")
-    with served(folder, options.threads) as server:
+    with served(folder, options.threads, *flags) as server:
         run_tandem(server, DECODE)
         for case, ceiling in ceilings.items():
             command = best_peer_command(options, case)

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
-from harness.network import Namespaces, Relay, need
+from harness.network import Namespaces, need
 from harness.protos import pb, pb_grpc
+from harness.relay import Relay
 from harness.server import TIMEOUT, Router, Worker, bits, eventually, join, request, serve
 
 FAULTS = ["kill", "pause", "partition", "drain"]

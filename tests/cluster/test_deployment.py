@@ -130,7 +130,7 @@ class Kubernetes(ExitStack):
             tls_private_key_file=key,
             token_auth_file=self.folder / "tokens",
             service_account_issuer="tester",
-            service_account_key_file=key,
+            service_account_key_file=certificate,
             service_account_signing_key_file=key,
             service_cluster_ip_range="192.0.2.0/24",
         )

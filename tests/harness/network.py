@@ -1,10 +1,8 @@
-"""Hosts for tests: network namespaces on one bridge, or loopback ports that can be cut off."""
+"""Hosts for tests: network namespaces on one bridge."""
 
-import asyncio
 import os
 import shutil
 import subprocess
-import threading
 from contextlib import ExitStack
 
 import pytest
@@ -70,37 +68,3 @@ def seeing(mounts):
     if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
         pytest.skip("user namespaces are not allowed here")
     return prefix
-
-
-class Relay:
-    """Forwards a loopback port of its own to `target`, and needs no privilege to be cut."""
-
-    def __init__(self, target):
-        self.target = target.rsplit(":", 1)
-        self.loop = asyncio.new_event_loop()
-        self.open = asyncio.Event()
-        self.open.set()
-        server = self.loop.run_until_complete(asyncio.start_server(self._join, "127.0.0.1", 0))
-        self.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
-
-    def cut_off(self, cut=True):
-        self.loop.call_soon_threadsafe(self.open.clear if cut else self.open.set)
-
-    async def _join(self, reader, writer):
-        try:
-            await self.open.wait()
-            far_reader, far_writer = await asyncio.open_connection(*self.target)
-        except OSError:
-            return writer.close()
-        pumps = self._pump(reader, far_writer), self._pump(far_reader, writer)
-        await asyncio.gather(*pumps, return_exceptions=True)
-
-    async def _pump(self, reader, writer):
-        try:
-            while data := await reader.read(1 << 16):
-                await self.open.wait()
-                writer.write(data)
-        finally:
-            await self.open.wait()
-            writer.close()

@@ -17,6 +17,8 @@ class Speculator {
  public:
   Speculator(Engine& engine, PrefixCache& prefixes) : engine_(engine), prefixes_(prefixes) {}
 
+  const PassCosts& costs() const { return costs_; }
+
   // Adds drafts to the plan's decoding rows.
   void Extend(PassPlan& plan, bool commits_pending);
   // For the plan that was last extended: how long its pass and its logits took.
