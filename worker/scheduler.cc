@@ -73,7 +73,7 @@ bool Scheduler::Step() {
 
   PassPlan plan = Schedule();
   if (!plan.chunks.empty()) {
-    speculator_.Extend(plan, std::ranges::any_of(running_, &Slot::awaits_commit));
+    speculator_.Extend(plan, std::ranges::count_if(running_, &Slot::awaits_commit));
     const auto start = Sequence::Clock::now();
     RunPass(plan);
     Receive();

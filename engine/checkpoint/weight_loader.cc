@@ -31,9 +31,15 @@ TensorWindow WindowOf(const Part& part, Slice columns) {
 
 void AppendRows(const MatrixShape& shape, std::span<const std::byte> rows,
                 std::vector<float>& values) {
-  for (size_t at = 0; at < rows.size(); at += shape.row_bytes()) {
-    values.resize(values.size() + shape.columns);
-    WidenRow(shape, &rows[at], &values[values.size() - shape.columns]);
+  const size_t first = values.size();
+  values.resize(first + rows.size() / shape.row_bytes() * shape.columns);
+  float* to = values.data() + first;
+  if (shape.type == DType::kBFloat16) {  // Nearly all that is quantised at load, so worth a loop.
+    for (size_t at = 0; at < rows.size(); at += 2) *to++ = LoadValue(DType::kBFloat16, &rows[at]);
+    return;
+  }
+  for (size_t at = 0; at < rows.size(); at += shape.row_bytes(), to += shape.columns) {
+    WidenRow(shape, &rows[at], to);
   }
 }
 

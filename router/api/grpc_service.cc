@@ -1,11 +1,13 @@
 #include "router/api/grpc_service.h"
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <mutex>
 #include <optional>
 #include <utility>
 
+#include "router/api/write_starter.h"
 #include "tandem/v1/inference.grpc.pb.h"
 
 namespace tandem {
@@ -71,10 +73,12 @@ class UnaryCall : public GenerateCall<grpc::ServerUnaryReactor> {
   v1::GenerateResponse& reply_;
 };
 
-class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>> {
+class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>>,
+                   public WriteStarter::Stream,
+                   public std::enable_shared_from_this<StreamCall> {
  public:
-  StreamCall(Caller caller, grpc::CallbackServerContext& context)
-      : GenerateCall(std::move(caller)), context_(context) {}
+  StreamCall(Caller caller, grpc::CallbackServerContext& context, WriteStarter& starter)
+      : GenerateCall(std::move(caller)), context_(context), starter_(starter) {}
 
   using GenerateCall::OnDone;
 
@@ -84,7 +88,7 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
     const size_t bytes = piece.ByteSizeLong();
     backlog_ += bytes;
     queue_.emplace_back(std::move(piece), bytes);
-    if (queue_.size() == 1) Proceed();
+    Wake();
   }
 
   void OnDone(absl::Status status) override {
@@ -92,37 +96,51 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
     // A status would wait behind the data that this client does not read.
     if (absl::IsResourceExhausted(status) && !queue_.empty()) context_.TryCancel();
     status_ = std::move(status);
-    if (queue_.empty()) Proceed();
+    Wake();
   }
 
   size_t backlog() const override { return backlog_; }
 
   void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
-    backlog_ -= queue_.front().second;
-    queue_.pop_front();
-    broken_ = !ok;
-    if (broken_) queue_.clear();
-    Proceed();
+    {
+      const std::lock_guard lock(mutex_);
+      backlog_ -= queue_.front().second;
+      queue_.pop_front();
+      broken_ = !ok;
+      if (broken_) queue_.clear();
+    }
+    StartWriting();
   }
 
- private:
-  // No write may be outstanding.
-  void Proceed() {
+  // The lock is not held for gRPC's work, which the router would have to wait for.
+  void StartWriting() override {
+    std::unique_lock lock(mutex_);
     if (!queue_.empty()) {
-      // With more to follow, a piece need not be a packet of its own.
-      StartWrite(&queue_.front().first,
-                 queue_.size() > 1 ? grpc::WriteOptions().set_buffer_hint() : grpc::WriteOptions());
+      const v1::GenerateResponse* piece = &queue_.front().first;
+      grpc::WriteOptions options;
+      if (queue_.size() > 1) options.set_buffer_hint();
+      lock.unlock();
+      StartWrite(piece, options);
     } else if (status_) {
+      lock.unlock();
       Finish(ToGrpc(*status_));
+    } else {
+      writing_ = false;
     }
   }
 
+ private:
+  void Wake() {
+    if (!std::exchange(writing_, true)) starter_.Post(shared_from_this());
+  }
+
   grpc::CallbackServerContext& context_;
+  WriteStarter& starter_;
   std::mutex mutex_;
   std::deque<std::pair<v1::GenerateResponse, size_t>> queue_;  // The first is being written.
   std::atomic<size_t> backlog_ = 0;
   std::optional<absl::Status> status_;
+  bool writing_ = false;  // Or about to.
   bool broken_ = false;
 };
 
@@ -139,7 +157,8 @@ class Service : public v1::InferenceService::CallbackService {
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* StreamGenerate(
       grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
-    return StreamCall::Start(std::make_shared<StreamCall>(Identify(inference_, *context), *context),
+    return StreamCall::Start(std::make_shared<StreamCall>(Identify(inference_, *context), *context,
+                                                          starters_[++streams_ % starters_.size()]),
                              inference_, *request);
   }
 
@@ -190,6 +209,8 @@ class Service : public v1::InferenceService::CallbackService {
   }
 
   Inference& inference_;
+  std::vector<WriteStarter> starters_{std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U)};
+  std::atomic<size_t> streams_ = 0;
 };
 
 }  // namespace

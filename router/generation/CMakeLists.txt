@@ -5,5 +5,5 @@ tandem_library(tandem_drafting
 tandem_library(tandem_generation
   SOURCES api_keys.cc chat_prompt.cc completion.cc dispatcher.cc generation.cc job.cc ledger.cc
           router.cc served_model.cc
-  DEPS absl::crc32c tandem_drafting tandem_grammar tandem_inference tandem_output tandem_resolve_sampler
+  DEPS absl::crc32c absl::node_hash_map tandem_drafting tandem_grammar tandem_inference tandem_output tandem_resolve_sampler
        tandem_template tandem_tokenizer tandem_wire)

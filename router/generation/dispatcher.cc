@@ -75,8 +75,8 @@ void Dispatcher::Stop() {
   ticker_ = {};
   const std::lock_guard lock(mutex_);
   on_ready_ = nullptr;
-  while (!calls_.empty()) {
-    Finish(calls_.begin()->second, absl::UnavailableError("the router is shutting down"));
+  for (auto next = calls_.begin(); next != calls_.end();) {
+    Finish((next++)->second, absl::UnavailableError("the router is shutting down"));
   }
 }
 

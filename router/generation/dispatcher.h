@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -10,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/container/node_hash_map.h"
 #include "router/cluster/placement.h"
 #include "router/cluster/replica_set.h"
 #include "router/generation/drafting/draft_workers.h"
@@ -96,9 +96,9 @@ class Dispatcher {
   Ledger ledger_;
   std::unique_ptr<DraftWorkers> draft_workers_;
   std::unique_ptr<ReplicaSet> replicas_;
-  std::map<CallId, Call> calls_;  // Oldest first.
-  std::set<CallId> waiting_;      // Generations that have no replica.
-  bool paced_ = false;            // One of them is held back by the pace of replays.
+  absl::node_hash_map<CallId, Call> calls_;
+  std::set<CallId> waiting_;  // Generations that have no replica, oldest first.
+  bool paced_ = false;        // One of them is held back by the pace of replays.
   bool draining_ = false;
   uint64_t last_id_ = 0;  // Of calls and sequences alike.
   TaskPool mask_pool_;

@@ -170,7 +170,7 @@ def report_capacity(model: Path) -> None:
     print("| Replicas | Step, ms | Tokens/s | For each second of the router's CPU | MiB |")
     print("|---|---|---|---|---|")
     for count in (1, 64):
-        for step_ms in (100, 20):
+        for step_ms in (100, 50, 20):
             print(f"| {count} | {step_ms} | {carry(model, count, step_ms)} |", flush=True)
 
 

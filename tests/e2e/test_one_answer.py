@@ -167,7 +167,8 @@ def test_after_the_death_of_a_worker(real_model, constraint):
         expected = server.generate(long)
         stream = server.stream(long)
         first = next(stream)
-        workers[0].kill()
+        running = [replica.running_requests for replica in server.status().replicas]
+        workers[running.index(1)].kill()
         reply = join([first, *stream])
     assert reply.usage.migrations == 1
     assert bits(reply) == bits(expected)

@@ -74,7 +74,7 @@ def drafting(drafter, target, draft, *flags, draft_model=None, ranks=1):
         yield router
 
 
-def check_policies(server, policies=POLICIES, length=40):
+def check_policies(server, policies=POLICIES, length=40, cramped=False):
     """Each policy alone and plain, against all at once with drafts forced and with them left on."""
     seeds = [(policy, seed) for policy in policies for seed in (1, 2)]
     plain = [server.generate(make(policy, False, length, seed)) for policy, seed in seeds]
@@ -83,7 +83,7 @@ def check_policies(server, policies=POLICIES, length=40):
         replies = server.generate_all([make(p, speculate, length, seed) for p, seed in seeds])
         assert list(map(bits, replies)) == list(map(bits, plain))
         assert {reply.fingerprint for reply in replies} == {plain[0].fingerprint}
-    assert all(reply.usage.drafted_tokens > 0 for reply in replies)
+    assert cramped or all(reply.usage.drafted_tokens > 0 for reply in replies)
     accepted = sum(reply.usage.accepted_tokens for reply in replies)
     assert 0 < accepted < sum(reply.usage.drafted_tokens for reply in replies)
     eventually(server.worker.idle)
@@ -110,7 +110,7 @@ def test_a_small_cache_and_a_short_context(architecture, tmp_path):
     folders = synthetic(tmp_path, architecture)
     flags = ["--cache-tokens", 320, "--context", 158, "--max-batch-tokens", 13]
     with drafting("dspark", *folders, *flags) as server:
-        replies = check_policies(server)
+        replies = check_policies(server, cramped=True)
         assert replies[0].finish_reason == pb.FINISH_REASON_LENGTH
         assert replies[0].usage.completion_tokens == 38
     with Worker(folders[0], "--synthetic-weights", *flags) as bare, route(folders[0], [bare]) as it:

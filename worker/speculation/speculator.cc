@@ -49,16 +49,17 @@ std::vector<Speculator::Round> Speculator::Rounds(PassPlan& plan) const {
   return rounds;
 }
 
-void Speculator::Extend(PassPlan& plan, bool commits_pending) {
+void Speculator::Extend(PassPlan& plan, int pending) {
   const EngineInfo& info = engine_.info();
   plain_rows_ = plan.rows();
   expected_tokens_ = 0;
   drafter_time_ = {};
-  // Rows that await Commit may break the journal of fixed state into pieces of any size.
-  if (commits_pending && info.max_sequences > 0) return;
-  int spare_rows = std::min({plan.rows_left, plan.logit_rows_left, info.max_tentative_rows});
+  // Rounds that await Commit break up the journal of fixed state. Its largest gap is at least this.
+  const int held = info.max_sequences > 0 ? pending : 0;
+  const int gap = (info.max_tentative_rows - held * (kMaxDraftTokens + 1)) / (held + 1);
+  int spare_rows = std::min({plan.rows_left, plan.logit_rows_left, gap});
   std::vector<Round> rounds = Rounds(plan);
-  if (rounds.empty() || spare_rows == 0) return;
+  if (rounds.empty() || spare_rows <= 0) return;
   if (info.draft_block > 0) RunDrafter(rounds, plain_rows_);
 
   std::vector<std::vector<float>> survivals;

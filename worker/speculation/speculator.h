@@ -19,8 +19,8 @@ class Speculator {
 
   const PassCosts& costs() const { return costs_; }
 
-  // Adds drafts to the plan's decoding rows.
-  void Extend(PassPlan& plan, bool commits_pending);
+  // Adds drafts to the plan's decoding rows. `pending` sequences still await Commit.
+  void Extend(PassPlan& plan, int pending);
   // For the plan that was last extended: how long its pass and its logits took.
   void Observe(const PassPlan& plan, std::chrono::duration<double> time);
 
