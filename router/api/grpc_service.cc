@@ -118,7 +118,9 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
     if (!queue_.empty()) {
       const v1::GenerateResponse* piece = &queue_.front().first;
       grpc::WriteOptions options;
-      if (queue_.size() > 1) options.set_buffer_hint();
+      // The first write carries the headers and ends only once they are sent, which a hint defers.
+      const bool first = !std::exchange(started_, true);
+      if (!first && queue_.size() > 1) options.set_buffer_hint();
       lock.unlock();
       StartWrite(piece, options);
     } else if (status_) {
@@ -141,6 +143,7 @@ class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResp
   std::atomic<size_t> backlog_ = 0;
   std::optional<absl::Status> status_;
   bool writing_ = false;  // Or about to.
+  bool started_ = false;
   bool broken_ = false;
 };
 
@@ -179,13 +182,13 @@ class Service : public v1::InferenceService::CallbackService {
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
                                      const v1::GetModelRequest* /*request*/,
                                      v1::GetModelResponse* reply) override {
-    return Answer(*context, reply, [&](auto done) { done(inference_.GetModel()); });
+    return Answer(*context, reply, [&](const auto& done) { done(inference_.GetModel()); });
   }
 
   grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
                                       const v1::GetStatusRequest* /*request*/,
                                       v1::GetStatusResponse* reply) override {
-    return Answer(*context, reply, [&](auto done) { done(inference_.GetStatus()); });
+    return Answer(*context, reply, [&](const auto& done) { done(inference_.GetStatus()); });
   }
 
  private:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -9,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import tiny
-from harness.protos import pb
+from harness.protos import pb, pb_grpc
 from harness.server import Worker, bits, eventually, ids, request, route, serve
 
 FOREVER = {"ignore_eos": True}
@@ -148,3 +149,17 @@ def test_requests_get_no_threads_of_their_own(tiny_server):
     for stream in streams:
         stream.cancel()
     assert threads < 150
+
+
+def test_a_stream_whose_first_pieces_come_together_is_sent(tiny_server):
+    """Each has a connection to itself, where no other stream's packet can carry its pieces."""
+    message = request("a", 6, stopping=FOREVER)
+
+    def read(_):
+        own = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(tiny_server.address, own) as channel:
+            pieces = pb_grpc.InferenceServiceStub(channel).StreamGenerate(message, timeout=10)
+            return sum(len(piece.tokens) for piece in pieces)
+
+    with ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(read, range(400))) == {6}
