@@ -104,6 +104,7 @@ def report_start(model: Path, pairs: int) -> None:
         print(
             f"\nStart to first token {flags}: {statistics.median(times):.2f} s,",
             f"at most {max(times):.2f}",
+            flush=True,
         )
 
 

@@ -88,7 +88,7 @@ def answer_batch(
     target: Any, taps: list[int], prompts: list[list[int]], limit: int, mass: torch.Tensor
 ) -> list[Answer]:
     """Answers the prompts, and adds every distribution that was drawn from to `mass`."""
-    prefix = list(os.path.commonprefix([prompt[:-1] for prompt in prompts]))  # type: ignore[type-var]
+    prefix = list(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
     rests = [prompt[len(prefix) :] for prompt in prompts]
     width = max(map(len, rests))
     batch = Batch(target, taps, prefix, width + limit)
@@ -128,7 +128,7 @@ def answer_batch(
 
 
 def states_after_each_token(target: Any, prefix: list[int], tokens: torch.Tensor) -> torch.Tensor:
-    """The final state when each of `tokens` follows `prefix`: what it says with no other context."""
+    """The final state when each of `tokens` follows `prefix`, with no other context."""
     states = []
     for some in tokens.split(4 * BATCH):
         batch = Batch(target, [0], prefix, 1)
