@@ -80,6 +80,8 @@ bool PrefixCache::EvictOne() {
   const auto victim = std::ranges::find_if(
       nodes_, [&](const Node& node) { return node.children.empty() && !node.block->in_use(); });
   if (victim == nodes_.end()) return false;
+  // What was passed over is in use, and so recent. Left in front, it would lengthen every search.
+  nodes_.splice(nodes_.end(), nodes_, nodes_.begin(), victim);
   for (const uint64_t mark : victim->marks) news_[mark] = false;
   victim->siblings->erase(victim->entry);
   nodes_.erase(victim);

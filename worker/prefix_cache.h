@@ -58,7 +58,7 @@ class PrefixCache {
   void Touch(const std::vector<Nodes::iterator>& path);
 
   Engine& engine_;
-  Nodes nodes_;  // Least recently used first. A node comes before its parent.
+  Nodes nodes_;  // Least recently used first. A touched node comes before its parent.
   std::map<std::string, Children> roots_;
   std::map<uint64_t, bool> news_;
 };
