@@ -36,10 +36,14 @@ class Case:
     def tokens(self) -> int:
         return self.streams * (self.prompt + self.output)
 
+    def is_short(self) -> bool:
+        return self.tokens() < 1024
+
 
 DECODE = Case("Decode, one stream", 1, 16, 128)
 PREFILL = Case("Prefill, 512 tokens", 1, 512, 1)
 BATCH = Case("Decode, 16 streams", 16, 128, 128)
+LONG = Case("Decode at 4,096 tokens of context", 1, 4096, 64)
 
 
 def run_tandem(server: Server, case: Case) -> tuple[float, float]:
@@ -61,7 +65,7 @@ def run_tandem(server: Server, case: Case) -> tuple[float, float]:
 
 def run_peer(command: list[object], case: Case) -> tuple[float, float]:
     # A short case runs twice, so that the run that counts is as warm as Tandem's server.
-    streams = "1,1" if case.streams == 1 else case.streams
+    streams = "1,1" if case.is_short() else case.streams
     sizes = ("-npl", streams, "-npp", case.prompt, "-ntg", case.output)
     context = ("-c", case.streams * 256 * math.ceil((case.prompt + case.output) / 256))
     lines = output_of(*command, *sizes, *context, "--output-format", "jsonl").splitlines()
@@ -83,16 +87,20 @@ def best_peer_command(options: argparse.Namespace, case: Case) -> list[object]:
         [*base, "-m", gguf, "-fa", flash, *cache]
         for gguf, flash, cache in itertools.product(options.gguf, ["on", "off"], caches)
     ]
-    trials = 3 if case.streams == 1 else 1
+    trials = 3 if case.is_short() else 1
     return max(commands, key=lambda one: max(run_peer(one, case)[0] for _ in range(trials)))
 
 
-def report_memory(folder: Path, threads: int, weight_bytes: float, flags: list[str]) -> None:
+def cache_bytes_per_token(folder: Path) -> int:
     config = json.loads((folder / "config.json").read_text())
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     kv_heads = config.get("num_key_value_heads", heads)
-    token_bytes = 2 * 2 * config["num_hidden_layers"] * kv_heads * head_dim
+    return int(2 * 2 * config["num_hidden_layers"] * kv_heads * head_dim)
+
+
+def report_memory(folder: Path, threads: int, weight_bytes: float, flags: list[str]) -> None:
+    token_bytes = cache_bytes_per_token(folder)
     for case in (DECODE, PREFILL, BATCH):
         with served(folder, threads, *flags) as server:
             run_tandem(server, case)
@@ -109,6 +117,7 @@ def main() -> None:
     )
     parser.add_argument("--int8", action="store_true", help="quantise ours, to match q8_0")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the same model, in 16 bits")
+    parser.add_argument("--only", default="", help="run the cases whose names hold this")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
@@ -129,10 +138,12 @@ def main() -> None:
     table_bytes = 2 * config["vocab_size"] * config["hidden_size"]
     layer_bytes = weight_bytes - tables * table_bytes
     flops = max(limits["fma_flops"], limits["dot_flops"])
+    step_bytes = shrink * (layer_bytes + table_bytes)
     ceilings = {
-        DECODE: limits["read_bytes"] / shrink / (layer_bytes + table_bytes),
+        DECODE: limits["read_bytes"] / step_bytes,
         PREFILL: flops / layer_bytes,
         BATCH: min(flops, BATCH.streams * limits["read_bytes"]) / (layer_bytes + table_bytes),
+        LONG: limits["read_bytes"] / (step_bytes + LONG.prompt * cache_bytes_per_token(folder)),
     }
 
     print("\n| Tokens/s | Tandem | llama.cpp | Ratio | Ceiling | llama.cpp's settings |")
@@ -140,6 +151,8 @@ def main() -> None:
     with served(folder, options.threads, *flags) as server:
         run_tandem(server, DECODE)
         for case, ceiling in ceilings.items():
+            if options.only not in case.name:
+                continue
             command = best_peer_command(options, case)
             phase, overall = alternate(
                 partial(run_tandem, server, case), partial(run_peer, command, case), options.pairs
