@@ -14,16 +14,22 @@ std::vector<TokenId> PrefixCache::Key(std::span<const TokenId> tokens, size_t bl
 }
 
 std::vector<PrefixCache::Nodes::iterator> PrefixCache::Match(const std::string& tenant,
-                                                             std::span<const TokenId> tokens) {
+                                                             std::span<const TokenId> tokens,
+                                                             const Bookmark& from) {
   std::vector<Nodes::iterator> path;
-  const Children* children = &roots_[tenant];
-  while (path.size() < tokens.size() / engine_.info().block_tokens) {
-    const auto found = children->find(Key(tokens, path.size()));
+  if (const auto node = from.lock()) path.push_back(*node);
+  const Children* children = path.empty() ? &roots_[tenant] : &path.back()->children;
+  while (EndOf(path) < tokens.size() / engine_.info().block_tokens) {
+    const auto found = children->find(Key(tokens, EndOf(path)));
     if (found == children->end()) break;
     path.push_back(found->second);
     children = &found->second->children;
   }
   return path;
+}
+
+size_t PrefixCache::EndOf(const std::vector<Nodes::iterator>& path) {
+  return path.empty() ? 0 : path.back()->depth + 1;
 }
 
 void PrefixCache::Touch(const std::vector<Nodes::iterator>& path) {
@@ -42,25 +48,30 @@ absl::StatusOr<int> PrefixCache::Restore(const std::string& tenant, std::span<co
   return matched;
 }
 
-void PrefixCache::Insert(const std::string& tenant, std::span<const TokenId> tokens,
-                         const SequenceState& state) {
-  std::vector<Nodes::iterator> path = Match(tenant, tokens.first(state.length()));
+PrefixCache::Bookmark PrefixCache::Insert(const std::string& tenant,
+                                          std::span<const TokenId> tokens,
+                                          const SequenceState& state, const Bookmark& from) {
+  std::vector<Nodes::iterator> path = Match(tenant, tokens.first(state.length()), from);
   // A block that is cached already may only now have had its end saved.
   const int saved = state.resumable_length() / engine_.info().block_tokens - 1;
-  if (saved >= 0 && saved < path.size() && !path[saved]->block->resumable()) {
-    path[saved]->block = engine_.Snapshot(state, saved);
+  for (const auto node : path) {
+    if (std::cmp_equal(node->depth, saved) && !node->block->resumable())
+      node->block = engine_.Snapshot(state, saved);
   }
-  while (path.size() < state.length() / engine_.info().block_tokens) {
+  for (size_t depth = EndOf(path); depth < state.length() / engine_.info().block_tokens; ++depth) {
     Children& siblings = path.empty() ? roots_[tenant] : path.back()->children;
-    const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, path.size())});
+    const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, depth)});
+    node->depth = depth;
+    node->self = std::make_shared<Nodes::iterator>(node);
     node->siblings = &siblings;
-    node->entry = siblings.emplace(Key(tokens, path.size()), node).first;
+    node->entry = siblings.emplace(Key(tokens, depth), node).first;
     node->marker = path.empty() ? PrefixMarker(tenant) : path.back()->marker;
     node->marks = node->marker.Extend(node->entry->first);
     for (const uint64_t mark : node->marks) news_[mark] = true;
     path.push_back(node);
   }
   Touch(path);
+  return path.empty() ? Bookmark() : path.back()->self;
 }
 
 std::vector<uint64_t> PrefixCache::AllMarks() const {

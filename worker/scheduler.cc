@@ -364,7 +364,8 @@ void Scheduler::RunPass(const PassPlan& plan) {
     slot->awaits_commit = !draft.empty();
     slot->sequence->Verify(draft);
     if (chunk_rows > 1 || slot->sequence->IsPromptRow(slot->state->length() - 1)) {
-      prefixes_.Insert(slot->sequence->tenant(), slot->sequence->tokens(), *slot->state);
+      slot->bookmark = prefixes_.Insert(slot->sequence->tenant(), slot->sequence->tokens(),
+                                        *slot->state, slot->bookmark);
     }
   }
 }
@@ -381,6 +382,7 @@ void Scheduler::Release(Slot& slot) {
     prefixes_.Insert(slot.sequence->tenant(), slot.sequence->tokens(), *slot.state);
   }
   slot.state = nullptr;
+  slot.bookmark.reset();
   reporter_.Unpark(slot);
 }
 

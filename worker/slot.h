@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "engine/engine.h"
 #include "worker/inbox.h"
+#include "worker/prefix_cache.h"
 #include "worker/sequence.h"
 
 namespace tandem {
@@ -20,6 +21,7 @@ struct Slot {
   // Where the prompt leaves the cached ones. Others may well leave them there too, so if it has to
   // be computed again, a chunk ends just past it, which saves that boundary.
   int fork = 0;
+  PrefixCache::Bookmark bookmark;
   // Rows of logits from sequence->next_row() on. They outlast their pass only while a mask is late.
   Tensor logits;
   std::unique_ptr<Buffer> parked_logits;

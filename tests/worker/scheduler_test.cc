@@ -209,6 +209,21 @@ TEST(Scheduler, ReusesWholeBlocksButAlwaysComputesTheLastToken) {
   }
 }
 
+TEST(Scheduler, APromptsBlocksAreSharedBeforeItEnds) {
+  Bench bench({.max_batch_tokens = 5});
+  std::vector<TokenId> prompt(100);
+  for (size_t at = 0; at < prompt.size(); ++at) prompt[at] = at % 23;
+  bench.Start(Opening(prompt, 1));
+  bench.Run(14);
+  EXPECT_EQ(bench.load().prefix_tokens(), 64);
+  prompt.resize(66);
+  const Bench::Request& second = bench.Start(Opening(prompt, 1));
+  bench.Run();
+  EXPECT_EQ(second.cached_tokens, 64);
+  EXPECT_EQ(second.rows, Alone(Opening(prompt, 1)));
+  EXPECT_EQ(bench.load().prefix_tokens(), 96);
+}
+
 TEST(Scheduler, PreemptsTheYoungestButAStalledOneFirst) {
   Bench bench({.cache_tokens = 96});
   v1::OpenOrder slow = Opening({1}, 90, 300);
