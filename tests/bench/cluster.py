@@ -18,7 +18,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from bench.measure import BUILD, DEFAULT_MODEL, model_folder, output_of, started
+from bench.measure import (
+    BUILD,
+    DEFAULT_MODEL,
+    cpu_seconds,
+    model_folder,
+    output_of,
+    peak_bytes,
+    started,
+)
 
 TRIALS = 5
 PROMPT_TOKENS = 200
@@ -125,11 +133,6 @@ def report_balance(source: Path) -> None:
     print(f"Their completion tokens, as multiples of the mean: {shares}.\n", flush=True)
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def carry(model: Path, count: int, step_ms: int) -> str:
     """The router has one core to itself, and the workers and the client share the others."""
     own, *others = cores = sorted(os.sched_getaffinity(0))
@@ -162,7 +165,7 @@ def carry(model: Path, count: int, step_ms: int) -> str:
             )
         )
         per_core = result["output_tokens"] / (cpu_seconds(pid) - before)
-        peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+        peak = peak_bytes(pid) >> 20
     return f"{result['output_tokens_per_second']:.0f} | {per_core:.0f} | {peak}"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -31,15 +32,20 @@ def model_folder(model: str) -> Path:
     return Path(output_of(BUILD / "bin/tandem", "pull", model).splitlines()[-1])
 
 
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_bytes(pid: int) -> int:
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 @dataclass
 class Server:
     address: str
     url: str
     worker_pid: int
-
-    def worker_peak_bytes(self) -> int:
-        status = Path(f"/proc/{self.worker_pid}/status").read_text()
-        return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
 @contextmanager

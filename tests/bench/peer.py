@@ -22,6 +22,7 @@ from bench.measure import (
     json_of,
     model_folder,
     output_of,
+    peak_bytes,
     served,
 )
 
@@ -104,7 +105,7 @@ def report_memory(folder: Path, threads: int, weight_bytes: float, flags: list[s
     for case in (DECODE, PREFILL, BATCH):
         with served(folder, threads, *flags) as server:
             run_tandem(server, case)
-            peak = server.worker_peak_bytes()
+            peak = peak_bytes(server.worker_pid)
         ratio = peak / (weight_bytes + case.tokens() * token_bytes)
         print(f"{case.name}: worker's peak {peak / 1e6:.0f} MB, {ratio:.2f}x weights and cache")
 
