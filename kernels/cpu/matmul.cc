@@ -7,45 +7,69 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/matmul_tiles-inl.h"
+#include "kernels/cpu/matmul_integer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
 namespace {
 
-// A task covers one RowBlock of features.
+// A task of several rows covers one RowBlock of features.
 template <class Arithmetic>
 constexpr int kTaskPanels = RowBlock(Arithmetic::kScaleBytes > 0) / (2 * kLanes);
-// One panel of narrow vectors has too few independent sums for a lone row to keep up with memory.
+// A lone row reads several panels side by side: one stream leaves a quarter of the bandwidth
+// unused. Eight-lane vectors have too few registers for more than two panels' scales.
 template <class Arithmetic>
-constexpr int kLoneRowPanels = std::min(kTaskPanels<Arithmetic>, kLanes > 4 ? 2 : 4);
+constexpr int kLoneRowPanels = kLanes == 8 && Arithmetic::kScaleBytes > 0 ? 2 : 4;
 // The inputs of one task should stay in the L2 cache while the panels stream past.
 constexpr size_t kRowBlockBytes = 256 << 10;
-constexpr size_t kStreamAheadBytes = 2048;
+constexpr Lookahead kStreamAhead = {.distance = 1024, .gap = kLineBytes, .slowness = 1};
+
+template <class Arithmetic, int kPanels = kLoneRowPanels<Arithmetic>>
+void MultiplyLoneRow(const MatMulArgs& args, const typename Arithmetic::Input* in, const Tile& tile,
+                     int panel, int end_panel) {
+  for (; panel + kPanels <= end_panel; panel += kPanels) {
+    MultiplyTile<1, kPanels>(Arithmetic(), args, in, tile, panel, kStreamAhead);
+  }
+  if constexpr (kPanels > 1)
+    MultiplyLoneRow<Arithmetic, kPanels - 1>(args, in, tile, panel, end_panel);
+}
+
+template <class Arithmetic, int kRows = kTileRows>
+HWY_INLINE void MultiplyAnyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
+                                const Tile& tile, int panel, Lookahead lookahead) {
+  if constexpr (kRows > 1) {
+    if (tile.rows.size() < kRows) {
+      return MultiplyAnyTile<Arithmetic, std::min(kRows - 1, kShortTileRows)>(args, in, tile, panel,
+                                                                              lookahead);
+    }
+  }
+  MultiplyTile<kRows, 1>(Arithmetic(), args, in, tile, panel, lookahead);
+}
 
 // Multiplies a block of tiles, whose inputs start at `packed`, by the task's panels.
 template <class Arithmetic>
 void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
-             std::span<const Tile> tiles, int first_panel) {
-  constexpr Lookahead kStream = {kStreamAheadBytes, 1};
-  const int end_panel = first_panel + kTaskPanels<Arithmetic>;
+             std::span<const Tile> tiles, int first_panel, int end_panel) {
   if (tiles[0].rows.size() == 1) {
-    constexpr int kPanels = kLoneRowPanels<Arithmetic>;
-    for (int panel = first_panel; panel < end_panel; panel += kPanels) {
-      MultiplyTile<Arithmetic, 1, kPanels>(args, packed, tiles[0], panel, kStream);
-    }
-    return;
+    return MultiplyLoneRow<Arithmetic>(args, packed, tiles[0], first_panel, end_panel);
   }
   const size_t panel_bytes = args.weights.panel_bytes();
-  const size_t tile_inputs = TileInputs<Arithmetic>(args.weights);
+  const size_t tile_inputs = TileInputs(Arithmetic(), args.weights);
+  const size_t streams = hwy::DivCeil(Arithmetic::kStepBytes, kLineBytes);
+  const size_t gap = panel_bytes / streams;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     for (size_t i = 0; i < tiles.size(); ++i) {
       // The tiles share the fetching of the next panel, so memory works for as long as they do.
-      const Lookahead share = {panel_bytes + panel_bytes * i / tiles.size(), tiles.size()};
-      MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel,
-                                  tiles.size() == 1 ? kStream : share);
+      const Lookahead share = {panel_bytes + gap * i / tiles.size(), gap, streams * tiles.size()};
+      MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel, share);
     }
   }
+}
+
+// The last two tiles share their rows evenly, since one of very few rows is slow.
+int NextTileRows(int rows_left) {
+  if (rows_left <= kShortTileRows) return rows_left;
+  return rows_left == kTileRows || rows_left > 2 * kShortTileRows ? kTileRows : (rows_left + 1) / 2;
 }
 
 // Cuts each matrix's rows into tiles, and those into even blocks of at most `most_tiles`.
@@ -57,8 +81,7 @@ void CutIntoBlocks(const RowGroups& groups, size_t most_tiles, MatMulScratch& sc
   for (int matrix = 0, at = 0; matrix < groups.ends.size(); ++matrix) {
     const size_t first = tiles.size();
     for (; at < groups.ends[matrix]; at += tiles.back().rows.size()) {
-      tiles.push_back(
-          {matrix, groups.order.subspan(at, std::min(kTileRows, groups.ends[matrix] - at))});
+      tiles.push_back({matrix, groups.order.subspan(at, NextTileRows(groups.ends[matrix] - at))});
     }
     const size_t count = tiles.size() - first;
     const size_t blocks = hwy::DivCeil(count, most_tiles);
@@ -72,21 +95,27 @@ void CutIntoBlocks(const RowGroups& groups, size_t most_tiles, MatMulScratch& sc
 template <class Arithmetic>
 void Multiply(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
   using Input = typename Arithmetic::Input;
-  const size_t tile_inputs = TileInputs<Arithmetic>(args.weights);
+  const size_t tile_inputs = TileInputs(Arithmetic(), args.weights);
   CutIntoBlocks(args.groups, std::max<size_t>(4, kRowBlockBytes / (tile_inputs * sizeof(Input))),
                 scratch);
   const size_t floats = scratch.tiles.size() * tile_inputs * sizeof(Input) / sizeof(float);
   if (scratch.packed.size() < floats) scratch.packed.resize(floats);
   auto* packed = reinterpret_cast<Input*>(scratch.packed.data());
   pool.RunGrouped(scratch.tiles.size(), 2, [&](int tile) HWY_ATTR {
-    PackTile<Arithmetic>(args, scratch.tiles[tile], packed + tile * tile_inputs);
+    PackTile(Arithmetic(), args, scratch.tiles[tile], packed + tile * tile_inputs);
   });
 
-  const int feature_blocks = args.weights.panels() / kTaskPanels<Arithmetic>;
-  pool.Run(scratch.blocks.size() * feature_blocks, [&](int task) HWY_ATTR {
-    const std::span<const Tile> block = scratch.blocks[task / feature_blocks];
+  const int panels = args.weights.panels();
+  int parts = panels / kTaskPanels<Arithmetic>;
+  if (scratch.tiles.size() == args.groups.order.size()) {  // Every row is alone.
+    const int fewest = hwy::DivCeil(panels, kLoneRowPanels<Arithmetic>);
+    parts = std::min<int>(panels, hwy::RoundUpTo(fewest, pool.threads()));
+  }
+  pool.Run(scratch.blocks.size() * parts, [&](int task) HWY_ATTR {
+    const std::span<const Tile> block = scratch.blocks[task / parts];
+    const int64_t part = task % parts;
     RunTask<Arithmetic>(args, packed + (block.data() - scratch.tiles.data()) * tile_inputs, block,
-                        task % feature_blocks * kTaskPanels<Arithmetic>);
+                        panels * part / parts, panels * (part + 1) / parts);
   });
 }
 
@@ -108,8 +137,9 @@ void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool&
     case DType::kFloat8:
       return Multiply<Widened<Float8Format>>(args, scratch, pool);
     case DType::kInt8:
-      if (args.precision == Precision::kBFloat16)
-        return Multiply<IntegerPairs>(args, scratch, pool);
+      if (args.precision == Precision::kBFloat16) {
+        return Multiply<RoundedInputs>(args, scratch, pool);
+      }
       return Multiply<Widened<Int8Format>>(args, scratch, pool);
     case DType::kMxFloat4:
       return Multiply<Widened<Float4Format>>(args, scratch, pool);

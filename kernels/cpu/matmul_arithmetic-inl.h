@@ -50,47 +50,25 @@ struct Float8Format {
   }
 };
 
+// A lane holds four columns, each stored as its code plus kInt8Offset.
 struct Int8Format {
-  static constexpr int kStepColumns = 2;
-  static constexpr size_t kStepBytes = 4 * kLanes;
+  static constexpr int kStepColumns = 4;
+  static constexpr size_t kStepBytes = 8 * kLanes;
   static constexpr size_t kScaleBytes = 2 * kLanes * sizeof(float);
 
   static HWY_INLINE Vector Scale(const std::byte* scales, int vector) {
     return Widen(reinterpret_cast<const float*>(scales) + vector * kLanes);
   }
 
-  static HWY_INLINE Vector Column(const std::byte* step, int column, int vector) {
-    const auto* codes = reinterpret_cast<const int16_t*>(step) + vector * kLanes;
-    const auto pairs = hn::PromoteTo(hn::RebindToSigned<Floats>(),
-                                     hn::LoadU(hn::Rebind<int16_t, Floats>(), codes));
-    return hn::ConvertTo(kFloats, column == 0 ? hn::ShiftRight<24>(hn::ShiftLeft<24>(pairs))
-                                              : hn::ShiftRight<8>(pairs));
+  static HWY_INLINE hn::Vec<Words> Quads(const std::byte* step, int vector) {
+    return hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(step) + vector * kLanes);
   }
-};
 
-// Int8 weights times inputs that are rounded to 16-bit integers, with a scale for each row's share
-// of each group of columns. One instruction multiplies two columns, and a group's sum is exact.
-struct IntegerPairs : Int8Format {
-  using Input = int16_t;
-  using Integers = hn::RebindToSigned<Floats>;
-  using Sum = hn::Vec<Integers>;
-  static constexpr float kLargestInput = 32767;
-
-  template <int kRows>
-  static HWY_INLINE void Step(const Input* in, const std::byte* step, Sum (&sums)[kRows][2]) {
-    const hn::Repartition<Input, Floats> pairs;
-    const hn::Rebind<int8_t, decltype(pairs)> bytes;
-    const auto* codes = reinterpret_cast<const int8_t*>(step);
-    const auto first = hn::PromoteTo(pairs, hn::LoadU(bytes, codes));
-    const auto second = hn::PromoteTo(pairs, hn::LoadU(bytes, codes + 2 * kLanes));
-    TANDEM_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      uint32_t pair = 0;
-      hwy::CopyBytes<sizeof(pair)>(in + row * kMatrixBlock, &pair);
-      const auto x = hn::BitCast(pairs, hn::Set(kWords, pair));
-      sums[row][0] = hn::Add(sums[row][0], hn::WidenMulPairwiseAdd(Integers(), x, first));
-      sums[row][1] = hn::Add(sums[row][1], hn::WidenMulPairwiseAdd(Integers(), x, second));
-    }
+  static HWY_INLINE Vector Column(const std::byte* step, int column, int vector) {
+    const auto stored =
+        hn::And(hn::ShiftRightSame(Quads(step, vector), 8 * column), hn::Set(kWords, 0xFF));
+    return hn::Sub(hn::ConvertTo(kFloats, hn::BitCast(hn::RebindToSigned<Floats>(), stored)),
+                   Splat(kInt8Offset));
   }
 };
 

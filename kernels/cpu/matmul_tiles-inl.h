@@ -6,9 +6,6 @@
 #define TANDEM_KERNELS_CPU_MATMUL_TILES_INL_H_
 #endif
 
-#include <algorithm>
-#include <type_traits>
-
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/matmul_arithmetic-inl.h"
 
@@ -18,13 +15,16 @@ namespace tandem::cpu::HWY_NAMESPACE {
 // A tile is up to kTileRows rows times one panel, held in registers. Its inputs are packed as
 // [columns / kMatrixBlock, kTileRows, kMatrixBlock], so each lies at a constant offset.
 using Tile = MatMulScratch::Tile;
-inline constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
-inline constexpr float kSmallestRange = 1e-30F;  // Keeps the inverse of a scale finite.
+inline constexpr int kTileRows = kRegisters * 3 / 8;  // Their sums fill 3/4 of the registers.
+// A tile that is not full has at most this many rows, since each size is code of its own.
+inline constexpr int kShortTileRows = HWY_MIN(kTileRows - 1, 8);
+inline constexpr size_t kLineBytes = 64;
 
 // The weights that a tile fetches for later use while it computes.
 struct Lookahead {
   size_t distance;  // From the start of the tile's panel.
-  size_t sharers;   // It moves on this many times slower than the tile.
+  size_t gap;       // Between the cache lines that one step fetches.
+  size_t slowness;  // It moves on this many times slower than the tile.
 };
 
 // bound * tanh(x / bound), by its series where the exponential would cancel.
@@ -79,78 +79,25 @@ inline HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int
   }
 }
 
-template <size_t kBytes>
-HWY_INLINE void Prefetch(const std::byte* from) {
+// A lone row uses what it fetches at once, so that goes into the nearest cache.
+template <int kRows, size_t kBytes>
+HWY_INLINE void Prefetch(const std::byte* from, const Lookahead& lookahead) {
   TANDEM_UNROLL
-  for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+  for (size_t line = 0; line * kLineBytes < kBytes; ++line) {
+    __builtin_prefetch(from + line * lookahead.gap, 0, kRows == 1 ? 3 : 2);
+  }
 }
 
-// Inputs in one tile's memory. With integers, the rows' scales follow: [groups, kTileRows] floats.
+// Inputs in one tile's memory.
 template <class Arithmetic>
-size_t TileInputs(const PackedMatrix& weights) {
-  const bool scaled = std::is_same_v<Arithmetic, IntegerPairs>;
-  return static_cast<size_t>(kTileRows) *
-         (weights.padded_columns() +
-          (scaled ? hwy::RoundUpTo(2 * weights.shape().scales_per_row(), kMatrixBlock) : 0));
+size_t TileInputs(Arithmetic /*kind*/, const PackedMatrix& weights) {
+  return static_cast<size_t>(kTileRows) * weights.padded_columns();
 }
 
-template <class Arithmetic, int kRows, int kPanels>
-  requires std::is_same_v<Arithmetic, IntegerPairs>
-HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
-                               const Tile& tile, int first_panel, Lookahead lookahead) {
-  HWY_ALIGN float totals[kPanels][kRows * 2 * kLanes] = {};
-  const auto* row_scales =
-      reinterpret_cast<const float*>(in + kTileRows * args.weights.padded_columns());
-  const int blocks_per_scale = args.weights.shape().scale_columns / kMatrixBlock;
-  const size_t panel_bytes = args.weights.panel_bytes();
-  const std::byte* step = args.weights.panel(tile.matrix, first_panel);
-  const std::byte* ahead = step + lookahead.distance;
-  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.sharers);
-  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.sharers);
-  for (const std::byte* end = step + panel_bytes; step < end; row_scales += kTileRows) {
-    const std::byte* scales = step;
-    step += Arithmetic::kScaleBytes;
-    IntegerPairs::Sum sums[kPanels][kRows][2];
-    TANDEM_UNROLL
-    for (int i = 0; i < kPanels * kRows; ++i) {
-      if (i % kRows == 0) Prefetch<Arithmetic::kScaleBytes>(ahead + i / kRows * panel_bytes);
-      sums[i / kRows][i % kRows][0] = sums[i / kRows][i % kRows][1] =
-          hn::Zero(IntegerPairs::Integers());
-    }
-    ahead += scale_stride;
-    for (int block = 0; block < blocks_per_scale && step < end;
-         ++block, in += kTileRows * kMatrixBlock) {
-#pragma GCC unroll 1
-      for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
-        TANDEM_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) {
-          Prefetch<Arithmetic::kStepBytes>(ahead + panel * panel_bytes);
-          IntegerPairs::Step(in + column, step + panel * panel_bytes, sums[panel]);
-        }
-        step += Arithmetic::kStepBytes;
-        ahead += stride;
-      }
-    }
-    TANDEM_UNROLL
-    for (int i = 0; i < kPanels * kRows * 2; ++i) {
-      const int panel = i / (2 * kRows);
-      const Vector scale = hn::Mul(Arithmetic::Scale(scales + panel * panel_bytes, i % 2),
-                                   Splat(row_scales[i / 2 % kRows]));
-      float* total = totals[panel] + i % (2 * kRows) * kLanes;
-      hn::Store(hn::MulAdd(hn::ConvertTo(kFloats, sums[panel][i / 2 % kRows][i % 2]), scale,
-                           Widen(total)),
-                kFloats, total);
-    }
-  }
-  for (int panel = 0; panel < kPanels; ++panel) {
-    StoreTile(args, tile, first_panel + panel, totals[panel]);
-  }
-}
-
-template <class Arithmetic, int kRows, int kPanels>
-  requires(!std::is_same_v<Arithmetic, IntegerPairs>)
-HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
-                               const Tile& tile, int first_panel, Lookahead lookahead) {
+template <int kRows, int kPanels, class Arithmetic>
+HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
+                               const typename Arithmetic::Input* in, const Tile& tile,
+                               int first_panel, Lookahead lookahead) {
   Vector sums[kPanels][kRows][2];
   TANDEM_UNROLL
   for (int i = 0; i < kPanels * kRows; ++i) {
@@ -162,14 +109,14 @@ HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic
   const size_t panel_bytes = args.weights.panel_bytes();
   const std::byte* step = args.weights.panel(tile.matrix, first_panel);
   const std::byte* ahead = step + lookahead.distance;
-  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.sharers);
-  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.sharers);
+  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.slowness);
+  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.slowness);
   for (const std::byte* end = step + panel_bytes; step < end; in += kTileRows * kMatrixBlock) {
     if constexpr (Arithmetic::kScaleBytes > 0) {
       if (scaled_blocks-- == 0) {
         TANDEM_UNROLL
         for (int panel = 0; panel < kPanels; ++panel) {
-          Prefetch<Arithmetic::kScaleBytes>(ahead + panel * panel_bytes);
+          Prefetch<kRows, Arithmetic::kScaleBytes>(ahead + panel * panel_bytes, lookahead);
           scales[panel][0] = Arithmetic::Scale(step + panel * panel_bytes, 0);
           scales[panel][1] = Arithmetic::Scale(step + panel * panel_bytes, 1);
         }
@@ -182,7 +129,7 @@ HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic
     for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
       TANDEM_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        Prefetch<Arithmetic::kStepBytes>(ahead + panel * panel_bytes);
+        Prefetch<kRows, Arithmetic::kStepBytes>(ahead + panel * panel_bytes, lookahead);
         Arithmetic::Step(in + column, step + panel * panel_bytes, scales[panel], sums[panel]);
       }
       step += Arithmetic::kStepBytes;
@@ -200,19 +147,9 @@ HWY_NOINLINE void MultiplyTile(const MatMulArgs& args, const typename Arithmetic
   }
 }
 
-template <class Arithmetic, int kRows = kTileRows>
-HWY_INLINE void MultiplyAnyTile(const MatMulArgs& args, const typename Arithmetic::Input* in,
-                                const Tile& tile, int panel, Lookahead lookahead) {
-  if constexpr (kRows > 1) {
-    if (tile.rows.size() < kRows) {
-      return MultiplyAnyTile<Arithmetic, kRows - 1>(args, in, tile, panel, lookahead);
-    }
-  }
-  MultiplyTile<Arithmetic, kRows, 1>(args, in, tile, panel, lookahead);
-}
-
 template <class Arithmetic>
-void PackTile(const MatMulArgs& args, const Tile& tile, typename Arithmetic::Input* to) {
+void PackTile(Arithmetic /*kind*/, const MatMulArgs& args, const Tile& tile,
+              typename Arithmetic::Input* to) {
   for (const int row : tile.rows) {
     const float* from = args.in.row(row / args.groups.fan_out);
     for (int column = 0; column < args.weights.padded_columns(); column += kLanes) {
@@ -221,37 +158,6 @@ void PackTile(const MatMulArgs& args, const Tile& tile, typename Arithmetic::Inp
           to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
     }
     to += kMatrixBlock;
-  }
-}
-
-template <>
-inline void PackTile<IntegerPairs>(const MatMulArgs& args, const Tile& tile, int16_t* to) {
-  const hn::Rebind<int16_t, Floats> shorts;
-  const int padded = args.weights.padded_columns();
-  const int group = args.weights.shape().scale_columns;
-  auto* scales = reinterpret_cast<float*>(to + kTileRows * padded);
-  for (const int row : tile.rows) {
-    const float* from = args.in.row(row / args.groups.fan_out);
-    for (int first = 0; first < padded; first += group) {
-      const int end = std::min(first + group, padded);
-      Vector largest = Splat(kSmallestRange);
-      Vector poison = hn::Zero(kFloats);  // NaN unless every input is finite.
-      for (int column = first; column < end; column += kLanes) {
-        const Vector x = LoadUpTo(from + column, args.in.columns - column);
-        largest = hn::Max(largest, hn::Abs(x));
-        poison = hn::Add(poison, hn::Sub(x, x));
-      }
-      const float scale = hn::ReduceMax(kFloats, largest) / IntegerPairs::kLargestInput;
-      scales[first / group * kTileRows] = scale + hn::ReduceSum(kFloats, poison);
-      const Vector inverse = Splat(1 / scale);
-      for (int column = first; column < end; column += kLanes) {
-        const Vector x = hn::Mul(LoadUpTo(from + column, args.in.columns - column), inverse);
-        hn::Store(hn::DemoteTo(shorts, hn::NearestInt(x)), shorts,
-                  to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
-      }
-    }
-    to += kMatrixBlock;
-    ++scales;
   }
 }
 

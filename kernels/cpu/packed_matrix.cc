@@ -17,6 +17,18 @@ size_t RowBytes(MatrixShape shape, int columns) {
   return shape.row_bytes();
 }
 
+// Adds kInt8Offset to signed codes, or takes it off again.
+void ToggleOffset(std::byte* codes, int count) {
+  int at = 0;
+  for (; at + 8 <= count; at += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, codes + at, sizeof(word));
+    word ^= uint64_t{0x0101010101010101} * kInt8Offset;
+    std::memcpy(codes + at, &word, sizeof(word));
+  }
+  for (; at < count; ++at) codes[at] ^= std::byte{kInt8Offset};
+}
+
 }  // namespace
 
 PackedMatrix::PackedMatrix(const MatrixShape& shape, int lanes)
@@ -63,13 +75,17 @@ void PackedMatrix::ForEachPiece(int row, Move move) const {
 template <class Move>
 void PackedMatrix::ForEachPiece(int row, Move move) const {
   if (shape().type == DType::kFloat8) return ForEachPiece<1>(row, move);
-  if (shape().type == DType::kFloat16 || shape().type == DType::kInt8) {
-    return ForEachPiece<2>(row, move);
-  }
+  if (shape().type == DType::kFloat16) return ForEachPiece<2>(row, move);
   ForEachPiece<4>(row, move);
 }
 
 void PackedMatrix::WriteRow(int row, const std::byte* values) {
+  if (shape().type == DType::kInt8) {
+    thread_local std::vector<std::byte> offset;
+    offset.assign(values, values + shape().row_bytes());
+    ToggleOffset(offset.data(), shape().columns);
+    values = offset.data();
+  }
   ForEachPiece(row, [values](std::byte* packed, size_t at, size_t size) {
     std::memcpy(packed, values + at, size);
   });
@@ -80,6 +96,7 @@ void PackedMatrix::ReadRow(int row, float* values) const {
   ForEachPiece(row, [to = bytes.data()](const std::byte* packed, size_t at, size_t size) {
     std::memcpy(to + at, packed, size);
   });
+  if (shape().type == DType::kInt8) ToggleOffset(bytes.data(), shape().columns);
   WidenRow(shape(), bytes.data(), values);
 }
 

@@ -16,11 +16,14 @@ inline constexpr int kMatrixBlock = 32;
 // And rows to a multiple of this. Narrow weights need more sums in flight to keep up with memory.
 constexpr int RowBlock(bool quantized) { return quantized ? 2 * kMatrixBlock : kMatrixBlock; }
 
+// Int8 codes are stored with this added: the fastest instruction takes its weights unsigned.
+inline constexpr int kInt8Offset = 128;
+
 // Weights laid out so that vector lanes run across output features. Each output is then summed by
 // one lane, in the order of the columns, however many rows or threads a product has.
 //
 // A panel holds two vectors of features: [columns / run, 2 * lanes, run]. The run is 1, but 2 in
-// bfloat16 and int8, and 8 in MXFP4, which widen by shifts. In a quantised type, each group
+// bfloat16, 4 in int8 and 8 in MXFP4, which widen by shifts. In a quantised type, each group
 // of columns follows its [2 * lanes] scales, so that a product reads straight through memory. In a
 // gated matrix the first vector holds gates and the second their values.
 class PackedMatrix : public Matrix {

@@ -14,7 +14,7 @@
 #include "proto/contract/portable_math.h"
 
 // Loops over a tile's registers must unroll fully, or the tile lives in memory.
-#define TANDEM_UNROLL _Pragma("GCC unroll 16")
+#define TANDEM_UNROLL _Pragma("GCC unroll 32")
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {

@@ -12,6 +12,7 @@
 
 ABSL_FLAG(std::string, model, "", "A model folder");
 ABSL_FLAG(bool, synthetic, false, "Make the weights up");
+ABSL_FLAG(bool, int8, false, "Round them to 8 bits");
 ABSL_FLAG(std::vector<std::string>, cases, {"1x512"},
           "STREAMSxPROMPT_TOKENS, separated by commas. Their decode steps take turns.");
 ABSL_FLAG(int, steps, 32, "Decode steps to time in each case");
@@ -71,6 +72,7 @@ void Measure() {
   const int steps = kWarmUpSteps + absl::GetFlag(FLAGS_steps);
   LoadOptions options = {.limits = {.max_batch_tokens = absl::GetFlag(FLAGS_chunk)},
                          .synthetic_weights = absl::GetFlag(FLAGS_synthetic)};
+  if (absl::GetFlag(FLAGS_int8)) options.matrix_type = DType::kInt8;
   LoadedEngine loaded;
   std::vector<Case> cases;
   for (const std::string& name : absl::GetFlag(FLAGS_cases)) {

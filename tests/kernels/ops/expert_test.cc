@@ -42,10 +42,23 @@ std::unique_ptr<Matrix> RandomMatrix(Device& device, const MatrixShape& shape, u
   return device.PutMatrix(RandomValues(count, seed, 1 / std::sqrt(shape.columns)), shape);
 }
 
+// Multiples of 1/64, with 127/64 in every group of 32, which rounding to 8 bits leaves as they are.
+Values ByteSizedValues(int rows, int columns) {
+  Values values = RandomValues(rows * columns, 2, 2);
+  for (int i = 0; i < values.size(); ++i) {
+    const float steps = std::clamp(std::round(values[i] * 64), -127.0F, 127.0F);
+    values[i] = (i % columns % 32 == 0 ? std::copysign(127.0F, steps) : steps) / 64;
+  }
+  return values;
+}
+
 Values Product(Device device, const MatrixShape& shape, int rows, int chunk) {
   const auto weights = RandomMatrix(device, shape, 1);
   const int columns = shape.count * shape.columns;
-  const Tensor in = device.Put(RandomValues(rows * columns, 2, 2), columns);
+  const Tensor in =
+      device.Put(shape.type == DType::kInt8 ? ByteSizedValues(rows * shape.count, shape.columns)
+                                            : RandomValues(rows * columns, 2, 2),
+                 columns);
   const Tensor out = device.Poisoned(rows, shape.count * shape.outputs());
   for (int first = 0; first < rows; first += chunk) {
     const int count = std::min(chunk, rows - first);
@@ -80,7 +93,7 @@ TEST_P(BackendTest, MatMulOfStacksActivationsAndQuantizedTypes) {
 }
 
 TEST_P(BackendTest, MatMulOfInt8) {
-  // The CPU rounds each input to 2^-16 of the largest in its group, unless it keeps float32.
+  // Unless it keeps float32, the CPU may round these inputs to 2^-16 of the largest in their group.
   const float tolerance = precision() == Precision::kFloat32 ? 2e-5 : 2e-4;
   for (const MatrixShape shape : {MatrixShape{1, 1, DType::kInt8, false, {}, slow() ? 3 : 70, 64},
                                   {70, 301, DType::kInt8, false, {}, 1, 64},
@@ -93,6 +106,30 @@ TEST_P(BackendTest, MatMulOfInt8) {
       if (slow() && chunk != 27) continue;
       ASSERT_EQ(Product(Tested(1 + chunk / 2 % 3), shape, 35, chunk), whole) << chunk;
     }
+  }
+}
+
+TEST_P(BackendTest, Int8RoundsEachInputToItsNearestStep) {
+  constexpr int kRows = 11;
+  constexpr int kColumns = 128;
+  const MatrixShape shape = {kColumns, kColumns, DType::kInt8, false, {}, 1, 64};
+  std::vector<std::byte> identity(shape.rows * shape.row_bytes());
+  for (int row = 0; row < shape.rows; ++row) {
+    std::byte* codes = &identity[row * shape.row_bytes()];
+    codes[row] = std::byte{1};
+    for (const int group : {0, 1}) StoreValue(1, DType::kFloat32, codes + kColumns + 4 * group);
+  }
+  Values values = RandomValues(kRows * kColumns, 2);
+  for (int i = 0; i < values.size(); ++i) values[i] = std::ldexp(values[i], i / 64 % 5 * 4);
+  Device device = Tested();
+  const auto weights = device.PutRows(identity, shape);
+  const Tensor out = device.Poisoned(kRows, kColumns);
+  device->MatMul(device.Put(values, kColumns), *weights, {}, out);
+  const Values rounded = device.Read(out);
+  for (int i = 0; i < values.size(); ++i) {
+    const auto group = std::span(values).subspan(i / 64 * 64, 64);
+    const float largest = std::max(std::ranges::max(group), -std::ranges::min(group));
+    ASSERT_NEAR(rounded[i], values[i], 0.501 * largest / 127) << i;
   }
 }
 
