@@ -18,11 +18,18 @@ target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0
                            XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
+if(TANDEM_SANITIZE)
+  target_compile_options(xgrammar PRIVATE -O0 -g0 -fno-sanitize=all)
+endif()
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+
+install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojson/picojson.h
+        DESTINATION share/tandem/licenses/xgrammar COMPONENT router)
 
 tandem_library(tandem_grammar
   SOURCES child_process.cc grammar_compiler.cc mask_cache.cc parameters_to_ebnf.cc
-          regex_to_ebnf.cc schema_keywords.cc schema_to_ebnf.cc string_lengths.cc xgrammar_adapter.cc
+          regex_to_ebnf.cc schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc
+          string_lengths.cc xgrammar_adapter.cc
   DEPS tandem_support tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

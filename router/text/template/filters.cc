@@ -5,26 +5,12 @@
 
 #include "absl/numeric/int128.h"
 #include "absl/strings/numbers.h"
+#include "router/text/template/adapters.h"
 #include "router/text/template/builtins.h"
 #include "router/text/template/format.h"
 
 namespace tandem::jinja {
 namespace {
-
-// A string as a template argument.
-template <size_t N>
-struct Word {
-  constexpr Word(const char (&text)[N]) {  // NOLINT(google-explicit-constructor)
-    std::copy_n(text, N, bytes);
-  }
-  char bytes[N] = {};
-};
-
-// Applies the string method `kName` to str(operand).
-template <Word kName>
-Value ByMethod(const Value& operand, const Arguments& arguments) {
-  return FindMethod(Str(operand), Value::Plain(kName.bytes))->function()(arguments);
-}
 
 // Follows a path such as "function.name" or "0".
 Value Lookup(Value item, const Value* path) {
@@ -341,60 +327,6 @@ Value Title(const Value& operand) {
   return Value(ChangeCase(Str(operand).text(), Case::kTitleWords));
 }
 
-template <auto kFunction>
-auto Unary(const Value& operand, const Arguments& arguments) {
-  arguments.ExpectNone();
-  return kFunction(operand);
-}
-
-template <Type... kTypes>
-bool IsOfType(const Value& operand, const Arguments& arguments) {
-  arguments.ExpectNone();
-  return (operand.is(kTypes) || ...);
-}
-
-template <Word kOperator>
-bool Compares(const Value& operand, const Arguments& arguments) {
-  return Compare(kOperator.bytes, operand, arguments.Only("other"));
-}
-
-template <Word kName>
-bool PassesMethod(const Value& operand, const Arguments& arguments) {
-  return ByMethod<kName>(operand, arguments).Truth();
-}
-
-template <bool kTruth>
-bool IsBool(const Value& operand) {
-  return operand.is(Type::kBool) && operand.Truth() == kTruth;
-}
-
-template <int kRemainder>
-bool HasParity(const Value& operand) {
-  return Equal(Arithmetic("%", operand, Value::Integer(2)), Value::Integer(kRemainder));
-}
-
-bool IsDefined(const Value& operand) { return !operand.is(Type::kUndefined); }
-bool IsEscaped(const Value& operand) { return operand.is_markup(); }
-
-bool IsSequence(const Value& operand) {
-  return operand.is_indexable() || operand.is(Type::kString) || operand.is(Type::kDict) ||
-         operand.is(Type::kUndefined);
-}
-
-bool IsIterable(const Value& operand) {
-  return IsSequence(operand) || operand.has_items() || operand.is(Type::kLoop);
-}
-
-bool IsDivisible(const Value& operand, const Arguments& arguments) {
-  return Equal(Arithmetic("%", operand, arguments.Only("num")), Value::Integer(0));
-}
-
-bool IsSame(const Value& operand, const Arguments& arguments) {
-  const Value& other = arguments.Only("other");
-  return operand.type() == other.type() && IsDefined(operand) && operand.SharesContents(other) &&
-         Equal(operand, other);
-}
-
 }  // namespace
 
 Filter FindFilter(std::string_view name) {
@@ -442,51 +374,6 @@ Filter FindFilter(std::string_view name) {
   };
   const auto found = kFilters->find(name);
   if (found == kFilters->end()) Fail("the filter '", name, "' is not supported");
-  return found->second;
-}
-
-Test FindTest(std::string_view name) {
-  static const auto* const kTests = new std::map<std::string_view, Test>{
-      {"!=", Compares<"!=">},
-      {"<", Compares<"<">},
-      {"<=", Compares<"<=">},
-      {"==", Compares<"==">},
-      {">", Compares<">">},
-      {">=", Compares<">=">},
-      {"boolean", IsOfType<Type::kBool>},
-      {"callable", IsOfType<Type::kFunction, Type::kLoop, Type::kUndefined>},
-      {"defined", Unary<IsDefined>},
-      {"divisibleby", IsDivisible},
-      {"eq", Compares<"==">},
-      {"equalto", Compares<"==">},
-      {"escaped", Unary<IsEscaped>},
-      {"even", Unary<HasParity<0>>},
-      {"false", Unary<IsBool<false>>},
-      {"float", IsOfType<Type::kFloat>},
-      {"ge", Compares<">=">},
-      {"greaterthan", Compares<">">},
-      {"gt", Compares<">">},
-      {"in", Compares<"in">},
-      {"integer", IsOfType<Type::kInt>},
-      {"iterable", Unary<IsIterable>},
-      {"le", Compares<"<=">},
-      {"lessthan", Compares<"<">},
-      {"lower", PassesMethod<"islower">},
-      {"lt", Compares<"<">},
-      {"mapping", IsOfType<Type::kDict>},
-      {"ne", Compares<"!=">},
-      {"none", IsOfType<Type::kNone>},
-      {"number", IsOfType<Type::kBool, Type::kInt, Type::kFloat>},
-      {"odd", Unary<HasParity<1>>},
-      {"sameas", IsSame},
-      {"sequence", Unary<IsSequence>},
-      {"string", IsOfType<Type::kString>},
-      {"true", Unary<IsBool<true>>},
-      {"undefined", IsOfType<Type::kUndefined>},
-      {"upper", PassesMethod<"isupper">},
-  };
-  const auto found = kTests->find(name);
-  if (found == kTests->end()) Fail("the test '", name, "' is not supported");
   return found->second;
 }
 

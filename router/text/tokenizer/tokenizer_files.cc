@@ -1,92 +1,26 @@
 #include "router/text/tokenizer/tokenizer_files.h"
 
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "router/text/tokenizer/added_token_files.h"
+#include "router/text/tokenizer/tokenizer_field.h"
 #include "router/text/tokenizer/tokenizer_json.h"
 
 namespace tandem {
 namespace {
 
 using nlohmann::json;
+using Field = TokenizerField;
 
 // What ByteLevel splits on when its `use_regex` is set.
 constexpr std::string_view kByteLevelPattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr char kSpaceMarker[] = "\u2581";
 constexpr size_t kMaxSteps = 64;
-
-// A JSON value that knows its place, for errors. A missing value is null.
-class Field {
- public:
-  Field(const json* value, std::string path) : value_(value), path_(std::move(path)) {}
-
-  Field operator[](const std::string& key) const {
-    const bool found = present() && value_->contains(key);
-    return {found ? &value_->at(key) : nullptr,
-            absl::StrCat(path_, path_.ends_with(' ') ? "" : ".", key)};
-  }
-
-  bool present() const { return value_ != nullptr && !value_->is_null(); }
-  bool is_object() const { return present() && value_->is_object(); }
-  bool Equals(const json& other) const { return present() && *value_ == other; }
-
-  absl::StatusOr<std::string> Text() const {
-    if (!present() || !value_->is_string()) return Invalid("a string");
-    return value_->get<std::string>();
-  }
-
-  absl::StatusOr<bool> Flag(bool missing) const {
-    if (!present()) return missing;
-    if (!value_->is_boolean()) return Invalid("true or false");
-    return value_->get<bool>();
-  }
-
-  absl::StatusOr<int> NumberBelow(int limit) const {
-    if (!present() || !value_->is_number_unsigned() || value_->get<uint64_t>() >= limit) {
-      return Invalid(absl::StrCat("a whole number below ", limit));
-    }
-    return value_->get<int>();
-  }
-
-  // The elements of an array or the values of an object; none if missing.
-  absl::StatusOr<std::vector<Field>> Items() const {
-    std::vector<Field> items;
-    if (!present()) return items;
-    if (!value_->is_structured()) return Invalid("a list");
-    for (const auto& item : value_->items()) {
-      items.emplace_back(&item.value(), absl::StrCat(path_, "[", item.key(), "]"));
-      items.back().key_ = item.key();
-    }
-    return items;
-  }
-
-  // Set for a result of Items.
-  const std::string& key() const { return key_; }
-
-  absl::Status Invalid(std::string_view expected) const {
-    return absl::InvalidArgumentError(absl::StrCat(Describe(), "; it must be ", expected));
-  }
-
-  absl::Status Unsupported(std::string_view supported) const {
-    return absl::UnimplementedError(absl::StrCat(Describe(), "; Tandem supports ", supported));
-  }
-
- private:
-  std::string Describe() const {
-    return absl::StrCat(path_, " is ",
-                        present() ? value_->dump(-1, ' ', true).substr(0, 80) : "missing");
-  }
-
-  const json* value_;
-  std::string path_;
-  std::string key_;
-};
 
 // The steps of a stage in order, with each Sequence replaced by its list named `list`.
 absl::StatusOr<std::vector<Field>> Steps(const Field& stage, const std::string& list) {
@@ -292,85 +226,6 @@ absl::StatusOr<DecoderSpec> ReadDecoder(const Field& stage) {
     }
   }
   return decoder;
-}
-
-// Gathers added tokens. As in `tokenizers`, the id written beside one is not read: it has its id in
-// the vocabulary, or else the next free one.
-class AddedTokenList {
- public:
-  explicit AddedTokenList(TokenizerSpec& spec) : spec_(spec) {}
-
-  // A later entry for the same text replaces an earlier one.
-  absl::Status Define(const Field& entry) {
-    ASSIGN_OR_RETURN(const std::string content, entry["content"].Text());
-    if (content.empty()) return absl::OkStatus();
-    AddedToken& token = Get(content);
-    ASSIGN_OR_RETURN(token.special, entry["special"].Flag(false));
-    ASSIGN_OR_RETURN(token.normalized, entry["normalized"].Flag(!token.special));
-    ASSIGN_OR_RETURN(token.single_word, entry["single_word"].Flag(false));
-    ASSIGN_OR_RETURN(token.lstrip, entry["lstrip"].Flag(false));
-    ASSIGN_OR_RETURN(token.rstrip, entry["rstrip"].Flag(false));
-    return absl::OkStatus();
-  }
-
-  // Makes special a token that the configuration names, as it does `eos_token`. One that the
-  // tokenizer lacks is passed over, since the model has no embedding for it.
-  absl::Status MarkSpecial(const Field& name) {
-    if (!name.present()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::string content, (name.is_object() ? name["content"] : name).Text());
-    if (!index_.contains(content)) {
-      if (content.empty() || !spec_.bpe.vocabulary.contains(content)) return absl::OkStatus();
-      if (name.is_object()) {
-        RETURN_IF_ERROR(Define(name));
-      }
-    }
-    Get(content).special = true;
-    return absl::OkStatus();
-  }
-
- private:
-  AddedToken& Get(const std::string& content) {
-    const auto [entry, is_new] = index_.try_emplace(content, spec_.added_tokens.size());
-    if (is_new) {
-      const auto known = spec_.bpe.vocabulary.find(content);
-      spec_.added_tokens.push_back(
-          {content, known == spec_.bpe.vocabulary.end() ? spec_.size++ : known->second});
-    }
-    return spec_.added_tokens[entry->second];
-  }
-
-  TokenizerSpec& spec_;
-  absl::flat_hash_map<std::string, size_t> index_;  // Into spec_.added_tokens.
-};
-
-absl::Status ReadAddedTokens(const Field& file, const Field& config, const Field& special_map,
-                             TokenizerSpec& spec) {
-  AddedTokenList list(spec);
-  ASSIGN_OR_RETURN(const std::vector<Field> entries, file["added_tokens"].Items());
-  for (const Field& entry : entries) RETURN_IF_ERROR(list.Define(entry));
-
-  const Field overrides = config["added_tokens_decoder"];
-  ASSIGN_OR_RETURN(const std::vector<Field> unordered, overrides.Items());
-  std::map<int, const Field*> by_id;
-  for (const Field& entry : unordered) {
-    int id = 0;
-    if (!absl::SimpleAtoi(entry.key(), &id)) return overrides.Invalid("keyed by token ids");
-    by_id[id] = &entry;
-  }
-  for (const auto& [id, entry] : by_id) RETURN_IF_ERROR(list.Define(*entry));
-
-  // special_tokens_map.json counts only in folders older than `added_tokens_decoder`.
-  const auto named = [&](const std::string& key) {
-    return !overrides.present() && special_map[key].present() ? special_map[key] : config[key];
-  };
-  for (const char* role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
-    RETURN_IF_ERROR(list.MarkSpecial(named(absl::StrCat(role, "_token"))));
-  }
-  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
-    ASSIGN_OR_RETURN(const std::vector<Field> names, named(key).Items());
-    for (const Field& name : names) RETURN_IF_ERROR(list.MarkSpecial(name));
-  }
-  return absl::OkStatus();
 }
 
 // For a Llama model with a SentencePiece vocabulary, transformers takes the handling of spaces

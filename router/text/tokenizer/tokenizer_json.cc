@@ -1,5 +1,6 @@
 #include "router/text/tokenizer/tokenizer_json.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -26,8 +27,12 @@ class Reader final : public json::json_sax_t {
   bool null() override { return Put(nullptr); }
   bool boolean(bool value) override { return Put(value); }
   bool number_integer(int64_t value) override { return Put(value); }
-  bool number_float(double value, const std::string&) override { return Put(value); }
   bool binary(json::binary_t&) override { return false; }
+
+  bool number_float(double value, const std::string&) override {
+    const bool whole = value >= 0 && value < 0x1p53 && value == std::floor(value);
+    return whole ? number_unsigned(static_cast<uint64_t>(value)) : Put(value);
+  }
 
   bool number_unsigned(uint64_t value) override {
     if (place_ != kVocabulary || value > kMaxTokenId) return Put(value);
