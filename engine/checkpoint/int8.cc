@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "absl/log/check.h"
 
@@ -17,7 +18,7 @@ using Codes = std::array<uint8_t, kInt8ScaleColumns>;
 
 // Whole groups, and integer tricks for the largest value and for rounding, let these loops be
 // vectorised. Returns the scale.
-float Quantize(const Group& group, Codes& codes) {
+float Quantize(const Group& __restrict group, Codes& __restrict codes) {
   int32_t largest = 0;
   for (const float value : group)
     largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
@@ -38,12 +39,18 @@ void QuantizeRows(const MatrixShape& shape, std::span<const float> values,
     std::byte* to = &out[row * shape.row_bytes()];
     std::byte* scales = to + shape.value_bytes();
     for (int first = 0; first < shape.columns; first += kInt8ScaleColumns) {
-      const int count = std::min(kInt8ScaleColumns, shape.columns - first);
-      Group group = {};
-      Codes codes;
-      std::copy_n(&values[row * shape.columns + first], count, group.begin());
-      const float scale = Quantize(group, codes);
-      std::memcpy(to + first, codes.data(), count);
+      const auto round = [&](auto count) {
+        Group group = {};
+        Codes codes;
+        std::memcpy(group.data(), &values[row * shape.columns + first], count * sizeof(float));
+        const float scale = Quantize(group, codes);
+        std::memcpy(to + first, codes.data(), count);
+        return scale;
+      };
+      // Copies of a constant size are much faster.
+      const float scale = shape.columns - first < kInt8ScaleColumns
+                              ? round(shape.columns - first)
+                              : round(std::integral_constant<int, kInt8ScaleColumns>());
       std::memcpy(scales + first / kInt8ScaleColumns * sizeof(scale), &scale, sizeof(scale));
     }
   }

@@ -1,10 +1,13 @@
 #include "engine/checkpoint/weight_loader.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
 
-#include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/checksum.h"
 #include "engine/checkpoint/int8.h"
 #include "kernels/convert.h"
 
@@ -35,7 +38,13 @@ void AppendRows(const MatrixShape& shape, std::span<const std::byte> rows,
   values.resize(first + rows.size() / shape.row_bytes() * shape.columns);
   float* to = values.data() + first;
   if (shape.type == DType::kBFloat16) {  // Nearly all that is quantised at load, so worth a loop.
-    for (size_t at = 0; at < rows.size(); at += 2) *to++ = LoadValue(DType::kBFloat16, &rows[at]);
+    size_t at = 0;
+    // The compiler vectorises only loops of a fixed length.
+    for (std::array<uint16_t, 32> block; at + sizeof(block) <= rows.size(); at += sizeof(block)) {
+      std::memcpy(block.data(), &rows[at], sizeof(block));
+      for (const uint32_t half : block) *to++ = std::bit_cast<float>(half << 16);
+    }
+    for (; at < rows.size(); at += 2) *to++ = LoadValue(DType::kBFloat16, &rows[at]);
     return;
   }
   for (size_t at = 0; at < rows.size(); at += shape.row_bytes(), to += shape.columns) {
@@ -217,8 +226,7 @@ void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int firs
 
 void WeightLoader::AddToChecksum(std::span<const std::byte> bytes) {
   if (!options_.checksum) return;
-  checksum_ = static_cast<uint32_t>(absl::ExtendCrc32c(
-      absl::crc32c_t{checksum_}, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
+  checksum_ = ExtendChecksum(checksum_, bytes);
 }
 
 }  // namespace tandem
