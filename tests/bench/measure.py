@@ -23,7 +23,8 @@ def output_of(*command: object) -> str:
 
 
 def json_of(*command: object) -> Any:
-    return json.loads(next(line for line in output_of(*command).splitlines() if line[:1] == "{"))
+    text = output_of(*command)
+    return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
 
 
 def model_folder(model: str) -> Path:
@@ -92,18 +93,22 @@ class Comparison:
 
         return Comparison(pool(self.subject), pool(self.baseline))
 
-    def summary(self) -> str:
-        """Table cells: both medians, and the median ratio with its 95% interval."""
+    def interval(self) -> tuple[float, float, float]:
+        """The median ratio, between the ends of its 95% interval."""
         ratios = sorted(a / b for a, b in zip(self.subject, self.baseline, strict=True))
         count = len(ratios)
         # The sign test's interval. Fewer than 6 pairs give their whole range, which is less sure.
         skip = 0
         while 2 * sum(math.comb(count, k) for k in range(skip + 2)) <= 0.05 * 2**count:
             skip += 1
-        return (
-            f"{statistics.median(self.subject):.0f} | {statistics.median(self.baseline):.0f} | "
-            f"{statistics.median(ratios):.3f} ({ratios[skip]:.3f} to {ratios[-1 - skip]:.3f})"
-        )
+        return ratios[skip], statistics.median(ratios), ratios[-1 - skip]
+
+    def summary(self) -> str:
+        """Table cells: both medians, and the ratio with its interval."""
+        low, ratio, high = self.interval()
+        medians = map(statistics.median, (self.subject, self.baseline))
+        cells = [f"{rate:.{1 if rate < 100 else 0}f}" for rate in medians]
+        return f"{' | '.join(cells)} | {ratio:.3f} ({low:.3f} to {high:.3f})"
 
 
 def alternate(

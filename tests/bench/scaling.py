@@ -61,7 +61,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         sizes = {"num_hidden_layers": 1, "sliding_window": 16, "max_position_embeddings": CONTEXT}
-        model = save_model(Path(scratch), "Mistral", **sizes)
+        model = save_model(Path(scratch), "Mistral", **sizes)  # type: ignore[no-untyped-call]
         for name, job in JOBS.items():
             size = getattr(job, name)
             larger = replace(job, **{name: 10 * size})

@@ -18,7 +18,7 @@ from bench.cluster import start_router, token_times
 from bench.measure import BUILD, DEFAULT_MODEL, alternate, json_of, model_folder, output_of, started
 from harness.relay import Relay
 
-STEPS = 64
+STEPS = 32
 LONG_PROMPT = 4000
 STREAMS = 8
 
