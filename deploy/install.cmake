@@ -21,3 +21,41 @@ if(TARGET tandem_cuda)
   tandem_component(worker tandem_cuda)
 endif()
 install(PROGRAMS ${CMAKE_CURRENT_LIST_DIR}/tandem-ranks DESTINATION bin COMPONENT worker)
+
+# The engine, its CPU backend and the samplers, for find_package(Tandem).
+foreach(name contract support cpu engine samplers)
+  add_library(Tandem::${name} ALIAS tandem_${name})
+  set_target_properties(tandem_${name} PROPERTIES EXPORT_NAME ${name})
+  # The headers' own arithmetic must keep its bits too.
+  target_compile_options(tandem_${name} INTERFACE $<INSTALL_INTERFACE:-ffp-contract=off>)
+  target_compile_features(tandem_${name} INTERFACE $<INSTALL_INTERFACE:cxx_std_20>)
+  target_compile_definitions(tandem_${name} INTERFACE
+    "$<INSTALL_INTERFACE:NDEBUG;ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS>")
+  install(TARGETS tandem_${name} EXPORT Tandem ARCHIVE DESTINATION lib COMPONENT library
+          INCLUDES DESTINATION include/tandem)
+endforeach()
+foreach(folder engine kernels proto/contract proto/support router/sampling)
+  install(DIRECTORY ${folder}/ DESTINATION include/tandem/${folder} COMPONENT library
+          FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE REGEX "/(cuda|training)$" EXCLUDE)
+endforeach()
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(TandemConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT Tandem NAMESPACE Tandem:: FILE TandemTargets.cmake DESTINATION lib/cmake/Tandem
+        COMPONENT library)
+install(FILES deploy/TandemConfig.cmake ${PROJECT_BINARY_DIR}/TandemConfigVersion.cmake
+        DESTINATION lib/cmake/Tandem COMPONENT library)
+install(DIRECTORY proto/tandem DESTINATION share/tandem/proto COMPONENT library
+        FILES_MATCHING PATTERN inference.proto)
+
+foreach(component router worker)
+  install(FILES LICENSE NOTICE DESTINATION share/tandem COMPONENT ${component})
+  install(CODE "set(toolchain \"${CMAKE_PREFIX_PATH}\")
+                set(cuda \"${TANDEM_CUDA_ROOT}\")
+                include(\"${CMAKE_CURRENT_LIST_DIR}/install_licenses.cmake\")"
+          COMPONENT ${component})
+endforeach()
+
+set(CPACK_GENERATOR TGZ)
+set(CPACK_PACKAGE_FILE_NAME tandem-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_STRIP_FILES ON)
+include(CPack)

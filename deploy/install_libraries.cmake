@@ -10,7 +10,7 @@ foreach(entry IN LISTS entries)
     file(REAL_PATH "${path}" real)
     cmake_path(GET path FILENAME name)
     file(INSTALL "${real}" DESTINATION "${CMAKE_INSTALL_PREFIX}/lib" RENAME ${name})
-    if(CMAKE_INSTALL_DO_STRIP AND name MATCHES "^lib(stdc|gcc)")  # These two carry debug data.
+    if(CMAKE_INSTALL_DO_STRIP)
       execute_process(COMMAND ${strip} "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/${name}"
                       COMMAND_ERROR_IS_FATAL ANY)
     endif()

@@ -2,7 +2,7 @@
 # Functions that install Tandem's toolchain and build it. Source this file.
 # Everything installed lives under $TANDEM_HOME; delete that folder to undo it.
 
-tandem_root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+tandem_root=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 tandem_home=${TANDEM_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/tandem}
 
 die() {

@@ -1,7 +1,7 @@
 find_package(hwy CONFIG REQUIRED)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
-tandem_library(tandem_cpu SOURCES ${cpu_sources} DEPS tandem_contract hwy::hwy hwy::hwy_contrib)
+tandem_library(tandem_cpu SOURCES ${cpu_sources} DEPS tandem_contract hwy::hwy)
 # That leaves SSE2, AVX2, and AVX-512 alone, with VNNI and with bfloat16: each other target would be
 # one more numeric class with nothing that these kernels use. Tiles are arrays, which scalable vectors
 # forbid.

@@ -31,6 +31,7 @@ tandem_library(
           support/process.cc support/socket.cc support/tls.cc
   DEPS absl::crc32c absl::flat_hash_map absl::log_globals nlohmann_json::nlohmann_json OpenSSL::SSL)
 tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
+target_compile_definitions(tandem_flags PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 
 tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
 tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_contract tandem_worker_proto)

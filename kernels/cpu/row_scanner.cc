@@ -1,12 +1,13 @@
 #include "kernels/cpu/row_scanner.h"
 
-#include <hwy/contrib/sort/vqsort.h>
-
 #include <algorithm>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/row_scanner.cc"
 #include <hwy/foreach_target.h>
+// Inline, since the library that has this sort for every type takes 7 MB.
+#define VQSORT_ONLY_STATIC 1
+#include <hwy/contrib/sort/vqsort-inl.h>
 
 #include "kernels/cpu/simd-inl.h"
 
@@ -109,7 +110,7 @@ class Scanner : public RowScanner {
   void SortedFrom(std::span<const float> z, float floor,
                   std::vector<float>& values) const override {
     Collect(z, floor, values, [&](int token) HWY_ATTR { return At(z, token); });
-    hwy::VQSort(values.data(), values.size(), hwy::SortDescending());
+    hn::VQSortStatic(values.data(), values.size(), hwy::SortDescending());
   }
 
   void TokensFrom(std::span<const float> z, float floor,

@@ -48,6 +48,7 @@ void CheckVariables(CLI::App& app, bool parse_failed) {
 }  // namespace
 
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv) {
+  app.set_version_flag("--version", "Tandem " TANDEM_VERSION);
   NameVariables(app);
   try {
     try {

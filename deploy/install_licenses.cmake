@@ -1,0 +1,29 @@
+# Runs at install time: copies the licence texts of the packages under `toolchain` and `cuda` whose
+# libraries were installed, or whose code is compiled in.
+
+set(compiled_in "^(cli11|cuda-cudart|libboost-headers|nlohmann_json)-[0-9]")
+file(GLOB installed RELATIVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}"
+     "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/*.so*")
+foreach(prefix IN ITEMS ${toolchain} ${cuda})
+  file(GLOB records "${prefix}/conda-meta/*.json")
+  foreach(record IN LISTS records)
+    cmake_path(GET record STEM LAST_ONLY package)
+    file(STRINGS "${record}" libraries REGEX "^ *\"lib/[^/]*\\.so[^/]*\",?$")
+    list(TRANSFORM libraries REPLACE "[ \",]" "")
+    set(others ${libraries})
+    list(REMOVE_ITEM others ${installed} "")
+    if("${others}" STREQUAL "${libraries}" AND NOT package MATCHES "${compiled_in}")
+      continue()
+    endif()
+    file(STRINGS "${record}" line REGEX "\"extracted_package_dir\"")
+    string(REGEX REPLACE "^.*: \"(.*)\",?$" "\\1/info/licenses/" texts "${line}")
+    if(package MATCHES "^lib(gcc|stdcxx)-")  # These install their own.
+      set(texts "${prefix}/share/licenses/gcc/")
+    endif()
+    if(EXISTS "${texts}")
+      file(INSTALL "${texts}" DESTINATION "${CMAKE_INSTALL_PREFIX}/share/tandem/licenses/${package}")
+    else()
+      message(WARNING "${package} has no licence text in the package cache")
+    endif()
+  endforeach()
+endforeach()
