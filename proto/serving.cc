@@ -97,22 +97,34 @@ void Listener::AnnounceAndServe(const Drain& drain) const {
 
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
                                 int max_request_bytes, const TlsIdentity* tls, bool pings) {
+  return Listen(host, port, service, ListenOptions{max_request_bytes, tls, pings});
+}
+
+absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
+                                const ListenOptions& options) {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   int bound_port = 0;
-  builder.AddListeningPort(JoinHostPort(host, port), Credentials(tls), &bound_port);
+  builder.AddListeningPort(JoinHostPort(host, port), Credentials(options.tls), &bound_port);
   // By default a second server would silently share the port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Routers ping their workers.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 100);
-  if (pings) {
+  if (options.max_connections > 0) {
+    builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
+  }
+  if (const int idle = options.idle_time / std::chrono::milliseconds(1); idle > 0) {
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, idle);
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, idle);
+  }
+  if (options.pings) {
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);  // Nothing serves what it counts.
-  builder.SetMaxReceiveMessageSize(max_request_bytes);
+  builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   builder.RegisterService(&service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr || bound_port == 0) {

@@ -48,8 +48,17 @@ struct Listener {
   void AnnounceAndServe(const Drain& drain = {}) const;
 };
 
-// Serves `service` with gRPC's health and reflection services. A null `tls` means none. A server
-// that `pings` drops peers that were cut off without a word.
+struct ListenOptions {
+  int max_request_bytes = kMaxSessionMessageBytes;
+  const TlsIdentity* tls = nullptr;   // Null means none.
+  bool pings = false;                 // To drop peers that were cut off without a word.
+  int max_connections = 0;            // Further ones are closed at once. 0 means any number.
+  std::chrono::seconds idle_time{0};  // For a connection without calls. 0 means for ever.
+};
+
+// Serves `service` with gRPC's health and reflection services.
+absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
+                                const ListenOptions& options);
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
                                 int max_request_bytes, const TlsIdentity* tls = nullptr,
                                 bool pings = false);

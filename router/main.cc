@@ -32,6 +32,9 @@ struct Flags {
   std::string host = "127.0.0.1";
   int port = 50051;
   int http_port = 8000;
+  int max_connections = HttpLimits().connections;
+  std::chrono::seconds idle_time =
+      std::chrono::duration_cast<std::chrono::seconds>(HttpLimits().idle_time);
 };
 
 void Declare(CLI::App& app, Flags& flags) {
@@ -74,6 +77,11 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--max-requests", dispatch.max_requests, "The most requests in this router")
       ->capture_default_str()
       ->check(CLI::PositiveNumber);
+  app.add_option("--max-connections", flags.max_connections, "The most clients on each port")
+      ->capture_default_str()
+      ->check(CLI::PositiveNumber);
+  ServingFlags::AddSeconds(app, "--idle-seconds", flags.idle_time,
+                           "How long a connection without a request is kept");
   CLI::Option* certificate = app.add_option("--tls-cert", flags.tls.certificate,
                                             "A PEM certificate chain, for TLS on both ports");
   certificate->needs(app.add_option("--tls-key", flags.tls.key, "Its key")->needs(certificate));
@@ -104,11 +112,15 @@ absl::Status Serve(Flags flags) {
   std::atomic<bool> ready_now = false;
   Dispatcher dispatcher(model, flags.dispatch);
   Router router(model, dispatcher, std::move(keys));
+  const HttpLimits limits = {.idle_time = flags.idle_time, .connections = flags.max_connections};
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,
-                   HttpServer::Start(flags.host, flags.http_port, router, {}, tls.get()));
+                   HttpServer::Start(flags.host, flags.http_port, router, limits, tls.get()));
   const std::unique_ptr<grpc::Service> service = NewGrpcService(router);
-  ASSIGN_OR_RETURN(const Listener listener,
-                   Listen(flags.host, flags.port, *service, kMaxRequestBytes, tls.get()));
+  const ListenOptions options = {.max_request_bytes = kMaxRequestBytes,
+                                 .tls = tls.get(),
+                                 .max_connections = flags.max_connections,
+                                 .idle_time = flags.idle_time};
+  ASSIGN_OR_RETURN(const Listener listener, Listen(flags.host, flags.port, *service, options));
   dispatcher.Start([&ready_now, health = listener.server->GetHealthCheckService()](bool ready) {
     ready_now = ready;
     health->SetServingStatus("tandem.v1.InferenceService", ready);

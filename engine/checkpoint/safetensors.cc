@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "proto/support/other_formats.h"
 
 namespace tandem {
 
@@ -53,25 +54,14 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr char kSingleFile[] = "model.safetensors";
 constexpr char kIndexFile[] = "model.safetensors.index.json";
 
-absl::Status NoWeights(const fs::path& folder) {
-  std::string hint;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    const fs::path extension = entry.path().extension();
-    if (extension == ".gguf" || extension == ".bin" || extension == ".pt" || extension == ".pth") {
-      hint = absl::StrCat("; ", entry.path().filename().string(),
-                          " cannot be used: get the model's safetensors release");
-    }
-  }
-  return absl::NotFoundError(
-      absl::StrCat(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile, hint));
-}
-
 absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
   std::error_code ignored;
   if (fs::exists(folder / kSingleFile, ignored)) return std::set<std::string>{kSingleFile};
   const fs::path index = folder / kIndexFile;
-  if (!fs::exists(index, ignored)) return NoWeights(folder);
+  if (!fs::exists(index, ignored)) {
+    return absl::NotFoundError(absl::StrCat(folder.string(), " has neither ", kSingleFile, " nor ",
+                                            kIndexFile, OtherFormatHint(folder)));
+  }
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
   const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.contains("weight_map")) {
@@ -96,7 +86,11 @@ absl::StatusOr<std::string> ReadHeader(const WeightFile& file, const fs::path& p
   RETURN_IF_ERROR(file.Read(0, length_bytes));
   const auto length = std::bit_cast<uint64_t>(length_bytes);
   if (length > kMaxHeaderBytes) {
-    return absl::InvalidArgumentError(path.string() + " is not a safetensors file");
+    const bool pickle = head.starts_with("PK") || head.starts_with("\x80");
+    const char* kind = head.starts_with("GGUF") ? "a GGUF file"
+                       : pickle                 ? "a PyTorch pickle"
+                                                : "not a safetensors file";
+    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is ", kind, kGetSafetensors));
   }
   std::string header(length, '\0');
   RETURN_IF_ERROR(file.Read(length_bytes.size(), std::as_writable_bytes(std::span(header))));

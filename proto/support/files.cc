@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/support/hub_cache.h"
 
 namespace tandem {
 namespace {
@@ -22,6 +23,9 @@ absl::Status RefuseLfsPointer(std::string_view head, const std::filesystem::path
 }
 
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
+  if (const auto expanded = ExpandHome(path); expanded != path && expanded.is_absolute()) {
+    return ReadTextFile(expanded);
+  }
   std::error_code ignored;
   // Reading a pipe or a device might never end. Asking for the size of one fails, as the largest.
   if (std::filesystem::exists(path, ignored) &&

@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/hub_cache.h"
+#include "proto/support/other_formats.h"
 #include "proto/support/process.h"
 
 namespace tandem {
@@ -65,6 +66,10 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
       return absl::InvalidArgumentError(absl::StrCat(
           "--revision ", model.revision, " applies to hub names, but ", name, " is a folder"));
     }
+    if (const std::string hint = OtherFormatHint(path);
+        !hint.empty() && !fs::exists(path / "config.json", error)) {
+      return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no config.json", hint));
+    }
     fs::path folder = fs::absolute(path, error);
     if (!error) return folder;
   } else if (IsHubName(name) && !fs::exists(status)) {
@@ -75,7 +80,8 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
                                absl::StrCat("cannot open the model folder ", path.string()));
   }
   return absl::InvalidArgumentError(absl::StrCat(
-      path.string(), " is a file; give the folder that holds config.json and safetensors weights"));
+      path.string(), " is a file; give the folder that holds config.json and safetensors weights",
+      HasOtherFormat(path) ? kGetSafetensors : ""));
 }
 
 }  // namespace tandem

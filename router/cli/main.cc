@@ -104,6 +104,8 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
   router_flag("--api-keys-file", "FILE", "Let in only these keys, one on each line");
   router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics");
   router_flag("--max-queue", "N", "Most requests that wait for each replica");
+  router_flag("--max-connections", "N", "Most clients on each port");
+  router_flag("--idle-seconds", "N", "How long a connection without a request is kept");
   router_flag("--log-format", "NAME", "text, or json, which gives a line for each request");
   AddServingFlags(*command, options);
   return command;

@@ -1,44 +1,13 @@
 """HTTP beside gRPC: the same answers, errors and clean-up."""
 
-import http.client
-import json
-from contextlib import closing
-
 import pytest
 
 from harness import tiny
-from harness.server import TIMEOUT, eventually, ids, request, serve
+from harness.server import eventually, ids, request, serve
+from harness.web import CHAT, COMPLETIONS, call, send, stream
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
 PROMPT = "Once upon a time"
 MESSAGES = [{"role": "user", "content": PROMPT}]
-
-
-def send(router, path, body=None):
-    connection = http.client.HTTPConnection(router.url.removeprefix("http://"), timeout=TIMEOUT)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body))
-    return closing(connection)
-
-
-def strict_json(data):
-    return json.loads(data.decode(), parse_constant=pytest.fail)
-
-
-def call(router, path, body=None, status=200):
-    with send(router, path, body) as connection:
-        response = connection.getresponse()
-        reply = strict_json(response.read())
-    assert response.status == status, reply
-    return reply
-
-
-def stream(router, path, body):
-    """The choice in each chunk."""
-    with send(router, path, {**body, "stream": True}) as connection:
-        *events, done, rest = connection.getresponse().read().split(b"\n\n")
-    assert (done, rest) == (b"data: [DONE]", b"")
-    return [strict_json(event.removeprefix(b"data: "))["choices"][0] for event in events]
 
 
 FILTERS = {"temperature": 1.5, "top_k": 50, "top_p": 0.9, "min_p": 0.02}

@@ -41,6 +41,7 @@ constexpr size_t kReadBytes = size_t{16} << 10;
 // How much of later requests is kept while one is being answered.
 constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
 constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
+constexpr auto kRefusalTime = std::chrono::milliseconds(2000);
 
 class StrandMailbox final : public Mailbox {
  public:
@@ -84,6 +85,13 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
       return Close();
     }
     ReadHeader();
+  }
+
+  // Instead of Start. The client gets little time to read the refusal.
+  void TurnAway() {
+    limits_.idle_time = std::min(limits_.idle_time, kRefusalTime);
+    turned_away_ = true;
+    Start();
   }
 
   void Close() {
@@ -172,6 +180,10 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   }
 
   void OnHeader(error_code error, size_t bytes) {
+    if (!error && turned_away_) {
+      return Reply(ErrorReply(503, absl::StrCat("the server has ", limits_.connections,
+                                                " connections open (see --max-connections)")));
+    }
     if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
         boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
       queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
@@ -301,8 +313,9 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   asio::steady_timer timer_;
   const std::shared_ptr<StrandMailbox> mailbox_;
   Inference& inference_;
-  const HttpLimits limits_;
+  HttpLimits limits_;
   const OnClosed on_closed_;
+  bool turned_away_ = false;
 
   // Bounded, because the parser buffers a chunk's header without a limit of its own.
   boost::beast::flat_buffer input_{limits_.header_bytes + kMaxPipelinedBytes + kReadBytes};
@@ -377,12 +390,18 @@ class HttpServer::Listener {
     acceptor_.async_accept(strand, [this](error_code error, tcp::socket socket) {
       if (!acceptor_.is_open()) return;
       if (error) return RetryAccept(error);
+      const bool admitted = admitted_ < limits_.connections;
+      admitted_ += admitted;
       auto connection = std::make_shared<Connection>(
-          std::move(socket), tls_, inference_, limits_, [this](Connection* closed) {
-            asio::post(acceptor_.get_executor(), [this, closed] { connections_.erase(closed); });
+          std::move(socket), tls_, inference_, limits_, [this, admitted](Connection* closed) {
+            asio::post(acceptor_.get_executor(), [this, admitted, closed] {
+              admitted_ -= admitted;
+              connections_.erase(closed);
+            });
           });
       connections_.emplace(connection.get(), connection);
-      connection->mailbox()->Post([connection] { connection->Start(); });
+      connection->mailbox()->Post(
+          [connection, admitted] { admitted ? connection->Start() : connection->TurnAway(); });
       Accept();
     });
   }
@@ -403,6 +422,7 @@ class HttpServer::Listener {
   tcp::acceptor acceptor_{asio::make_strand(context_)};
   asio::steady_timer retry_timer_{acceptor_.get_executor()};
   int port_ = 0;
+  int admitted_ = 0;  // Of the connections.
   std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
   std::vector<std::thread> threads_;
 };

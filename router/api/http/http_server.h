@@ -17,6 +17,7 @@ struct HttpLimits {
   // How long a client may take to send a whole header, more of a body, or to read more of a reply.
   // Longer than the 60 s for which load balancers commonly keep a connection.
   std::chrono::milliseconds idle_time = std::chrono::seconds(75);
+  int connections = 16384;  // Further ones get 503.
 };
 
 // Serves the OpenAI-compatible API on a few threads of its own.

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+
+// What to tell those who bring weights in a format that Tandem does not read.
+namespace tandem {
+
+inline constexpr std::string_view kGetSafetensors = "; get the model's safetensors release";
+
+inline bool HasOtherFormat(const std::filesystem::path& file) {
+  const std::filesystem::path extension = file.extension();
+  return extension == ".gguf" || extension == ".bin" || extension == ".pt" || extension == ".pth";
+}
+
+// The end of an error about `folder`, or nothing if it has no such file.
+inline std::string OtherFormatHint(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    if (!HasOtherFormat(entry.path())) continue;
+    return absl::StrCat("; ", entry.path().filename().string(), " cannot be used", kGetSafetensors);
+  }
+  return "";
+}
+
+}  // namespace tandem
