@@ -3,6 +3,7 @@ project(Tandem VERSION 0.1.0 LANGUAGES CXX)
 
 option(TANDEM_BUILD_TESTS "Build the tests and benchmarks" ON)
 set(TANDEM_CUDA_ROOT "" CACHE PATH "A CUDA toolkit to build the GPU backend with; empty builds none")
+set(TANDEM_SANITIZE "" CACHE STRING "address or thread, with clang; see tests/sanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -25,6 +26,10 @@ add_link_options(LINKER:--as-needed)
 # Libraries beside the binaries come first, so that a copy runs where the toolchain is absent.
 set(CMAKE_BUILD_RPATH $ORIGIN/../lib $ORIGIN/../testlib)
 include_directories(${PROJECT_SOURCE_DIR})
+
+if(TANDEM_SANITIZE)
+  include(tests/sanitizers.cmake)
+endif()
 
 if(TANDEM_CUDA_ROOT)
   set(CMAKE_CUDA_COMPILER ${TANDEM_CUDA_ROOT}/bin/nvcc)

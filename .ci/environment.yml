@@ -1,4 +1,4 @@
-# Formatters and linters.
+# Formatters, linters and clang's sanitizers.
 name: tandem-lint
 channels:
   - conda-forge
@@ -6,6 +6,7 @@ dependencies:
   - clang=22.1.0
   - clang-tools=22.1.0
   - clang-format=22.1.0
+  - compiler-rt=22.1.0
   - buf=1.66.0
   - ruff=0.16.9
   - shellcheck=0.11.0

@@ -85,11 +85,12 @@ class Peer:
 
 
 def fastest(peers: list[Peer], files: list[Path], case: Case) -> Peer:
-    """Each peer tries each flag and file in turn. Timings drift, so the best few then take turns."""
+    """Tries each flag and file in turn. The best few then take turns, as timings drift."""
     rates: dict[Peer, float] = {}
     for peer in peers:
         rates[peer] = peer.rate(case)
-        for change in [*peer.options(case), *files[1:]]:
+        changes: list[str | Path] = [*peer.options(case), *files[1:]]
+        for change in changes:
             if isinstance(change, Path):
                 other = replace(peer, gguf=change)
             else:

@@ -50,7 +50,8 @@ std::string RandomSafetensors() {
 
 }  // namespace
 
-absl::StatusOr<LoadedEngine> LoadTinyEngine(const LoadOptions& options, Precision precision) {
+absl::StatusOr<LoadedEngine> LoadTinyEngine(const LoadOptions& options, Precision precision,
+                                            int threads) {
   const TemporaryFolder folder;
   folder.Write("model.safetensors", RandomSafetensors());
   folder.Write("config.json",
@@ -59,7 +60,7 @@ absl::StatusOr<LoadedEngine> LoadTinyEngine(const LoadOptions& options, Precisio
                    "mlp_bias": true, "vocab_size": %d, "hidden_size": %d, "intermediate_size": %d,
                    "max_position_embeddings": %d})",
                                kTinyVocabulary, kTinyWidth, kMlpWidth, kTinyContext));
-  return LoadEngine(folder.path(), NewCpuBackend(precision, 1), options);
+  return LoadEngine(folder.path(), NewCpuBackend(precision, threads), options);
 }
 
 }  // namespace tandem

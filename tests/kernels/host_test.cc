@@ -2,9 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <chrono>
-
-#include "kernels/cpu/thread_pool.h"
 #include "tests/temporary_folder.h"
 
 namespace tandem::cpu {
@@ -21,18 +18,6 @@ TEST(Host, ObeysTheContainersLimits) {
   EXPECT_EQ(AvailableMemory(root.path()), 4000);
   root.Write("sys/fs/cgroup/cpu.max", "50000 100000\n");
   EXPECT_EQ(AvailableCores(root.path()), 1);
-}
-
-TEST(ThreadPool, RunsEachTaskOnceWhetherHelpersSpinOrSleep) {
-  for (const int threads : {1, 2, 5}) {
-    ThreadPool pool(threads);
-    for (int round = 0; round < 3000; ++round) {
-      if (round % 500 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-      std::vector<int> runs(round % 23);
-      pool.RunGrouped(runs.size(), 1 + round % 3, [&](int task) { ++runs[task]; });
-      ASSERT_EQ(runs, std::vector<int>(runs.size(), 1));
-    }
-  }
 }
 
 }  // namespace

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string_view>
+
+#include "router/generation/served_model.h"
+#include "tests/temporary_folder.h"
+
+namespace tandem {
+
+// Each fuzzer defines this. It must neither crash nor hang, and CHECKs what else should hold.
+void Fuzz(std::string_view input);
+
+// The same folder in every call.
+const TemporaryFolder& Scratch();
+
+// Ids below 256 are bytes. Its template shows tools.
+const ServedModel& ByteModel();
+
+}  // namespace tandem

@@ -1,0 +1,31 @@
+// A request's body, through to its prompt and the translation of its constraint.
+
+#include <nlohmann/json.hpp>
+
+#include "router/api/http/request_reader.h"
+#include "router/generation/job.h"
+#include "router/sampling/grammar/regex_to_ebnf.h"
+#include "router/sampling/grammar/schema_to_ebnf.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace tandem {
+
+void Fuzz(std::string_view input) {
+  for (const Endpoint endpoint : {Endpoint::kChat, Endpoint::kCompletions}) {
+    const auto request = ReadCompletionRequest(endpoint, input, /*now=*/1, /*random_seed=*/2);
+    if (!request.ok()) continue;
+    for (const v1::GenerateRequest& prompt : request->prompts) {
+      // What reaches a worker or a gRPC client must be a valid message.
+      CHECK(v1::GenerateRequest().ParseFromString(prompt.SerializeAsString()));
+      absl::StatusOr<Job> job = Job::Prepare(prompt, ByteModel());
+      if (job.ok()) std::ignore = job->Resume();
+    }
+    const v1::Constraint& constraint = request->prompts.at(0).constraint();
+    if (constraint.has_regex()) std::ignore = RegexToEbnf(constraint.regex());
+    if (const auto schema = ParseJson(constraint.json_schema(), ""); schema.ok()) {
+      std::ignore = SchemaToEbnf(*schema);
+    }
+  }
+}
+
+}  // namespace tandem
