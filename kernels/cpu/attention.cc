@@ -159,7 +159,7 @@ class Attention {
     const int aligned = begin / kTileKeys * kTileKeys;
     HWY_ALIGN float weights[kQueries * kBlockKeys];  // [kQueries, kBlockKeys]
     for (int key = aligned; key < end; key += kTileKeys) {
-      Score<kQueries>(tile, key, end, weights + key - base);
+      Score<kQueries>(tile, key, end, weights + (key - base));
     }
     for (int query = 0; query < kQueries; ++query) {
       Soften(weights + query * kBlockKeys, aligned - base, end - base, FirstKey(tile, query) - base,
@@ -167,10 +167,10 @@ class Attention {
     }
     int dim = 0;
     for (; dim + kTileKeys <= layout_.value_dim; dim += kTileKeys) {
-      Weigh<kQueries, kTileVectors>(tile, begin, end, weights + begin - base, dim, partials);
+      Weigh<kQueries, kTileVectors>(tile, begin, end, weights + (begin - base), dim, partials);
     }
     for (; dim < layout_.value_dim; dim += kLanes) {
-      Weigh<kQueries, 1>(tile, begin, end, weights + begin - base, dim, partials);
+      Weigh<kQueries, 1>(tile, begin, end, weights + (begin - base), dim, partials);
     }
   }
 

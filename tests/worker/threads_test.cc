@@ -1,4 +1,5 @@
-// The thread pool and the scheduler as threads really use them. CI runs this under TSan too.
+// The thread pool and the scheduler as threads really use them. tests/sanitize runs this under
+// TSan.
 
 #include <gmock/gmock.h>
 

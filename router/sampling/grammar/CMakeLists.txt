@@ -14,8 +14,9 @@ file(GLOB xgrammar_sources ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/converter_ext/*.
 add_library(xgrammar STATIC ${xgrammar_sources})
 target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
                            ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
-# XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define.
-target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0
+# XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define. Our files that include its
+# inner headers need the same settings.
+target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
                            XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
 if(TANDEM_SANITIZE)
@@ -33,3 +34,4 @@ tandem_library(tandem_grammar
   DEPS tandem_support tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)
+target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:tandem_grammar>)  # For those functions.
