@@ -94,6 +94,7 @@ inline constexpr std::array<float, 8> kExpSeries = {1.0F / 5040, 1.0F / 720, 1.0
 
 TANDEM_HOST_DEVICE inline float ExpFloat(float x) {
   if (x < kExpMin) return 0;
+  if (std::isnan(x)) return x;  // It has no integer part to scale by.
   if (x > kExpMax) x = kExpMax;
   const float n = std::nearbyint(x * kLog2E);
   const float r = x - n * kLn2High - n * kLn2Low;

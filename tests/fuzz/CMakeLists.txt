@@ -1,4 +1,6 @@
 tandem_library(tandem_fuzz_support SOURCES fuzz.cc DEPS tandem_generation)
+target_compile_options(tandem_fuzz_support PRIVATE -O0)
+add_library(tandem_fuzz_mutator OBJECT mutator.cc)
 
 # Each fuzzer's seeds are gathered in build/address/seeds/NAME.
 set(seeds ${PROJECT_BINARY_DIR}/seeds)
@@ -19,7 +21,7 @@ endforeach()
 function(tandem_fuzzer name)
   if(TANDEM_SANITIZE STREQUAL "address")
     add_executable(fuzz_${name} ${name}.cc)
-    target_link_libraries(fuzz_${name} PRIVATE sanitizer_options -fsanitize=fuzzer)
+    target_link_libraries(fuzz_${name} PRIVATE sanitizer_options tandem_fuzz_mutator -fsanitize=fuzzer)
     add_dependencies(unit_tests fuzz_${name})
     add_test(NAME fuzz_${name} COMMAND fuzz_${name} -runs=0 -timeout=120 ${seeds}/${name})
   else()
@@ -36,15 +38,3 @@ tandem_fuzzer(safetensors tandem_engine)
 tandem_fuzzer(tokenizer)
 tandem_fuzzer(tool_calls)
 tandem_fuzzer(worker_messages tandem_scheduler tandem_tiny_engine)
-
-target_compile_options(tandem_fuzz_support PRIVATE -O0)
-if(TANDEM_SANITIZE STREQUAL "address")
-  foreach(name contract engine generation grammar http output resolve_sampler scheduler support
-               template tokenizer wire)
-    target_compile_options(tandem_${name} PRIVATE -fsanitize=fuzzer-no-link)
-  endforeach()
-  # The tests spend their time in these. The rest compiles faster without optimisation.
-  foreach(name contract cpu plain_backend template)
-    target_compile_options(tandem_${name} PRIVATE -O1)
-  endforeach()
-endif()

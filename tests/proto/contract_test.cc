@@ -52,6 +52,7 @@ TEST(PortableMath, AgreesWithLibm) {
   }
   EXPECT_EQ(portable::ExpFloat(0), 1);
   EXPECT_EQ(portable::ExpFloat(kMinusInfinity), 0);
+  EXPECT_TRUE(std::isnan(portable::ExpFloat(std::nanf(""))));
 }
 
 TEST(Noise, HasTheContractsValues) {

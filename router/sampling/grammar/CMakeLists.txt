@@ -19,9 +19,6 @@ target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
 target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
                            XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
-if(TANDEM_SANITIZE)
-  target_compile_options(xgrammar PRIVATE -O0 -g0 -fno-sanitize=all)
-endif()
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
 
 install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojson/picojson.h
