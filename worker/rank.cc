@@ -75,8 +75,8 @@ absl::Status ServeRouters(const Rank& rank, const LoadedEngine& loaded, Supervis
   WorkerService service(loaded, {rank.identity, options.stall_limit,
                                  [=] { return !supervisor || supervisor->group().Intact(); }});
   ASSIGN_OR_RETURN(const Listener listener,
-                   Listen(options.host, options.port, service, kMaxSessionMessageBytes,
-                          options.tls.get(), /*pings=*/true));
+                   Listen(options.host, options.port, service,
+                          ListenOptions{.tls = options.tls.get(), .pings = true}));
   grpc::HealthCheckServiceInterface& health = *listener.server->GetHealthCheckService();
   const std::shared_ptr<void> vitals =
       rank.admin->Attach({.ready = [&] { return service.accepting(); },

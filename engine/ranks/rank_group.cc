@@ -11,7 +11,6 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "engine/ranks/rendezvous.h"
 #include "kernels/transport.h"
 

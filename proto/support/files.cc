@@ -23,23 +23,22 @@ absl::Status RefuseLfsPointer(std::string_view head, const std::filesystem::path
 }
 
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
-  if (const auto expanded = ExpandHome(path); expanded != path && expanded.is_absolute()) {
-    return ReadTextFile(expanded);
-  }
+  const std::filesystem::path expanded = ExpandHome(path);
+  const std::filesystem::path& source = expanded.is_absolute() ? expanded : path;
   std::error_code ignored;
   // Reading a pipe or a device might never end. Asking for the size of one fails, as the largest.
-  if (std::filesystem::exists(path, ignored) &&
-      std::filesystem::file_size(path, ignored) > kMaxTextFileBytes) {
+  if (std::filesystem::exists(source, ignored) &&
+      std::filesystem::file_size(source, ignored) > kMaxTextFileBytes) {
     return absl::InvalidArgumentError(absl::StrCat(
-        path.string(), " must be a regular file of at most ", kMaxTextFileBytes >> 20, " MiB"));
+        source.string(), " must be a regular file of at most ", kMaxTextFileBytes >> 20, " MiB"));
   }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path.string()));
+  std::ifstream file(source, std::ios::binary);
+  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", source.string()));
   std::ostringstream buffer;
   buffer << file.rdbuf();
   std::string text = std::move(buffer).str();
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  RETURN_IF_ERROR(RefuseLfsPointer(text, path));
+  RETURN_IF_ERROR(RefuseLfsPointer(text, source));
   return text;
 }
 

@@ -66,8 +66,8 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
       return absl::InvalidArgumentError(absl::StrCat(
           "--revision ", model.revision, " applies to hub names, but ", name, " is a folder"));
     }
-    if (const std::string hint = OtherFormatHint(path);
-        !hint.empty() && !fs::exists(path / "config.json", error)) {
+    const std::string hint = fs::exists(path / kConfigFile, error) ? "" : OtherFormatHint(path);
+    if (!hint.empty()) {
       return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no config.json", hint));
     }
     fs::path folder = fs::absolute(path, error);
