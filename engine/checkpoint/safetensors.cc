@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "proto/support/hub_cache.h"
 #include "proto/support/other_formats.h"
 
 namespace tandem {
@@ -51,16 +52,16 @@ class WeightFile {
 namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
-constexpr char kSingleFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
 
 absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
   std::error_code ignored;
-  if (fs::exists(folder / kSingleFile, ignored)) return std::set<std::string>{kSingleFile};
-  const fs::path index = folder / kIndexFile;
+  if (fs::exists(folder / kSingleWeightsFile, ignored)) {
+    return std::set<std::string>{std::string(kSingleWeightsFile)};
+  }
+  const fs::path index = folder / kWeightsIndexFile;
   if (!fs::exists(index, ignored)) {
-    return absl::NotFoundError(absl::StrCat(folder.string(), " has neither ", kSingleFile, " nor ",
-                                            kIndexFile, OtherFormatHint(folder)));
+    return absl::NotFoundError(absl::StrCat(folder.string(), " has neither ", kSingleWeightsFile,
+                                            " nor ", kWeightsIndexFile, OtherFormatHint(folder)));
   }
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
   const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "proto/support/hub_cache.h"
 
 namespace tandem {
 namespace {
@@ -35,8 +36,8 @@ std::string SampleFile(const fs::path& path) {
 }
 
 std::set<fs::path> WeightFiles(const fs::path& folder) {
-  const absl::StatusOr<Json> index = ReadJsonObject(folder / "model.safetensors.index.json");
-  if (!index.ok()) return {folder / "model.safetensors"};
+  const absl::StatusOr<Json> index = ReadJsonObject(folder / kWeightsIndexFile);
+  if (!index.ok()) return {folder / kSingleWeightsFile};
   std::set<fs::path> files;
   for (const Json& name : index->value("weight_map", Json())) {
     if (name.is_string()) files.insert(folder / fs::path(name.get<std::string>()).filename());
@@ -58,7 +59,7 @@ std::string HashWeights(const fs::path& folder) {
 }  // namespace
 
 absl::StatusOr<ModelIdentity> ModelIdentity::Of(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(folder / kConfigFile));
   const Json text = config.value("text_config", Json());
   ModelIdentity identity = {.weights = HashWeights(folder)};
   for (const char* key : {"model_type", "hidden_size", "num_hidden_layers"}) {
