@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "proto/support/hub_cache.h"
 
 namespace tandem {
 namespace {
@@ -43,7 +44,7 @@ absl::StatusOr<std::shared_ptr<const TlsIdentity>> TlsIdentity::Load(const TlsFi
                        auto load) -> absl::Status {
     const std::string name = absl::StrCat(flag_prefix, flag);
     ASSIGN_OR_RETURN(pem, ReadTextFile(path), _.SetPrepend() << name << ": ");
-    if (load(context, path.c_str()) == 1) return absl::OkStatus();
+    if (load(context, ExpandHome(path).c_str()) == 1) return absl::OkStatus();
     return absl::InvalidArgumentError(
         absl::StrCat(name, ": cannot use ", path, " (unencrypted PEM is needed): ", TakeError()));
   };
