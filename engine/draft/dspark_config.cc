@@ -12,6 +12,8 @@ namespace {
 constexpr int kMaxBlockSize = 31;
 constexpr int kMaxMarkovRank = 1 << 16;
 constexpr size_t kMaxTaps = 64;
+constexpr int kMaxHidden = 1 << 22;         // Keeps a row of all taps within an int.
+constexpr int kMaxReducedTarget = 1 << 24;  // The offsets in d2t pass through float32.
 
 void RequireEqual(const Config& config, std::string_view key, int targets) {
   if (config.Int(key, targets) != targets) {
@@ -31,6 +33,10 @@ std::vector<int> ReadTaps(const Config& config, const std::string& key, int laye
 void ReadDenseHeads(const Config& config, DsparkConfig& dspark) {
   dspark.draft_vocab_size =
       config.IntUpTo("draft_vocab_size", dspark.vocab_size, dspark.vocab_size);
+  if (dspark.draft_vocab_size < dspark.vocab_size && dspark.vocab_size > kMaxReducedTarget) {
+    config.Refuse("draft_vocab_size",
+                  absl::StrCat("it needs a vocab_size of at most ", kMaxReducedTarget));
+  }
   const std::string type = config.String("markov_head_type", "vanilla");
   if (type != "vanilla" && type != "gated") {
     config.Refuse("markov_head_type", "vanilla and gated are supported");
@@ -58,6 +64,9 @@ absl::StatusOr<DsparkConfig> DsparkConfig::Read(const Config& config, const Mode
   }
   RequireEqual(config, "vocab_size", sizes.vocab_size);
   RequireEqual(config, "hidden_size", dspark.hidden);
+  if (dspark.hidden > kMaxHidden) {
+    config.Refuse("hidden_size", absl::StrCat("with a drafter it can be at most ", kMaxHidden));
+  }
   RequireEqual(config, dspark.dense ? "num_target_layers" : "num_hidden_layers", sizes.layers);
   const std::string prefix = dspark.dense ? "" : "dspark_";
   dspark.block_size = config.IntUpTo(prefix + "block_size", kMaxBlockSize);

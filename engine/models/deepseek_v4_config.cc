@@ -16,6 +16,7 @@ namespace {
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxHeads = 1024;
 constexpr int kMaxWidth = 1 << 16;
+constexpr int kMaxHashEntries = 1 << 24;  // In one layer's table of experts by token.
 
 // A kind of layer, as layer_types and as compress_ratios name it.
 struct LayerKind {
@@ -104,7 +105,13 @@ void ReadHashing(const Config& config, int vocab_size, std::vector<HyperBlockCon
       return config.Refuse("mlp_layer_types", "each layer must be hash_moe or moe");
     }
     const bool hashed = by_type ? types[i] == "hash_moe" : i < first_scored;
-    if (hashed) layers[i].experts.hashed_tokens = vocab_size;
+    if (!hashed) continue;
+    ExpertsConfig& experts = layers[i].experts;
+    experts.hashed_tokens = vocab_size;
+    if (const int most = kMaxHashEntries / experts.routing.chosen; vocab_size > most) {
+      return config.Refuse(
+          "vocab_size", absl::StrCat("with layers that route by token it can be at most ", most));
+    }
   }
 }
 

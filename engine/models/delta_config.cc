@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMaxLayers = 4096;
 constexpr int kMaxHeads = 1024;
+constexpr int kMaxHidden = 1 << 22;  // Keeps a row of all depths within an int.
 
 using Layers = std::vector<DeltaConfig::Layer>;
 
@@ -33,7 +34,7 @@ DeltaConfig ReadCommon(const Config& whole, double usual_epsilon) {
   const Config config = whole.Text();
   if (config.Bool("mlp_bias", false)) config.Refuse("mlp_bias", "biases are not supported");
   return {.vocab_size = config.Int("vocab_size"),
-          .hidden = config.Int("hidden_size"),
+          .hidden = config.IntUpTo("hidden_size", kMaxHidden),
           .tied_embeddings =
               whole.Bool("tie_word_embeddings", config.Bool("tie_word_embeddings", false)),
           .norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", usual_epsilon)),
