@@ -119,7 +119,7 @@ std::vector<bool> Config::Choices(std::string_view key, int layers, std::string_
                                   std::string_view no) const {
   std::vector<std::string> items;
   if (IsString(key)) {
-    for (const char letter : String(key, "")) items.emplace_back(1, letter);
+    for (const char letter : String(key, "").substr(0, layers + 1)) items.emplace_back(1, letter);
   } else {
     items = Strings(key);
   }
@@ -137,11 +137,13 @@ Config Config::Child(std::string_view key) const {
   const Json* value = Find(key);
   const bool is_object = value != nullptr && value->is_object();
   if (value != nullptr && !is_object) Refuse(key, "it must be an object");
-  return {std::make_shared<Json>(is_object ? *value : Json::object()),
-          absl::StrCat(prefix_, key, "."), status_};
+  std::shared_ptr<const Json> child = is_object ? std::shared_ptr<const Json>(json_, value)
+                                                : std::make_shared<const Json>(Json::object());
+  return {std::move(child), absl::StrCat(prefix_, key, "."), status_};
 }
 
 void Config::Refuse(std::string_view key, std::string_view reason) const {
+  if (!status_->ok()) return;  // Only the first is kept, and showing a large value is slow.
   const Json* value = Find(key);
   const std::string shown =
       value == nullptr ? "missing" : value->dump(-1, ' ', true).substr(0, 200);
