@@ -93,7 +93,9 @@ absl::Status Sequence::Apply(const v1::StepOrder& order) {
       return absl::InvalidArgumentError(
           absl::StrCat("a mask has ", mask.words().size(), " bytes for ", vocab_size_, " tokens"));
     }
-    for (const uint32_t index : mask.indices()) masks_[index] = words;
+    for (const uint32_t index : mask.indices()) {
+      if (index < max_tokens_) masks_[index] = words;
+    }
   }
   return order.has_draft() ? Offer(order.draft()) : absl::OkStatus();
 }

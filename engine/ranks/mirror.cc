@@ -235,7 +235,13 @@ class Follower {
       }
       case kSnapshot: {
         ASSIGN_OR_RETURN(const SequenceState* const state, Find(states_));
-        std::unique_ptr<StateBlock> block = engine_.Snapshot(*state, Next());
+        const Word index = Next();
+        if (index < 0 || index >= state->length() / engine_.info().block_tokens) {
+          return absl::InternalError(absl::StrCat("out of step: the leader shares block ", index,
+                                                  " of a sequence with ", state->length(),
+                                                  " tokens here"));
+        }
+        std::unique_ptr<StateBlock> block = engine_.Snapshot(*state, index);
         blocks_[Next()] = std::move(block);
         return absl::OkStatus();
       }
