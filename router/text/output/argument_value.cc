@@ -1,5 +1,6 @@
 #include "router/text/output/argument_value.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -67,9 +68,14 @@ class SchemaWalk {
     return list.empty() ? kAnyKind : kinds;
   }
 
-  Kinds Declared(const Json& schema) const {
-    return AnyOf(Field(schema, "type"), KindsNamed) & AnyOf(Field(schema, "enum"), KindOf) &
-           (schema.contains("const") ? KindOf(schema["const"]) : kAnyKind);
+  Kinds Declared(const Json& schema) {
+    const auto [known, is_new] = declared_.try_emplace(&schema, kAnyKind);
+    if (is_new) {
+      known->second = AnyOf(Field(schema, "type"), KindsNamed) &
+                      AnyOf(Field(schema, "enum"), KindOf) &
+                      (schema.contains("const") ? KindOf(schema["const"]) : kAnyKind);
+    }
+    return known->second;
   }
 
   Kinds OfProperty(const Json& schema, const std::string& key) {
@@ -88,7 +94,8 @@ class SchemaWalk {
 
   const Json& root_;
   const Json null_;
-  int steps_left_ = 256;  // References may form a circle.
+  int steps_left_ = 256;                   // References may form a circle.
+  std::map<const Json*, Kinds> declared_;  // So that a circle reads a long enum only once.
 };
 
 std::string_view FromPython(std::string_view text) {

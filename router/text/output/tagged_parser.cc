@@ -170,7 +170,7 @@ class TaggedCallParser : public CallParser {
     nesting_ = {};
     state_ = State::kObject;
     if (!syntax_.parameters) return true;
-    schema_ = Json::parse(tool->second, nullptr, /*allow_exceptions=*/false);
+    schema_ = ParseJson(tool->second, tool->first).value_or(Json());
     has_parameters_ = false;
     valid_ = true;
     state_ = State::kParameters;
