@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "router/text/output/argument_value.h"
 #include "router/text/output/json_nesting.h"
 #include "router/text/output/output_grammar.h"
 #include "router/text/output/tool_format.h"
@@ -26,7 +27,7 @@ constexpr Syntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
 constexpr Syntax kLlama3{.open = "<|python_tag|>", .bare = true};
 
 bool IsJsonObject(std::string_view text) {
-  return absl::StripLeadingAsciiWhitespace(text).starts_with('{') && Json::accept(text);
+  return absl::StripLeadingAsciiWhitespace(text).starts_with('{') && IsJson(text);
 }
 
 // Reads a call's object until it is known to be a call or not to be one.
