@@ -21,6 +21,8 @@ constexpr std::string_view kByteLevelPattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr char kSpaceMarker[] = "\u2581";
 constexpr size_t kMaxSteps = 64;
+constexpr int kMaxMetaspaces = 4;            // With a Split before it, each can double the text.
+constexpr size_t kMaxTemplateTokens = 1024;  // On each side of the text.
 
 // The steps of a stage in order, with each Sequence replaced by its list named `list`.
 absl::StatusOr<std::vector<Field>> Steps(const Field& stage, const std::string& list) {
@@ -111,6 +113,12 @@ absl::Status ReadPreTokenizerStep(const Field& step, TokenizerSpec& spec) {
     ASSIGN_OR_RETURN(Pattern digits, Pattern::Regex(individual ? R"(\p{N})" : R"(\p{N}+)"));
     steps.emplace_back(SplitStep{std::move(digits)});
   } else if (type == "Metaspace") {
+    const auto marks_spaces = [](const PreTokenizerStep& earlier) {
+      return std::holds_alternative<MarkSpacesStep>(earlier);
+    };
+    if (std::ranges::count_if(steps, marks_spaces) == kMaxMetaspaces) {
+      return step["type"].Unsupported(absl::StrCat("at most ", kMaxMetaspaces, " such steps"));
+    }
     ASSIGN_OR_RETURN(const MarkSpacesStep mark, ReadMetaspace(step));
     ASSIGN_OR_RETURN(const bool split, step["split"].Flag(true));
     steps.emplace_back(mark);
@@ -177,6 +185,10 @@ absl::Status ReadPostProcessorStep(const Field& step, TokenizerSpec& spec) {
       if (!list.present()) return list.Invalid("a list");
       ASSIGN_OR_RETURN(const std::vector<Field> ids, list.Items());
       std::vector<TokenId>& side = texts == 0 ? prefix : spec.suffix;
+      if (side.size() + ids.size() > kMaxTemplateTokens) {
+        return step["single"].Unsupported(
+            absl::StrCat("at most ", kMaxTemplateTokens, " tokens on each side of the text"));
+      }
       for (const Field& id : ids) {
         ASSIGN_OR_RETURN(side.emplace_back(), id.NumberBelow(spec.size));
       }
