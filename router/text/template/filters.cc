@@ -8,6 +8,7 @@
 #include "router/text/template/adapters.h"
 #include "router/text/template/builtins.h"
 #include "router/text/template/format.h"
+#include "router/text/template/patterns.h"
 
 namespace tandem::jinja {
 namespace {

@@ -11,6 +11,9 @@ namespace tandem::jinja {
 void AppendStr(const Value& value, Text& out);
 Value Str(const Value& value);
 
+// repr(value).
+Value Repr(const Value& value);
+
 struct JsonStyle {
   bool ensure_ascii = false;
   bool sort_keys = false;
@@ -21,14 +24,5 @@ struct JsonStyle {
 
 // json.dumps(value).
 Text ToJson(const Value& value, const JsonStyle& style);
-
-// pattern % values.
-Text FormatPercent(const Text& pattern, const Value& values);
-
-// pattern.format(arguments).
-Text FormatBraces(const Text& pattern, const Arguments& arguments);
-
-// datetime.strftime in the C locale, for a time in UTC.
-Text FormatTime(const Text& pattern, int64_t unix_time);
 
 }  // namespace tandem::jinja

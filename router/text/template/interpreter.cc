@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "router/text/template/builtins.h"
 #include "router/text/template/format.h"
+#include "router/text/template/patterns.h"
 
 namespace tandem::jinja {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "router/text/template/builtins.h"
-#include "router/text/template/format.h"
+#include "router/text/template/patterns.h"
 
 namespace tandem::jinja {
 namespace {

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+
+#include "router/text/template/value.h"
+
+// Python's ways of filling in the fields of a pattern. All of them keep marks.
+namespace tandem::jinja {
+
+// pattern % values.
+Text FormatPercent(const Text& pattern, const Value& values);
+
+// pattern.format(arguments).
+Text FormatBraces(const Text& pattern, const Arguments& arguments);
+
+// datetime.strftime in the C locale, for a time in UTC.
+Text FormatTime(const Text& pattern, int64_t unix_time);
+
+}  // namespace tandem::jinja
