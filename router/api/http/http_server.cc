@@ -1,19 +1,13 @@
 #include "router/api/http/http_server.h"
 
 #include <algorithm>
-#include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/strand.hpp>
-#include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
-#include <boost/beast/http/string_body.hpp>
-#include <mutex>
-#include <optional>
 #include <thread>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -22,312 +16,18 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "router/api/http/errors.h"
-#include "router/api/http/exchange.h"
-#include "router/api/http/http_socket.h"
-#include "router/api/http/openai_api.h"
+#include "router/api/http/http_connection.h"
 
 namespace tandem {
 namespace {
 
 namespace asio = boost::asio;
-namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
 
 // More than one, so that parsing a large request does not hold up the streams of others.
 constexpr int kThreads = 4;
-constexpr size_t kReadBytes = size_t{16} << 10;
-// How much of later requests is kept while one is being answered.
-constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
 constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
-constexpr auto kRefusalTime = std::chrono::milliseconds(2000);
-
-class StrandMailbox final : public Mailbox {
- public:
-  explicit StrandMailbox(asio::any_io_executor strand) : strand_(std::move(strand)) {}
-
-  void Post(std::function<void()> task) override {
-    const std::lock_guard lock(mutex_);
-    if (strand_) asio::post(*strand_, std::move(task));
-  }
-  size_t backlog() const override { return backlog_; }
-
-  void set_backlog(size_t bytes) { backlog_ = bytes; }
-  void Close() {
-    const std::lock_guard lock(mutex_);
-    strand_.reset();
-  }
-
- private:
-  std::mutex mutex_;
-  std::optional<asio::any_io_executor> strand_;
-  std::atomic<size_t> backlog_ = 0;
-};
-
-// One client's socket, which carries requests one after another. Runs on the socket's strand.
-class Connection final : public Exchange, public std::enable_shared_from_this<Connection> {
- public:
-  using OnClosed = std::function<void(Connection*)>;
-
-  Connection(tcp::socket socket, const TlsIdentity* tls, Inference& inference, HttpLimits limits,
-             OnClosed on_closed)
-      : stream_(std::move(socket), tls),
-        timer_(socket_.get_executor()),
-        mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
-        inference_(inference),
-        limits_(limits),
-        on_closed_(std::move(on_closed)) {}
-
-  void Start() {
-    error_code error;
-    if (socket_.non_blocking(true, error) || socket_.set_option(tcp::no_delay(true), error)) {
-      return Close();
-    }
-    ReadHeader();
-  }
-
-  // Instead of Start. The client gets little time to read the refusal.
-  void TurnAway() {
-    limits_.idle_time = std::min(limits_.idle_time, kRefusalTime);
-    turned_away_ = true;
-    Start();
-  }
-
-  void Close() {
-    if (!socket_.is_open()) return;
-    pending_.reset();
-    turn_.caller = {};
-    mailbox_->Close();
-    StopTimer();
-    error_code ignored;
-    std::ignore = socket_.close(ignored);
-    on_closed_(this);
-  }
-
-  void Reply(const HttpReply& reply) override {
-    std::string fields = absl::StrCat("Content-Type: ", reply.content_type,
-                                      "\r\nContent-Length: ", reply.json.size(), "\r\n");
-    if (!reply.allow.empty()) absl::StrAppend(&fields, "Allow: ", reply.allow, "\r\n");
-    if (reply.status == 401) fields += "WWW-Authenticate: Bearer\r\n";
-    if (reply.status == 429) fields += "Retry-After: 1\r\n";
-    QueueHeader(reply.status, fields);
-    if (!turn_.head_only) queued_ += reply.json;
-    turn_.reply_queued = true;
-    Flush();
-  }
-
-  void SendEvent(std::string_view data) override {
-    if (!std::exchange(turn_.streaming, true)) {
-      turn_.keep_alive &= turn_.chunked;
-      QueueHeader(200, absl::StrCat("Content-Type: text/event-stream\r\n"
-                                    "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
-                                    turn_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
-    }
-    const std::string event = absl::StrCat("data: ", data, "\n\n");
-    if (turn_.chunked) {
-      absl::StrAppend(&queued_, absl::Hex(event.size()), "\r\n", event, "\r\n");
-    } else {
-      queued_ += event;
-    }
-    Flush();
-  }
-
-  void EndEvents() override {
-    if (turn_.chunked) queued_ += "0\r\n\r\n";
-    turn_.reply_queued = true;
-    Flush();
-  }
-
-  std::shared_ptr<Mailbox> mailbox() const override { return mailbox_; }
-
- private:
-  // The state of one request and its reply.
-  struct Turn {
-    bool keep_alive = false;
-    bool chunked = false;  // HTTP/1.0 has no chunks: closing the socket ends a stream.
-    bool head_only = false;
-    bool streaming = false;
-    bool reply_queued = false;  // To its last byte.
-    Caller caller;
-  };
-
-  // A completion handler that keeps the connection alive, and does nothing once it is closed.
-  template <class... Args>
-  auto Then(void (Connection::*step)(Args...)) {
-    return [self = shared_from_this(), step](Args... args) {
-      if (self->socket_.is_open()) (*self.*step)(args...);
-    };
-  }
-
-  void RestartTimer() {
-    timer_.expires_after(limits_.idle_time);
-    timer_.async_wait(Then(&Connection::OnTimer));
-  }
-  void StopTimer() { timer_.expires_at(asio::steady_timer::time_point::max()); }
-  // A wait may have succeeded just before the timer was moved, so only the clock is believed.
-  void OnTimer(error_code /*error*/) {
-    if (timer_.expiry() <= std::chrono::steady_clock::now()) Close();
-  }
-
-  void ReadHeader() {
-    turn_ = {};
-    parser_.emplace();
-    parser_->header_limit(limits_.header_bytes);
-    parser_->body_limit(limits_.body_bytes);
-    RestartTimer();
-    http::async_read_header(stream_, input_, *parser_, Then(&Connection::OnHeader));
-  }
-
-  void OnHeader(error_code error, size_t bytes) {
-    if (!error && turned_away_) {
-      return Reply(ErrorReply(503, absl::StrCat("the server has ", limits_.connections,
-                                                " connections open (see --max-connections)")));
-    }
-    if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
-        boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
-      queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
-      Flush();
-    }
-    OnRead(error, bytes);
-  }
-
-  void OnRead(error_code error, size_t /*bytes*/) {
-    if (error) return RefuseUnreadable(error);
-    if (parser_->is_done()) return Dispatch();
-    RestartTimer();
-    input_.reserve(kReadBytes);  // Beast reads no more at a time than the buffer has room for.
-    http::async_read_some(stream_, input_, *parser_, Then(&Connection::OnRead));
-  }
-
-  void RefuseUnreadable(error_code error) {
-    if (error == http::error::body_limit) {
-      Reply(ErrorReply(413, absl::StrCat("the body is over ", limits_.body_bytes, " bytes")));
-    } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
-      Reply(ErrorReply(431, absl::StrCat("the header is over ", limits_.header_bytes, " bytes")));
-    } else if (error != http::error::end_of_stream &&
-               error.category() == http::make_error_code(http::error::bad_method).category()) {
-      Reply(ErrorReply(400, absl::StrCat("the request is not valid HTTP/1.1: ", error.message())));
-    } else {
-      Close();
-    }
-  }
-
-  void Dispatch() {
-    StopTimer();
-    http::request<http::string_body> request = parser_->release();
-    turn_.keep_alive = request.keep_alive();
-    turn_.chunked = request.version() >= 11;
-    turn_.head_only = request.method() == http::verb::head;
-    turn_.caller =
-        inference_.Identify(request[http::field::authorization], request["X-Request-Id"]);
-    answering_ = true;
-    WatchForHangUp();
-    pending_ =
-        HandleRequest({.method = turn_.head_only ? "GET" : std::string(request.method_string()),
-                       .target = std::string(request.target()),
-                       .body = std::move(request.body()),
-                       .caller = turn_.caller},
-                      inference_, *this);
-  }
-
-  // Nothing may be written for a long time, so a hang-up shows only to a reader.
-  void WatchForHangUp() {
-    socket_.async_wait(tcp::socket::wait_read, Then(&Connection::OnReadable));
-  }
-
-  void OnReadable(error_code error) {
-    if (error == asio::error::operation_aborted || !answering_) return;
-    if (!error) input_.commit(stream_.read_some(input_.prepare(kReadBytes), error));
-    if (error && error != asio::error::would_block) {
-      // A client may close its sending half and still read a reply that is ready.
-      if (error != asio::error::eof || !turn_.reply_queued) Close();
-      return;
-    }
-    if (input_.size() > kMaxPipelinedBytes) {
-      turn_.keep_alive = false;
-      input_.clear();
-    }
-    WatchForHangUp();
-  }
-
-  void QueueHeader(int status, std::string_view fields) {
-    const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
-    const std::string& id = turn_.caller.request_id;
-    absl::StrAppend(&queued_, "HTTP/1.1 ", status, " ", reason, "\r\n", fields,
-                    id.empty() ? "" : absl::StrCat("X-Request-Id: ", id, "\r\n"),
-                    "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
-  }
-
-  void Flush() {
-    mailbox_->set_backlog(queued_.size() + sending_.size() - sent_);
-    if (!sending_.empty()) return;
-    if (!queued_.empty()) {
-      sending_ = std::exchange(queued_, {});
-      Write();
-    } else if (turn_.reply_queued) {
-      // Not directly: the caller may be the pending reply, which this destroys.
-      asio::post(socket_.get_executor(), Then(&Connection::EndTurn));
-    }
-  }
-
-  void Write() {
-    RestartTimer();
-    stream_.async_write_some(asio::buffer(sending_) + sent_, Then(&Connection::OnWritten));
-  }
-
-  void OnWritten(error_code error, size_t bytes) {
-    if (error) return Close();
-    sent_ += bytes;
-    if (sent_ < sending_.size()) {
-      Write();
-    } else {
-      sending_ = std::string();
-      sent_ = 0;
-      if (answering_) StopTimer();
-    }
-    Flush();
-  }
-
-  void EndTurn() {
-    pending_.reset();
-    turn_.caller = {};
-    answering_ = false;
-    error_code error;
-    if (socket_.cancel(error)) return Close();
-    if (turn_.keep_alive) return ReadHeader();
-    stream_.EndSending();
-    RestartTimer();
-    Drain({}, 0);
-  }
-
-  // Closing a socket with unread input resets it, and the client would lose the reply.
-  void Drain(error_code error, size_t /*bytes*/) {
-    if (error) return Close();
-    input_.clear();
-    stream_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::Drain));
-  }
-
-  HttpSocket stream_;
-  tcp::socket& socket_ = stream_.tcp();
-  asio::steady_timer timer_;
-  const std::shared_ptr<StrandMailbox> mailbox_;
-  Inference& inference_;
-  HttpLimits limits_;
-  const OnClosed on_closed_;
-  bool turned_away_ = false;
-
-  // Bounded, because the parser buffers a chunk's header without a limit of its own.
-  boost::beast::flat_buffer input_{limits_.header_bytes + kMaxPipelinedBytes + kReadBytes};
-  std::optional<http::request_parser<http::string_body>> parser_;
-  Turn turn_;
-  bool answering_ = false;  // From a whole request until the last byte of its reply is sent.
-  std::shared_ptr<PendingReply> pending_;
-
-  std::string sending_;  // Not empty while a write is under way.
-  size_t sent_ = 0;      // Of sending_.
-  std::string queued_;   // Goes out after sending_.
-};
 
 }  // namespace
 
@@ -392,8 +92,8 @@ class HttpServer::Listener {
       if (error) return RetryAccept(error);
       const bool admitted = admitted_ < limits_.connections;
       admitted_ += admitted;
-      auto connection = std::make_shared<Connection>(
-          std::move(socket), tls_, inference_, limits_, [this, admitted](Connection* closed) {
+      auto connection = HttpConnection::Create(
+          std::move(socket), tls_, inference_, limits_, [this, admitted](HttpConnection* closed) {
             asio::post(acceptor_.get_executor(), [this, admitted, closed] {
               admitted_ -= admitted;
               connections_.erase(closed);
@@ -423,7 +123,7 @@ class HttpServer::Listener {
   asio::steady_timer retry_timer_{acceptor_.get_executor()};
   int port_ = 0;
   int admitted_ = 0;  // Of the connections.
-  std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
+  std::unordered_map<HttpConnection*, std::shared_ptr<HttpConnection>> connections_;
   std::vector<std::thread> threads_;
 };
 
