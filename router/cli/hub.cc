@@ -20,7 +20,7 @@ absl::StatusOr<std::string> ReadToken() {
   std::optional<std::string> token = FirstVariable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   std::string source = "HF_TOKEN";
   if (!token) {
-    source = ExpandHome(FirstVariable({"HF_TOKEN_PATH"}).value_or(HubHome() / "token"));
+    source = FirstVariable({"HF_TOKEN_PATH"}).value_or(HubHome() / "token");
     token = ReadTextFile(source).value_or("");
   }
   absl::StripAsciiWhitespace(&*token);

@@ -17,7 +17,7 @@ struct HubFile {
   int64_t size = 0;
 };
 
-// The top-level files of a model at one commit.
+// The files of a model at one commit, by path.
 struct HubListing {
   std::string commit;
   std::map<std::string, HubFile, std::less<>> files;

@@ -113,7 +113,7 @@ class SnapshotWriter {
   SnapshotWriter(Hub& hub, const HubCache& cache, std::string commit)
       : hub_(hub), cache_(cache), commit_(std::move(commit)) {}
 
-  // The files' names must not contain a folder.
+  // The files' names become paths in the snapshot, so they must be safe as such.
   absl::Status Add(const std::vector<HubFile>& files) {
     double needed = 0;
     for (const HubFile& file : files) {

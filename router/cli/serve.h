@@ -91,7 +91,7 @@ class LocalServer {
   void Stop(Role role, int signal, absl::Duration patience);
 
   Interrupts& interrupts_;
-  std::vector<Child> children_;  // Each replica's rank 0, the other ranks, then the router.
+  std::vector<Child> children_;  // Each replica's rank 0, the others, any draft worker, the router.
   std::string address_;
   bool tls_ = false;
   bool restarts_ = false;

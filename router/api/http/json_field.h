@@ -12,8 +12,7 @@
 
 namespace tandem {
 
-// Parses a request's body, which must be an object. Unlike ParseJson it takes linear time however
-// many keys an object has, as logit_bias may name the whole vocabulary.
+// Parses a request's body, which must be an object.
 absl::StatusOr<Json> ParseBody(std::string_view text);
 
 // One line of JSON. Bytes that are not UTF-8 become U+FFFD.

@@ -264,8 +264,8 @@ class XGrammarAdapter::State final : public GrammarState {
 XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
                                  std::vector<TokenId> end_tokens) {
   std::erase_if(end_tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
-  std::vector<std::string> pieces(
-      vocab_size);  // XGrammar takes an empty piece for a special token.
+  // XGrammar takes an empty piece for a special token.
+  std::vector<std::string> pieces(vocab_size);
   std::vector<uint32_t> text_tokens((vocab_size + 31) / 32);
   for (TokenId token = 0; token < vocab_size; ++token) {
     if (tokenizer.IsSpecial(token) || std::ranges::count(end_tokens, token) > 0) continue;
