@@ -9,23 +9,12 @@
 #include "tests/engine/random_mixes.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
+#include "tests/worker/opening.h"
 
 namespace tandem {
 namespace {
 
 constexpr SessionId kSession = 1;
-
-v1::OpenOrder Opening(const std::vector<TokenId>& prompt, int max_tokens, int age_seconds = 0) {
-  v1::OpenOrder open;
-  open.mutable_prompt()->Add(prompt.begin(), prompt.end());
-  *open.mutable_policy() = ToWire(SamplingSettings());
-  open.set_max_tokens(max_tokens);
-  open.set_candidates(kDefaultCandidates);
-  open.set_top_logprobs(2);
-  open.set_age_micros(age_seconds * uint64_t{1'000'000});
-  open.mutable_step()->set_credit(max_tokens);
-  return open;
-}
 
 // A scheduler, and as much of a router as it takes to drive one.
 class Bench {

@@ -4,12 +4,13 @@
 #include <gmock/gmock.h>
 
 #include <future>
+#include <numeric>
 #include <thread>
 
 #include "kernels/cpu/thread_pool.h"
-#include "proto/wire.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
+#include "tests/worker/opening.h"
 #include "worker/scheduler.h"
 
 namespace tandem {
@@ -35,16 +36,13 @@ constexpr int kSessions = 4;
 constexpr int kRequests = 6;
 constexpr int kOutputTokens = 12;
 
-v1::SessionRequest Opening(uint64_t sequence) {
+v1::SessionRequest RequestToOpen(uint64_t sequence) {
+  std::vector<TokenId> prompt(40);
+  std::iota(prompt.begin(), prompt.end(), 0);
   v1::SessionRequest request;
   v1::Order& order = *request.add_orders();
   order.set_sequence(sequence);
-  v1::OpenOrder& open = *order.mutable_open();
-  for (int i = 0; i < 40; ++i) open.add_prompt(i);
-  *open.mutable_policy() = ToWire(SamplingSettings());
-  open.set_max_tokens(kOutputTokens);
-  open.set_candidates(kDefaultCandidates);
-  open.mutable_step()->set_credit(kOutputTokens);
+  *order.mutable_open() = Opening(prompt, kOutputTokens);
   return request;
 }
 
@@ -73,7 +71,7 @@ TEST(Scheduler, ServesSessionsThatPostAndHangUpFromTheirOwnThreads) {
   const auto drive = [&](SessionId session) {
     for (int request = 0; request < kRequests; ++request) {
       std::future<std::string> whole = answers[session][request].whole.get_future();
-      inbox.Post({session, Opening(request)});
+      inbox.Post({session, RequestToOpen(request)});
       while (whole.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
         EXPECT_LE(scheduler.load().free_tokens(), engine->info().cache_tokens);
         EXPECT_LE(scheduler.census().all.sequences, kSessions * (kRequests + 1));
@@ -81,7 +79,7 @@ TEST(Scheduler, ServesSessionsThatPostAndHangUpFromTheirOwnThreads) {
       }
       seen[session].push_back(whole.get());
     }
-    inbox.Post({session, Opening(kRequests)});
+    inbox.Post({session, RequestToOpen(kRequests)});
     inbox.Post({session, std::nullopt});
   };
   std::vector<std::jthread> sessions(kSessions);
