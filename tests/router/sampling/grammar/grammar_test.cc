@@ -1,17 +1,15 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 #include <future>
 #include <random>
 
-#include "absl/log/check.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "router/sampling/grammar/child_process.h"
 #include "router/sampling/grammar/grammar_compiler.h"
+#include "tests/status_helpers.h"
+#include "tests/temporary_folder.h"
 
 namespace tandem {
 namespace {
@@ -39,19 +37,16 @@ const Tokenizer& SmallTokenizer() {
   static const std::unique_ptr<Tokenizer> tokenizer = [] {
     std::string bytes;
     for (int i = 0; i < 256; ++i) absl::StrAppendFormat(&bytes, R"("<0x%02X>": %d, )", i, i);
-    const std::filesystem::path folder = absl::StrCat(testing::TempDir(), "grammar", getpid());
-    std::filesystem::create_directories(folder);
-    std::ofstream(folder / "tokenizer.json")
-        << R"({"model": {"type": "BPE", "byte_fallback": true, "merges": [], "vocab": {)" << bytes
-        << R"("ab": 256, "\"abc": 257, "b\"": 258}},
+    const TemporaryFolder folder;
+    folder.Write("tokenizer.json",
+                 R"({"model": {"type": "BPE", "byte_fallback": true, "merges": [], "vocab": {)" +
+                     bytes +
+                     R"("ab": 256, "\"abc": 257, "b\"": 258}},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
         "added_tokens": [{"content": "<end>", "special": true}, {"content": "<eot>"},
           {"content": "<s>", "special": true}, {"content": "<tool_call>"},
-          {"content": "</think>"}]})";
-    auto loaded = Tokenizer::Load(folder);
-    std::filesystem::remove_all(folder);
-    CHECK_OK(loaded);
-    return *std::move(loaded);
+          {"content": "</think>"}]})");
+    return Must(Tokenizer::Load(folder.path()));
   }();
   return *tokenizer;
 }
@@ -75,9 +70,7 @@ bool Ready(const std::future<Result>& future) {
 Result TryCompile(GrammarSpec spec) { return Submit(*NewCompiler(), std::move(spec)).get(); }
 
 std::unique_ptr<GrammarState> Compile(GrammarSpec spec) {
-  Result state = TryCompile(std::move(spec));
-  CHECK_OK(state);
-  return *std::move(state);
+  return Must(TryCompile(std::move(spec)));
 }
 
 std::vector<TokenId> Allowed(GrammarState& state) {

@@ -3,18 +3,15 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "tests/temporary_folder.h"
 
 namespace tandem {
 namespace {
 
-namespace fs = std::filesystem;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
@@ -45,29 +42,17 @@ auto IsInvalid(const std::string& part) {
 
 class ChatTemplateTest : public ::testing::Test {
  protected:
-  ChatTemplateTest() {
-    std::string path = ::testing::TempDir() + "template-XXXXXX";
-    CHECK(mkdtemp(path.data()) != nullptr);
-    folder_ = path;
-  }
-  ~ChatTemplateTest() override { fs::remove_all(folder_); }
-
-  void Write(const fs::path& name, std::string_view text) const {
-    fs::create_directories((folder_ / name).parent_path());
-    std::ofstream(folder_ / name, std::ios::binary) << text;
-  }
-
-  std::string RenderFolder(const fs::path& override_file = {}) const {
-    const auto loaded = ChatTemplate::Load(folder_, override_file);
+  std::string RenderFolder(const std::filesystem::path& override_file = {}) const {
+    const auto loaded = ChatTemplate::Load(folder_.path(), override_file);
     return loaded.ok() ? Show((*loaded)->Render(input_)) : loaded.status().ToString();
   }
 
   std::string Render(std::string_view source) const {
-    Write("chat_template.jinja", source);
+    folder_.Write("chat_template.jinja", source);
     return RenderFolder();
   }
 
-  fs::path folder_;
+  const TemporaryFolder folder_;
   Json messages_ = Json::parse(R"([{"role": "user", "content": " é<b> c "}])");
   Json tools_;
   Json arguments_;
@@ -114,7 +99,7 @@ TEST_F(ChatTemplateTest, MarksFollowTextThroughOperations) {
 }
 
 TEST_F(ChatTemplateTest, OnlyAPlainRoleAndSpecialTokensAreUnmarked) {
-  Write("tokenizer_config.json", R"({"bos_token": "<s>"})");
+  folder_.Write("tokenizer_config.json", R"({"bos_token": "<s>"})");
   messages_ = Json::parse(R"([{"role": "tool_Result"}, {"role": "a|><|b"}])");
   arguments_ = Json::parse(R"({"extra": {"role": "user"}})");
   EXPECT_EQ(Render("{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{% endfor %}"
@@ -139,7 +124,7 @@ TEST_F(ChatTemplateTest, ContinuesTheFinalMessage) {
 }
 
 TEST_F(ChatTemplateTest, ArgumentsSetVariablesButNotReservedOnes) {
-  Write("tokenizer_config.json", R"({"image_token": "<i>"})");
+  folder_.Write("tokenizer_config.json", R"({"image_token": "<i>"})");
   EXPECT_EQ(Render("{{ add_generation_prompt }}"), "True");
   arguments_ = {{"add_generation_prompt", false}};
   EXPECT_EQ(RenderFolder(), "False");
@@ -225,10 +210,10 @@ TEST_F(ChatTemplateTest, LongConversationsFitTheLimits) {
 }
 
 TEST_F(ChatTemplateTest, RendersOnManyThreadsAtOnce) {
-  Write("chat_template.jinja",
-        "{% set n = namespace(v='é') %}{% for i in range(200) %}"
-        "{% set n.v = n.v + messages[0].content + 'éa'[1] %}{% endfor %}{{ n.v }}");
-  const auto loaded = ChatTemplate::Load(folder_, {});
+  folder_.Write("chat_template.jinja",
+                "{% set n = namespace(v='é') %}{% for i in range(200) %}"
+                "{% set n.v = n.v + messages[0].content + 'éa'[1] %}{% endfor %}{{ n.v }}");
+  const auto loaded = ChatTemplate::Load(folder_.path(), {});
   ASSERT_TRUE(loaded.ok());
   std::vector<std::jthread> threads;
   for (const char* word : {"one", "two", "three", "four"}) {
@@ -243,38 +228,41 @@ TEST_F(ChatTemplateTest, RendersOnManyThreadsAtOnce) {
 }
 
 TEST_F(ChatTemplateTest, TakesTheFirstSourceThatExists) {
-  Write("tokenizer_config.json", R"({"chat_template": null})");
+  folder_.Write("tokenizer_config.json", R"({"chat_template": null})");
   EXPECT_THAT(RenderFolder(), StartsWith("NOT_FOUND"));
-  Write("tokenizer_config.json", R"({"chat_template": "config"})");
+  folder_.Write("tokenizer_config.json", R"({"chat_template": "config"})");
   EXPECT_EQ(RenderFolder(), "config");
-  Write("chat_template.json", R"({"chat_template": "json"})");
+  folder_.Write("chat_template.json", R"({"chat_template": "json"})");
   EXPECT_EQ(RenderFolder(), "json");
   EXPECT_EQ(Render("{{ 'jinja' }}"), "jinja");
-  EXPECT_EQ((*ChatTemplate::Load(folder_, {}))->source(), "{{ 'jinja' }}");
-  EXPECT_THAT(RenderFolder(folder_ / "mine"), IsInvalid("mine"));
-  Write("mine", "override");
-  EXPECT_EQ(RenderFolder(folder_ / "mine"), "override");
+  EXPECT_EQ((*ChatTemplate::Load(folder_.path(), {}))->source(), "{{ 'jinja' }}");
+  EXPECT_THAT(RenderFolder(folder_.path() / "mine"), IsInvalid("mine"));
+  folder_.Write("mine", "override");
+  EXPECT_EQ(RenderFolder(folder_.path() / "mine"), "override");
 }
 
 TEST_F(ChatTemplateTest, ChoosesAmongNamedTemplates) {
-  Write("tokenizer_config.json", R"({"chat_template": [{"name": "rag", "template": "r"}]})");
+  folder_.Write("tokenizer_config.json",
+                R"({"chat_template": [{"name": "rag", "template": "r"}]})");
   EXPECT_THAT(RenderFolder(), IsInvalid("none named 'default'"));
-  Write("tokenizer_config.json", R"({"chat_template": [7]})");
+  folder_.Write("tokenizer_config.json", R"({"chat_template": [7]})");
   EXPECT_THAT(RenderFolder(), IsInvalid("a name and a template"));
-  Write("tokenizer_config.json", R"({"chat_template": [{"name": "tool_use", "template": "t"},
+  folder_.Write("tokenizer_config.json",
+                R"({"chat_template": [{"name": "tool_use", "template": "t"},
                                                        {"name": "default", "template": "d"}]})");
   EXPECT_EQ(RenderFolder(), "d");
   tools_ = Json::parse("[{}]");
   EXPECT_EQ(RenderFolder(), "t");
-  Write("additional_chat_templates/tool_use.jinja", "file");
+  folder_.Write("additional_chat_templates/tool_use.jinja", "file");
   EXPECT_EQ(Render("d"), "file");
 }
 
 TEST_F(ChatTemplateTest, ReadsSpecialTokensFromBothFiles) {
-  Write("special_tokens_map.json", R"({"bos_token": "<old>", "eos_token": {"content": "</s>"}})");
-  Write("tokenizer_config.json", R"({"bos_token": "<s>", "add_bos_token": true})");
+  folder_.Write("special_tokens_map.json",
+                R"({"bos_token": "<old>", "eos_token": {"content": "</s>"}})");
+  folder_.Write("tokenizer_config.json", R"({"bos_token": "<s>", "add_bos_token": true})");
   EXPECT_EQ(Render("{{ bos_token }}{{ eos_token }}{{ add_bos_token }}"), "<old></s>");
-  Write("tokenizer_config.json", R"({"bos_token": "<s>", "added_tokens_decoder": {}})");
+  folder_.Write("tokenizer_config.json", R"({"bos_token": "<s>", "added_tokens_decoder": {}})");
   EXPECT_EQ(RenderFolder(), "<s></s>");
 }
 

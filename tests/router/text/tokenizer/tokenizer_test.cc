@@ -2,17 +2,16 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <map>
 #include <thread>
 
-#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "router/text/tokenizer/detokenizer.h"
 #include "router/text/tokenizer/unicode.h"
+#include "tests/status_helpers.h"
+#include "tests/temporary_folder.h"
 
 namespace tandem {
 namespace {
@@ -31,12 +30,9 @@ MATCHER_P(IsOkAndHolds, ids, "") {
 enum : TokenId { kA = 256, kAA, kAAAA, kSpace, kEAcute, kBos, kEnd, kThink, kNormalized, kSize };
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadText(const std::string& text) {
-  const std::filesystem::path folder = absl::StrCat(testing::TempDir(), "tokenizer", getpid());
-  std::filesystem::create_directories(folder);
-  std::ofstream(folder / "tokenizer.json") << text;
-  auto tokenizer = Tokenizer::Load(folder);
-  std::filesystem::remove_all(folder);
-  return tokenizer;
+  const TemporaryFolder folder;
+  folder.Write("tokenizer.json", text);
+  return Tokenizer::Load(folder.path());
 }
 
 // Loads a small byte-fallback tokenizer, with `fields` in place of its own.
@@ -62,11 +58,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> TryLoad(Fields fields) {
   return LoadText(text + "}");
 }
 
-std::unique_ptr<Tokenizer> Load(Fields fields = {}) {
-  auto tokenizer = TryLoad(std::move(fields));
-  CHECK_OK(tokenizer);
-  return *std::move(tokenizer);
-}
+std::unique_ptr<Tokenizer> Load(Fields fields = {}) { return Must(TryLoad(std::move(fields))); }
 
 std::string SplitOn(const std::string& regex) {
   return R"({"type": "Split", "behavior": "Isolated", "pattern": {"Regex": ")" + regex + "\"}}";
