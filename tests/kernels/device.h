@@ -16,6 +16,9 @@ namespace tandem {
 
 using Values = std::vector<float>;
 
+// The bits of one float32 NaN, and of two bfloat16 ones.
+inline constexpr uint32_t kNanInBothHalves = 0x7FC07FC0;
+
 // Normal values that bfloat16 holds exactly, so that no backend has a reason to differ on them.
 inline Values RandomValues(size_t count, uint32_t seed, float deviation = 1) {
   std::mt19937 random(seed);

@@ -1,4 +1,4 @@
-// Every operation, on every backend that this machine can run, against its plain twin.
+// Row operations, attention and logit processing, against their plain twins.
 
 #include <gtest/gtest.h>
 
@@ -10,61 +10,6 @@
 
 namespace tandem {
 namespace {
-
-// Multiplies `rows` rows, `chunk` at a time.
-Values Product(Device device, const MatrixShape& shape, int rows, int chunk, bool bias) {
-  const auto weights = device.PutMatrix(
-      RandomValues(shape.rows * shape.columns, 1, 1 / std::sqrt(shape.columns)), shape);
-  const Tensor in = device.Put(RandomValues(rows * shape.columns, 2), shape.columns);
-  const Tensor biases = bias ? device.Put(RandomValues(shape.rows, 3), shape.rows) : Tensor();
-  const Tensor out = device.Poisoned(rows, shape.outputs());
-  for (int first = 0; first < rows; first += chunk) {
-    const int count = std::min(chunk, rows - first);
-    device->MatMul(in.Rows(first, count), *weights, biases, out.Rows(first, count));
-  }
-  return device.Read(out);
-}
-
-TEST_P(BackendTest, MatMul) {
-  for (const DType type : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-    for (const MatrixShape shape : {MatrixShape{1, 1, type},
-                                    {47, 33, type},
-                                    {64, 64, type},
-                                    {2, 7, type, true},
-                                    {150, 95, type, true},
-                                    {34, slow() ? 1100 : 2500, type}}) {
-      SCOPED_TRACE(testing::Message() << shape.rows << "x" << shape.columns);
-      const bool bias = shape.rows != 64;
-      const int rows = shape.rows == 47 ? 141 : (slow() ? 37 : 77);
-      const Values whole = Product(Tested(), shape, rows, rows, bias);
-      ASSERT_TRUE(Near(whole, Product(Plain(), shape, rows, rows, bias), 2e-5));
-      for (const int chunk : {1, 2, 7, 12, 19}) {
-        if (slow() && (type != DType::kBFloat16 || chunk < 7) && shape.rows > 2) continue;
-        ASSERT_EQ(Product(Tested(1 + chunk % 2), shape, rows, chunk, bias), whole) << chunk;
-      }
-    }
-  }
-}
-
-// Values with all their bits, which float32 precision must keep whatever the row count.
-TEST_P(BackendTest, MatMulOfUnroundedValues) {
-  const auto run = [](Device device, int chunk) {
-    const auto thirds = [](Values values) {
-      for (float& value : values) value /= 3;
-      return values;
-    };
-    const auto weights = device.PutMatrix(thirds(RandomValues(40 * 300, 1, 0.5)), {40, 300});
-    const Tensor in = device.Put(thirds(RandomValues(36 * 300, 2)), 300);
-    const Tensor out = device.Poisoned(36, 40);
-    for (int first = 0; first < 36; first += chunk) {
-      device->MatMul(in.Rows(first, chunk), *weights, {}, out.Rows(first, chunk));
-    }
-    return device.Read(out);
-  };
-  const Values whole = run(Tested(), 36);
-  EXPECT_TRUE(Near(whole, run(Plain(), 36), precision() == Precision::kFloat32 ? 3e-5 : 1e-2));
-  for (const int chunk : {6, 12, 18}) EXPECT_EQ(run(Tested(), chunk), whole) << chunk;
-}
 
 TEST_P(BackendTest, RowOperations) {
   for (const DType type : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
@@ -132,8 +77,8 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
   std::iota(pages.begin(), pages.end(), 0);
   std::ranges::shuffle(pages, std::mt19937(chunk));
   const size_t layer_bytes = device->KvBytesPerPage(shape);
-  const float nan_in_both_halves = std::bit_cast<float>(0x7FC07FC0);
-  const Tensor pool = device.Put(Values(pages.size() * layer_bytes / 2, nan_in_both_halves), 1);
+  const Tensor pool =
+      device.Put(Values(pages.size() * layer_bytes / 2, std::bit_cast<float>(kNanInBothHalves)), 1);
   const KvView cache = {reinterpret_cast<std::byte*>(pool.data) + layer_bytes, 2 * layer_bytes};
   HeadNorms norms;
   if (shape.heads % 2 == 0) {

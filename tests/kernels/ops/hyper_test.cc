@@ -76,7 +76,6 @@ using RingReader = std::function<void(Tensor rows, const Ring& ring, Tensor out)
 Values RunOverRings(Device& device, Ring ring, int outputs, int length, int chunk, int held,
                     const RingReader& read) {
   constexpr std::array kSlots = {2, 0};
-  constexpr uint32_t kNanInBothHalves = 0x7FC07FC0;
   const size_t bytes = device->hyper().BytesPerSlot(ring);
   const size_t stride = (2 * bytes + 4095) / 4096 * 4096;
   const Tensor slots =

@@ -55,8 +55,8 @@ class Sequence {
     std::iota(pages_.begin(), pages_.end(), 0);
     std::ranges::shuffle(pages_, std::mt19937(1));
     const size_t stride = device->latent().BytesPerPage(cache_) + 64;
-    const float nan_in_both_halves = std::bit_cast<float>(0x7FC07FC0);
-    const Tensor pool = device.Put(Values(pages_.size() * stride / 4, nan_in_both_halves), 1);
+    const Tensor pool =
+        device.Put(Values(pages_.size() * stride / 4, std::bit_cast<float>(kNanInBothHalves)), 1);
     cache_.pages = {reinterpret_cast<std::byte*>(pool.data) + 64, stride};
     const Tensor stored = device.Put(entries, width);
     InChunks(length_, 512, [&](int first, int count) {
