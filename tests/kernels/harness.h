@@ -41,7 +41,6 @@ class BackendTest : public testing::TestWithParam<Subject> {
  protected:
   static Precision precision() { return GetParam().precision; }
   static bool slow() { return GetParam().slow; }
-  static bool split_operands() { return GetParam().split_operands; }
   static Device Tested(int variant = 3) { return Device(GetParam().open(variant)); }
   static Device Plain() { return Device(NewPlainBackend()); }
 };

@@ -113,10 +113,14 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
   return results[0];
 }
 
+// A bfloat16 key is off by up to 2^-9 and a split one by 2^-17, and scores here reach 10.
+float AttentionTolerance(const Subject& subject) {
+  const float exact = subject.split_operands ? 1.2e-4 : 1e-5;
+  return subject.precision == Precision::kFloat32 ? exact : 3e-2;
+}
+
 TEST_P(BackendTest, Attention) {
-  // A bfloat16 key is off by up to 2^-9 and a split one by 2^-17, and scores here reach 10.
-  const float exact = split_operands() ? 1.2e-4 : 1e-5;
-  const float tolerance = precision() == Precision::kFloat32 ? exact : 3e-2;
+  const float tolerance = AttentionTolerance(GetParam());
   for (const AttentionShape shape : {AttentionShape{3, 1, 64, 0},
                                      {2, 2, 6, 1},
                                      {7, 1, 24, 40},
@@ -133,6 +137,12 @@ TEST_P(BackendTest, Attention) {
           << chunk;
     }
   }
+}
+
+TEST_P(BackendTest, AttentionThatSeesAhead) {
+  const AttentionShape shape = {.heads = 3, .kv_heads = 1, .head_dim = 64, .sees_ahead = true};
+  EXPECT_TRUE(Near(AttendInChunks(Tested(), shape, 39, 29, 7),
+                   AttendInChunks(Plain(), shape, 39, 29, 7), AttentionTolerance(GetParam())));
 }
 
 SamplingSettings RandomSettings(std::mt19937& random, int vocab_size) {
