@@ -2,40 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <functional>
+#include <limits>
 #include <numeric>
 
 #include "kernels/cpu/context.h"
+#include "kernels/cpu/hyper_kernels.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/expert_math.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/cpu/expert_ops.cc"
-#include <hwy/foreach_target.h>
-
-#include "kernels/cpu/simd-inl.h"
-
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu::HWY_NAMESPACE {
-
-// out = weights[0] * rows[0] + weights[1] * rows[1] + ...
-void WeightedSum(Tensor rows, const float* weights, float* out) {
-  for (int i = 0; i < rows.columns; i += kLanes) {
-    Vector sum = hn::Zero(kFloats);
-    for (int row = 0; row < rows.rows; ++row) {
-      sum = hn::MulAdd(Splat(weights[row]), LoadUpTo(rows.row(row) + i, rows.columns - i), sum);
-    }
-    StoreUpTo(sum, out + i, rows.columns - i);
-  }
-}
-
-}  // namespace tandem::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace tandem::cpu {
-
-HWY_EXPORT(WeightedSum);
-
 namespace {
 
 constexpr int kRoutedRowGrain = 4;
@@ -121,15 +98,15 @@ class CpuExpertOps : public ExpertOps {
     multiply(in, chosen, gate_up, inner);
     multiply(inner, 1, down, results);
     context_.pool.RunGrouped(out.rows, kRoutedRowGrain, [&](int row) {
-      HWY_DYNAMIC_DISPATCH(WeightedSum)
-      (results.Rows(row * chosen, chosen), choices.weights.row(row), out.row(row));
+      CollapseRow(choices.weights.row(row), results.row(row * chosen), chosen, out.columns,
+                  out.row(row));
     });
   }
 
   void GateRows(Tensor gates, Tensor values) override {
     context_.pool.RunGrouped(values.rows, kRowGrain, [&](int row) {
       const float gate = Logistic(gates.data[row]);
-      HWY_DYNAMIC_DISPATCH(WeightedSum)(values.Rows(row, 1), &gate, values.row(row));
+      CollapseRow(&gate, values.row(row), 1, values.columns, values.row(row));
     });
   }
 
@@ -159,4 +136,3 @@ std::shared_ptr<ExpertOps> NewExpertOps(Context& context) {
 }
 
 }  // namespace tandem::cpu
-#endif

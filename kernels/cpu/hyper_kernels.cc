@@ -12,12 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
 
 float SumOfSquaresForTarget(const float* values, int count) {
-  Vector squares = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) {
-    const Vector x = LoadUpTo(values + i, count - i);
-    squares = hn::MulAdd(x, x, squares);
-  }
-  return hn::ReduceSum(kFloats, squares);
+  return DotProduct(values, values, count);
 }
 
 void CollapseRowForTarget(const float* pre, const float* streams, int count, int width,

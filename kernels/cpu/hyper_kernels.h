@@ -8,7 +8,8 @@ namespace tandem::cpu {
 
 float SumOfSquares(const float* values, int count);
 
-// out = sum over i of pre[i] * streams[i], with `streams` as [count, width].
+// out = sum over i of pre[i] * streams[i], with `streams` as [count, width]. `out` may be one of
+// them. A mixture of experts sums its results with this too.
 void CollapseRow(const float* pre, const float* streams, int count, int width, float* out);
 void ExpandRow(const float* y, const float* routes, int count, int width, float* streams);
 

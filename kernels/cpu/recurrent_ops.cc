@@ -51,24 +51,6 @@ HWY_INLINE Vector SmoothMax(Vector x) {
   return hn::MulAdd(s, sum, hn::ZeroIfNegative(x));
 }
 
-HWY_INLINE float DotProduct(const float* a, const float* b, int count) {
-  Vector sum = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) {
-    sum = hn::MulAdd(LoadUpTo(a + i, count - i), LoadUpTo(b + i, count - i), sum);
-  }
-  return hn::ReduceSum(kFloats, sum);
-}
-
-template <class Element>
-HWY_INLINE void StoreAs(Vector values, Element* to) {
-  if constexpr (std::is_same_v<Element, float>) {
-    hn::StoreU(values, kFloats, to);
-  } else {
-    const hn::Rebind<Element, Floats> elements;
-    hn::StoreU(hn::DemoteTo(elements, values), elements, to);
-  }
-}
-
 // Writes q, k and v of channels [first, first + kTaskChannels) to the scratch.
 template <class Element>
 void Convolve(const DeltaArgs& args, const RowRange& range, int first) {

@@ -25,15 +25,6 @@ void Rotate(const float* rotation, int half, float* head) {
 }
 
 template <class Element>
-HWY_INLINE auto Narrow(Vector values) {
-  if constexpr (std::is_same_v<Element, float>) {
-    return values;
-  } else {
-    return hn::DemoteTo(hn::Rebind<Element, Floats>(), values);
-  }
-}
-
-template <class Element>
 void RotateAndStoreRow(const RotateArgs& args, int row) {
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
@@ -46,7 +37,6 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
   }
 
   const KvLayout layout(shape);
-  const hn::Rebind<Element, Floats> elements;
   const auto [page, offset] = args.slots[row];
   for (int head = 0; head < shape.kv_heads; ++head) {
     const float* key = qkv + (shape.heads + head) * dim;
@@ -55,11 +45,11 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
     Element* values = keys + layout.key_elements + offset * layout.value_dim;
     for (int i = 0; i < dim; i += kLanes) {
       HWY_ALIGN Element narrow[kLanes];
-      hn::Store(Narrow<Element>(LoadUpTo(key + i, dim - i)), elements, narrow);
+      StoreAs(LoadUpTo(key + i, dim - i), narrow);
       for (int lane = 0; lane < HWY_MIN(kLanes, dim - i); ++lane) {
         keys[(i + lane) * kPageTokens + offset] = narrow[lane];
       }
-      hn::StoreU(Narrow<Element>(LoadUpTo(value + i, dim - i)), elements, values + i);
+      StoreAs(LoadUpTo(value + i, dim - i), values + i);
     }
   }
 }

@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <cmath>
+#include <type_traits>
 
 #include "proto/contract/portable_math.h"
 
@@ -36,6 +37,16 @@ HWY_INLINE Vector Widen(const float* from) { return hn::LoadU(kFloats, from); }
 template <class Half>
 HWY_INLINE Vector Widen(const Half* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Half, Floats>(), from));
+}
+
+template <class Element>
+HWY_INLINE void StoreAs(Vector values, Element* to) {
+  if constexpr (std::is_same_v<Element, float>) {
+    hn::StoreU(values, kFloats, to);
+  } else {
+    const hn::Rebind<Element, Floats> elements;
+    hn::StoreU(hn::DemoteTo(elements, values), elements, to);
+  }
 }
 
 // Lanes past `count` read as `fill`.
@@ -69,14 +80,17 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(underflows, hn::Mul(sum, power));
 }
 
+HWY_INLINE float DotProduct(const float* a, const float* b, int count) {
+  Vector sum = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) {
+    sum = hn::MulAdd(LoadUpTo(a + i, count - i), LoadUpTo(b + i, count - i), sum);
+  }
+  return hn::ReduceSum(kFloats, sum);
+}
+
 HWY_INLINE void Normalize(const float* in, const float* weight, int count, float epsilon,
                           float* out) {
-  Vector squares = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) {
-    const Vector x = LoadUpTo(in + i, count - i);
-    squares = hn::MulAdd(x, x, squares);
-  }
-  const Vector scale = Splat(1 / std::sqrt(hn::ReduceSum(kFloats, squares) / count + epsilon));
+  const Vector scale = Splat(1 / std::sqrt(DotProduct(in, in, count) / count + epsilon));
   for (int i = 0; i < count; i += kLanes) {
     const Vector x = hn::Mul(LoadUpTo(in + i, count - i), scale);
     StoreUpTo(hn::Mul(x, LoadUpTo(weight + i, count - i)), out + i, count - i);
