@@ -93,6 +93,12 @@ TANDEM_DEVICE T BlockReduce(T value, Combine combine, T* slots) {
 TANDEM_DEVICE float FirstOf(uint32_t pair) { return FloatOf(pair << 16); }
 TANDEM_DEVICE float SecondOf(uint32_t pair) { return FloatOf(pair & 0xFFFF0000); }
 
+// The bits of a bfloat16.
+using Half = uint16_t;
+
+TANDEM_DEVICE void Put(float value, float* to) { *to = value; }
+TANDEM_DEVICE void Put(float value, Half* to) { *to = static_cast<Half>(PackBFloat16(value, 0)); }
+
 // Tensor cores take bfloat16. Plane 0 is a value rounded to that, and plane 1 is what the rounding
 // left, rounded again. Together they hold 16 bits of it.
 TANDEM_DEVICE uint32_t PackPlane(float first, float second, int plane) {

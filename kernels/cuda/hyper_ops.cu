@@ -12,18 +12,12 @@ constexpr int kMaxCollapseThreads = 1024;
 constexpr int kMaxLogits = kMaxStreams * (kMaxStreams + 2);
 static_assert(kMaxLogits <= kWarpLanes);
 
-// The bits of a bfloat16.
-using Half = uint16_t;
-
 // A block for each kThreads columns of each row.
 LaunchShape ThreadForEach(int rows, int columns) {
   return {.x = rows, .y = DivideUp(columns, kThreads), .threads = kThreads};
 }
 
 TANDEM_DEVICE int Column() { return BlockY() * kThreads + ThreadIndex(); }
-
-TANDEM_DEVICE void Put(float value, float* to) { *to = value; }
-TANDEM_DEVICE void Put(float value, Half* to) { *to = static_cast<Half>(PackBFloat16(value, 0)); }
 
 struct CollapseParams {
   StreamMixing mixing;

@@ -24,11 +24,6 @@ constexpr int kStagedRows = 16;
 constexpr int kStagingBatch = 4;  // Rows that are loaded without a branch, to wait only once.
 static_assert(kThreads == kMaxDeltaHeadDim && kStripColumns <= kThreads);
 
-// The bits of a bfloat16.
-using Half = uint16_t;
-
-TANDEM_DEVICE void Put(float value, float* to) { *to = value; }
-TANDEM_DEVICE void Put(float value, Half* to) { *to = static_cast<Half>(PackBFloat16(value, 0)); }
 TANDEM_DEVICE float Widen(float value) { return value; }
 TANDEM_DEVICE float Widen(Half bits) { return FirstOf(bits); }
 
