@@ -15,8 +15,10 @@ enum class DType {
 };
 
 enum class Precision {
-  kFloat32,   // Activations and caches stay in float32.
-  kBFloat16,  // Caches are bfloat16, and the inputs of a product may be rounded to 16 bits.
+  kFloat32,  // Activations and caches stay in float32.
+  // Caches are bfloat16. A product may round its inputs to 16 bits, or to 8 if its weights are
+  // int8.
+  kBFloat16,
 };
 
 // With float32 scales.

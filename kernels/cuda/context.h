@@ -11,7 +11,6 @@
 #include "proto/contract/host_device.h"
 
 namespace tandem {
-class Backend;
 class ExpertOps;
 class HyperOps;
 class LatentOps;
@@ -58,7 +57,6 @@ struct PassView {
 
 // What the CUDA backend shares with its operations. It outlives them.
 struct Context {
-  Backend& backend;
   Precision precision;
   Stream& stream;
   int multiprocessors = 0;

@@ -44,8 +44,7 @@ class CudaBackend : public Backend {
       : card_(std::move(card)),
         held_back_(static_cast<double>(card_.memory) * (1 - options.memory_fraction)),
         stream_(std::make_shared<Stream>(card_.index)),
-        context_{*this, options.precision, *stream_, card_.multiprocessors,
-                 card_.max_shared_bytes} {}
+        context_{options.precision, *stream_, card_.multiprocessors, card_.max_shared_bytes} {}
 
   absl::Status Start() {
     const size_t bytes = std::clamp(card_.memory / 64, kLeastWorkspace, kMostWorkspace);

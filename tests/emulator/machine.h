@@ -52,8 +52,6 @@ struct Counts {
   int64_t kernel_launches = 0;  // Outside graphs.
   int64_t graph_launches = 0;
   int64_t bytes_to_host = 0;
-
-  bool operator==(const Counts&) const = default;
 };
 
 Counts& counts();

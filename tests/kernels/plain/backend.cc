@@ -194,7 +194,7 @@ class PlainBackend : public Backend {
            position % kPageTokens * 2 * shape.kv_heads * shape.head_dim;
   }
 
-  Context context_ = {*this};
+  Context context_;
   std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);
   std::shared_ptr<HyperOps> hyper_ = NewHyperOps(context_);
   std::shared_ptr<LatentOps> latent_ = NewLatentOps(context_);

@@ -31,7 +31,6 @@ struct Place {
 
 // What the plain backend shares with its families of operations.
 struct Context {
-  Backend& backend;
   std::span<const RowRange> ranges;  // Of the current pass.
   std::vector<Place> places;         // [rows]
 };
