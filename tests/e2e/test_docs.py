@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from bench.chart import chart
 from harness import dspark
 from harness.certificates import Authority
+from harness.network import free_port
 from harness.protos import ROOT
 from harness.server import route
 
@@ -34,17 +34,11 @@ ELSEWHERE = {
 SERVERS = ("build/bin/tandem serve", "build/bin/tandem-router", "build/bin/tandem-worker")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
 class Reader:
     """Types commands in a scratch folder that has the files which the docs take for granted."""
 
     def __init__(self, folder, model):
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port = folder, str(free_port())
         for name in ("build", "deploy", "tests"):
             (folder / name).symlink_to(ROOT / name)
         self.words = {"MODEL_FOLDER": model, "MODEL": model, "DRAFTER": folder.parent / "drafter"}
@@ -169,8 +163,5 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (
-                page,
-                file,
-                anchor,
-            )
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in anchors(target), (page, file, anchor)

@@ -1,11 +1,17 @@
-"""Hosts for tests: network namespaces on one bridge."""
+"""Free ports, and hosts for tests: network namespaces on one bridge."""
 
 import os
 import shutil
+import socket
 import subprocess
 from contextlib import ExitStack
 
 import pytest
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
 
 
 def need(program, package):

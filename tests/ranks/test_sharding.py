@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from e2e.test_one_answer import crowd, probes
 from harness import tiny
+from harness.oracle import TOLERANCE
+from harness.probes import crowd, probes
 from harness.server import Worker, bits, eventually, ids, request, serve
 
-TOLERANCE = 2e-3
 FLOAT32 = ["--dtype", "float32"]
 
 
