@@ -152,8 +152,7 @@ def test_with_no_replica_a_request_is_unavailable_within_its_deadline(tiny_model
 
 
 def workers_of(serve):
-    files = Path(f"/proc/{serve.process.pid}/task").glob("*/children")
-    pids = [int(pid) for file in files for pid in file.read_text().split()]
+    pids = serve.children()
     return [pid for pid in pids if "tandem-worker" in Path(f"/proc/{pid}/cmdline").read_text()]
 
 
@@ -179,7 +178,10 @@ def test_the_command_line_resumes_through_another_router(command, real_model):
         servers = ",".join(router.address for router in routers)
         flags = ["--server", servers, "--max-tokens=60", "--temperature=0.7", "--seed=3"]
         process = subprocess.Popen(
-            [BIN / "tandem", command, *flags], stdin=-1, stdout=-1, bufsize=0
+            [BIN / "tandem", command, *flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
         )
         process.stdin.write(b"Tell me a long story.\n")
         process.stdin.close()

@@ -8,9 +8,8 @@ import shutil
 import grpc
 import pytest
 
-from harness import tiny
 from harness.protos import pb
-from harness.refusals import failure
+from harness.refusals import configure, failure
 from harness.server import bits, ids, join, request, serve
 
 CODES = grpc.StatusCode
@@ -86,10 +85,6 @@ def test_a_request_that_fits_the_context_but_not_the_cache(tiny_model):
             assert code == INVALID and "the cache holds 64" in details
         unlimited = server.generate(request("a" * 10, None, stopping={"ignore_eos": True}))
         assert (len(unlimited.tokens), unlimited.finish_reason) == (54, pb.FINISH_REASON_LENGTH)
-
-
-def configure(**changes):
-    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
 
 
 def weights(change):

@@ -10,22 +10,15 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
+from harness.server import eventually
 from router.cli.mock_hub import NAME, MockHub
 
 STAND_IN = Path(__file__).resolve().parents[1] / "router/cli/stand_in.py"
 PATIENCE = 60  # Seconds after which a test counts as hung.
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_running(pid):

@@ -1,10 +1,8 @@
 """Choosing a device, and serving from the CUDA backend."""
 
-import json
 import os
 import signal
 import subprocess
-import urllib.request
 from contextlib import ExitStack
 
 import pytest
@@ -12,6 +10,7 @@ import pytest
 from harness import cuda, oracle, tiny
 from harness.refusals import refusal
 from harness.server import Worker, bits, ids, request, route, serve
+from harness.web import COMPLETIONS, call
 
 NO_GPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
@@ -27,10 +26,7 @@ def test_cuda_serves_both_apis_and_replays_graphs(tiny_model, tmp_path):
     with logged(log, tiny_model, *flags) as worker, route(tiny_model, [worker]) as server:
         reply = server.generate(request("a", stopping={"ignore_eos": True}, sampling={"seed": 3}))
         body = {"prompt": "a", "max_tokens": 16, "seed": 3, "ignore_eos": True}
-        post = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode())
-        post.add_header("Content-Type", "application/json")
-        with urllib.request.urlopen(post) as response:
-            assert json.load(response)["choices"][0]["text"] == reply.text
+        assert call(server, COMPLETIONS, body)["choices"][0]["text"] == reply.text
     assert len(ids(reply)) == 16
     assert reply.fingerprint.startswith("cuda-sm" if cuda.REAL else "cuda-emulated-bf16")
     assert "--device auto chose GPU 0" in log.read_text()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.protos import ROOT
-from harness.server import BIN
+from harness.server import BIN, Program
 
 BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
@@ -24,29 +23,14 @@ def run(*command, **options):
     return subprocess.check_output(command, text=True, timeout=300, **options)
 
 
-def read_if_alive(status):
-    try:
-        return status.read_text()
-    except OSError:
-        return ""
-
-
 @pytest.fixture(scope="module")
 def address():
     model = block("build/bin/tandem serve").split()[2]
-    command = [BIN / "tandem", "serve", model, "--port", "0", "--http-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve:
-        try:
-            yield next(line.split()[2] for line in serve.stdout if line.startswith("listening on"))
-            children = [
-                status.parent.name
-                for status in Path("/proc").glob("[0-9]*/status")
-                if f"PPid:\t{serve.pid}\n" in read_if_alive(status)
-            ]
-        finally:
-            serve.send_signal(signal.SIGINT)
+    with Program("tandem", "serve", model, "--port", 0, "--http-port", 0) as server:
+        yield server.address
+        children = server.children()
     assert len(children) == 2
-    assert not any(Path("/proc", pid).exists() for pid in children)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in children)
 
 
 def test_grpcurl(address):

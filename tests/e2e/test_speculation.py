@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import urllib.request
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -13,6 +12,7 @@ from e2e.scripted_worker import ScriptedWorker
 from harness import cuda, dspark, tiny
 from harness.protos import ROOT, pb
 from harness.server import BIN, Program, Worker, bits, eventually, ids, request, route
+from harness.web import COMPLETIONS, call
 
 CONFIGS = ROOT / "tests/engine/configs"
 ARCHITECTURES = ["llama", "deepseek_v3", "glm", "kimi_linear", "kimi_k3", "qwen3_5", "deepseek_v4"]
@@ -209,10 +209,9 @@ def test_tandem_serve_drafts_and_http_reports_it(drafter, tiny_model, tmp_path):
     flags = ["serve", tiny_model, "--draft", draft, "--port", 0, "--http-port", 0]
     body = {"prompt": "abcabbacca" * 9, "max_tokens": 30, "speculate": True, **FEW}
     with Program("tandem", *flags) as server:
-        call = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode())
 
         def details():
-            usage = json.load(urllib.request.urlopen(call))["usage"]
+            usage = call(server, COMPLETIONS, body)["usage"]
             return usage.get("completion_tokens_details", {}).get("accepted_prediction_tokens")
 
         assert 0 < eventually(details) < 30

@@ -26,13 +26,20 @@ def random_prompt(length, seed=0):
     return random.Random(seed).choices(range(tiny.VOCAB_SIZE), k=length)
 
 
-def load_reference(folder):
-    """A function from a list of tokens to their logits, [tokens, vocabulary]."""
+def load_model(folder):
     # The grouped product that is the default refuses odd widths.
-    model = AutoModelForCausalLM.from_pretrained(
+    return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     ).eval()
+
+
+def as_reference(model):
+    """A function from a list of tokens to their logits, [tokens, vocabulary]."""
     return lambda tokens: model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def load_reference(folder):
+    return as_reference(load_model(folder))
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Checks that a spoiled checkpoint stops a worker, with the name of what is wrong."""
+"""Spoils checkpoints, and checks that a worker stops with the name of what is wrong."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import subprocess
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import tiny
+from harness import quantize, tiny
 from harness.server import BIN
 
 
@@ -21,6 +21,22 @@ def failure(program, folder, *flags, env=None):
 def refusal(folder, *flags, env=None):
     """A worker's, on the CPU unless there are `flags`."""
     return failure("tandem-worker", folder, "--port", 0, *(flags or ["--device", "cpu"]), env=env)
+
+
+def configure(**changes):
+    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
+
+
+def change(ending, edit=None):
+    """Replaces the tensor whose name ends so by `edit` of it, or removes it."""
+
+    def apply(tensors):
+        (name,) = [name for name in tensors if name.endswith(ending)]
+        tensor = tensors.pop(name)
+        if edit:
+            tensors[name] = edit(tensor).contiguous()
+
+    return lambda folder: quantize.edit_tensors(folder, apply)
 
 
 def check_config(folder, key, value):

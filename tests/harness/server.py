@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import grpc
 
@@ -92,6 +93,11 @@ class Program:
         self.stop_signal = signal.SIGINT
         options = [("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(self.address, options)
+
+    def children(self):
+        """The ids of the processes that it started."""
+        files = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(pid) for file in files for pid in file.read_text().split()]
 
     def kill(self):
         self.killed = True

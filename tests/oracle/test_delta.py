@@ -9,6 +9,7 @@ import torch
 
 from harness import kimi_k3, oracle, quantize, refusals, tiny
 from harness.protos import ROOT
+from harness.refusals import change
 from harness.server import request
 
 RELEASED = ROOT / "tests/oracle/released"
@@ -263,18 +264,6 @@ def configure(**changes):
         (folder / "config.json").write_text(json.dumps(config))
 
     return apply
-
-
-def change(ending, edit=None):
-    """Replaces the tensor whose name ends so by `edit` of it, or removes it."""
-
-    def apply(tensors):
-        (name,) = [name for name in tensors if name.endswith(ending)]
-        tensor = tensors.pop(name)
-        if edit:
-            tensors[name] = edit(tensor).contiguous()
-
-    return lambda folder: quantize.edit_tensors(folder, apply)
 
 
 def delta(**changes):

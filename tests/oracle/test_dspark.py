@@ -7,8 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from gpu import draft_gate
 from harness import cuda, dspark, oracle, quantize, refusals, tiny
@@ -33,11 +31,6 @@ DENSE_FORMS = {
 FORMS = [*DENSE_FORMS, "deepseek-v4"]
 
 
-def load(folder):
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
-
-
 def capture(target, draft, tokens, folder, where="cpu"):
     flags = ["--model", target, "--draft", draft, "--dtype", "float32", "--threads", 1]
     flags += cuda.FLAGS if where == "cuda" else ["--device", "cpu"]
@@ -60,15 +53,13 @@ class Case:
         self.target = self.draft = root / "target"
         if form == "deepseek-v4":
             save_v4(self.target, NARROW)
-            reference = dspark.DeepseekV4(self.target, load(self.target), [1, 2, 3])
+            reference = dspark.DeepseekV4(self.target, oracle.load_model(self.target), [1, 2, 3])
         else:
             self.draft = root / "draft"
-            target = load(tiny.save_model(self.target))
+            target = oracle.load_model(tiny.save_model(self.target))
             reference = dspark.Dense(self.draft, target, **DENSE_FORMS[form])
         model = reference.eval().target[0]
-        self.tokens = oracle.prompt_without_a_close_call(
-            lambda tokens: model(torch.tensor([tokens]), use_cache=False).logits[0], 270
-        )
+        self.tokens = oracle.prompt_without_a_close_call(oracle.as_reference(model), 270)
         self.expected = {at: reference.round(self.tokens[: at + 1]) for at in ANCHORS}
         self.folder = root / "cpu"
         self.on_cpu = capture(self.target, self.draft, self.tokens, self.folder)

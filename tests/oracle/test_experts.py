@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness import oracle, quantize, refusals, tiny
+from harness.refusals import change, configure
 from harness.server import bits, request
 
 MOE = {"family": "Qwen3Moe", "num_hidden_layers": 2}
@@ -101,22 +102,8 @@ def test_on_the_cpu_quantised_has_the_bits_of_its_twin(name, where, quantised):
     assert answer(packed) == answer(twin)
 
 
-def configure(**changes):
-    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
-
-
 def scheme(**fields):
     return configure(quantization_config=fields)
-
-
-def change(name, edit):
-    """`edit` gives the tensor's replacement, or None to remove it."""
-
-    def apply(tensors):
-        if (tensor := edit(tensors.pop(name))) is not None:
-            tensors[name] = tensor.contiguous()
-
-    return lambda folder: quantize.edit_tensors(folder, apply)
 
 
 def last_byte_255(tensor):
@@ -125,10 +112,10 @@ def last_byte_255(tensor):
 
 
 FAULTS = [
-    ("fp8", change(EXPERT, lambda _: None), f"{EXPERT} is missing"),
+    ("fp8", change(EXPERT), f"{EXPERT} is missing"),
     ("fp8", change(EXPERT, lambda t: t.T), f"{EXPERT} has shape [64, 96]"),
     ("fp8", change(EXPERT, last_byte_255), f"{EXPERT} holds NaN"),
-    ("fp8", change(EXPERT + "_scale_inv", lambda _: None), "weight_scale_inv is missing"),
+    ("fp8", change(EXPERT + "_scale_inv"), "weight_scale_inv is missing"),
     ("fp8", change(EXPERT + "_scale_inv", lambda t: t[1:]), "weight_scale_inv has shape [3, 1]"),
     ("fp8", change(EXPERT + "_scale_inv", lambda t: t / 0), "weight_scale_inv holds inf"),
     ("fp8", configure(quantization_config=...), "gate_proj.weight is F8_E4M3"),

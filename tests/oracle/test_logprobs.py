@@ -1,14 +1,18 @@
 """Log probabilities and greedy tokens against transformers."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from harness import tiny
-from harness.oracle import TOLERANCE, largest_error, load_reference, reference_logprobs
+from harness.oracle import (
+    TOLERANCE,
+    largest_error,
+    load_reference,
+    random_prompt,
+    reference_logprobs,
+)
 from harness.protos import ROOT
 from harness.server import ids, request, serve
 
@@ -57,7 +61,7 @@ QUESTIONS = [
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_tiny_checkpoint_in_float32(name, tmp_path, record_property):
     folder = tiny.save_model(tmp_path, **CHECKPOINTS[name])
-    prompt = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
+    prompt = random_prompt(560)
     with serve(folder, "--dtype", "float32") as server:
         error = largest_error(server, load_reference(folder), prompt, 40)
     record_property("largest_error", error)

@@ -187,16 +187,11 @@ def test_a_stream_moves_to_another_group_with_equal_bits(model, rank, number):
             assert doomed.ranks[1].process.wait(TIMEOUT) == 1
 
 
-def children(process):
-    files = Path(f"/proc/{process.pid}/task").glob("*/children")
-    return [pid for file in files for pid in file.read_text().split()]
-
-
 def test_serve_runs_groups_and_ctrl_c_leaves_no_process(model):
     flags = ["--tensor-parallel", 2, "--replicas", 2, "--port", 0, "--http-port", 0]
     gpu = ["--device", "cpu", "--gpu-memory-fraction", "0.5", "--cuda-module", "unused.so"]
     with Program("tandem", "serve", model, *flags, *gpu, stderr=subprocess.PIPE) as server:
-        started = children(server.process)
+        started = server.children()
         commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in started]
         passed_on = ["--gpu-memory-fraction\x000.5", "--cuda-module\0unused.so"]
         assert sum(all(flag in line for flag in passed_on) for line in commands) == 4
