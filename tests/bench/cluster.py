@@ -23,8 +23,8 @@ from bench.measure import (
     DEFAULT_MODEL,
     cpu_seconds,
     model_folder,
-    output_of,
     peak_bytes,
+    run_bench,
     started,
 )
 
@@ -39,9 +39,7 @@ def start_router(
 ) -> tuple[int, dict[str, str]]:
     flags = ("--model", model, "--http-port", 0, "--workers", ",".join(workers), *flags)
     pid, router = stack.enter_context(started("tandem-router", *flags, log=log))
-    while sum(replica["state"] == "REPLICA_STATE_READY" for replica in replicas(router)) < len(
-        workers
-    ):
+    while [one["state"] for one in replicas(router)].count("REPLICA_STATE_READY") < len(workers):
         time.sleep(0.05)
     return pid, router
 
@@ -149,21 +147,7 @@ def carry(model: Path, count: int, step_ms: int) -> str:
         pid, router = start_router(stack, model, addresses, "--max-queue", STREAMS)
         os.sched_setaffinity(0, others)
         before = cpu_seconds(pid)
-        sizes = (
-            "--streams",
-            STREAMS,
-            "--requests",
-            STREAMS,
-            "--prompt-tokens",
-            64,
-            "--output-tokens",
-            200,
-        )
-        result = json.loads(
-            output_of(
-                BUILD / "bin/tandem", "bench", "--json", "--server", router["listening"], *sizes
-            )
-        )
+        result = run_bench(router["listening"], STREAMS, 64, 200)
         per_core = result["output_tokens"] / (cpu_seconds(pid) - before)
         peak = peak_bytes(pid) >> 20
     return f"{result['output_tokens_per_second']:.0f} | {per_core:.0f} | {peak}"

@@ -27,6 +27,15 @@ def json_of(*command: object) -> Any:
     return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
 
 
+def run_bench(address: str, streams: int, prompt: int, output: int, *flags: object) -> Any:
+    """The report of `tandem bench`, for one request on each stream. Sizes are in tokens."""
+    return json_of(
+        *(BUILD / "bin/tandem", "bench", "--json", "--server", address),
+        *("--streams", streams, "--requests", streams),
+        *("--prompt-tokens", prompt, "--output-tokens", output, *flags),
+    )
+
+
 def model_folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)

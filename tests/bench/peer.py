@@ -13,17 +13,13 @@ from pathlib import Path
 
 from bench.cases import BATCH, CASES, DECODE, LONG, PREFILL, Case, Work
 from bench.llama_cpp import Peer, fastest
-from bench.measure import BUILD, Server, alternate, json_of, peak_bytes, served
+from bench.measure import BUILD, Server, alternate, json_of, peak_bytes, run_bench, served
 
 
 def run_tandem(server: Server, case: Case) -> tuple[float]:
     """Tokens a second in the case's own phase. Only the long context repeats its prompt."""
-    result = json_of(
-        *(BUILD / "bin/tandem", "bench", "--server", server.address, "--json"),
-        *("--streams", case.streams, "--requests", case.streams),
-        *("--prompt-tokens", case.prompt, "--output-tokens", case.output),
-        *("--seed", 0 if case is LONG else random.randrange(1, 2**32)),
-    )
+    seed = 0 if case is LONG else random.randrange(1, 2**32)
+    result = run_bench(server.address, case.streams, case.prompt, case.output, "--seed", seed)
     if case is not LONG and result["cached_tokens"] > 0:
         raise SystemExit("error: a prompt came from the prefix cache")
     if case is PREFILL:

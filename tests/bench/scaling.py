@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.cluster import start_router
-from bench.measure import BUILD, cpu_seconds, output_of, peak_bytes, started
+from bench.measure import cpu_seconds, peak_bytes, run_bench, started
 from harness.tiny import save_model
 
 CONTEXT = 1 << 20
@@ -45,11 +45,7 @@ def costs(model: Path, job: Job) -> list[float]:
             return [*map(cpu_seconds, pids), *map(peak_bytes, pids)]
 
         before = used()
-        output_of(
-            *(BUILD / "bin/tandem", "bench", "--server", router["listening"]),
-            *("--streams", job.streams, "--requests", job.streams),
-            *("--prompt-tokens", job.prompt_tokens, "--output-tokens", job.output_tokens),
-        )
+        run_bench(router["listening"], job.streams, job.prompt_tokens, job.output_tokens)
         return [now - then for now, then in zip(used(), before, strict=True)]
 
 

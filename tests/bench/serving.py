@@ -1,7 +1,6 @@
 """What serving costs beside the engine: the split, a long prompt among streams, and the start."""
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from bench.cluster import start_router, token_times
-from bench.measure import BUILD, DEFAULT_MODEL, alternate, json_of, model_folder, output_of, started
+from bench.measure import BUILD, DEFAULT_MODEL, alternate, json_of, model_folder, run_bench, started
 from harness.relay import Relay
 
 STEPS = 32
@@ -30,9 +29,7 @@ def direct(model: Path) -> tuple[float]:
 
 
 def routed(router: dict[str, str]) -> tuple[float]:
-    sizes = ("--streams", 1, "--requests", 1, "--prompt-tokens", 16, "--output-tokens", STEPS + 1)
-    command = (BUILD / "bin/tandem", "bench", "--json", "--server", router["listening"])
-    return (1000 / json.loads(output_of(*command, *sizes))["between_tokens_ms"]["mean"],)
+    return (1000 / run_bench(router["listening"], 1, 16, STEPS + 1)["between_tokens_ms"]["mean"],)
 
 
 def report_split(model: Path, pairs: int) -> None:
@@ -93,9 +90,8 @@ def report_start(model: Path, pairs: int) -> None:
         times = []
         for _ in range(pairs):
             start = time.perf_counter()
-            pipes = subprocess.PIPE
             with subprocess.Popen(
-                command, stdout=pipes, stderr=subprocess.DEVNULL, bufsize=0
+                command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0
             ) as it:
                 if it.stdout is None or not it.stdout.read(1):
                     raise SystemExit("error: tandem generate gave no answer")
