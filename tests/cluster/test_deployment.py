@@ -41,7 +41,9 @@ def installed(tmp_path_factory):
 
 def test_each_side_stands_alone_and_the_router_has_no_cuda(installed):
     assert not list((installed / "router").rglob("*_cuda*"))
-    for program in installed.glob("*/bin/tandem*"):
+    programs = list(installed.glob("*/bin/tandem*"))
+    assert {"tandem-router", "tandem-worker"} <= {program.name for program in programs}
+    for program in programs:
         if program.name != "tandem-ranks":
             paths = re.findall(r"=> (.*)", subprocess.check_output(["ldd", program], text=True))
             assert all(path.startswith((str(installed), "/lib", "/usr/lib")) for path in paths)
@@ -180,6 +182,6 @@ def test_the_chart_installs_and_its_pods_serve(installed, tiny_model, tmp_path):
         eventually(
             lambda: (
                 fetch(*ask, "sesame", authority.certificate)
-                and "tandem_passes_total 0" not in fetch(router, draft)
+                and re.search(r"^tandem_passes_total [1-9]", fetch(router, draft), re.MULTILINE)
             )
         )

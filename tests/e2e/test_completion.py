@@ -96,7 +96,7 @@ def test_a_dropped_sequence_is_opened_again_from_its_commits(scripted):
     assert join(run(scripted, b"abc", 3)).text == "abc"
     assert [bytes(list(one.committed)) for one in scripted.worker.opens] == [b"", b"a", b"ab"]
     ages = [one.age_micros for one in scripted.worker.opens]
-    assert ages == sorted(ages)
+    assert ages == sorted(ages) and ages[0] < ages[-1]
 
 
 def test_a_worker_that_dies_halfway_through_a_stop_string(tiny_model):

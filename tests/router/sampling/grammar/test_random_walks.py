@@ -158,6 +158,19 @@ def test_formats_that_jsonschema_checks_only_with_extras(walk, name, kind):
         adapter.validate_json(text)
 
 
+SHAPES = {
+    "duration": r"P(?=.)(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)",
+    "email": r"[\w+-]+(\.[\w+-]+)*@[a-z0-9]+([.-][a-z0-9]+)+",
+    "hostname": r"[a-z0-9]+([.-][a-z0-9]+)*",
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_formats_that_neither_library_checks(walk, name):
+    for text in walk(json_schema={"type": "string", "format": name}):
+        assert re.fullmatch(SHAPES[name], json.loads(text), re.ASCII), text
+
+
 @pytest.mark.parametrize("kind", ["integer", "number"])
 def test_random_ranges(walk, kind):
     rng = random.Random(0)
