@@ -1,7 +1,7 @@
 # Runs at install time: copies the licence texts of the packages under `toolchain` and `cuda` whose
 # libraries were installed, or whose code is compiled in.
 
-set(compiled_in "^(cli11|cuda-cudart|libboost-headers|nlohmann_json)-[0-9]")
+set(also_wanted "^(binutils_impl_linux-64|cli11|cuda-cudart|libboost-headers|nlohmann_json)-[0-9]")
 file(GLOB installed RELATIVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}"
      "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/*.so*")
 foreach(prefix IN ITEMS ${toolchain} ${cuda})
@@ -12,13 +12,17 @@ foreach(prefix IN ITEMS ${toolchain} ${cuda})
     list(TRANSFORM libraries REPLACE "[ \",]" "")
     set(others ${libraries})
     list(REMOVE_ITEM others ${installed} "")
-    if("${others}" STREQUAL "${libraries}" AND NOT package MATCHES "${compiled_in}")
+    if("${others}" STREQUAL "${libraries}" AND NOT package MATCHES "${also_wanted}")
       continue()
     endif()
     file(STRINGS "${record}" line REGEX "\"extracted_package_dir\"")
     string(REGEX REPLACE "^.*: \"(.*)\",?$" "\\1/info/licenses/" texts "${line}")
     if(package MATCHES "^lib(gcc|stdcxx)-")  # These install their own.
       set(texts "${prefix}/share/licenses/gcc/")
+    endif()
+    if(package MATCHES "^binutils_impl")  # For the GPL's text, which those two lack.
+      set(package GPL-3.0)
+      string(APPEND texts COPYING3)
     endif()
     if(EXISTS "${texts}")
       file(INSTALL "${texts}" DESTINATION "${CMAKE_INSTALL_PREFIX}/share/tandem/licenses/${package}")

@@ -64,7 +64,7 @@ absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
                                             " nor ", kWeightsIndexFile, OtherFormatHint(folder)));
   }
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
-  const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const Json json = ParseJson(text, "").value_or(Json());
   if (!json.contains("weight_map")) {
     return absl::InvalidArgumentError(index.string() + " is not a JSON object with a weight_map");
   }
@@ -118,8 +118,9 @@ absl::Status Safetensors::AddFile(const fs::path& path) {
   ASSIGN_OR_RETURN(const std::string header, ReadHeader(*file, path));
   const uint64_t data_start = sizeof(uint64_t) + header.size();
   uint64_t data_bytes = 0;
+  const std::string malformed = path.string() + " has a malformed safetensors header: ";
+  ASSIGN_OR_RETURN(const Json json, ParseJson(header, malformed + "it"));
   try {
-    const nlohmann::json json = nlohmann::json::parse(header);
     for (const auto& [name, tensor] : json.items()) {
       if (name == "__metadata__") continue;
       const auto [begin, end] = tensor.at("data_offsets").get<std::array<int64_t, 2>>();
@@ -133,8 +134,7 @@ absl::Status Safetensors::AddFile(const fs::path& path) {
                         static_cast<uint64_t>(end - begin)};
     }
   } catch (const nlohmann::json::exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path.string(), " has a malformed safetensors header: ", error.what()));
+    return absl::InvalidArgumentError(malformed + error.what());
   }
   const uint64_t needed = data_start + data_bytes;
   return needed <= file->size() ? absl::OkStatus() : file->Truncated(needed);

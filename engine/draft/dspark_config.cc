@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxBlockSize = 31;
 constexpr int kMaxMarkovRank = 1 << 16;
 constexpr size_t kMaxTaps = 64;
-constexpr int kMaxHidden = 1 << 22;         // Keeps a row of all taps within an int.
+constexpr int kMaxTappedWidth = 1 << 22;    // Keeps a row of all taps within an int.
 constexpr int kMaxReducedTarget = 1 << 24;  // The offsets in d2t pass through float32.
 
 void RequireEqual(const Config& config, std::string_view key, int targets) {
@@ -64,8 +64,9 @@ absl::StatusOr<DsparkConfig> DsparkConfig::Read(const Config& config, const Mode
   }
   RequireEqual(config, "vocab_size", sizes.vocab_size);
   RequireEqual(config, "hidden_size", dspark.hidden);
-  if (dspark.hidden > kMaxHidden) {
-    config.Refuse("hidden_size", absl::StrCat("with a drafter it can be at most ", kMaxHidden));
+  if (dspark.hidden > kMaxTappedWidth) {
+    config.Refuse("hidden_size",
+                  absl::StrCat("with a drafter it can be at most ", kMaxTappedWidth));
   }
   RequireEqual(config, dspark.dense ? "num_target_layers" : "num_hidden_layers", sizes.layers);
   const std::string prefix = dspark.dense ? "" : "dspark_";

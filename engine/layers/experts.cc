@@ -1,5 +1,7 @@
 #include "engine/layers/experts.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -34,14 +36,25 @@ absl::Status Experts::LoadRouter(WeightLoader& loader, const std::string& name,
   ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{name, experts}}, Slice::All(config.hidden),
                                          /*bias=*/false, {.exact = true}));
   if (config.hashed_tokens > 0) {
-    ASSIGN_OR_RETURN(const std::vector<float> table,
-                     loader.ReadIndices(name + ".tid2eid", {config.hashed_tokens, routing_.chosen},
-                                        routing_.experts));
-    ASSIGN_OR_RETURN(experts_of_token_,
-                     loader.MakeMatrix({config.hashed_tokens, routing_.chosen}, table));
+    RETURN_IF_ERROR(LoadHashing(loader, name + ".tid2eid", config.hashed_tokens));
   } else if (config.selection_bias) {
     const std::string bias = loader.Spelling({name + ".e_score_correction_bias", name + ".bias"});
     ASSIGN_OR_RETURN(selection_bias_, loader.LoadVector({{bias, experts}}));
+  }
+  return absl::OkStatus();
+}
+
+// A backend may round a matrix to bfloat16, which keeps eight bits, so each table holds one byte of
+// the experts' numbers.
+absl::Status Experts::LoadHashing(WeightLoader& loader, const std::string& name, int tokens) {
+  ASSIGN_OR_RETURN(const std::vector<float> experts,
+                   loader.ReadIndices(name, {tokens, routing_.chosen}, routing_.experts));
+  std::vector<float> part(experts.size());
+  for (int shift = 0; 1 << shift < std::max(routing_.experts, 2); shift += 8) {
+    for (size_t i = 0; i < part.size(); ++i)
+      part[i] = static_cast<int>(experts[i]) & (0xFF << shift);
+    ASSIGN_OR_RETURN(experts_of_token_.emplace_back(),
+                     loader.MakeMatrix({tokens, routing_.chosen}, part));
   }
   return absl::OkStatus();
 }
@@ -103,11 +116,13 @@ int Experts::scratch_columns() const {
 ExpertChoices Experts::Route(Pass& pass, Tensor x) const {
   const Tensor logits = router_(pass, x);
   const ExpertChoices choices = {pass.Take(routing_.chosen), pass.Take(routing_.chosen)};
-  if (experts_of_token_ != nullptr) {
-    pass.backend.Embed(*experts_of_token_, pass.tokens, choices.experts);
+  for (size_t i = 0; i < experts_of_token_.size(); ++i) {
+    const Tensor part = i == 0 ? choices.experts : choices.weights;  // Those are not written yet.
+    pass.backend.Embed(*experts_of_token_[i], pass.tokens, part);
+    if (i > 0) pass.backend.Add(part, choices.experts);
   }
   pass.backend.experts().Route(routing_, logits, selection_bias_.values,
-                               /*choose=*/experts_of_token_ == nullptr, choices);
+                               /*choose=*/experts_of_token_.empty(), choices);
   return choices;
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "engine/checkpoint/config.h"
 #include "engine/layers/gated_mlp.h"
@@ -62,6 +63,7 @@ class Experts {
 
   absl::Status LoadRouter(WeightLoader& loader, const std::string& name,
                           const ExpertsConfig& config);
+  absl::Status LoadHashing(WeightLoader& loader, const std::string& name, int tokens);
   absl::Status LoadRouted(WeightLoader& loader, const Communicator& ranks, const std::string& name,
                           const ExpertsConfig& config);
   absl::Status LoadLatent(WeightLoader& loader, const Communicator& ranks, const std::string& name,
@@ -74,7 +76,7 @@ class Experts {
   Routing routing_;
   Linear router_;
   Vector selection_bias_;
-  std::unique_ptr<Matrix> experts_of_token_;  // [hashed_tokens, chosen], or null
+  std::vector<std::unique_ptr<Matrix>> experts_of_token_;  // [hashed_tokens, chosen], to be summed
   std::unique_ptr<Matrix> gate_up_;
   std::unique_ptr<Matrix> down_;
   std::optional<Latent> latent_;

@@ -6,7 +6,7 @@
 namespace tandem {
 namespace {
 
-constexpr int kMaxWidth = 1 << 22;  // Keeps the scratch of all chosen experts within an int.
+constexpr int kMaxExpertWidth = 1 << 22;  // Keeps the scratch of all chosen experts within an int.
 constexpr int kMaxSharedWidth = 1 << 24;
 
 ExpertScore ReadScore(const Config& config, ExpertScore fallback) {
@@ -48,13 +48,14 @@ Routing ReadRouting(const Config& config, const ExpertsConfig::Defaults& default
 }  // namespace
 
 ExpertsConfig ExpertsConfig::Read(const Config& config, const Defaults& defaults) {
-  ExpertsConfig experts = {.hidden = config.IntUpTo("hidden_size", kMaxWidth),
-                           .width = config.IntUpTo("moe_intermediate_size", kMaxWidth),
-                           .routing = ReadRouting(config, defaults),
-                           .activation = ReadActivation(config),
-                           .selection_bias = defaults.selection_bias,
-                           .shared_width = config.Int("shared_expert_intermediate_size", 0, 0),
-                           .latent = config.IntUpTo("routed_expert_hidden_size", kMaxWidth, 0)};
+  ExpertsConfig experts = {
+      .hidden = config.IntUpTo("hidden_size", kMaxExpertWidth),
+      .width = config.IntUpTo("moe_intermediate_size", kMaxExpertWidth),
+      .routing = ReadRouting(config, defaults),
+      .activation = ReadActivation(config),
+      .selection_bias = defaults.selection_bias,
+      .shared_width = config.Int("shared_expert_intermediate_size", 0, 0),
+      .latent = config.IntUpTo("routed_expert_hidden_size", kMaxExpertWidth, 0)};
   experts.shared_gate = experts.shared_width > 0;
   if (!experts.shared_gate) {
     experts.shared_width =

@@ -13,6 +13,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 constexpr char kOriginalContext[] = "original_max_position_embeddings";
 constexpr char kPartialFactor[] = "partial_rotary_factor";
 constexpr int kMaxContext = 1 << 26;
+constexpr float kMaxFrequency = 1 << 20;  // In radians a token. Released models stay within 1.
 
 double YarnGain(double factor, double weight) {
   return factor <= 1 ? 1 : 0.1 * weight * portable::Log(factor) + 1;
@@ -63,6 +64,10 @@ void Rotary::Read(const Config& config, const Config& rope, double theta, int co
     ScaleAsYarn(config, rope, theta, attention_factor);
   } else if (type != "default") {
     rope.Refuse(type_key, "default, linear, llama3 and yarn are supported");
+  }
+  if (!std::ranges::all_of(frequencies_, [](float radians) { return radians <= kMaxFrequency; })) {
+    (rope.Has("rope_theta") ? rope : config)
+        .Refuse("rope_theta", "with the other RoPE settings it gives no usable frequencies");
   }
   if (type != "default" && rope.Has("mscale_all_dim")) {
     const double gain = YarnGain(rope.Positive("factor", 1), rope.Positive("mscale_all_dim"));

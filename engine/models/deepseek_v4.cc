@@ -122,12 +122,12 @@ absl::StatusOr<std::unique_ptr<Model>> LoadDeepseekV4(const ModelSource& source)
   return LoadStack<DeepseekV4Model>(DeepseekV4Config::Read(source.config), source);
 }
 
-constexpr std::array kArchitectures = {
+constexpr std::array kHyperArchitectures = {
     Architecture{"DeepseekV4ForCausalLM", "deepseek_v4", LoadDeepseekV4},
 };
 
 }  // namespace
 
-std::span<const Architecture> HyperArchitectures() { return kArchitectures; }
+std::span<const Architecture> HyperArchitectures() { return kHyperArchitectures; }
 
 }  // namespace tandem

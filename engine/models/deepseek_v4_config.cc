@@ -8,14 +8,14 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/models/size_limits.h"
 
 namespace tandem {
 namespace {
 
 // These keep every product of sizes within an int.
-constexpr int kMaxLayers = 1024;
-constexpr int kMaxHeads = 1024;
-constexpr int kMaxWidth = 1 << 16;
+constexpr int kMaxHyperLayers = 1024;
+constexpr int kMaxHyperWidth = 1 << 16;
 constexpr int kMaxHashEntries = 1 << 24;  // In one layer's table of experts by token.
 
 // A kind of layer, as layer_types and as compress_ratios name it.
@@ -46,16 +46,16 @@ void RefuseOtherFeatures(const Config& config) {
 
 CompressedAttentionConfig ReadAttention(const Config& config) {
   const CompressedAttentionConfig attention = {
-      .hidden = config.IntUpTo("hidden_size", kMaxWidth),
+      .hidden = config.IntUpTo("hidden_size", kMaxHyperWidth),
       .heads = config.IntUpTo("num_attention_heads", kMaxHeads),
       .head_dim = config.IntUpTo("head_dim", kMaxEntryWidth),
-      .query_rank = config.IntUpTo("q_lora_rank", kMaxWidth),
+      .query_rank = config.IntUpTo("q_lora_rank", kMaxHyperWidth),
       .groups = config.Int("o_groups"),
-      .group_rank = config.IntUpTo("o_lora_rank", kMaxWidth),
-      .window = config.IntUpTo("sliding_window", kMaxWidth),
+      .group_rank = config.IntUpTo("o_lora_rank", kMaxHyperWidth),
+      .window = config.IntUpTo("sliding_window", kMaxHyperWidth),
       .index_heads = config.IntUpTo("index_n_heads", kMaxHeads),
       .index_head_dim = config.IntUpTo("index_head_dim", kMaxEntryWidth),
-      .index_top = config.IntUpTo("index_topk", kMaxWidth),
+      .index_top = config.IntUpTo("index_topk", kMaxHyperWidth),
       .norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", 1e-6))};
   if (attention.heads % attention.groups != 0) {
     config.Refuse("o_groups", "it must divide num_attention_heads");
@@ -91,8 +91,9 @@ void ReadCompression(const Config& config, std::vector<HyperBlockConfig>& layers
     CompressedAttentionConfig& attention = layers[i].attention;
     attention.compression = kind->compression;
     if (kind->compression == Compression::kNone) continue;
-    const int rate = config.Child("compress_rates").IntUpTo(kind->type, kMaxWidth, kind->ratio);
-    attention.ratio = config.IntUpTo(kind->ratio_key, kMaxWidth, rate);
+    const int rate =
+        config.Child("compress_rates").IntUpTo(kind->type, kMaxHyperWidth, kind->ratio);
+    attention.ratio = config.IntUpTo(kind->ratio_key, kMaxHyperWidth, rate);
   }
 }
 
@@ -159,7 +160,7 @@ absl::StatusOr<DeepseekV4Config> DeepseekV4Config::Read(const Config& config) {
                                .iterations = config.IntUpTo("hc_sinkhorn_iters", 1000, 20),
                                .epsilon = static_cast<float>(config.Positive("hc_eps", 1e-6)),
                                .norm_epsilon = attention.norm_epsilon};
-  std::vector<HyperBlockConfig> layers(config.IntUpTo("num_hidden_layers", kMaxLayers),
+  std::vector<HyperBlockConfig> layers(config.IntUpTo("num_hidden_layers", kMaxHyperLayers),
                                        {mixing, attention, ReadExperts(config)});
   ReadCompression(config, layers);
   ReadHashing(config, vocab_size, layers);

@@ -202,7 +202,7 @@ constexpr auto kLoadKimi = LoadDeltaModel<DeltaConfig::ReadKimi>;
 constexpr auto kLoadQwen = LoadDeltaModel<DeltaConfig::ReadQwen>;
 constexpr auto kLoadQwenMoe = LoadDeltaModel<DeltaConfig::ReadQwenMoe>;
 
-constexpr std::array kArchitectures = {
+constexpr std::array kDeltaArchitectures = {
     Architecture{"KimiLinearForCausalLM", "kimi_linear", kLoadKimi},
     Architecture{"KimiK3ForConditionalGeneration", "kimi_k3", kLoadKimi},
     Architecture{"Qwen3_5ForCausalLM", "qwen3_5_text", kLoadQwen},
@@ -213,6 +213,6 @@ constexpr std::array kArchitectures = {
 
 }  // namespace
 
-std::span<const Architecture> DeltaArchitectures() { return kArchitectures; }
+std::span<const Architecture> DeltaArchitectures() { return kDeltaArchitectures; }
 
 }  // namespace tandem

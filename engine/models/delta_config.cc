@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "engine/models/size_limits.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kMaxLayers = 4096;
-constexpr int kMaxHeads = 1024;
 constexpr int kMaxHidden = 1 << 22;  // Keeps a row of all depths within an int.
 
 using Layers = std::vector<DeltaConfig::Layer>;

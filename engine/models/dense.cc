@@ -72,7 +72,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadDense(const ModelSource& source) {
   return model;
 }
 
-constexpr std::array kArchitectures = {
+constexpr std::array kDenseArchitectures = {
     Architecture{"LlamaForCausalLM", "llama", LoadDense<DenseFamily::kLlama>},
     Architecture{"MistralForCausalLM", "mistral", LoadDense<DenseFamily::kMistral>},
     Architecture{"Qwen2ForCausalLM", "qwen2", LoadDense<DenseFamily::kQwen2>},
@@ -82,6 +82,6 @@ constexpr std::array kArchitectures = {
 
 }  // namespace
 
-std::span<const Architecture> DenseArchitectures() { return kArchitectures; }
+std::span<const Architecture> DenseArchitectures() { return kDenseArchitectures; }
 
 }  // namespace tandem

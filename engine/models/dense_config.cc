@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "engine/models/size_limits.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kMaxLayers = 4096;
 constexpr int64_t kMaxAttentionWidth = 1 << 24;
 
 std::vector<int> ReadWindows(const Config& config, DenseFamily family) {

@@ -115,7 +115,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadLatent(const ModelSource& source) {
   return LoadStack<LatentModel>(LatentConfig::Read(source.config, kFamily), source);
 }
 
-constexpr std::array kArchitectures = {
+constexpr std::array kLatentArchitectures = {
     Architecture{"GlmMoeDsaForCausalLM", "glm_moe_dsa", LoadLatent<LatentFamily::kGlm>},
     Architecture{"DeepseekV32ForCausalLM", "deepseek_v32", LoadLatent<LatentFamily::kDeepSeekV32>},
     Architecture{"DeepseekV3ForCausalLM", "deepseek_v3", LoadLatent<LatentFamily::kDeepSeekV3>},
@@ -124,6 +124,6 @@ constexpr std::array kArchitectures = {
 
 }  // namespace
 
-std::span<const Architecture> LatentArchitectures() { return kArchitectures; }
+std::span<const Architecture> LatentArchitectures() { return kLatentArchitectures; }
 
 }  // namespace tandem

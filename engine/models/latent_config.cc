@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "engine/models/size_limits.h"
 
 namespace tandem {
 namespace {
-
-constexpr int kMaxLayers = 4096;
 
 std::vector<bool> ReadIndexingLayers(const Config& config, int layers) {
   const char* key = config.Has("indexer_types") ? "indexer_types" : "index_topk_pattern";

@@ -40,9 +40,9 @@ absl::Status Settle(const absl::Status& pass, RankGroup& group) {
   return group.AwaitEnd();
 }
 
-class Journal {
+class Recorder {
  public:
-  explicit Journal(RankGroup& group) : group_(group) {}
+  explicit Recorder(RankGroup& group) : group_(group) {}
 
   Word NewId() { return ++last_id_; }
   void Put(Word word) { bytes_.append(reinterpret_cast<const char*>(&word), sizeof(word)); }
@@ -66,14 +66,14 @@ class Journal {
 // A state or a block that the other ranks have too, and drop with it.
 template <class Base, Call kDrop>
 struct Mirrored : Base {
-  Mirrored(std::unique_ptr<Base> own, Journal& journal)
-      : own(std::move(own)), journal(journal), id(journal.NewId()) {}
-  ~Mirrored() override { journal.Finish({kDrop, id}); }
+  Mirrored(std::unique_ptr<Base> own, Recorder& recorder)
+      : own(std::move(own)), recorder(recorder), id(recorder.NewId()) {}
+  ~Mirrored() override { recorder.Finish({kDrop, id}); }
 
   static const Mirrored& From(const Base& base) { return static_cast<const Mirrored&>(base); }
 
   const std::unique_ptr<Base> own;
-  Journal& journal;
+  Recorder& recorder;
   const Word id;
 };
 
@@ -92,7 +92,7 @@ struct LedBlock : Mirrored<StateBlock, kDropBlock> {
 class Leader : public Engine {
  public:
   Leader(std::unique_ptr<Engine> engine, RankGroup& group)
-      : engine_(std::move(engine)), group_(group), journal_(group) {}
+      : engine_(std::move(engine)), group_(group), recorder_(group) {}
 
   const EngineInfo& info() const override { return engine_->info(); }
   Backend& backend() override { return engine_->backend(); }
@@ -102,26 +102,26 @@ class Leader : public Engine {
   absl::StatusOr<std::unique_ptr<SequenceState>> NewState() override {
     absl::StatusOr<std::unique_ptr<SequenceState>> own = engine_->NewState();
     if (!own.ok()) {
-      journal_.Finish({kNewState, 0, false});
+      recorder_.Finish({kNewState, 0, false});
       return own;
     }
-    auto state = std::make_unique<LedState>(*std::move(own), journal_);
-    journal_.Finish({kNewState, state->id, true});
+    auto state = std::make_unique<LedState>(*std::move(own), recorder_);
+    recorder_.Finish({kNewState, state->id, true});
     return state;
   }
 
   bool Reserve(SequenceState& state, int length) override {
     const auto& led = LedState::From(state);
     const bool reserved = engine_->Reserve(*led.own, length);
-    journal_.Finish({kReserve, led.id, length, reserved});
+    recorder_.Finish({kReserve, led.id, length, reserved});
     return reserved;
   }
 
   absl::StatusOr<StepOutputs> Forward(const StackedStep& step) override {
-    journal_.Put(kForward);
-    journal_.Put(free_tokens());
+    recorder_.Put(kForward);
+    recorder_.Put(free_tokens());
     const StackedStep own = WriteStep(step);
-    RETURN_IF_ERROR(journal_.Send());
+    RETURN_IF_ERROR(recorder_.Send());
     absl::StatusOr<StepOutputs> outputs = engine_->Forward(own);
     RETURN_IF_ERROR(Settle(outputs.status(), group_));
     return outputs;
@@ -130,21 +130,21 @@ class Leader : public Engine {
   absl::Status Commit(SequenceState& state, int rows) override {
     const auto& led = LedState::From(state);
     const absl::Status status = engine_->Commit(*led.own, rows);
-    journal_.Finish({kCommit, led.id, rows, status.ok()});
+    recorder_.Finish({kCommit, led.id, rows, status.ok()});
     return status;
   }
 
   // The others run the blocks with it. Only this rank has the logits, and draws from them.
   absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests) override {
     std::vector<DraftRequest> own(requests.begin(), requests.end());
-    journal_.Put(kDraft);
-    journal_.Put(own.size());
+    recorder_.Put(kDraft);
+    recorder_.Put(own.size());
     for (DraftRequest& request : own) {
-      journal_.Put(LedState::From(*request.state).id);
-      journal_.Put(request.anchor);
+      recorder_.Put(LedState::From(*request.state).id);
+      recorder_.Put(request.anchor);
       request.state = LedState::From(*request.state).own.get();
     }
-    RETURN_IF_ERROR(journal_.Send());
+    RETURN_IF_ERROR(recorder_.Send());
     absl::StatusOr<std::vector<DraftBlock>> blocks = engine_->Draft(own);
     RETURN_IF_ERROR(Settle(blocks.status(), group_));
     return blocks;
@@ -152,8 +152,8 @@ class Leader : public Engine {
 
   std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) override {
     const auto& led = LedState::From(state);
-    auto block = std::make_unique<LedBlock>(engine_->Snapshot(*led.own, index), journal_);
-    journal_.Finish({kSnapshot, led.id, index, block->id});
+    auto block = std::make_unique<LedBlock>(engine_->Snapshot(*led.own, index), recorder_);
+    recorder_.Finish({kSnapshot, led.id, index, block->id});
     return block;
   }
 
@@ -166,35 +166,35 @@ class Leader : public Engine {
       ids.push_back(LedBlock::From(*block).id);
     }
     const absl::Status status = engine_->Restore(*led.own, own);
-    journal_.Put(kRestore);
-    journal_.PutList(ids);
-    journal_.Finish({led.id, status.ok()});
+    recorder_.Put(kRestore);
+    recorder_.PutList(ids);
+    recorder_.Finish({led.id, status.ok()});
     return status;
   }
 
  private:
   // Returns the step in terms of this rank's own states.
   StackedStep WriteStep(StackedStep step) {
-    journal_.Put(step.groups.size());
+    recorder_.Put(step.groups.size());
     for (RowGroup& group : step.groups) {
-      journal_.Put(static_cast<Word>(group.row_state));
-      journal_.Put(group.states.size());
+      recorder_.Put(static_cast<Word>(group.row_state));
+      recorder_.Put(group.states.size());
       for (SequenceState*& state : group.states) {
-        journal_.Put(LedState::From(*state).id);
+        recorder_.Put(LedState::From(*state).id);
         state = LedState::From(*state).own.get();
       }
-      journal_.PutList(group.tokens);
-      journal_.Put(group.tentative_rows);
-      journal_.Put(group.waypoint);
+      recorder_.PutList(group.tokens);
+      recorder_.Put(group.tentative_rows);
+      recorder_.Put(group.waypoint);
     }
-    journal_.PutList(step.logit_rows);
-    journal_.PutList(step.tap_layers);
+    recorder_.PutList(step.logit_rows);
+    recorder_.PutList(step.tap_layers);
     return step;
   }
 
   std::unique_ptr<Engine> engine_;
   RankGroup& group_;
-  Journal journal_;
+  Recorder recorder_;
 };
 
 class Follower {

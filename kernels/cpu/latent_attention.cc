@@ -15,7 +15,7 @@ namespace {
 // A row's keys are its listed entries, then its selected ones. Blocks of them are dealt out in turn
 // to a fixed number of strands, whose partial softmaxes are merged in order. So the scratch does
 // not grow with the context, and it does not matter whether one thread runs the strands or many.
-constexpr int kBlockKeys = 256;
+constexpr int kStrandKeys = 256;
 constexpr int kStrands = 16;
 
 // The partial softmax of kChunkHeads heads.
@@ -47,7 +47,7 @@ class LatentAttention {
     pass_.pool.Run(units * kStrands, [&](int task) HWY_ATTR {
       const int unit = task / kStrands;
       const int strand = task % kStrands;
-      if (strand * kBlockKeys < Keys(unit / groups_)) {
+      if (strand * kStrandKeys < Keys(unit / groups_)) {
         Strand(unit, strand, ChunkFor(unit), Stored(unit, strand));
       }
     });
@@ -81,8 +81,8 @@ class LatentAttention {
     std::fill_n(partial.maxima, kChunkHeads, hwy::LowestValue<float>());
     std::fill_n(partial.weights, kChunkHeads, 0.0F);
     bool started = false;
-    for (int block = strand * kBlockKeys; block < keys; block += kStrands * kBlockKeys) {
-      for (int first = block; first < std::min(keys, block + kBlockKeys); first += kChunkEntries) {
+    for (int block = strand * kStrandKeys; block < keys; block += kStrands * kStrandKeys) {
+      for (int first = block; first < std::min(keys, block + kStrandKeys); first += kChunkEntries) {
         const Element* entries[kChunkEntries];
         int count = 0;
         for (int key = first; key < std::min(keys, first + kChunkEntries); ++key) {
@@ -138,7 +138,7 @@ class LatentAttention {
     std::fill_n(total.sums, heads * values_, 0.0F);
 
     EntryChunk* chunk = computed ? nullptr : &ChunkFor(unit);
-    for (int strand = 0; strand < kStrands && strand * kBlockKeys < Keys(row); ++strand) {
+    for (int strand = 0; strand < kStrands && strand * kStrandKeys < Keys(row); ++strand) {
       const Partial part = computed ? Stored(unit, strand) : Partial(&buffer[partial_size_]);
       if (!computed) Strand(unit, strand, *chunk, part);
       for (int head = 0; head < heads; ++head) Merge(part, total, head);

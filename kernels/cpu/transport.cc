@@ -18,7 +18,7 @@ namespace tandem::cpu {
 namespace {
 
 // Ranks do equal work, so most waits are shorter than going to sleep and being woken.
-constexpr std::chrono::microseconds kSpinTime(100);
+constexpr std::chrono::microseconds kPeerSpinTime(100);
 // How often a sleeper looks for an abort.
 constexpr std::chrono::milliseconds kNap(50);
 constexpr int kNapsForTheCause = 20;
@@ -93,7 +93,7 @@ class SocketTransport : public Transport {
 
   // Sends and receives side by side, so that no size of message can deadlock.
   absl::Status Complete() {
-    const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
+    const auto spin_end = std::chrono::steady_clock::now() + kPeerSpinTime;
     // Counted in naps, so that time in which this process was itself stopped does not count.
     std::chrono::milliseconds waited(0);
     while (!aborted_) {

@@ -87,7 +87,7 @@ bool IsHash(std::string_view text, size_t digits) {
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
   // An index has up to 100,000 keys, too many for the linear look-up of `Json`.
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
-  const nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const Json json = ParseJson(text, "").value_or(Json());
   const auto map = json.find("weight_map");
   if (map == json.end() || !map->is_object() || map->empty()) {
     return absl::InvalidArgumentError(

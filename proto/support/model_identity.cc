@@ -37,7 +37,8 @@ std::string SampleFile(const fs::path& path) {
 
 std::set<fs::path> WeightFiles(const fs::path& folder) {
   const absl::StatusOr<Json> index = ReadJsonObject(folder / kWeightsIndexFile);
-  if (!index.ok()) return {folder / kSingleWeightsFile};
+  const fs::path single = folder / kSingleWeightsFile;  // The loader prefers it too.
+  if (std::error_code ignored; !index.ok() || fs::exists(single, ignored)) return {single};
   std::set<fs::path> files;
   for (const Json& name : index->value("weight_map", Json())) {
     if (name.is_string()) files.insert(folder / fs::path(name.get<std::string>()).filename());

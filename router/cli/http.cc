@@ -81,7 +81,7 @@ long StallSeconds() {
 
 HttpClient::HttpClient() : curl_(curl_easy_init(), curl_easy_cleanup) { CHECK(curl_ != nullptr); }
 
-absl::StatusOr<HttpResponse> HttpClient::Get(const HttpRequest& request, const BodySink& sink) {
+absl::StatusOr<HttpResponse> HttpClient::Get(const GetRequest& request, const BodySink& sink) {
   CURL* curl = curl_.get();
   Transfer transfer{.curl = curl, .sink = sink, .requested_offset = request.offset};
   char detail[CURL_ERROR_SIZE] = "";

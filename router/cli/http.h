@@ -10,7 +10,7 @@
 
 namespace tandem {
 
-struct HttpRequest {
+struct GetRequest {
   std::string url;
   std::string token;   // Sent as a bearer token, but never to another host, port or scheme.
   int64_t offset = 0;  // The first byte wanted. A server may still send the whole body.
@@ -33,7 +33,7 @@ class HttpClient {
   HttpClient();
 
   // A transfer that fails, breaks off or stalls is Unavailable. An HTTP error is a response.
-  absl::StatusOr<HttpResponse> Get(const HttpRequest& request, const BodySink& sink);
+  absl::StatusOr<HttpResponse> Get(const GetRequest& request, const BodySink& sink);
 
  private:
   std::unique_ptr<void, void (*)(void*)> curl_;

@@ -1,7 +1,5 @@
 #include "router/cli/serve.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <csignal>
 #include <iostream>
@@ -10,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "kernels/cpu/host.h"
 #include "router/cli/client.h"
 #include "router/cli/pull.h"
 
@@ -29,11 +28,6 @@ constexpr absl::Duration kStopWithin = absl::Seconds(5);
 constexpr absl::Duration kShortestPause = absl::Milliseconds(100);
 constexpr absl::Duration kLongestPause = absl::Seconds(20);
 
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 Command ChildCommand(const char* program, const ChildFlags& flags, const ServerOptions& options) {
   // In groups of their own, the children stop in our order and outlive a Ctrl-C in a chat.
   Command command{.program = program, .hidden_variables = options.own_variables, .own_group = true};
@@ -51,7 +45,7 @@ Command WorkerCommand(const ServerOptions& options, const std::string& folder, i
   flags["--port"] = "0";
   const int workers = options.replicas * options.ranks;
   if (workers > 1 && !flags["--threads"]) {
-    flags["--threads"] = absl::StrCat(std::max(1, UsableCores() / workers));
+    flags["--threads"] = absl::StrCat(std::max(1, cpu::AvailableCores() / workers));
   }
   if (options.replicas > 1) flags["--first-gpu"] = absl::StrCat(replica * options.ranks);
   if (options.ranks > 1) {

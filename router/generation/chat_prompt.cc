@@ -9,14 +9,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "router/text/invalid.h"
 
 namespace tandem {
 namespace {
-
-template <class... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 // An empty `text` is an empty object.
 absl::StatusOr<Json> ParseObject(const std::string& text, const std::string& field) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -58,7 +59,8 @@ const PolicyState& Generation::next_state() const {
 int Generation::NextRow() const { return next_scored_ + next_state().output().size(); }
 
 int64_t Generation::OutputLimit(const v1::ReplicaInfo& replica) const {
-  const int64_t context_room = int64_t{replica.context_length()} - prompt_length();
+  const int64_t context_room =
+      std::min<int64_t>(replica.context_length(), INT_MAX) - prompt_length();
   const int64_t cache_room = int64_t{replica.cache_tokens()} - prompt_length();
   return std::min(context_room,
                   job_.max_tokens ? *job_.max_tokens : std::max<int64_t>(cache_room, 1));

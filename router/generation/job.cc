@@ -10,6 +10,7 @@
 #include "router/generation/chat_prompt.h"
 #include "router/generation/drafting/ngram_drafter.h"
 #include "router/sampling/resolve_sampler.h"
+#include "router/text/invalid.h"
 #include "router/text/output/output_grammar.h"
 
 namespace tandem {
@@ -18,11 +19,6 @@ namespace {
 constexpr int kMaxStopStrings = 64;
 constexpr size_t kMaxStopStringBytes = 4096;
 constexpr int kMaxStopTokens = 1024;
-
-template <class... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& model) {
   if (!request.model().empty() && request.model() != model.options.name) {

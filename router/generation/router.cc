@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/contract/prefix_marks.h"
 #include "router/generation/chat_prompt.h"
+#include "router/text/invalid.h"
 
 namespace tandem {
 namespace {
@@ -110,6 +111,13 @@ void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request,
 }
 
 void Router::Launch(Dispatcher::CallId id, Job job) {
+  if (!job.resume_tokens.empty()) {  // Replaying millions would hold this thread for long.
+    const uint32_t context = dispatcher_.GetModel().context_length();
+    if (context > 0 && job.resume_tokens.size() > context) {
+      return dispatcher_.End(id, Invalid("resume_tokens has ", job.resume_tokens.size(),
+                                         " tokens; the context is ", context, " (see --context)"));
+    }
+  }
   if (const absl::Status resumed = job.Resume(); !resumed.ok()) return dispatcher_.End(id, resumed);
   dispatcher_.Run(id, std::move(job));
 }

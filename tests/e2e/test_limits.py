@@ -77,6 +77,11 @@ def test_a_grpc_message_past_the_limit(router):
     assert code == grpc.StatusCode.RESOURCE_EXHAUSTED and "33554432" in details
 
 
+def test_resume_tokens_past_the_context(router):
+    message = pb.GenerateRequest(text="a", sampling={"seed": 1}, resume_tokens=[97] * 8 * MIB)
+    assert "resume_tokens has 8388608 tokens; the context is 2048" in router.refusal(message)[1]
+
+
 def test_what_users_really_bring_is_within_the_limits(router):
     schema = nested(30, lambda one: {"type": "object", "properties": {"a": one}})
     body = {"prompt": "a", "stop": ["b" * 4096] * 64, "json_schema": schema, "x": "y" * 15 * MIB}

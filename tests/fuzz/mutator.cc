@@ -12,11 +12,36 @@ extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 
 namespace {
 
-constexpr auto kValues = std::to_array<std::string_view>(
-    {"0", "1", "2", "3", "-1", "7", "64", "255", "65536", "16777216", "2147483647", "2147483648",
-     "-2147483649", "9223372036854775807", "-9223372036854775808", "18446744073709551615", "1.0",
-     "0.5", "1e-45", "1e38", "1e308", "null", "true", "false", R"("")", R"("\u0000")", "[]", "[0]",
-     "[[]]", "{}"});
+constexpr auto kValues = std::to_array<std::string_view>({"0",
+                                                          "1",
+                                                          "2",
+                                                          "3",
+                                                          "-1",
+                                                          "7",
+                                                          "64",
+                                                          "255",
+                                                          "65536",
+                                                          "16777216",
+                                                          "2147483647",
+                                                          "2147483648",
+                                                          "-2147483649",
+                                                          "9223372036854775807",
+                                                          "-9223372036854775808",
+                                                          "18446744073709551615",
+                                                          "1.0",
+                                                          "0.5",
+                                                          "1e-45",
+                                                          "1e38",
+                                                          "1e308",
+                                                          "null",
+                                                          "true",
+                                                          "false",
+                                                          R"("")",
+                                                          R"("\u0000")",
+                                                          "[]",
+                                                          "[0]",
+                                                          "[[]]",
+                                                          "{}"});
 
 // The numbers, words and strings that follow a colon, a comma or an opening bracket.
 std::vector<std::string_view> Values(std::string_view text) {
@@ -28,7 +53,8 @@ std::vector<std::string_view> Values(std::string_view text) {
     const size_t end = text.find_first_of(quoted ? "\"" : ",[]{}() \n", at + quoted);
     if (end == std::string_view::npos) break;
     const size_t size = end + quoted - at;
-    if (size > 0 && !text.substr(at + size).starts_with(':')) values.push_back(text.substr(at, size));
+    if (size > 0 && !text.substr(at + size).starts_with(':'))
+      values.push_back(text.substr(at, size));
     at += size;
   }
   return values;

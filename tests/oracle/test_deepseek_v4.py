@@ -9,6 +9,7 @@ import torch
 
 from harness import oracle, quantize, refusals, tiny
 from harness.protos import ROOT
+from harness.server import request
 
 RELEASED = ROOT / "tests/oracle/released"
 WINDOW, SPARSE, HEAVY = (
@@ -147,6 +148,31 @@ def test_fp8_and_mxfp4_match_their_widened_twin(where, saved, tmp_path, record_p
     record_property("largest_error", oracle.check(folder, where, oracle.load_reference(twin)))
 
 
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_hashing_reaches_experts_that_bfloat16_cannot_number(where, tmp_path):
+    """Pro has 384. Rounding would turn an odd number above 256 into an even one."""
+    sizes = {"num_hidden_layers": 1, "compress_ratios": [0], "moe_intermediate_size": 8}
+    save(tmp_path, NARROW | sizes | {"n_routed_experts": 300})
+
+    def choose_odd_experts(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith("tid2eid"):
+                tensor.copy_(torch.rand(len(tensor), 30).argsort()[:, :3] * 2 + 239)
+
+    def poison_the_others(tensors):
+        even = [name for name in tensors if re.search(r"\.experts\.\d*[02468]\.", name)]
+        assert len(even) == 3 * 150
+        for name in even:
+            tensors[name].fill_(torch.nan)
+
+    quantize.edit_tensors(tmp_path, choose_odd_experts)
+    oracle.check(tmp_path, where)
+    quantize.edit_tensors(tmp_path, poison_the_others)
+    with oracle.serve_at(where, tmp_path, "--dtype", "bfloat16") as server:
+        reply = server.generate(request(oracle.random_prompt(20), 2, **oracle.SCORED))
+    assert all(token.logprob < 0 for token in reply.prompt_logprobs)
+
+
 @pytest.mark.parametrize(
     ("name", "where"), [*(("narrow", where) for where in oracle.PLACES), ("odd", "cpu")]
 )
@@ -165,6 +191,8 @@ def test_one_request_one_answer(name, where, saved):
         ("head_dim", 1024),
         ("compress_ratios", [128, 8, 128]),
         ("o_groups", 3),
+        ("vocab_size", 1 << 26),
+        ("moe_intermediate_size", 1 << 26),
     ],
 )
 def test_a_config_feature_is_refused_by_name(key, value, saved, tmp_path):

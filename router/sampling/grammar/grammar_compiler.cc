@@ -46,7 +46,9 @@ class GrammarCompiler::Impl {
       : tokenizer_(tokenizer),
         vocab_size_(vocab_size),
         end_tokens_(std::move(end_tokens)),
-        time_limit_(time_limit) {}
+        time_limit_(time_limit) {
+    for (size_t i = 0; i < kMaxCompiles; ++i) threads_.emplace_back([this] { Serve(); });
+  }
 
   ~Impl() {
     {
@@ -84,9 +86,6 @@ class GrammarCompiler::Impl {
       }
       entry = entries_.try_emplace(std::move(spec)).first;
       queue_.push_back(entry);
-      if (queue_.size() > idle_threads_ && threads_.size() < kMaxCompiles) {
-        threads_.emplace_back([this] { Serve(); });
-      }
       wake_.notify_one();
     }
     entry->second.waiters.push_back(std::move(done));
@@ -108,9 +107,7 @@ class GrammarCompiler::Impl {
   void Serve() {
     std::unique_lock lock(mutex_);
     while (true) {
-      ++idle_threads_;
       wake_.wait(lock, [&] { return !queue_.empty() || stop_.stop_requested(); });
-      --idle_threads_;
       if (queue_.empty()) return;
       const Entries::iterator entry = queue_.front();
       queue_.pop_front();
@@ -188,7 +185,6 @@ class GrammarCompiler::Impl {
   std::deque<Entries::iterator> queue_;
   std::list<const GrammarSpec*> recent_;  // The compiled entries, least recently used first.
   size_t cached_bytes_ = 0;
-  size_t idle_threads_ = 0;
   std::vector<std::thread> threads_;
 };
 

@@ -98,12 +98,12 @@ bool FitLength(std::vector<Term>& terms, Count wanted, bool can_count) {
   return repeats.min <= repeats.max;
 }
 
-class Translator {
+class RegexTranslator {
  public:
   // All but kRegex are a schema's pattern, for a string of `length` characters.
   enum class Use { kRegex, kJsonString, kBareString };
 
-  Translator(std::string_view regex, Use use, Count length = {})
+  RegexTranslator(std::string_view regex, Use use, Count length = {})
       : regex_(regex), rest_(regex), use_(use), length_(length) {}
 
   absl::StatusOr<std::string> Translate() {
@@ -342,15 +342,15 @@ std::string EbnfLiteral(std::string_view text) {
 }
 
 absl::StatusOr<std::string> RegexToEbnf(std::string_view regex) {
-  return Translator(regex, Translator::Use::kRegex).Translate();
+  return RegexTranslator(regex, RegexTranslator::Use::kRegex).Translate();
 }
 
 absl::StatusOr<std::string> JsonPatternToEbnf(std::string_view pattern, Count length) {
-  return Translator(pattern, Translator::Use::kJsonString, length).Translate();
+  return RegexTranslator(pattern, RegexTranslator::Use::kJsonString, length).Translate();
 }
 
 absl::StatusOr<std::string> BarePatternToEbnf(std::string_view pattern, Count length) {
-  return Translator(pattern, Translator::Use::kBareString, length).Translate();
+  return RegexTranslator(pattern, RegexTranslator::Use::kBareString, length).Translate();
 }
 
 }  // namespace tandem

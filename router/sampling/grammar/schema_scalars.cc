@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kBoundedDecimals = 6;
 
-// Each pattern matches only valid values of its format, though not always all of them.
+// Each pattern matches only valid values of its format, though not always all of them. The
+// lengths of a host name and its labels are not bounded.
 std::optional<std::string> FormatPattern(const std::string& format, bool limited_length) {
   const std::string leap_year = R"([12]\d(0[48]|[2468][048]|[13579][26])|2000)";
   std::string date =

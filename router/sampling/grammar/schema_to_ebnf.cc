@@ -58,9 +58,9 @@ absl::StatusOr<Count> ReadCount(const Json& schema, const std::string& noun,
   return count;
 }
 
-class Translator {
+class SchemaTranslator {
  public:
-  explicit Translator(const Json& root) : root_(root) {}
+  explicit SchemaTranslator(const Json& root) : root_(root) {}
 
   absl::StatusOr<std::string> Translate() {
     ASSIGN_OR_RETURN(const int top, Reference("#", "#"));
@@ -436,12 +436,12 @@ class Translator {
 }  // namespace
 
 absl::StatusOr<std::string> SchemaToEbnf(const Json& schema) {
-  return Translator(schema).Translate();
+  return SchemaTranslator(schema).Translate();
 }
 
 absl::StatusOr<std::string> EbnfAroundJson(
     const Json& root, absl::FunctionRef<absl::StatusOr<std::string>(JsonRule)> write) {
-  Translator translator(root);
+  SchemaTranslator translator(root);
   ASSIGN_OR_RETURN(std::string rules, write([&](const Json& schema, const std::string& path) {
                      return translator.RuleFor(schema, path);
                    }));

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "router/text/invalid.h"
 #include "router/text/template/interpreter.h"
 #include "router/text/template/template_files.h"
 
@@ -29,11 +30,6 @@ constexpr std::string_view kEndMarker = "CONTINUE_FINAL_MESSAGE_TAG ";
 // A template prints this variable where no token may reach across. Its value is a noncharacter.
 constexpr std::string_view kBreakVariable = "tandem_token_break";
 constexpr std::string_view kBreak = "\uFDD0";
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status ToStatus(const jinja::Error& error, std::string_view what) {
   // A message may quote any amount of the request.

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "router/text/invalid.h"
 #include "router/text/template/budget.h"
 #include "router/text/template/built_in_formats.h"
 
@@ -15,11 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using Source = TemplateSource;
 using Sources = std::map<std::string, Source>;  // By the template's name.
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::StatusOr<Source> ReadSource(const fs::path& path) {
   std::error_code missing;

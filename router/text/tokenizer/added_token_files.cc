@@ -10,6 +10,13 @@ namespace {
 
 using Field = TokenizerField;
 
+constexpr size_t kMaxAddedTokenBytes = 4096;  // Matching may read so many at each byte of a text.
+
+absl::Status CheckSize(const std::string& content, const Field& field) {
+  if (content.size() <= kMaxAddedTokenBytes) return absl::OkStatus();
+  return field.Invalid(absl::StrCat("at most ", kMaxAddedTokenBytes, " bytes long"));
+}
+
 // Gathers added tokens. As in `tokenizers`, the id written beside one is not read: it has its id in
 // the vocabulary, or else the next free one.
 class AddedTokenList {
@@ -20,6 +27,7 @@ class AddedTokenList {
   absl::Status Define(const Field& entry) {
     ASSIGN_OR_RETURN(const std::string content, entry["content"].Text());
     if (content.empty()) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckSize(content, entry["content"]));
     AddedToken& token = Get(content);
     ASSIGN_OR_RETURN(token.special, entry["special"].Flag(false));
     ASSIGN_OR_RETURN(token.normalized, entry["normalized"].Flag(!token.special));
@@ -36,6 +44,7 @@ class AddedTokenList {
     ASSIGN_OR_RETURN(const std::string content, (name.is_object() ? name["content"] : name).Text());
     if (!index_.contains(content)) {
       if (content.empty() || !spec_.bpe.vocabulary.contains(content)) return absl::OkStatus();
+      RETURN_IF_ERROR(CheckSize(content, name));
       if (name.is_object()) {
         RETURN_IF_ERROR(Define(name));
       }

@@ -89,6 +89,7 @@ TEST(Calls, ThatAreMalformedStayText) {
            R"(<tool_call>{"name": "f", "arguments": [1]}</tool_call>)",
            R"(<tool_call>{"name": "f", "arguments": "one"}</tool_call>)",
            R"(<tool_call>{"name": "f", "arguments": ""}</tool_call>)",
+           R"(<tool_call>{"name": "f", "arguments": "{}\u0000x"}</tool_call>)",
            R"(<tool_call>{"name": "f", "name": "f"}</tool_call>)",
            R"(<tool_call>{"type": "person", "name": "f"}</tool_call>)",
            R"(<tool_call>{"arguments": {oops}, "name": "f"}</tool_call>)",

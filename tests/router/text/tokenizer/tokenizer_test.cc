@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "router/text/tokenizer/detokenizer.h"
 #include "router/text/tokenizer/unicode.h"
 #include "tests/status_helpers.h"
@@ -200,6 +201,27 @@ TEST(Tokenizer, RefusesWhatItDoesNotKnowByName) {
               HasSubstr("tokenizer.json: not valid JSON"));
   EXPECT_THAT(Tokenizer::Load("no-such-folder").status().message(),
               HasSubstr("no-such-folder/tokenizer.json"));
+}
+
+TEST(Tokenizer, RefusesFilesThatWouldMultiplyTheWork) {
+  const auto list = [](int count, const std::string& item) {
+    return "[" + absl::StrJoin(std::vector(count, item), ",") + "]";
+  };
+  const std::string cases[][3] = {
+      {"pre_tokenizer",
+       R"({"type": "Sequence", "pretokenizers": )" +
+           list(5, R"({"type": "Metaspace", "replacement": "_"})") + "}",
+       "at most 4 such steps"},
+      {"post_processor",
+       R"({"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "s"}}],
+           "special_tokens": {"s": {"ids": )" +
+           list(1025, "1") + "}}}",
+       "at most 1024 tokens"},
+      {"added_tokens", R"([{"content": ")" + std::string(4097, 'a') + "\"}]", "at most 4096 bytes"},
+  };
+  for (const auto& [field, value, message] : cases) {
+    EXPECT_THAT(TryLoad({{field, value}}).status().message(), HasSubstr(message));
+  }
 }
 
 TEST(Tokenizer, ServesThreadsAtOnce) {
