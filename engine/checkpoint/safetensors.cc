@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -52,6 +54,12 @@ class WeightFile {
 namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+bool IsSize(const Json& value) {
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();
+  return std::abs(number) < 0x1p62 && number == std::floor(number);
+}
 
 absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
   std::error_code ignored;
@@ -123,6 +131,12 @@ absl::Status Safetensors::AddFile(const fs::path& path) {
   try {
     for (const auto& [name, tensor] : json.items()) {
       if (name == "__metadata__") continue;
+      for (const char* key : {"data_offsets", "shape"}) {
+        if (!std::ranges::all_of(tensor.at(key), IsSize)) {
+          return absl::InvalidArgumentError(
+              absl::StrCat(malformed, name, " needs whole numbers as its ", key));
+        }
+      }
       const auto [begin, end] = tensor.at("data_offsets").get<std::array<int64_t, 2>>();
       if (begin < 0 || end < begin) {
         return absl::InvalidArgumentError(

@@ -85,7 +85,6 @@ bool IsHash(std::string_view text, size_t digits) {
 }
 
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
-  // An index has up to 100,000 keys, too many for the linear look-up of `Json`.
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
   const Json json = ParseJson(text, "").value_or(Json());
   const auto map = json.find("weight_map");
@@ -94,7 +93,7 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
         absl::StrCat(index.string(), " is not a JSON object with a weight_map"));
   }
   std::set<std::string> names;
-  for (const nlohmann::json& shard : *map) {
+  for (const Json& shard : *map) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : shard.type_name();
     if (!IsFileName(name) || !name.ends_with(".safetensors")) {
       return absl::InvalidArgumentError(

@@ -39,7 +39,7 @@ void AddFiles(const Json& page, HubListing& listing) {
     const Json& content = large ? entry["lfs"] : entry;
     const HubFile file{.name = entry.at("path").get<std::string>(),
                        .hash = content.at("oid").get<std::string>(),
-                       .size = content.at("size").get<int64_t>()};
+                       .size = static_cast<int64_t>(content.at("size").get_ref<const uint64_t&>())};
     listing.files[file.name] = file;
   }
 }

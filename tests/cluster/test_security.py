@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import ssl
 import subprocess
 from contextlib import ExitStack
@@ -249,6 +250,15 @@ def test_a_rank_with_a_wrong_certificate_or_none_is_turned_away(tiny_model, ours
             leader.await_listening()
             leader.process.terminate()
             assert follower.process.wait(60) == 0
+
+
+def test_certificates_are_found_under_the_home_folder(tiny_model, ours):
+    home = ours.certificate.parent
+    flags = [str(flag).replace(str(home), "~") for flag in ours.cluster_flags()]
+    assert sum("~/" in flag for flag in flags) == 3
+    env = {**os.environ, "HOME": str(home)}
+    with Program("tandem-worker", "--model", tiny_model, "--port", 0, *flags, env=env) as worker:
+        assert worker.address
 
 
 def test_unusable_files_are_named_at_start(tiny_model, ours, tmp_path):

@@ -113,6 +113,12 @@ def pipe_for_config(folder):
     os.mkfifo(folder / "config.json")
 
 
+def header(**changes):
+    tensor = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0], **changes}
+    text = json.dumps({"tensor": tensor}).encode()
+    return weights(lambda data: len(text).to_bytes(8, "little") + text)
+
+
 BAD_FOLDERS = [
     (configure(architectures=["FooForCausalLM"]), "FooForCausalLM"),
     (configure(rope_parameters={"rope_type": "wobbly"}), 'rope_type is "wobbly"'),
@@ -136,6 +142,8 @@ BAD_FOLDERS = [
     (weights(lambda data: b""), "model.safetensors is truncated"),
     (weights(lambda data: b"\xff" * 100), "not a safetensors file"),
     (weights(lambda data: data.replace(b'"shape"', b'"shapo"', 1)), "malformed"),
+    (header(shape=[1e308]), "whole numbers as its shape"),
+    (header(data_offsets=[0, 1.5]), "whole numbers as its data_offsets"),
     (weights(lambda data: (999).to_bytes(8, "little") + b"[" * 999), "nests deeper than 128"),
     (weights(lambda data: data.replace(b'"BF16"', b' "I16"', 1)), "is I16"),
     (weights(lambda data: data.replace(b'"BF16"', b' "F32"', 1)), "its shape needs"),

@@ -6,11 +6,11 @@
 namespace tandem {
 namespace {
 
-constexpr char kSchema[] = R"({"properties": {"s": {"type": "string"}, "n": {"type": "number"},
+constexpr char kEveryKind[] = R"({"properties": {"s": {"type": "string"}, "n": {"type": "number"},
     "b": {"type": "boolean"}, "list": {"type": "array"}, "map": {"type": "object"},
     "maybe": {"type": ["string", "null"]}}})";
 
-OutputPlan Plan(const ToolFormat& format, const std::string& schema = kSchema) {
+OutputPlan PlanWithSchema(const ToolFormat& format, const std::string& schema = kEveryKind) {
   return {.calls = &format, .tools = {{"f", schema}, {"get.it", schema}}};
 }
 
@@ -25,7 +25,7 @@ Reply Compact(Reply reply) {
 class TaggedCalls : public testing::TestWithParam<Family> {
  protected:
   const Family& family_ = GetParam();
-  OutputPlan plan_ = Plan(*family_.format);
+  OutputPlan plan_ = PlanWithSchema(*family_.format);
 };
 
 INSTANTIATE_TEST_SUITE_P(Each, TaggedCalls, testing::ValuesIn(Families()),
@@ -152,32 +152,34 @@ TEST(TaggedValues, AreTypedByTheSchemaWhereTagsShowNoType) {
         {"{}", R"("quoted")", R"("\"quoted\"")"}}) {
     const std::string schema = std::string(R"({"$defs": {"text": {"type": "string"}},)") +
                                R"("properties": {"v": )" + property + "}}";
-    EXPECT_EQ(Parse(Plan(QwenXmlFormat(), schema), Families()[0].Only("f", {{"v", text}})),
-              Called({{"f", std::string("{\"v\": ") + expected + "}"}}))
+    EXPECT_EQ(
+        Parse(PlanWithSchema(QwenXmlFormat(), schema), Families()[0].Only("f", {{"v", text}})),
+        Called({{"f", std::string("{\"v\": ") + expected + "}"}}))
         << property;
   }
 }
 
 TEST(TaggedValues, MayBeSpelledOtherwise) {
   const Reply expected = Called({{"f", R"({"n": 7})"}});
-  EXPECT_EQ(Parse(Plan(GlmFormat()),
+  EXPECT_EQ(Parse(PlanWithSchema(GlmFormat()),
                   "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>7</arg_value>\n</tool_call>"),
             expected);
-  EXPECT_EQ(Parse(Plan(QwenXmlFormat()),
+  EXPECT_EQ(Parse(PlanWithSchema(QwenXmlFormat()),
                   "<tool_call><function=f><parameter=n>7</parameter></function></tool_call>"),
             expected);
-  EXPECT_EQ(Parse(Plan(KimiK2Format()),
+  EXPECT_EQ(Parse(PlanWithSchema(KimiK2Format()),
                   "<|tool_call_begin|> f:0 <|tool_call_argument_begin|> {\"n\": 7} "),
             expected);
-  EXPECT_EQ(Parse(Plan(KimiK3Format()), Families().back().Only("f", {{"&amp;quot;&quot;", 1}})),
-            Called({{"f", R"({"&quot;\"": 1})"}}));
+  EXPECT_EQ(
+      Parse(PlanWithSchema(KimiK3Format()), Families().back().Only("f", {{"&amp;quot;&quot;", 1}})),
+      Called({{"f", R"({"&quot;\"": 1})"}}));
 }
 
 TEST(TaggedValues, ThatAreLongAreNotHeldForEver) {
   const std::string filler(kMaxHeldBytes, 'n');
   for (const Json& arguments : {Json{{"list", {filler}}}, Json{{"maybe", filler + "n"}}}) {
     const std::string text = Families()[1].Only("f", arguments);
-    OutputParser parser(Plan(GlmFormat()), 1);
+    OutputParser parser(PlanWithSchema(GlmFormat()), 1);
     const size_t end = text.find("</arg_value>");
     std::string json = parser.Add(text.substr(0, end)).calls.at(0).arguments;
     EXPECT_GT(json.size(), kMaxHeldBytes);
@@ -192,7 +194,7 @@ TEST(KimiK3Replies, LoseTheirFrame) {
   const std::string end = "<|close|>message<|sep|>";
   OutputPlan plan = {.framing = &kKimiK3Framing};
   EXPECT_EQ(Parse(plan, answer + end), Reply{.text = "b<|close|>r"});
-  plan = Plan(KimiK3Format());
+  plan = PlanWithSchema(KimiK3Format());
   plan.framing = &kKimiK3Framing;
   plan.reasoning = Reasoning::kOpened;
   EXPECT_EQ(Parse(plan, thought + answer + Families().back().Only("f", Json::object()) + end),
