@@ -2,6 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
 
 add_library(sanitizer_options OBJECT sanitizer_options.cc)
+target_link_libraries(sanitizer_options PRIVATE absl::synchronization)
 
 # tandem_test(NAME SOURCES files... DEPS targets...) goes into `unit_tests`.
 add_custom_target(unit_tests)
