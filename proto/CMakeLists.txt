@@ -28,7 +28,7 @@ tandem_library(
   tandem_support
   SOURCES support/admin_server.cc support/files.cc support/hub_cache.cc support/json_parser.cc
           support/logging.cc support/metrics.cc support/model_identity.cc support/model_location.cc
-          support/process.cc support/socket.cc support/tls.cc
+          support/process.cc support/socket.cc support/tls.cc support/weight_files.cc
   DEPS absl::crc32c absl::flat_hash_map absl::log_globals nlohmann_json::nlohmann_json OpenSSL::SSL)
 tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
 target_compile_definitions(tandem_flags PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")

@@ -14,8 +14,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
-#include "proto/support/hub_cache.h"
 #include "proto/support/other_formats.h"
+#include "proto/support/weight_files.h"
 
 namespace tandem {
 
@@ -61,32 +61,6 @@ bool IsSize(const Json& value) {
   return std::abs(number) < 0x1p62 && number == std::floor(number);
 }
 
-absl::StatusOr<std::set<std::string>> ListFiles(const fs::path& folder) {
-  std::error_code ignored;
-  if (fs::exists(folder / kSingleWeightsFile, ignored)) {
-    return std::set<std::string>{std::string(kSingleWeightsFile)};
-  }
-  const fs::path index = folder / kWeightsIndexFile;
-  if (!fs::exists(index, ignored)) {
-    return absl::NotFoundError(absl::StrCat(folder.string(), " has neither ", kSingleWeightsFile,
-                                            " nor ", kWeightsIndexFile, OtherFormatHint(folder)));
-  }
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
-  const Json json = ParseJson(text, "").value_or(Json());
-  if (!json.contains("weight_map")) {
-    return absl::InvalidArgumentError(index.string() + " is not a JSON object with a weight_map");
-  }
-  std::set<std::string> names;
-  for (const auto& [tensor, file] : json["weight_map"].items()) {
-    if (!file.is_string() || fs::path(file.get<std::string>()).has_parent_path()) {
-      return absl::InvalidArgumentError(absl::StrCat(index.string(), " must map ", tensor,
-                                                     " to the name of a file in the same folder"));
-    }
-    names.insert(file.get<std::string>());
-  }
-  return names;
-}
-
 absl::StatusOr<std::string> ReadHeader(const WeightFile& file, const fs::path& path) {
   std::string head(std::min<uint64_t>(file.size(), 64), '\0');
   RETURN_IF_ERROR(file.Read(0, std::as_writable_bytes(std::span(head))));
@@ -114,7 +88,7 @@ absl::Status StoredTensor::Read(uint64_t start, std::span<std::byte> out) const 
 
 absl::StatusOr<Safetensors> Safetensors::Open(const fs::path& folder) {
   Safetensors files;
-  ASSIGN_OR_RETURN(const std::set<std::string> names, ListFiles(folder));
+  ASSIGN_OR_RETURN(const std::set<std::string> names, ListWeightFiles(folder));
   for (const std::string& name : names) RETURN_IF_ERROR(files.AddFile(folder / name));
   return files;
 }

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/status/status_macros.h"
@@ -85,22 +84,13 @@ bool IsHash(std::string_view text, size_t digits) {
 }
 
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(index));
-  const Json json = ParseJson(text, "").value_or(Json());
-  const auto map = json.find("weight_map");
-  if (map == json.end() || !map->is_object() || map->empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(index.string(), " is not a JSON object with a weight_map"));
-  }
-  std::set<std::string> names;
-  for (const Json& shard : *map) {
-    const std::string name = shard.is_string() ? shard.get<std::string>() : shard.type_name();
+  ASSIGN_OR_RETURN(const std::set<std::string> names, ReadWeightsIndex(index));
+  for (const std::string& name : names) {
     if (!IsFileName(name) || !name.ends_with(".safetensors")) {
       return absl::InvalidArgumentError(
           absl::StrCat(index.string(), " names \"", absl::CHexEscape(name),
                        "\", which is not a safetensors file beside it"));
     }
-    names.insert(name);
   }
   return std::vector<std::string>(names.begin(), names.end());
 }

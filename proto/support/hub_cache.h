@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/support/model_location.h"
+#include "proto/support/weight_files.h"
 
 namespace tandem {
 
@@ -24,8 +25,6 @@ inline constexpr std::array<std::string_view, 8> kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja",    "chat_template.json",    kDeepSeekV32Encoder,
     kDeepSeekV4Encoder,       kKimiK3Encoder};
-inline constexpr std::string_view kSingleWeightsFile = "model.safetensors";
-inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
 
 // The first of these environment variables that is set and not empty.
 std::optional<std::string> FirstVariable(std::initializer_list<const char*> names);
@@ -45,7 +44,7 @@ bool IsHubName(std::string_view name);
 // Whether `text` is `digits` lower-case hexadecimal digits.
 bool IsHash(std::string_view text, size_t digits);
 
-// The distinct files that a safetensors index names. Each must lie beside the index.
+// ReadWeightsIndex for files that are to be downloaded, so each must be named as safetensors.
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::path& index);
 
 // One model's part of the cache that huggingface_hub also uses. A snapshot holds links to blobs,

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
 #include "proto/support/hub_cache.h"
+#include "proto/support/weight_files.h"
 
 namespace tandem {
 namespace {
@@ -35,20 +36,12 @@ std::string SampleFile(const fs::path& path) {
   return samples;
 }
 
-std::set<fs::path> WeightFiles(const fs::path& folder) {
-  const absl::StatusOr<Json> index = ReadJsonObject(folder / kWeightsIndexFile);
-  const fs::path single = folder / kSingleWeightsFile;  // The loader prefers it too.
-  if (std::error_code ignored; !index.ok() || fs::exists(single, ignored)) return {single};
-  std::set<fs::path> files;
-  for (const Json& name : index->value("weight_map", Json())) {
-    if (name.is_string()) files.insert(folder / fs::path(name.get<std::string>()).filename());
-  }
-  return files;
-}
-
 std::string HashWeights(const fs::path& folder) {
+  const absl::StatusOr<std::set<std::string>> names = ListWeightFiles(folder);
+  if (!names.ok()) return "";
   absl::crc32c_t hash{0};
-  for (const fs::path& file : WeightFiles(folder)) {
+  for (const std::string& name : *names) {
+    const fs::path file = folder / name;
     std::error_code error;
     // A Git LFS pointer is no more than this.
     if (fs::file_size(file, error) < 256 || error) return "";

@@ -151,7 +151,7 @@ BAD_FOLDERS = [
     (rename_weights("elsewhere"), "neither model.safetensors"),
     (rename_weights("model.gguf"), "model.gguf cannot be used"),
     (index("part-2.safetensors"), "part-2.safetensors"),
-    (index("../part-1.safetensors"), "in the same folder"),
+    (index("../part-1.safetensors"), "a file beside it"),
 ]
 
 
