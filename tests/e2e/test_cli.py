@@ -169,12 +169,23 @@ def test_serve_hands_each_flag_to_its_owner_and_hides_its_variables(install):
         assert child["variables"] == ["TANDEM_UNKNOWN_TO_SERVE"]
 
 
+def physical_cores():
+    """Those that this process may use, within its container's quota."""
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if (files := [Path("/sys/fs/cgroup", name) for name in names])[0].exists():
+            quota, period = " ".join(file.read_text() for file in files).split()
+            cores = min(cores, int(quota) // int(period)) if quota.isdigit() else cores
+    return cores
+
+
 def test_replicas_share_the_cores_and_one_download(install):
     files = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], b"{}")
     with MockHub(files).running() as hub:
         hub.revisions = ["v2"]
         install.serve("--replicas=2", "--revision=v2", model=NAME, HF_ENDPOINT=hub.url)
-    threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    threads = str(max(1, physical_cores() // 2))
     given = [(Path(flags["--model"]).name, flags["--threads"]) for flags in install.flags("worker")]
     assert given == [(hub.commit, threads)] * 2
     assert install.flags("router")[0]["--served-model-name"] == NAME
