@@ -175,3 +175,9 @@ def test_a_client_that_pauses_loses_nothing(tiny_model):
             time.sleep(0.5)
         assert seen < length
         assert sum(len(piece.text) for piece in stream) == length
+
+
+def test_a_context_beyond_an_int_limits_nothing(tiny_model):
+    worker = ScriptedWorker(tiny.VOCAB_SIZE, context_length=2**32 - 1)
+    with worker, route(tiny_model, [worker]) as server:
+        assert join(run(server, [*b"abc", tiny.END], None)).text == "abc"

@@ -135,3 +135,36 @@ def test_a_few_layers_serve_at_the_released_width(config, tmp_path):
     with serve(tmp_path, "--synthetic-weights", "--cache-tokens", 1024) as server:
         alone = [bits(server.generate(message)) for message in messages]
         assert [bits(reply) for reply in server.generate_all(messages)] == alone
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm-5.2", "hidden_size", 1 << 23),
+        ("glm-5.2", "moe_intermediate_size", 1 << 23),
+        ("kimi-linear", "hidden_size", 1 << 23),
+        ("kimi-linear", "routed_expert_hidden_size", 1 << 23),
+        ("deepseek-v4-flash", "vocab_size", 1 << 22),
+    ],
+)
+def test_a_size_whose_products_would_overflow_is_refused(name, key, value, tmp_path):
+    tiny.edit_json(folder_of(RELEASED / f"{name}.json", tmp_path) / "config.json", **{key: value})
+    result = run_plan(tmp_path)
+    assert result.returncode == 1 and f"{key} is {value}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"hidden_size": 1 << 23}, "with a drafter it can be at most 4194304"),
+        ({"vocab_size": (1 << 24) + 1}, "it needs a vocab_size of at most 16777216"),
+    ],
+)
+def test_a_size_that_a_drafter_cannot_take_is_refused(sizes, cause, tmp_path):
+    for folder in ("configs", "drafters"):
+        (tmp_path / folder).mkdir()
+        folder_of(ROOT / "tests/engine" / folder / "llama.json", tmp_path / folder)
+        tiny.edit_json(tmp_path / folder / "config.json", **sizes)
+    tiny.edit_json(tmp_path / "drafters/config.json", draft_vocab_size=8)
+    result = run_plan(tmp_path / "configs", "--draft", tmp_path / "drafters")
+    assert result.returncode == 1 and cause in result.stderr

@@ -228,5 +228,20 @@ TEST(MirrorTest, ARankThatIsOutOfStepEndsTheGroup) {
   EXPECT_THAT(ErrorOf(OnLeader(2, step, take_a_page)), HasSubstr("the free cache is 496 here"));
 }
 
+TEST(MirrorTest, ARankDoesNotShareABlockThatItLacks) {
+  // As in mirror.cc: state 1 was made, and its block 0 is to become block 2.
+  constexpr std::array<int64_t, 7> kCalls = {/*kNewState*/ 0, 1, 1, /*kSnapshot*/ 5, 1, 0, 2};
+  OnEachRank({}, [&](Rank& own) {
+    const LoadedEngine loaded = Must(LoadTinyEngine({.ranks = own.ranks}, Precision::kFloat32));
+    if (own.ranks->rank() == 0) {
+      own.group.SendWork({reinterpret_cast<const char*>(kCalls.data()), sizeof(kCalls)})
+          .IgnoreError();
+    } else {
+      Follow(*loaded.engine, own.group).IgnoreError();
+    }
+    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("block 0 of a sequence with 0 tokens"));
+  });
+}
+
 }  // namespace
 }  // namespace tandem

@@ -173,5 +173,42 @@ TEST_P(BackendTest, SlidingWindow) {
   }
 }
 
+// As a draft's block follows `known` positions, with each row's own key as its query.
+Values AttendInBlock(Device device, int span, int block, int known) {
+  constexpr int kWidth = 24;
+  Ring ring = {.span = span, .width = kWidth, .block = block};
+  const size_t bytes = device->hyper().BytesPerSlot(ring);
+  const Values nans(bytes / sizeof(float), std::bit_cast<float>(kNanInBothHalves));
+  ring.slots = {reinterpret_cast<std::byte*>(device.Put(nans, 1).data), bytes};
+  const std::vector<int32_t> pages((known + block) / kPageTokens + 1, 0);
+  const RowRange prompt = {0, known, 0, pages};
+  device->BeginPass({&prompt, 1});
+  device->hyper().Remember(device.Put(RandomValues(known * kWidth, 1), kWidth), ring);
+  device->EndPass();
+
+  const Tensor rows = device.Put(RandomValues(block * kWidth, 2), kWidth);
+  const Tensor out = device.Poisoned(block, kWidth);
+  auto* list = reinterpret_cast<const void**>(device.Poisoned(block, 2 * ring.listed()).data);
+  const RowRange draft = {0, block, known, pages, 0, block};
+  device->BeginPass({&draft, 1});
+  device->hyper().ListWindow(rows, ring, device.Poisoned(block, kWidth), list);
+  device->latent().Attend({.queries = Heads::Of(rows),
+                           .scale = 1.0F / kWidth,
+                           .cache = {.width = kWidth, .ratio = 0},
+                           .listed = {list, ring.listed()},
+                           .out = Heads::Of(out)});
+  device->EndPass();
+  return device.Read(out);
+}
+
+TEST_P(BackendTest, WindowThatSeesItsWholeBlock) {
+  const float tolerance = precision() == Precision::kFloat32 ? 1e-4 : 1e-2;
+  for (const auto& [span, block, known] : {std::tuple{5, 3, 2}, {5, 3, 5}, {5, 7, 13}, {1, 1, 4}}) {
+    EXPECT_TRUE(Near(AttendInBlock(Tested(), span, block, known),
+                     AttendInBlock(Plain(), span, block, known), tolerance))
+        << known;
+  }
+}
+
 }  // namespace
 }  // namespace tandem
