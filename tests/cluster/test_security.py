@@ -9,6 +9,11 @@ from contextlib import ExitStack
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
@@ -107,6 +112,17 @@ def test_every_grpc_method_needs_a_good_key(guarded):
             assert code_of(call, message, metadata=metadata) == grpc.StatusCode.UNAUTHENTICATED
         for key in KEYS:
             assert code_of(call, message, metadata=bearer(key)) == grpc.StatusCode.OK
+
+
+def test_grpc_health_and_reflection_need_no_key(guarded, ours):
+    with secure_channel(guarded.address, ours) as channel:
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        assert reply.status == reply.SERVING
+        database = ProtoReflectionDescriptorDatabase(channel)
+        calls = {"tandem.v1.InferenceService": "Generate", "grpc.health.v1.Health": "Check"}
+        for service, method in calls.items():
+            assert service in database.get_services()
+            assert method in DescriptorPool(database).FindServiceByName(service).methods_by_name
 
 
 def test_https_needs_a_good_key_except_for_health(guarded, ours):
