@@ -12,36 +12,14 @@ extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 
 namespace {
 
-constexpr auto kValues = std::to_array<std::string_view>({"0",
-                                                          "1",
-                                                          "2",
-                                                          "3",
-                                                          "-1",
-                                                          "7",
-                                                          "64",
-                                                          "255",
-                                                          "65536",
-                                                          "16777216",
-                                                          "2147483647",
-                                                          "2147483648",
-                                                          "-2147483649",
-                                                          "9223372036854775807",
-                                                          "-9223372036854775808",
-                                                          "18446744073709551615",
-                                                          "1.0",
-                                                          "0.5",
-                                                          "1e-45",
-                                                          "1e38",
-                                                          "1e308",
-                                                          "null",
-                                                          "true",
-                                                          "false",
-                                                          R"("")",
-                                                          R"("\u0000")",
-                                                          "[]",
-                                                          "[0]",
-                                                          "[[]]",
-                                                          "{}"});
+// clang-format off
+constexpr auto kValues = std::to_array<std::string_view>({
+    "0", "1", "2", "3", "-1", "7", "64", "255", "65536", "16777216",
+    "2147483647", "2147483648", "-2147483649",
+    "9223372036854775807", "-9223372036854775808", "18446744073709551615",
+    "1.0", "0.5", "1e-45", "1e38", "1e308",
+    "null", "true", "false", R"("")", R"("\u0000")", "[]", "[0]", "[[]]", "{}"});
+// clang-format on
 
 // The numbers, words and strings that follow a colon, a comma or an opening bracket.
 std::vector<std::string_view> Values(std::string_view text) {
