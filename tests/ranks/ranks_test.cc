@@ -229,8 +229,8 @@ TEST(MirrorTest, ARankThatIsOutOfStepEndsTheGroup) {
 }
 
 TEST(MirrorTest, ARankDoesNotShareABlockThatItLacks) {
-  // As in mirror.cc: state 1 was made, and its block 0 is to become block 2.
-  constexpr std::array<int64_t, 7> kCalls = {/*kNewState*/ 0, 1, 1, /*kSnapshot*/ 5, 1, 0, 2};
+  // In mirror.cc's codes: state 1 was made (0), and its block 0 is to become block 2 (5).
+  constexpr std::array<int64_t, 7> kCalls = {0, 1, 1, 5, 1, 0, 2};
   OnEachRank({}, [&](Rank& own) {
     const LoadedEngine loaded = Must(LoadTinyEngine({.ranks = own.ranks}, Precision::kFloat32));
     if (own.ranks->rank() == 0) {
