@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager
 import grpc
 import pytest
 
-from harness.protos import pb, pb_grpc
+from e2e.scripted_worker import ScriptedWorker
+from harness import tiny
+from harness.protos import ROOT, pb, pb_grpc
 from harness.server import TIMEOUT, bits, eventually, request, route
 from harness.web import CHAT, COMPLETIONS, call, send, stream
 
@@ -86,6 +88,21 @@ def test_what_users_really_bring_is_within_the_limits(router):
     schema = nested(30, lambda one: {"type": "object", "properties": {"a": one}})
     body = {"prompt": "a", "stop": ["b" * 4096] * 64, "json_schema": schema, "x": "y" * 15 * MIB}
     assert call(router, COMPLETIONS, body)["usage"]["completion_tokens"] > 0
+
+
+def test_a_call_of_a_tool_with_a_wide_schema(tiny_model, tmp_path):
+    source = (ROOT / "tests" / "router" / "text" / "output" / "qwen_xml.jinja").read_text()
+    template = tmp_path / "template.jinja"
+    template.write_text(source.replace("tools | tojson", "tools[0].function.name"))  # It must fit.
+    properties = {**{f"p{i:06}": {} for i in range(500_000)}, "n": {"type": "string"}}
+    tool = {"name": "find", "parameters": {"type": "object", "properties": properties}}
+    chat = {"tools_json": json.dumps([{"type": "function", "function": tool}])}
+    function = b"<function=find>\n<parameter=n>\n7\n</parameter>\n</function>"
+    with ScriptedWorker(tiny.VOCAB_SIZE) as worker:
+        worker.script = [*b"<tool_call>\n", *function, *b"\n</tool_call>", tiny.END]
+        with capped(tiny_model, worker, "--chat-template", template) as router:
+            reply = router.generate(request([("user", "a")], 200, chat=chat))
+    assert [json.loads(one.arguments_json) for one in reply.tool_calls] == [{"n": "7"}]
 
 
 @pytest.mark.parametrize(
