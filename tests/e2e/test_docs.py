@@ -18,6 +18,7 @@ from harness.certificates import Authority
 from harness.network import free_port
 from harness.protos import ROOT
 from harness.server import route
+from harness.templates import TEMPLATES
 
 PAGES = {page.name: page.read_text() for page in sorted(ROOT.glob("docs/*.md"))}
 BLOCKS = [block for page in PAGES.values() for block in re.findall(r"```sh\n(.*?)```", page, re.S)]
@@ -106,7 +107,7 @@ def serve_securely(reader, block):
 
 
 def call_a_server(reader, block, server, model):
-    template = ROOT / "tests/router/text/output/hermes.jinja"
+    template = TEMPLATES / "hermes.jinja"
     with route(model, [server.worker], "--chat-template", template) as router:
         reader.words |= {"50051": router.address.split(":")[1], "8000": router.url.split(":")[2]}
         reply = json.loads(reader.run(block))

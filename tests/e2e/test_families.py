@@ -12,11 +12,11 @@ import pytest
 import tiktoken
 
 from e2e.scripted_worker import ScriptedWorker
-from harness.protos import ROOT, pb
+from harness.protos import pb
 from harness.server import TIMEOUT, ids, request, route
+from harness.templates import TEMPLATES
 from harness.vocabularies import KIMI_PATTERN, save_tiktoken
 
-TEMPLATES = ROOT / "tests" / "router" / "text" / "output"
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 PROPERTIES = {"_id": {"type": "string"}, "n": {"type": "integer", "maximum": 9}}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["_id"]}

@@ -11,8 +11,9 @@ import pytest
 
 from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
-from harness.protos import ROOT, pb, pb_grpc
+from harness.protos import pb, pb_grpc
 from harness.server import TIMEOUT, bits, eventually, request, route
+from harness.templates import TEMPLATES
 from harness.web import CHAT, COMPLETIONS, call, send, stream
 
 MESSAGES = [{"role": "user", "content": "a"}]
@@ -91,9 +92,10 @@ def test_what_users_really_bring_is_within_the_limits(router):
 
 
 def test_a_call_of_a_tool_with_a_wide_schema(tiny_model, tmp_path):
-    source = (ROOT / "tests" / "router" / "text" / "output" / "qwen_xml.jinja").read_text()
+    source = (TEMPLATES / "qwen_xml.jinja").read_text()
     template = tmp_path / "template.jinja"
-    template.write_text(source.replace("tools | tojson", "tools[0].function.name"))  # It must fit.
+    # The whole schema would not fit the context.
+    template.write_text(source.replace("tools | tojson", "tools[0].function.name"))
     properties = {**{f"p{i:06}": {} for i in range(500_000)}, "n": {"type": "string"}}
     tool = {"name": "find", "parameters": {"type": "object", "properties": properties}}
     chat = {"tools_json": json.dumps([{"type": "function", "function": tool}])}

@@ -14,10 +14,10 @@ import transformers
 
 from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
-from harness.protos import ROOT, pb
+from harness.protos import pb
 from harness.server import TIMEOUT, ids, request, route
+from harness.templates import TEMPLATES
 
-TEMPLATES = ROOT / "tests" / "router" / "text" / "output"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 HI = [("user", "Hi")]
 REQUIRED = {"mode": pb.TOOL_MODE_REQUIRED}
