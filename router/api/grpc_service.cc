@@ -169,14 +169,14 @@ class Service : public v1::InferenceService::CallbackService {
                                      const v1::TokenizeRequest* request,
                                      v1::TokenizeResponse* reply) override {
     return Answer(*context, reply,
-                  [&](auto done) { inference_.Tokenize(*request, std::move(done)); });
+                  [&](auto done) { inference_.Tokenize(*request, {}, std::move(done)); });
   }
 
   grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
                                        const v1::DetokenizeRequest* request,
                                        v1::DetokenizeResponse* reply) override {
     return Answer(*context, reply,
-                  [&](auto done) { inference_.Detokenize(*request, std::move(done)); });
+                  [&](auto done) { inference_.Detokenize(*request, {}, std::move(done)); });
   }
 
   grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -14,6 +15,14 @@
 
 namespace tandem {
 
+class MemoryAccount;
+
+// The numeric class that all choices and prompts of one request run in. Only the dispatcher touches
+// it, under its lock.
+struct ClassPin {
+  std::string fingerprint;  // Empty until the first of them is placed.
+};
+
 // Who is behind a call.
 struct Caller {
   absl::Status access;  // Nothing may be done for it unless this is OK.
@@ -22,6 +31,8 @@ struct Caller {
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
   // A draining router waits until no copy is left, so keep one until the reply has been sent.
   std::shared_ptr<const void> ticket;
+  std::shared_ptr<ClassPin> class_pin;    // Null for a lone call.
+  std::shared_ptr<MemoryAccount> memory;  // The request's part of the budget. Null means no limit.
 };
 
 // Receives one completion. Its methods are called one at a time, from any thread, with the router's
@@ -47,6 +58,16 @@ class ResponseSink {
 // Stops a generation if it still runs. It may be called from any thread but within no sink method.
 using CancelFunction = std::function<void()>;
 
+// One prompt with its settings, which is checked and tokenized once for all of its choices.
+// Thread-safe. The choices that it has started go on without it.
+class ChoiceSource {
+ public:
+  virtual ~ChoiceSource() = default;
+
+  // As Inference::Generate, with `choice` in place of the request's own.
+  virtual CancelFunction Generate(uint32_t choice, std::shared_ptr<ResponseSink> sink) = 0;
+};
+
 // What the router does, whatever the protocol. Thread-safe; no method blocks.
 class Inference {
  public:
@@ -65,8 +86,14 @@ class Inference {
   // but another may do so before this returns.
   virtual CancelFunction Generate(v1::GenerateRequest request,
                                   std::shared_ptr<ResponseSink> sink) = 0;
-  virtual void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) = 0;
-  virtual void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) = 0;
+  // For several choices of one request. By default each is a call of Generate.
+  virtual std::shared_ptr<ChoiceSource> Share(v1::GenerateRequest request);
+  // How many choices of one request should run at a time, so that others find room beside them.
+  virtual size_t ChoicesAtOnce() const { return SIZE_MAX; }
+  virtual void Tokenize(v1::TokenizeRequest request, const Caller& caller,
+                        Callback<v1::TokenizeResponse> done) = 0;
+  virtual void Detokenize(v1::DetokenizeRequest request, const Caller& caller,
+                          Callback<v1::DetokenizeResponse> done) = 0;
   virtual v1::GetModelResponse GetModel() const = 0;
   virtual v1::GetStatusResponse GetStatus() const { return {}; }
   // In Prometheus's text format.

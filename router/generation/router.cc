@@ -122,13 +122,15 @@ void Router::Launch(Dispatcher::CallId id, Job job) {
   dispatcher_.Run(id, std::move(job));
 }
 
-void Router::Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) {
+void Router::Tokenize(v1::TokenizeRequest request, const Caller& /*caller*/,
+                      Callback<v1::TokenizeResponse> done) {
   pool_.Post([this, request = std::move(request), done = std::move(done)] {
     done(TokenizeNow(request, model_));
   });
 }
 
-void Router::Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) {
+void Router::Detokenize(v1::DetokenizeRequest request, const Caller& /*caller*/,
+                        Callback<v1::DetokenizeResponse> done) {
   pool_.Post([this, request = std::move(request), done = std::move(done)] {
     done(DetokenizeNow(request, model_));
   });

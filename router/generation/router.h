@@ -23,8 +23,10 @@ class Router : public Inference {
 
   Caller Identify(std::string_view authorization, std::string_view request_id) const override;
   CancelFunction Generate(v1::GenerateRequest request, std::shared_ptr<ResponseSink> sink) override;
-  void Tokenize(v1::TokenizeRequest request, Callback<v1::TokenizeResponse> done) override;
-  void Detokenize(v1::DetokenizeRequest request, Callback<v1::DetokenizeResponse> done) override;
+  void Tokenize(v1::TokenizeRequest request, const Caller& caller,
+                Callback<v1::TokenizeResponse> done) override;
+  void Detokenize(v1::DetokenizeRequest request, const Caller& caller,
+                  Callback<v1::DetokenizeResponse> done) override;
   v1::GetModelResponse GetModel() const override { return dispatcher_.GetModel(); }
   v1::GetStatusResponse GetStatus() const override { return dispatcher_.GetStatus(); }
   std::string Metrics() const override { return dispatcher_.Metrics(); }

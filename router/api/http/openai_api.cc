@@ -45,7 +45,8 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
 
   ~Completion() override { CancelAll(); }
 
-  void Start(std::vector<v1::GenerateRequest> prompts, const Caller& caller) {
+  void Start(std::vector<v1::GenerateRequest> prompts, Caller caller) {
+    caller.class_pin = std::make_shared<ClassPin>();
     for (int prompt = 0; prompt < std::ssize(prompts); ++prompt) {
       if (options_.echo) PrepareEcho(prompt, prompts[prompt]);
       for (int i = 0; i < options_.choices_per_prompt; ++i) {
@@ -118,7 +119,7 @@ class Completion final : public PendingReply, public std::enable_shared_from_thi
     ++awaited_;
     v1::TokenizeRequest tokenize;
     tokenize.set_text(request.text());
-    inference_.Tokenize(std::move(tokenize),
+    inference_.Tokenize(std::move(tokenize), {},
                         [remote = Remote(*this), prompt,
                          text = request.text()](absl::StatusOr<v1::TokenizeResponse> tokens) {
                           remote.Post([prompt, text, tokens = std::move(tokens)](Completion& self) {

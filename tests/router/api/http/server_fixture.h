@@ -55,11 +55,12 @@ class FakeInference final : public Inference {
     Call& call = calls_.emplace_back(std::move(request), std::move(sink));
     return [&call] { call.cancelled = true; };
   }
-  void Tokenize(v1::TokenizeRequest /*request*/, Callback<v1::TokenizeResponse> done) override {
+  void Tokenize(v1::TokenizeRequest /*request*/, const Caller& /*caller*/,
+                Callback<v1::TokenizeResponse> done) override {
     const std::lock_guard lock(mutex_);
     on_tokenized_ = std::move(done);
   }
-  void Detokenize(v1::DetokenizeRequest /*request*/,
+  void Detokenize(v1::DetokenizeRequest /*request*/, const Caller& /*caller*/,
                   Callback<v1::DetokenizeResponse> /*done*/) override {
     ADD_FAILURE() << "nothing needs Detokenize";
   }
