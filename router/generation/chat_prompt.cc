@@ -79,9 +79,31 @@ absl::Status ChooseTools(const v1::Chat& chat, const Json& tools, OutputPlan& pl
   return absl::OkStatus();
 }
 
+// The template's variables, with the request's own add_generation_prompt among them.
+absl::StatusOr<Json> TemplateArguments(const v1::Chat& chat) {
+  ASSIGN_OR_RETURN(Json arguments, ParseObject(chat.template_args_json(), "template_args_json"));
+  if (!chat.has_add_generation_prompt()) return arguments;
+  const Json wanted = chat.add_generation_prompt();
+  if (arguments.value("add_generation_prompt", wanted) != wanted) {
+    return Invalid("add_generation_prompt is ", wanted.dump(),
+                   ", but template_args_json says otherwise; drop one of them");
+  }
+  arguments["add_generation_prompt"] = wanted;
+  return arguments;
+}
+
+// Whether `prompt`, which `input` rendered to, would be another at another time.
+bool ShowsTheTime(const ChatTemplate& chat_template, ChatInput input, std::string_view prompt) {
+  // 400 days, 13 hours, a minute and a second change every field of a date.
+  input.unix_time += ((400 * 24 + 13) * 60 + 1) * 60 + 1;
+  const absl::StatusOr<MarkedText> later = chat_template.Render(input);
+  return !later.ok() || later->text != prompt;
+}
+
 }  // namespace
 
-absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model) {
+absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
+                                           bool resumes) {
   RETURN_IF_ERROR(model.chat_template.status());
   const ChatTemplate& chat_template = **model.chat_template;
   const OutputFormat& format = model.output_format;
@@ -93,7 +115,7 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
     messages.push_back(std::move(entry));
   }
   if (format.calls) format.calls->PrepareHistory(messages);
-  ASSIGN_OR_RETURN(Json arguments, ParseObject(chat.template_args_json(), "template_args_json"));
+  ASSIGN_OR_RETURN(Json arguments, TemplateArguments(chat));
   ASSIGN_OR_RETURN(const Json tools,
                    ParseJson(chat.tools_json().empty() ? "[]" : chat.tools_json(), "tools_json"));
 
@@ -109,6 +131,11 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
                            .continue_final_message = chat.continue_final_message(),
                            .unix_time = prompt.unix_time};
   ASSIGN_OR_RETURN(MarkedText text, chat_template.Render(input));
+  if (resumes && !chat.has_unix_time() && ShowsTheTime(chat_template, input, text.text)) {
+    return Invalid(
+        "resume_tokens needs the unix_time that the first response gave, since the model's chat "
+        "template shows the date");
+  }
   if (input.tools) {
     RETURN_IF_ERROR(CheckToolsAreUsable(chat_template, format, input, text.text));
     plan.calls = format.calls;
@@ -121,7 +148,7 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
           : ReasoningAfterPrompt(format, text.text);
 
   if (model.options.allow_special_tokens) text.literal_spans.clear();
-  ASSIGN_OR_RETURN(prompt.tokens, model.tokenizer->EncodePrompt(text));
+  prompt.text = std::move(text);
   return prompt;
 }
 

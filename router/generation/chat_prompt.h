@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "router/generation/served_model.h"
@@ -11,12 +10,14 @@
 namespace tandem {
 
 struct ChatPrompt {
-  std::vector<TokenId> tokens;
+  MarkedText text;
   int64_t unix_time = 0;  // What the template saw.
   OutputPlan output;
 };
 
-// Renders a conversation with the model's template, tokenizes it, and plans how to read the reply.
-absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model);
+// Renders a conversation with the model's template, and plans how to read the reply. For a request
+// that `resumes`, a prompt that shows the time must be given it.
+absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
+                                           bool resumes = false);
 
 }  // namespace tandem

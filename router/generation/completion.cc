@@ -24,28 +24,28 @@ Completion::Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Optio
     : tokenizer_(&tokenizer),
       markers_(plan, tokenizer),
       detokenizer_(tokenizer, {.starts_text = options.starts_text, .keep_special = true}),
-      stops_(std::move(options.stop_strings)),
-      parser_(plan, options.call_id_seed),
-      end_tokens_(std::move(options.end_tokens)) {}
+      parser_(plan, options.call_id_seed, StopMatcher(options.stops, options.keep_stop)),
+      options_(std::move(options)) {}
 
 void Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& response) {
-  const bool is_end = std::ranges::find(end_tokens_, token) != end_tokens_.end();
+  const bool is_end = std::ranges::count(options_.end_tokens, token) > 0;
   const bool ends = is_end || limits.grammar_complete || limits.length_reached;
-  const bool has_text = !is_end && (!tokenizer_->IsSpecial(token) || markers_.contains(token));
-  std::string decoded = has_text ? detokenizer_.Add(token) : "";
-  if (ends) decoded += detokenizer_.Finish();
-  std::string text = stops_.Add(decoded);
-  if (ends && !stops_.matched()) text += stops_.Finish();
-  Release(ends || stops_.matched() ? parser_.Finish(text) : parser_.Add(text), response);
+  const bool is_text =
+      options_.keep_special || !tokenizer_->IsSpecial(token) || markers_.contains(token);
+  std::string text = is_text && (!is_end || options_.keep_stop) ? detokenizer_.Add(token) : "";
+  if (ends) text += detokenizer_.Finish();
+  StopMatcher& stops = parser_.stops();
+  stops.set_enabled(++length_ > options_.min_tokens);
+  Release(ends ? parser_.Finish(text) : parser_.Add(text), response);
 
-  if (stops_.matched() || is_end || limits.grammar_complete || parser_.done()) {
+  if (stops.matched() || is_end || limits.grammar_complete || parser_.done()) {
     response.set_finish_reason(parser_.has_whole_calls() ? v1::FINISH_REASON_TOOL_CALLS
                                                          : v1::FINISH_REASON_STOP);
   } else if (limits.length_reached) {
     response.set_finish_reason(v1::FINISH_REASON_LENGTH);
   }
-  if (stops_.matched()) {
-    response.set_stop_string(*stops_.matched());
+  if (stops.matched()) {
+    response.set_stop_string(*stops.matched());
   } else if (is_end) {
     response.set_stop_token(token);
   }

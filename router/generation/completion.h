@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <memory>
 #include <vector>
 
 #include "router/text/output/output_parser.h"
@@ -17,8 +17,11 @@ namespace tandem {
 class Completion {
  public:
   struct Options {
-    bool starts_text = false;  // As for a Detokenizer.
-    std::vector<std::string> stop_strings;
+    bool starts_text = false;   // As for a Detokenizer.
+    bool keep_special = false;  // Special tokens count as their text.
+    std::shared_ptr<const StopTable> stops;
+    bool keep_stop = false;   // The stop string or end token that ends the output is in the text.
+    uint32_t min_tokens = 0;  // A stop string that one of so many first tokens completes is text.
     std::vector<TokenId> end_tokens;
     uint64_t call_id_seed = 0;
   };
@@ -32,7 +35,7 @@ class Completion {
   // `tokenizer` must outlive this.
   Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Options options);
 
-  const std::vector<TokenId>& end_tokens() const { return end_tokens_; }
+  const std::vector<TokenId>& end_tokens() const { return options_.end_tokens; }
   const SpecialMarkers& markers() const { return markers_; }
 
   // Gives `response` what the token releases and, if the output ends with it, the reason. Reasons
@@ -44,9 +47,9 @@ class Completion {
   const Tokenizer* tokenizer_;
   SpecialMarkers markers_;
   Detokenizer detokenizer_;
-  StopMatcher stops_;
   OutputParser parser_;
-  std::vector<TokenId> end_tokens_;
+  Options options_;
+  uint32_t length_ = 0;  // In tokens.
 };
 
 }  // namespace tandem

@@ -14,7 +14,6 @@
 namespace tandem {
 namespace {
 
-constexpr std::chrono::seconds kGrammarTimeLimit(20);
 constexpr size_t kMaxRequestIdBytes = 128;
 
 // The client's own, if that is safe in a header and in a log.
@@ -33,8 +32,8 @@ absl::StatusOr<v1::TokenizeResponse> TokenizeNow(const v1::TokenizeRequest& requ
                                                  const ServedModel& model) {
   std::vector<TokenId> ids;
   if (request.has_chat()) {
-    ASSIGN_OR_RETURN(ChatPrompt prompt, BuildChatPrompt(request.chat(), model));
-    ids = std::move(prompt.tokens);
+    ASSIGN_OR_RETURN(const ChatPrompt prompt, BuildChatPrompt(request.chat(), model));
+    ASSIGN_OR_RETURN(ids, model.tokenizer->EncodePrompt(prompt.text));
   } else {
     ASSIGN_OR_RETURN(ids, model.tokenizer->EncodeText(request.text()));
   }
@@ -61,7 +60,7 @@ Router::Router(const ServedModel& model, Dispatcher& dispatcher, ApiKeys keys)
       dispatcher_(dispatcher),
       keys_(std::move(keys)),
       pool_(std::clamp<int>(std::thread::hardware_concurrency(), 4, 16)),
-      grammars_(*model.tokenizer, model.vocab_size, model.end_tokens, kGrammarTimeLimit) {}
+      grammars_(*model.tokenizer, model.vocab_size, model.end_tokens, GrammarLimits()) {}
 
 Router::~Router() { pool_.Stop(); }
 
@@ -95,13 +94,16 @@ CancelFunction Router::Generate(v1::GenerateRequest request, std::shared_ptr<Res
 void Router::Prepare(Dispatcher::CallId id, const v1::GenerateRequest& request,
                      const std::string& tenant) {
   if (!dispatcher_.IsLive(id)) return;
-  absl::StatusOr<Job> job = Job::Prepare(request, model_);
+  const auto prepared =
+      PreparedPrompt::Make(request, model_, dispatcher_.GetModel().context_length());
+  if (!prepared.ok()) return dispatcher_.End(id, prepared.status());
+  absl::StatusOr<Job> job = Job::Prepare(request, *prepared, request.choice(), model_);
   if (!job.ok()) return dispatcher_.End(id, job.status());
   job->prompt_marks = PrefixMarker(tenant).Extend(job->prompt);
   if (!job->grammar) return Launch(id, *std::move(job));
 
   const auto waiting = std::make_shared<Job>(*std::move(job));
-  grammars_.Compile(*waiting->grammar,
+  grammars_.Compile(*waiting->grammar, tenant,
                     [this, id, waiting](absl::StatusOr<std::unique_ptr<GrammarState>> grammar) {
                       if (!grammar.ok())
                         return dispatcher_.End(id, waiting->GrammarError(grammar.status()));

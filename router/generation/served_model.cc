@@ -1,6 +1,7 @@
 #include "router/generation/served_model.h"
 
 #include <algorithm>
+#include <climits>
 #include <nlohmann/json.hpp>
 
 #include "absl/crc/crc32c.h"
@@ -77,6 +78,9 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
     return absl::InvalidArgumentError(config_file.string() + ": vocab_size must be an integer");
   }
   model.vocab_size = vocab_size.get<int>();
+  const Json positions =
+      text_config.value("max_position_embeddings", config.value("max_position_embeddings", Json()));
+  if (IsIntegerBelow(positions, INT_MAX)) model.max_positions = positions.get<int>();
   const fs::path generation_file = folder / "generation_config.json";
   ASSIGN_OR_RETURN(const Json generation_config, ReadOptionalJsonObject(generation_file));
   RETURN_IF_ERROR(AddEndTokens(config_file, config, model));

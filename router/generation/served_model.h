@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "proto/contract/sampling_settings.h"
 #include "proto/support/model_identity.h"
+#include "router/sampling/token_rules.h"
 #include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
 #include "router/text/tokenizer/tokenizer.h"
@@ -35,13 +36,16 @@ struct ServedModel {
   ServedModelOptions options;
   ModelIdentity identity;
   int vocab_size = 0;
+  // The config's, if it says. It stands in for the replicas' context until one is ready.
+  int max_positions = 1 << 19;
   std::unique_ptr<Tokenizer> tokenizer;
   // A model with no usable template still serves raw prompts; chats get this error.
   absl::StatusOr<std::unique_ptr<ChatTemplate>> chat_template;
   OutputFormat output_format;
   std::vector<TokenId> end_tokens;
   SamplingSettings sampling_defaults;
-  std::string text_hash;  // Of all the above that can change an answer.
+  TokenRules token_rules;  // The checkpoint's own, such as suppress_tokens.
+  std::string text_hash;   // Of all the above that can change an answer.
 };
 
 }  // namespace tandem

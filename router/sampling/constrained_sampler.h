@@ -19,6 +19,9 @@ class ConstrainedSampler : public Sampler {
   // The tokens allowed next. This may take milliseconds.
   std::vector<uint32_t> NextMask() { return grammar_->Mask(); }
 
+  // Why the output cannot go on, if the grammar has passed its limit. Ask after NextMask.
+  absl::Status status() const { return grammar_->status(); }
+
   // How many of a draft's first tokens the grammar allows. They end where it is complete.
   int CountWorthDrafting(std::span<const TokenId> draft) const;
 

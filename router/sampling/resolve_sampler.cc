@@ -42,11 +42,14 @@ absl::StatusOr<SamplingSettings> ReadCheckpointDefaults(const std::filesystem::p
   return settings;
 }
 
+bool SkipsCheckpointDefaults(const v1::Sampling& request) {
+  return request.has_checkpoint_defaults() && !request.checkpoint_defaults();
+}
+
 absl::StatusOr<std::unique_ptr<Sampler>> ResolveSampler(const v1::Sampling& request,
                                                         const SamplingSettings& checkpoint,
                                                         const SamplerSeed& seed, int vocab_size) {
-  const bool use_defaults = !request.has_mirostat() &&
-                            (!request.has_checkpoint_defaults() || request.checkpoint_defaults());
+  const bool use_defaults = !request.has_mirostat() && !SkipsCheckpointDefaults(request);
   SamplingSettings settings = use_defaults ? checkpoint : SamplingSettings();
   if (request.has_temperature()) settings.temperature = request.temperature();
   if (request.has_top_k()) settings.top_k = request.top_k();

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "proto/contract/token.h"
 
 namespace tandem {
@@ -45,6 +46,9 @@ class GrammarState {
   }
   // Whether the output is a whole match that nothing but an end token could follow. Quick.
   virtual bool complete() const = 0;
+  // InvalidArgument once the accepted tokens have made matching too costly to go on. No token is
+  // allowed from then on. It depends on those tokens alone. Quick.
+  virtual absl::Status status() const { return absl::OkStatus(); }
   virtual std::unique_ptr<GrammarState> Clone() const = 0;
 };
 

@@ -189,14 +189,14 @@ class GrammarCompiler::Impl {
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab_size,
-                                 std::vector<TokenId> end_tokens,
-                                 std::chrono::milliseconds time_limit)
-    : impl_(std::make_unique<Impl>(tokenizer, vocab_size, std::move(end_tokens), time_limit)) {}
+                                 std::vector<TokenId> end_tokens, GrammarLimits limits)
+    : impl_(std::make_unique<Impl>(tokenizer, vocab_size, std::move(end_tokens), limits.cpu_time)) {
+}
 
 GrammarCompiler::~GrammarCompiler() = default;
 
-void GrammarCompiler::Compile(GrammarSpec spec, Done done) {
-  impl_->Compile(std::move(spec), std::move(done));
+void GrammarCompiler::Compile(const GrammarSpec& spec, const std::string& /*tenant*/, Done done) {
+  impl_->Compile(spec, std::move(done));
 }
 
 }  // namespace tandem

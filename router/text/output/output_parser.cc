@@ -24,13 +24,14 @@ uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> pro
   return state;
 }
 
-OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed)
+OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed, StopMatcher stops)
     : calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
       raw_(plan.raw),
       call_id_seed_(call_id_seed),
       framing_(plan.framing),
       reasoning_end_({framing_->think_close}),
       answer_frame_({framing_->answer_open, framing_->answer_close, framing_->reply_close}),
+      stops_(std::move(stops)),
       state_(plan.reasoning == Reasoning::kPossible    ? State::kStart
              : plan.reasoning == Reasoning::kOpened    ? State::kReasoningStart
              : plan.reasoning == Reasoning::kContinued ? State::kReasoning
@@ -41,20 +42,25 @@ OutputPiece OutputParser::Add(std::string_view text) { return Parse(text, /*at_e
 OutputPiece OutputParser::Finish(std::string_view text) { return Parse(text, /*at_end=*/true); }
 
 OutputPiece OutputParser::Parse(std::string_view text, bool at_end) {
+  std::string raw_text;
+  if (raw_) {
+    raw_text = stops_.Add(text);
+    if (at_end) raw_text += stops_.Finish();
+    text = raw_text;
+  }
   OutputPiece out;
   std::string_view rest = text;
   while (!rest.empty() && state_ != State::kAnswer) {
     if (TakeBeforeAnswer(rest.front(), out)) rest.remove_prefix(1);
   }
   AddAnswer(rest, out);
-  if (at_end) {
+  if (at_end || stops_.matched()) {
     if (state_ == State::kStart) AddAnswer(held_, out);
     if (state_ == State::kReasoning) out.reasoning += held_ + reasoning_end_.Finish();
     held_.clear();
-    if (calls_) calls_->Finish(out);
+    FinishAnswer(out);
   }
-  if (raw_) return {.text = std::string(text)};
-  if (framing_->frames_answer()) RemoveFrame(out.text, at_end);
+  if (raw_) return {.text = std::move(raw_text)};
   for (CallPiece& call : out.calls) {
     if (!call.name.empty()) call.id = absl::StrFormat("call_%016x", Mix(call_id_seed_, call.index));
   }
@@ -96,12 +102,26 @@ void OutputParser::TakeReasoning(char c, OutputPiece& out) {
   }
 }
 
-void OutputParser::RemoveFrame(std::string& text, bool at_end) {
-  for (const char c : std::exchange(text, {})) answer_frame_.Add(c, text);
-  if (at_end) text += answer_frame_.Finish();
+void OutputParser::AddAnswer(std::string_view text, OutputPiece& out) {
+  std::string unframed;
+  if (framing_->frames_answer()) {
+    for (const char c : text) answer_frame_.Add(c, unframed);
+    text = unframed;
+  }
+  FindCalls(raw_ ? std::string(text) : stops_.Add(text), out);
 }
 
-void OutputParser::AddAnswer(std::string_view text, OutputPiece& out) {
+void OutputParser::FinishAnswer(OutputPiece& out) {
+  std::string held = answer_frame_.Finish();
+  if (!raw_) {
+    held = stops_.Add(held);
+    held += stops_.Finish();
+  }
+  FindCalls(held, out);
+  if (calls_) calls_->Finish(out);
+}
+
+void OutputParser::FindCalls(std::string_view text, OutputPiece& out) {
   if (calls_) {
     calls_->Add(text, out);
   } else {

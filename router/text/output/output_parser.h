@@ -11,6 +11,7 @@
 #include "router/text/output/marker_finder.h"
 #include "router/text/output/output_format.h"
 #include "router/text/output/tool_format.h"
+#include "router/text/tokenizer/stop_matcher.h"
 
 namespace tandem {
 
@@ -21,7 +22,11 @@ uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> pro
 // and the joined pieces do not depend on how the text was cut. Whole characters stay whole.
 class OutputParser {
  public:
-  OutputParser(const OutputPlan& plan, uint64_t call_id_seed);
+  // `stops` see the answer with its calls as the model wrote them, but not the reasoning. If the
+  // plan is raw, they see everything. A match finishes the text.
+  OutputParser(const OutputPlan& plan, uint64_t call_id_seed, StopMatcher stops = StopMatcher());
+
+  StopMatcher& stops() { return stops_; }
 
   OutputPiece Add(std::string_view text);
 
@@ -42,7 +47,8 @@ class OutputParser {
   bool TakeBeforeAnswer(char c, OutputPiece& out);
   void TakeReasoning(char c, OutputPiece& out);
   void AddAnswer(std::string_view text, OutputPiece& out);
-  void RemoveFrame(std::string& text, bool at_end);
+  void FinishAnswer(OutputPiece& out);
+  void FindCalls(std::string_view text, OutputPiece& out);
 
   std::unique_ptr<CallParser> calls_;  // Null without tools.
   bool raw_;
@@ -50,6 +56,7 @@ class OutputParser {
   const Framing* framing_;
   MarkerFinder reasoning_end_;
   MarkerFinder answer_frame_;
+  StopMatcher stops_;
 
   State state_;
   std::string held_;  // Space, then `matched_` bytes of the reasoning's opening.

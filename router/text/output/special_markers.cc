@@ -56,6 +56,8 @@ class SpecialMarkers::Grammar final : public GrammarState {
 
   bool complete() const override { return inner_->complete(); }
 
+  absl::Status status() const override { return inner_->status(); }
+
   std::unique_ptr<GrammarState> Clone() const override {
     return std::make_unique<Grammar>(markers_, inner_->Clone());
   }

@@ -61,13 +61,14 @@ const AddedToken* AddedTokenFinder::Longest(std::string_view text, size_t max_sp
   return longest;
 }
 
-std::vector<AddedTokenFinder::Part> AddedTokenFinder::Cut(
-    std::string_view text, std::span<const TextSpan> literal_spans) const {
+std::vector<AddedTokenFinder::Part> AddedTokenFinder::Cut(std::string_view text,
+                                                          std::span<const TextSpan> literal_spans,
+                                                          size_t max_tokens) const {
   std::vector<Part> parts;
   size_t taken = 0;      // Where the next part begins.
   size_t space_end = 0;  // The end of the last white space swallowed, so that none is read twice.
   auto literal = literal_spans.begin();
-  for (size_t at = 0; at < text.size();) {
+  for (size_t at = 0; at < text.size() && parts.size() <= max_tokens;) {
     const AddedToken* token = nullptr;
     if (first_bytes_[static_cast<uint8_t>(text[at])]) {
       while (literal != literal_spans.end() && literal->end <= at) ++literal;

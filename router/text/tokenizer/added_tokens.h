@@ -34,8 +34,10 @@ class AddedTokenFinder {
 
   void Add(AddedToken token);
 
-  // No special token is found where it overlaps one of `literal_spans`.
-  std::vector<Part> Cut(std::string_view text, std::span<const TextSpan> literal_spans) const;
+  // No special token is found where it overlaps one of `literal_spans`. Once there are more than
+  // `max_tokens`, the search ends, and the last part is the rest of the text.
+  std::vector<Part> Cut(std::string_view text, std::span<const TextSpan> literal_spans,
+                        size_t max_tokens) const;
 
  private:
   // The longest token that begins `text`, of the special ones only those up to `max_special` bytes.

@@ -139,12 +139,10 @@ absl::Status Normalize(std::span<const NormalizerStep> steps, MarkedText& text) 
 }
 
 absl::Status PreTokenize(std::span<const PreTokenizerStep> steps, std::string_view text,
-                         bool starts_input, absl::FunctionRef<void(std::string_view)> visit) {
+                         bool starts_input,
+                         absl::FunctionRef<absl::Status(std::string_view)> visit) {
   if (text.empty()) return absl::OkStatus();
-  if (steps.empty()) {
-    visit(text);
-    return absl::OkStatus();
-  }
+  if (steps.empty()) return visit(text);
   if (const auto* split = std::get_if<SplitStep>(&steps.front())) {
     return Split(*split, text, [&](TextSpan word) {
       return PreTokenize(steps.subspan(1), text.substr(word.begin, word.end - word.begin),

@@ -50,7 +50,9 @@ struct MarkSpacesStep {
 using PreTokenizerStep = std::variant<SplitStep, MarkSpacesStep>;
 
 // Visits the words of `text`, none empty. `starts_input` says that nothing comes before `text`.
+// Stops at the first error of `visit`.
 absl::Status PreTokenize(std::span<const PreTokenizerStep> steps, std::string_view text,
-                         bool starts_input, absl::FunctionRef<void(std::string_view)> visit);
+                         bool starts_input,
+                         absl::FunctionRef<absl::Status(std::string_view)> visit);
 
 }  // namespace tandem

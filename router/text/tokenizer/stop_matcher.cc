@@ -7,44 +7,59 @@
 
 namespace tandem {
 
-size_t StopMatcher::Stop::Advance(size_t from, char byte) const {
-  while (from > 0 && text[from] != byte) from = border[from];
-  return text[from] == byte ? from + 1 : 0;
+uint32_t StopTable::Stop::Advance(uint32_t matched, char byte) const {
+  while (matched > 0 && text[matched] != byte) matched = border[matched];
+  return text[matched] == byte ? matched + 1 : 0;
 }
 
-StopMatcher::StopMatcher(std::vector<std::string> stops) {
+StopTable::StopTable(std::vector<std::string> stops) {
   for (std::string& text : stops) {
     if (text.empty()) continue;
     Stop& stop = stops_.emplace_back();
     stop.text = std::move(text);
-    stop.border.resize(stop.text.size());
-    for (size_t n = 2; n < stop.text.size(); ++n) {
+    stop.border.resize(stop.text.size() + 1);
+    for (size_t n = 2; n <= stop.text.size(); ++n) {
       stop.border[n] = stop.Advance(stop.border[n - 1], stop.text[n - 1]);
     }
   }
   std::ranges::sort(stops_, std::greater(), [](const Stop& stop) { return stop.text.size(); });
 }
 
+size_t StopTable::bytes() const {
+  size_t bytes = stops_.capacity() * sizeof(Stop);
+  for (const Stop& stop : stops_) bytes += stop.text.size() + stop.border.size() * sizeof(uint32_t);
+  return bytes;
+}
+
+StopMatcher::StopMatcher(std::shared_ptr<const StopTable> table, bool keep_stop)
+    : table_(std::move(table)),
+      keep_stop_(keep_stop),
+      progress_(table_ ? table_->stops_.size() : 0) {}
+
 std::string StopMatcher::Add(std::string_view text) {
   if (matched_) return "";
+  if (progress_.empty()) return std::string(text);
   for (const char byte : text) {
     buffer_ += byte;
-    for (Stop& stop : stops_) {
-      stop.progress = stop.Advance(stop.progress, byte);
-      if (stop.progress < stop.text.size()) continue;
+    for (size_t i = 0; i < progress_.size(); ++i) {
+      const StopTable::Stop& stop = table_->stops_[i];
+      progress_[i] = stop.Advance(progress_[i], byte);
+      if (progress_[i] < stop.text.size()) continue;
+      if (!enabled_) {
+        progress_[i] = stop.border.back();
+        continue;
+      }
       matched_ = stop.text;
-      std::string before = Release(stop.text.size());
+      std::string last = Release(keep_stop_ ? 0 : stop.text.size());
       Finish();
-      return before;
+      return last;
     }
   }
-  size_t keep = 0;
-  for (const Stop& stop : stops_) keep = std::max(keep, stop.progress);
-  return Release(keep);
+  return Release(keep_stop_ ? 0 : std::ranges::max(progress_));
 }
 
 std::string StopMatcher::Finish() {
-  for (Stop& stop : stops_) stop.progress = 0;
+  std::ranges::fill(progress_, 0);
   return std::exchange(buffer_, {}).substr(std::exchange(released_, 0));
 }
 

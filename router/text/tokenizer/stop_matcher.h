@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,16 +10,43 @@
 
 namespace tandem {
 
-// Ends a stream of text before its first stop string: the one that is complete first, and of
-// several that end together the longest. How the text is cut changes nothing. Time is linear in
-// the text for each stop.
-class StopMatcher {
+// A request's stop strings, each as a Knuth-Morris-Pratt automaton. It never changes, so all the
+// choices of a request share one.
+class StopTable {
  public:
   // An empty stop never matches.
-  explicit StopMatcher(std::vector<std::string> stops);
+  explicit StopTable(std::vector<std::string> stops);
 
-  // Returns the whole characters that can no longer be part of a stop string. Text from the match
-  // onwards is dropped.
+  size_t bytes() const;
+
+ private:
+  friend class StopMatcher;
+
+  struct Stop {
+    std::string text;
+    // [n]: the length of the longest proper prefix of text[0, n) that also ends it.
+    std::vector<uint32_t> border;
+
+    // How much of `text` ends a stream that ended with `matched` bytes of it, after `byte`.
+    uint32_t Advance(uint32_t matched, char byte) const;
+  };
+
+  std::vector<Stop> stops_;  // The longest first.
+};
+
+// Ends a stream of text at its first stop string: the one that is complete first, and of several
+// that end together the longest. How the text is cut changes nothing. Time is linear in the text
+// for each stop.
+class StopMatcher {
+ public:
+  // Without a table, nothing matches. With `keep_stop`, the text ends after the stop string rather
+  // than before it.
+  explicit StopMatcher(std::shared_ptr<const StopTable> table = nullptr, bool keep_stop = false);
+
+  // While disabled, a stop string that becomes complete is ordinary text.
+  void set_enabled(bool enabled) { enabled_ = enabled; }
+
+  // Returns the whole characters that are sure to be in the text. What follows its end is dropped.
   std::string Add(std::string_view text);
 
   // Returns what was held back when the text ends without a match.
@@ -26,19 +55,13 @@ class StopMatcher {
   const std::optional<std::string>& matched() const { return matched_; }
 
  private:
-  // A Knuth-Morris-Pratt automaton.
-  struct Stop {
-    std::string text;
-    std::vector<size_t> border;  // [n]: the longest proper prefix of text[0, n) that also ends it.
-    size_t progress = 0;         // The longest prefix of `text` that ends the stream.
-
-    size_t Advance(size_t from, char byte) const;
-  };
-
   // Releases all but the last `keep` bytes and any character that they or the end would cut.
   std::string Release(size_t keep);
 
-  std::vector<Stop> stops_;
+  std::shared_ptr<const StopTable> table_;
+  bool keep_stop_;
+  bool enabled_ = true;
+  std::vector<uint32_t> progress_;  // For each stop, its longest prefix that ends the stream.
   std::string buffer_;
   size_t released_ = 0;  // Bytes at the front of buffer_.
   std::optional<std::string> matched_;

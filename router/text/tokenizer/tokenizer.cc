@@ -14,8 +14,12 @@
 namespace tandem {
 namespace {
 
-// BPE indexes a word with 32 bits, after normalization has perhaps grown it.
 constexpr size_t kMaxTextBytes = 30 << 20;
+// Merging takes about 40 bytes of memory for each byte of a word. Llama 2's kind of tokenizer takes
+// a whole text as one word, and this is about half a million of its tokens.
+constexpr size_t kMaxWordBytes = 3 << 20;
+// Unicode's normal forms leave a text at least a quarter of its bytes.
+constexpr size_t kMaxShrinking = 4;
 
 absl::Status CheckText(std::string_view text) {
   if (text.size() > kMaxTextBytes) {
@@ -68,30 +72,51 @@ struct Tokenizer::Encoder {
   AddedTokenFinder raw_tokens;
   AddedTokenFinder normalized_tokens;
   Vocabulary added_ids;
+  size_t longest_token = 1;  // In bytes, as the vocabulary spells it. No text of a token is longer.
 
-  absl::StatusOr<std::vector<TokenId>> Encode(std::string_view text,
-                                              std::span<const TextSpan> literal_spans) const;
+  // Appends to `ids`. Fails with OutOfRange once they are, or must become, more than `max_tokens`.
+  absl::Status Encode(std::string_view text, std::span<const TextSpan> literal_spans,
+                      size_t max_tokens, std::vector<TokenId>& ids) const;
 };
 
-absl::StatusOr<std::vector<TokenId>> Tokenizer::Encoder::Encode(
-    std::string_view text, std::span<const TextSpan> literal_spans) const {
+absl::Status Tokenizer::Encoder::Encode(std::string_view text,
+                                        std::span<const TextSpan> literal_spans, size_t max_tokens,
+                                        std::vector<TokenId>& ids) const {
+  const auto check_count = [&](size_t count) {
+    if (count <= max_tokens) return absl::OkStatus();
+    return absl::OutOfRangeError(absl::StrCat("the text has more than ", max_tokens, " tokens"));
+  };
+  RETURN_IF_ERROR(check_count(text.size() / (kMaxShrinking * longest_token)));
   RETURN_IF_ERROR(CheckText(text));
-  std::vector<TokenId> ids;
   Bpe::Scratch scratch;
-  const auto encode_word = [&](std::string_view word) { bpe.Encode(word, scratch, ids); };
-  for (const auto& [range, raw_token] : raw_tokens.Cut(text, literal_spans)) {
+  const auto encode_word = [&](std::string_view word) -> absl::Status {
+    RETURN_IF_ERROR(check_count(word.size() / longest_token));
+    if (word.size() > kMaxWordBytes) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the text has a run of ", word.size(),
+          " bytes that the tokenizer takes as one word; the limit is ", kMaxWordBytes));
+    }
+    bpe.Encode(word, scratch, ids);
+    return check_count(ids.size());
+  };
+  const auto add_token = [&](const AddedToken* token) {
+    if (token != nullptr) ids.push_back(token->id);
+    return check_count(ids.size());
+  };
+  for (const auto& [range, raw_token] : raw_tokens.Cut(text, literal_spans, max_tokens)) {
     MarkedText part = Slice(text, literal_spans, range);
     RETURN_IF_ERROR(Normalize(normalizer, part));
     const std::string_view normalized = part.text;
-    for (const auto& [words, token] : normalized_tokens.Cut(normalized, part.literal_spans)) {
+    for (const auto& [words, token] :
+         normalized_tokens.Cut(normalized, part.literal_spans, max_tokens)) {
       RETURN_IF_ERROR(PreTokenize(pre_tokenizer,
                                   normalized.substr(words.begin, words.end - words.begin),
                                   range.begin == 0 && words.begin == 0, encode_word));
-      if (token != nullptr) ids.push_back(token->id);
+      RETURN_IF_ERROR(add_token(token));
     }
-    if (raw_token != nullptr) ids.push_back(raw_token->id);
+    RETURN_IF_ERROR(add_token(raw_token));
   }
-  return ids;
+  return absl::OkStatus();
 }
 
 Tokenizer::Tokenizer() = default;
@@ -112,7 +137,9 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
   tokenizer->decoding_ = spec.decoder.decoding;
   tokenizer->pieces_.resize(spec.size);
   tokenizer->special_.resize(spec.size);
+  size_t longest_token = 1;
   for (const auto& [token, id] : spec.bpe.vocabulary) {
+    longest_token = std::max(longest_token, token.size());
     if (!tokenizer->pieces_[id].empty()) {
       return invalid(absl::StrCat("model.vocab gives the id ", id, " to two tokens"));
     }
@@ -121,6 +148,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
   absl::flat_hash_set<TokenId> special;
   for (const AddedToken& token : spec.added_tokens) {
     if (token.special) special.insert(token.id);
+    longest_token = std::max(longest_token, token.content.size());
   }
   absl::StatusOr<Bpe> bpe = Bpe::Create(std::move(spec.bpe), std::move(special));
   if (!bpe.ok()) return invalid(bpe.status().message());
@@ -129,6 +157,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
               std::move(spec.prefix), std::move(spec.suffix)});
 
   Encoder& encoder = *tokenizer->encoder_;
+  encoder.longest_token = longest_token;
   for (AddedToken& token : spec.added_tokens) {
     encoder.added_ids[token.content] = token.id;
     MarkedText sought{token.content};
@@ -147,7 +176,18 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
 }
 
 absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodeText(std::string_view text) const {
-  ASSIGN_OR_RETURN(std::vector<TokenId> ids, encoder_->Encode(text, {}));
+  ASSIGN_OR_RETURN(std::vector<TokenId> ids, EncodeBareText(text));
+  return AddSpecialTokens(std::move(ids));
+}
+
+absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodeBareText(std::string_view text,
+                                                               size_t max_tokens) const {
+  std::vector<TokenId> ids;
+  RETURN_IF_ERROR(encoder_->Encode(text, {}, max_tokens, ids));
+  return ids;
+}
+
+std::vector<TokenId> Tokenizer::AddSpecialTokens(std::vector<TokenId> ids) const {
   const std::vector<TokenId>& prefix = encoder_->prefix;
   if (std::ranges::mismatch(prefix, ids).in1 != prefix.end()) {
     ids.insert(ids.begin(), prefix.begin(), prefix.end());
@@ -156,7 +196,8 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodeText(std::string_view text
   return ids;
 }
 
-absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodePrompt(const MarkedText& prompt) const {
+absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodePrompt(const MarkedText& prompt,
+                                                             size_t max_tokens) const {
   std::vector<TextSpan> spans;
   size_t previous_end = 0;
   for (const TextSpan& span : prompt.literal_spans) {
@@ -167,9 +208,12 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodePrompt(const MarkedText& p
     previous_end = span.end;
     if (span.begin < span.end) spans.push_back(span);
   }
-  if (prompt.breaks.empty()) return encoder_->Encode(prompt.text, spans);
-  RETURN_IF_ERROR(CheckText(prompt.text));
   std::vector<TokenId> ids;
+  if (prompt.breaks.empty()) {
+    RETURN_IF_ERROR(encoder_->Encode(prompt.text, spans, max_tokens, ids));
+    return ids;
+  }
+  RETURN_IF_ERROR(CheckText(prompt.text));
   TextSpan range;
   for (size_t i = 0; i <= prompt.breaks.size(); ++i) {
     range = {range.end, i < prompt.breaks.size() ? prompt.breaks[i] : prompt.text.size()};
@@ -178,9 +222,7 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::EncodePrompt(const MarkedText& p
           absl::StrCat("the break at ", range.end, " is out of order or outside the prompt"));
     }
     const MarkedText part = Slice(prompt.text, spans, range);
-    ASSIGN_OR_RETURN(const std::vector<TokenId> more,
-                     encoder_->Encode(part.text, part.literal_spans));
-    ids.insert(ids.end(), more.begin(), more.end());
+    RETURN_IF_ERROR(encoder_->Encode(part.text, part.literal_spans, max_tokens, ids));
   }
   return ids;
 }

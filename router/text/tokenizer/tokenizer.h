@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,6 +25,8 @@ class Tokenizer {
     int stripped_spaces = 0;          // A text loses up to so many leading spaces.
   };
 
+  static constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
+
   // Reads tokenizer.json, or else tiktoken.model, with tokenizer_config.json. A step or an option
   // that is not implemented is refused by name.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& model_folder);
@@ -33,10 +37,17 @@ class Tokenizer {
   // added, except that a text that begins with BOS gets no second one. Invalid UTF-8 is an error.
   absl::StatusOr<std::vector<TokenId>> EncodeText(std::string_view text) const;
 
+  // The two steps of EncodeText. Encoding ends with OutOfRange as soon as there are more than
+  // `max_tokens`, so a long text costs little more than a look at its bytes.
+  absl::StatusOr<std::vector<TokenId>> EncodeBareText(std::string_view text,
+                                                      size_t max_tokens = kNoLimit) const;
+  std::vector<TokenId> AddSpecialTokens(std::vector<TokenId> ids) const;
+
   // Encodes a rendered chat prompt and adds nothing. A special token or one like <｜User｜> that
   // overlaps a literal span stays ordinary text; other added tokens, such as <think>, match
-  // anywhere.
-  absl::StatusOr<std::vector<TokenId>> EncodePrompt(const MarkedText& prompt) const;
+  // anywhere. `max_tokens` is as above.
+  absl::StatusOr<std::vector<TokenId>> EncodePrompt(const MarkedText& prompt,
+                                                    size_t max_tokens = kNoLimit) const;
 
   // The highest id plus one.
   int size() const { return pieces_.size(); }

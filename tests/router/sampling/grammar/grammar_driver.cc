@@ -58,7 +58,8 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
 
   const Clock::time_point began = Clock::now();
   auto promise = std::make_shared<std::promise<absl::StatusOr<std::unique_ptr<GrammarState>>>>();
-  compiler.Compile(spec, [promise](auto state) { promise->set_value(std::move(state)); });
+  compiler.Compile(spec, /*tenant=*/"",
+                   [promise](auto state) { promise->set_value(std::move(state)); });
   const auto start = promise->get_future().get();
   if (!start.ok()) return {{"error", start.status().message()}};
   Json answer = {
@@ -100,7 +101,7 @@ int main(int argc, char** argv) {
   CHECK_OK(tokenizer);
   const int end_token = (*tokenizer)->size();
   tandem::GrammarCompiler compiler(**tokenizer, end_token + 1, {end_token},
-                                   std::chrono::minutes(2));
+                                   {.cpu_time = std::chrono::minutes(2)});
   for (std::string line; std::getline(std::cin, line);) {
     std::cout << tandem::Answer(**tokenizer, compiler, tandem::Json::parse(line),
                                 std::stoi(argv[2]))

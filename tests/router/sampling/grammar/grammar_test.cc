@@ -53,12 +53,13 @@ const Tokenizer& SmallTokenizer() {
 
 std::unique_ptr<GrammarCompiler> NewCompiler(std::chrono::milliseconds time_limit = 5min) {
   return std::make_unique<GrammarCompiler>(SmallTokenizer(), kVocabSize,
-                                           std::vector<TokenId>{kEnd, kOtherEnd}, time_limit);
+                                           std::vector<TokenId>{kEnd, kOtherEnd},
+                                           GrammarLimits{.cpu_time = time_limit});
 }
 
 std::future<Result> Submit(GrammarCompiler& compiler, GrammarSpec spec) {
   auto promise = std::make_shared<std::promise<Result>>();
-  compiler.Compile(std::move(spec), [promise](Result r) { promise->set_value(std::move(r)); });
+  compiler.Compile(spec, "", [promise](Result r) { promise->set_value(std::move(r)); });
   return promise->get_future();
 }
 

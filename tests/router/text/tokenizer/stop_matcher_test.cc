@@ -9,8 +9,29 @@
 namespace tandem {
 namespace {
 
+std::shared_ptr<const StopTable> Table(std::vector<std::string> stops) {
+  return std::make_shared<StopTable>(std::move(stops));
+}
+
+TEST(StopMatcher, KeepsTheStopIfAsked) {
+  StopMatcher matcher(Table({"END"}), /*keep_stop=*/true);
+  EXPECT_EQ(matcher.Add("go E"), "go E");
+  EXPECT_EQ(matcher.Add("NDing"), "ND");
+  EXPECT_EQ(matcher.matched(), "END");
+}
+
+TEST(StopMatcher, FindsAStopThatOverlapsOneWhichDidNotCount) {
+  StopMatcher matcher(Table({"aba"}));
+  matcher.set_enabled(false);
+  EXPECT_EQ(matcher.Add("xaba"), "xab");
+  EXPECT_EQ(matcher.matched(), std::nullopt);
+  matcher.set_enabled(true);
+  EXPECT_EQ(matcher.Add("bay"), "");
+  EXPECT_EQ(matcher.matched(), "aba");
+}
+
 TEST(StopMatcher, NeverReleasesPartOfAStop) {
-  StopMatcher matcher({"END"});
+  StopMatcher matcher(Table({"END"}));
   EXPECT_EQ(matcher.Add("go E"), "go ");
   EXPECT_EQ(matcher.Add("N"), "");
   EXPECT_EQ(matcher.Add("Ding"), "");
@@ -20,7 +41,7 @@ TEST(StopMatcher, NeverReleasesPartOfAStop) {
 }
 
 TEST(StopMatcher, ReleasesAnUnfinishedStopAtTheEnd) {
-  StopMatcher matcher({"END", ""});
+  StopMatcher matcher(Table({"END", ""}));
   EXPECT_EQ(matcher.Add("go E"), "go ");
   EXPECT_EQ(matcher.Add("N"), "");
   EXPECT_EQ(matcher.Finish(), "EN");
@@ -29,7 +50,7 @@ TEST(StopMatcher, ReleasesAnUnfinishedStopAtTheEnd) {
 
 TEST(StopMatcher, HoldsALongPrefix) {
   constexpr size_t kCount = 1'000'000;
-  StopMatcher matcher({std::string(kCount, 'a') + "b"});
+  StopMatcher matcher(Table({std::string(kCount, 'a') + "b"}));
   size_t released = 0;
   for (size_t i = 0; i < 3 * kCount; ++i) released += matcher.Add("a").size();
   EXPECT_EQ(released, 2 * kCount);
@@ -58,7 +79,7 @@ TEST(StopMatcher, AgreesWithAPlainSearchHoweverTheTextIsCut) {
         expected = text.substr(0, end - stop.size());
       }
     }
-    StopMatcher matcher(stops);
+    StopMatcher matcher(Table(stops));
     std::string released;
     for (size_t at = 0, size = 0; at < text.size(); at += size) {
       size = random() % 8;
