@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/status/status_macros.h"
@@ -20,6 +21,10 @@ namespace tandem {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Folders of listings. Ours have the same format, but lack what huggingface_hub needs to download.
+constexpr char kTheirListings[] = "trees";
+constexpr char kOurListings[] = ".listings";
 
 // A name that stays inside the folder that it is appended to.
 bool IsFileName(std::string_view name) {
@@ -95,6 +100,31 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
   return std::vector<std::string>(names.begin(), names.end());
 }
 
+std::optional<ListedFiles> ReadHubListing(const fs::path& snapshot) {
+  const fs::path model = snapshot.parent_path().parent_path();
+  const std::string commit = snapshot.filename();
+  if (!IsHash(commit, 40)) return std::nullopt;
+  for (const char* folder : {kOurListings, kTheirListings}) {
+    const absl::StatusOr<Json> listing = ReadJsonObject(model / folder / (commit + ".json"));
+    if (!listing.ok() || listing->value("format_version", Json()) != 1) continue;
+    if (!listing->contains("files")) continue;
+    ListedFiles files;
+    for (const auto& [name, file] : listing->at("files").items()) {
+      const auto sha256 = file.find("lfs_sha256");
+      const bool large = sha256 != file.end() && sha256->is_string();
+      files[name] = large ? sha256->get<std::string>() : "";
+    }
+    return files;
+  }
+  return std::nullopt;
+}
+
+std::string FormatHubListing(const ListedFiles& files) {
+  nlohmann::json entries = nlohmann::json::object();
+  for (const auto& [name, sha256] : files) entries[name]["lfs_sha256"] = sha256;
+  return nlohmann::json{{"format_version", 1}, {"files", entries}}.dump();
+}
+
 absl::StatusOr<HubCache> HubCache::Of(const ModelReference& model) {
   if (!IsHubName(model.name)) {
     return absl::InvalidArgumentError(
@@ -118,13 +148,22 @@ fs::path HubCache::Lock(std::string_view hash) const {
   return folder_.parent_path() / ".locks" / folder_.filename() / absl::StrCat(hash, ".lock");
 }
 
-absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
+fs::path HubCache::Listing(std::string_view commit) const {
+  return folder_ / kOurListings / absl::StrCat(commit, ".json");
+}
+
+std::optional<std::string> HubCache::Commit() const {
   std::string commit = revision_;
   if (!IsHash(commit, 40)) commit = absl::StripAsciiWhitespace(ReadTextFile(Ref()).value_or(""));
-  if (!IsHash(commit, 40)) {
+  return IsHash(commit, 40) ? std::optional(commit) : std::nullopt;
+}
+
+absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
+  const std::optional<std::string> commit = Commit();
+  if (!commit) {
     return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
   }
-  fs::path snapshot = Snapshot(commit);
+  fs::path snapshot = Snapshot(*commit);
   const bool tiktoken = IsFile(snapshot / kTiktokenFile);
   for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
     RETURN_IF_ERROR(RequireFile(snapshot, name));
@@ -137,7 +176,9 @@ absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
 }
 
 bool HubCache::KnowsOptionalFiles(const fs::path& snapshot) const {
+  const std::optional<ListedFiles> listing = ReadHubListing(snapshot);
   return std::ranges::all_of(kOptionalTextFiles, [&](std::string_view name) {
+    if (listing && !listing->contains(name)) return true;
     return IsFile(snapshot / name) || IsFile(Absent(snapshot.filename().string()) / name);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -47,6 +48,15 @@ bool IsHash(std::string_view text, size_t digits);
 // ReadWeightsIndex for files that are to be downloaded, so each must be named as safetensors.
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::path& index);
 
+// The files of a commit on the hub, by path. Only a large one has its SHA-256 as the value.
+using ListedFiles = std::map<std::string, std::string, std::less<>>;
+
+// The listing that `tandem pull` or huggingface_hub has left for a snapshot in the cache, if any.
+std::optional<ListedFiles> ReadHubListing(const std::filesystem::path& snapshot);
+
+// The text of a listing, to be saved as HubCache::Listing.
+std::string FormatHubListing(const ListedFiles& files);
+
 // One model's part of the cache that huggingface_hub also uses. A snapshot holds links to blobs,
 // which are named after their hashes.
 class HubCache {
@@ -65,6 +75,10 @@ class HubCache {
     return folder_ / ".no_exist" / commit;
   }
 
+  std::filesystem::path Listing(std::string_view commit) const;
+
+  // The commit that the revision stands for in this cache, if it is known.
+  std::optional<std::string> Commit() const;
   // The revision's snapshot if it has every required file; else NotFound, naming what is missing.
   absl::StatusOr<std::filesystem::path> Find(ModelFiles files) const;
   // Whether each optional file is either in `snapshot` or known not to exist.

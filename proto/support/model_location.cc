@@ -37,9 +37,16 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
   }
   // Another program may have cached only some files, and a chat template must not go missing.
   if (cached.ok() && cache.KnowsOptionalFiles(*cached)) return cached;
-  absl::Status downloaded = download(model, files);
+  // What is missing comes from the commit that is cached. Only `tandem pull` moves on to another.
+  const std::string revision = cache.Commit().value_or(model.revision);
+  absl::Status downloaded = download({model.name, revision}, files);
   if (downloaded.ok()) return cache.Find(files);
-  if (!cached.ok()) return downloaded;
+  if (!cached.ok() && revision == model.revision) return downloaded;
+  if (!cached.ok()) {
+    return absl::Status(downloaded.code(),
+                        absl::StrCat(downloaded.message(), "; the cache has a part of commit ",
+                                     revision, ", and `tandem pull` gets the newest instead"));
+  }
   std::cerr << "warning: using the cached files of " << model.name
             << " without knowing if there are more: " << downloaded.message() << '\n';
   return cached;

@@ -21,7 +21,7 @@ enum class ModelFiles {
 
 // Returns the folder that holds `files` of the model. A hub model that is whole in the Hugging Face
 // cache is used without the network. Otherwise the `tandem` program beside this one downloads it,
-// so that routers and workers link no HTTP client.
+// so that routers and workers link no HTTP client. A revision that is cached keeps its commit.
 absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, ModelFiles files);
 
 // The same, with the caller's own way to fill the cache.

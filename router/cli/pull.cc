@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "proto/support/hub_cache.h"
+#include "proto/support/weight_hashes.h"
 #include "router/cli/hub.h"
 #include "router/cli/progress_bar.h"
 
@@ -85,6 +86,11 @@ int64_t SizeOf(const fs::path& path) {
   std::error_code error;
   const uintmax_t size = fs::file_size(path, error);
   return error ? -1 : static_cast<int64_t>(size);
+}
+
+// Empty for a small file, which the hub lists by another hash.
+std::string Sha256Of(const HubFile& file) {
+  return IsHash(file.hash, kSha256Digits) ? file.hash : "";
 }
 
 bool HasHashOf(const HubFile& file, const fs::path& path) {
@@ -171,7 +177,13 @@ class SnapshotWriter {
     if (SizeOf(partial) > file.size) unlink(partial.c_str());
     const bool resumed = SizeOf(partial) > 0;
     RETURN_IF_ERROR(Complete(file, partial));
-    if (HasHashOf(file, partial)) return Rename(partial, cache_.Blob(file.hash));
+    if (HasHashOf(file, partial)) {
+      RETURN_IF_ERROR(Rename(partial, cache_.Blob(file.hash)));
+      if (file.name.ends_with(".safetensors")) {
+        RememberWeightFile(cache_.Blob(file.hash), Sha256Of(file));
+      }
+      return absl::OkStatus();
+    }
     if (unlink(partial.c_str()) != 0) return CannotWrite(errno, partial);
     if (resumed) return DownloadBlob(file);  // The part from an earlier run may be the bad one.
     return absl::DataLossError(absl::StrCat(file.name, " arrived damaged: its hash is not ",
@@ -261,19 +273,18 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
   for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
     ASSIGN_OR_RETURN(text.emplace_back(), Require(*listing, name, model));
   }
-  std::vector<std::string_view> absent;
   for (const std::string_view name : kOptionalTextFiles) {
-    if (const auto file = Require(*listing, name, model); file.ok()) {
-      text.push_back(*file);
-    } else {
-      absent.push_back(name);
-    }
+    if (const auto file = Require(*listing, name, model); file.ok()) text.push_back(*file);
   }
 
   SnapshotWriter writer(hub, cache, listing->commit);
   // One by one: a gated model hides its large files' hashes, and config.json gets the real refusal.
   for (const HubFile& file : text) RETURN_IF_ERROR(writer.Add({file}));
-  for (const std::string_view name : absent) {
+  ListedFiles listed;
+  for (const auto& [name, file] : listing->files) listed[name] = Sha256Of(file);
+  RETURN_IF_ERROR(ReplaceFile(cache.Listing(listing->commit), FormatHubListing(listed)));
+  for (const std::string_view name : kOptionalTextFiles) {
+    if (listed.contains(name)) continue;
     RETURN_IF_ERROR(ReplaceFile(cache.Absent(listing->commit) / name, ""));
   }
   RETURN_IF_ERROR(writer.Add(weights));
@@ -287,7 +298,14 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
     RETURN_IF_ERROR(writer.Add(shards));
   }
   // Last, so that an update that fails leaves the older snapshot in use.
-  if (model.revision == listing->commit) return absl::OkStatus();
+  if (cache.Commit() == listing->commit || model.revision == listing->commit) {
+    return absl::OkStatus();
+  }
+  if (files == ModelFiles::kText && cache.Find(ModelFiles::kAll).ok()) {
+    std::cerr << "warning: the cache has the weights of an older commit of " + model.name +
+                     ", which stays in use; pull without --text-only to update it\n";
+    return absl::OkStatus();
+  }
   return ReplaceFile(cache.Ref(), listing->commit);
 }
 

@@ -163,15 +163,53 @@ def test_huggingface_hub_reads_our_cache(user):
     assert user.run(sys.executable, "-c", scan).stdout == f"{sum(map(len, NEEDED.values()))} []\n"
 
 
-def test_we_read_and_complete_the_cache_of_huggingface_hub(user, hub):
-    snapshot = folder(user.python_download(f"allow_patterns=['*.json', {WEIGHTS!r}]"))
+def move_on(hub):
+    """The model's owner pushes a new commit."""
+    hub.keep_commit()
+    hub.files |= {"config.json": b'{"model_type": "qwen3"}', WEIGHTS: b"new"}
     hub.requests.clear()
+
+
+@pytest.mark.parametrize("files", ["all", "text"])
+def test_a_whole_cache_of_huggingface_hub_is_used_as_it_is(user, hub, files):
+    snapshot = folder(user.python_download(""))
+    move_on(hub)
+    assert folder(user.locate(files=files)) == snapshot
+    assert hub.requests == []
+    # Older releases of huggingface_hub keep no listing, so the hub must say that nothing is missing.
+    shutil.rmtree(snapshot.parents[1] / "trees")
+    assert folder(user.locate(files=files)) == snapshot
+    assert hub.downloads() == []
+    assert (snapshot.parents[1] / "refs/main").read_text() == snapshot.name
     assert folder(user.locate(HF_HUB_OFFLINE="1")) == snapshot
-    hub.revisions = []
+
+
+def test_a_partial_cache_is_completed_from_its_own_commit(user, hub):
+    snapshot = folder(user.python_download(f"allow_patterns=['*.json', {WEIGHTS!r}]"))
+    move_on(hub)
+    assert folder(user.locate(HF_HUB_OFFLINE="1")) == snapshot
+    history, hub.history = hub.history, {}
     assert "warning: using the cached files" in user.locate().stderr
-    hub.revisions = ["main"]
+    hub.history = history
     assert contents(user.locate()) == NEEDED
     assert hub.downloads() == ["chat_template.jinja"]
+
+
+def test_a_worker_gets_the_weights_of_the_commit_that_its_router_cached(user, hub):
+    user.locate(files="text")
+    move_on(hub)
+    history, hub.history = hub.history, {}
+    assert "`tandem pull` gets the newest" in error(user.locate())
+    hub.history = history
+    assert contents(user.locate()) == NEEDED
+
+
+def test_a_pull_without_weights_leaves_a_whole_model_in_use(user, hub):
+    snapshot = folder(user.pull())
+    move_on(hub)
+    assert "stays in use" in user.pull("--text-only").stderr
+    assert folder(user.locate(HF_HUB_OFFLINE="1")) == snapshot
+    assert contents(user.pull())[WEIGHTS] == b"new"
 
 
 def test_locate_downloads_what_is_missing_then_needs_no_network(user, hub):

@@ -1,6 +1,7 @@
 """A small Hugging Face hub on the loopback address, with faults to order."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import threading
@@ -47,6 +48,7 @@ class MockHub:
     def __init__(self, files):
         self.files = dict(files)
         self.revisions = ["main"]
+        self.history = {}  # Earlier commits, each with a hub that has its files.
         self.requests = []
         self.url = None
         self.token = None  # If set, the model is gated behind it.
@@ -61,6 +63,11 @@ class MockHub:
     @property
     def commit(self):
         return self.claimed_commit or git_hash(repr(sorted(self.files.items())).encode())
+
+    def keep_commit(self):
+        """Goes on serving the present files under their commit, once they have changed."""
+        then = self.history[self.commit] = copy.copy(self)
+        then.files = dict(self.files)
 
     def downloads(self):
         gets = [r.path for r in self.requests if r.method == "GET" and "/resolve/" in r.path]
@@ -102,6 +109,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(
             Request(self.command, path, self.headers["Range"], self.headers["Authorization"])
         )
+        self.hub = next((then for commit, then in hub.history.items() if commit in path), hub)
         api, files = f"/api/models/{NAME}/", f"/{NAME}/resolve/"
         if path.startswith(api + "revision/"):
             self.send_revision(path.removeprefix(api + "revision/"))
