@@ -65,6 +65,8 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_flag("--allow-special-tokens", flags.served.allow_special_tokens,
                "Let special tokens typed in chat messages count as such");
   DispatcherOptions& dispatch = flags.dispatch;
+  app.add_option("--weights-hash", dispatch.weights_hash,
+                 "Use replicas whose weights have this hash, whatever the model's files say");
   ServingFlags::AddSeconds(app, "--replica-wait-seconds", dispatch.replica_wait,
                            "How long a request waits while no worker is ready");
   ServingFlags::AddSeconds(app, "--slow-client-seconds", dispatch.slow_client_limit,

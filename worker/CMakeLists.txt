@@ -4,5 +4,5 @@ tandem_library(tandem_scheduler
           speculation/guess.cc speculation/pass_costs.cc speculation/speculator.cc
   DEPS tandem_engine tandem_wire)
 tandem_program(tandem-worker
-  SOURCES capture.cc main.cc plan.cc rank.cc service.cc
+  SOURCES capture.cc main.cc plan.cc rank.cc replica_info.cc service.cc
   DEPS tandem_device tandem_flags tandem_scheduler tandem_serving)

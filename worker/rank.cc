@@ -10,10 +10,8 @@
 #include <thread>
 #include <utility>
 
-#include "absl/crc/crc32c.h"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "engine/checkpoint/config.h"
 #include "engine/ranks/group_communicator.h"
 #include "engine/ranks/mirror.h"
 #include "proto/serving.h"
@@ -61,6 +59,7 @@ class Supervisor {
 // What a rank keeps from its start to its end.
 struct Rank {
   const RankOptions& options;
+  std::string stamp;  // Of the checkpoint, before anything was read.
   ModelIdentity identity;
   std::unique_ptr<AdminServer> admin;
 };
@@ -121,12 +120,20 @@ absl::Status FollowLeader(const Rank& rank, Engine& engine, RankGroup& group) {
   return absl::IsCancelled(end) ? absl::OkStatus() : end;
 }
 
-// Ranks must agree on all of the config too.
-absl::StatusOr<std::string> HashModel(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
-  ASSIGN_OR_RETURN(const ModelIdentity identity, ModelIdentity::Of(folder));
-  const absl::crc32c_t hash = absl::ComputeCrc32c(config.Dump() + identity.weights);
-  return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
+absl::StatusOr<ModelIdentity> Identify(const std::filesystem::path& folder, const LoadOptions& load,
+                                       const std::stop_token& stop = {}) {
+  return load.synthetic_weights ? ModelIdentity::OfSynthetic(folder)
+                                : ModelIdentity::Of(folder, stop);
+}
+
+// The weights were read twice, to be hashed and to be loaded, and must have been the same.
+absl::Status CheckIdentified(const Rank& rank, const std::filesystem::path& folder) {
+  if (!rank.identity.weights.empty() && CheckpointStamp(folder) == rank.stamp) {
+    return absl::OkStatus();
+  }
+  return absl::AbortedError(
+      absl::StrCat("the files in ", folder.string(),
+                   " changed, or could not be read, while loading; start again"));
 }
 
 absl::StatusOr<std::vector<Link>> FormGroup(const RankOptions& options, const Terms& terms) {
@@ -147,6 +154,7 @@ absl::Status RunInGroup(const Rank& rank, const std::filesystem::path& folder,
   RankGroup& group = supervisor.group();
   ASSIGN_OR_RETURN(load.ranks, NewGroupCommunicator(group, *backend));
   ASSIGN_OR_RETURN(LoadedEngine loaded, LoadEngine(folder, backend, load));
+  RETURN_IF_ERROR(CheckIdentified(rank, folder));
   if (group.rank() > 0) return FollowLeader(rank, *loaded.engine, group);
   loaded.engine = Lead(std::move(loaded.engine), group);
   RETURN_IF_ERROR(ServeRouters(rank, loaded, &supervisor));
@@ -171,12 +179,17 @@ absl::Status RankOptions::Check() const {
 
 absl::Status RunRank(const RankOptions& options, const std::filesystem::path& folder,
                      const std::shared_ptr<Backend>& backend, LoadOptions load, Terms flags) {
-  Rank rank = {options};
+  Rank rank = {options, CheckpointStamp(folder)};
   ASSIGN_OR_RETURN(rank.admin, AdminServer::Start(options.host, options.admin_port));
-  ASSIGN_OR_RETURN(rank.identity, ModelIdentity::Of(folder));
-  if (load.synthetic_weights) rank.identity.weights = "synthetic";
   if (options.size == 1) {
+    // Weights that have not been hashed before are hashed while they load.
+    absl::StatusOr<ModelIdentity> identity;
+    std::jthread hasher(
+        [&](const std::stop_token& stop) { identity = Identify(folder, load, stop); });
     ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadEngine(folder, backend, load));
+    hasher.join();
+    ASSIGN_OR_RETURN(rank.identity, std::move(identity));
+    RETURN_IF_ERROR(CheckIdentified(rank, folder));
     return ServeRouters(rank, loaded, nullptr);
   }
   // Only the leader has anything to finish.
@@ -188,10 +201,12 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
   terms["--rank-timeout-seconds"] = absl::StrCat(options.timeout_seconds);
   terms["the device's numeric class"] = backend->numeric_class();
   terms["the protocol's version"] = absl::StrCat(kProtocolVersion);
-  ASSIGN_OR_RETURN(terms["the model's hash"], HashModel(folder));
+  ASSIGN_OR_RETURN(rank.identity, Identify(folder, load));
+  terms["the model's hash"] = rank.identity.hash();
   terms["--draft"] = "not given";
   if (!load.draft.empty()) {
-    ASSIGN_OR_RETURN(terms["--draft"], HashModel(load.draft));
+    ASSIGN_OR_RETURN(const ModelIdentity drafter, Identify(load.draft, load));
+    terms["--draft"] = drafter.hash();
   }
   ASSIGN_OR_RETURN(std::vector<Link> links, FormGroup(options, terms));
 

@@ -7,6 +7,7 @@
 
 #include "absl/log/log.h"
 #include "proto/support/metrics.h"
+#include "worker/replica_info.h"
 
 namespace tandem {
 namespace {
@@ -86,18 +87,7 @@ WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
       stall_watch_(options_.stall_limit / kBeatPeriod),
       scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
                  /*paces_prompts=*/true) {
-  const EngineInfo& info = loaded.engine->info();
-  v1::ReplicaInfo& replica = *greeting_.mutable_replica();
-  replica.set_architecture(info.architecture);
-  replica.set_vocab_size(info.vocab_size);
-  replica.set_context_length(info.context_length);
-  replica.set_cache_tokens(info.cache_tokens);
-  replica.set_numeric_class(loaded.numeric_class);
-  replica.set_draft_block(info.draft_block);
-  replica.set_shape(options_.identity.shape);
-  replica.set_weights_hash(options_.identity.weights);
-  replica.set_pulses(true);
-  replica.set_separates_tenants(true);
+  *greeting_.mutable_replica() = DescribeReplica(loaded, options_.identity);
   thread_ = std::thread([this] { scheduler_.Run(); });
   heart_ = std::jthread([this](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kBeatPeriod)) Beat();

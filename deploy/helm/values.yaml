@@ -32,7 +32,7 @@ workers:
   hosts: 1
   ranksPerHost: 1
   flags: []
-  # How long downloading and loading may take.
+  # How long downloading, hashing and loading may take. Routers that see the weights hash them too.
   startupSeconds: 3600
   resources:
     limits: {nvidia.com/gpu: 1}

@@ -59,13 +59,17 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
 }
 
 // A proxy whose router has died resets the stream, which gRPC reports under several codes.
+// And a router that has just started may not have found a replica of the answer's class yet.
 bool IsBreak(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM");
+  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM") ||
+         (absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), "fingerprint"));
 }
 
 // Makes `request` ask for what follows `response`.
 void Advance(const v1::GenerateResponse& response, v1::GenerateRequest& request) {
   if (response.has_seed()) request.mutable_sampling()->set_seed(response.seed());
+  // Another model or numeric class must not finish the answer.
+  if (!response.fingerprint().empty()) request.set_fingerprint(response.fingerprint());
   if (response.has_unix_time()) request.mutable_chat()->set_unix_time(response.unix_time());
   for (const v1::Token& token : response.tokens()) request.add_resume_tokens(token.id());
 }

@@ -4,11 +4,14 @@
 #include <csignal>
 #include <iostream>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "kernels/cpu/host.h"
+#include "proto/support/model_identity.h"
 #include "router/cli/client.h"
 #include "router/cli/pull.h"
 
@@ -93,13 +96,30 @@ std::string Dialable(const std::string& address) {
   return wildcard ? "127.0.0.1" + address.substr(colon) : address;
 }
 
-absl::Status RunServer(const ServerOptions& options, const std::filesystem::path& folder,
+// Makes a later start take the ports that `server` has.
+void KeepPorts(const LocalServer& server, ServerOptions& options) {
+  for (const std::string& line : server.announcement()) {
+    const std::string port = line.substr(line.rfind(':') + 1);
+    if (line.starts_with(kListening)) CHECK(absl::SimpleAtoi(port, &options.port)) << line;
+    if (line.starts_with("http on ")) options.router_flags["--http-port"] = port;
+    if (line.starts_with("admin on ")) options.router_flags["--admin-port"] = port;
+  }
+}
+
+absl::Status RunServer(ServerOptions options, const std::filesystem::path& folder,
                        Interrupts& interrupts) {
-  ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
-  for (const std::string& line : server->announcement()) std::cout << line << '\n' << std::flush;
-  std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
-  server->RestartWorkers();
-  for (;;) RETURN_IF_ERROR(server->Watch(kWatchInterval));
+  while (true) {
+    ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
+    for (const std::string& line : server->announcement()) std::cout << line << '\n' << std::flush;
+    std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
+    server->RestartWorkers();
+    absl::Status status;
+    while (status.ok()) status = server->Watch(kWatchInterval);
+    if (!server->outdated()) return status;
+    std::cerr << absl::StrCat("warning: ", status.message(),
+                              "; ending all requests, to serve the new files\n");
+    KeepPorts(*server, options);
+  }
 }
 
 }  // namespace
@@ -109,6 +129,9 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
                                                                 Interrupts& interrupts) {
   std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
   const DraftChoice& draft = options.located_draft;
+  server->folders_ = {folder};
+  if (!draft.folder.empty()) server->folders_.emplace_back(draft.folder);
+  server->stamp_ = server->StampFolders();
   server->tls_ = options.router_flags["--tls-cert"].has_value();
   options.worker_flags["--log-format"] = options.router_flags["--log-format"];
   if (options.draft == kNgram) options.router_flags["--draft"] = kNgram;
@@ -134,8 +157,16 @@ LocalServer::~LocalServer() {
 }
 
 absl::Status LocalServer::Watch(absl::Duration timeout) {
+  const bool loading = std::ranges::any_of(children_, &Child::returning);
   ReadOutput(timeout);
   RETURN_IF_ERROR(interrupts_.Check());
+  // The router would refuse the worker for ever.
+  if (loading && StampFolders() != stamp_) {
+    outdated_ = true;
+    return absl::FailedPreconditionError(
+        absl::StrCat("the files in ", absl::StrJoin(folders_, " or ", absl::StreamFormatter()),
+                     " have changed since the server started"));
+  }
   for (Child& child : children_) {
     if (child.restart_at) {
       if (absl::Now() >= *child.restart_at) {
@@ -161,12 +192,19 @@ absl::Status LocalServer::Launch(Role role, int replica, const Command& command)
   return absl::OkStatus();
 }
 
+std::string LocalServer::StampFolders() const {
+  std::string stamp;
+  for (const std::filesystem::path& folder : folders_) stamp += CheckpointStamp(folder);
+  return stamp;
+}
+
 // A group cannot take in a new rank, so all of them go.
 void LocalServer::PlanRestart(int replica, const absl::Status& why) {
   std::cerr << absl::StrCat("warning: ", why.message(), "; starting its replica again\n");
   for (Child& child : children_) {
     if (child.replica != replica) continue;
     child.process->Signal(SIGKILL);
+    child.returning = child.role == Role::kLeader;
     const bool died_young = absl::Now() - child.started < kLongestPause;
     child.pause =
         std::clamp(died_young ? 2 * child.pause : kShortestPause, kShortestPause, kLongestPause);
@@ -238,6 +276,7 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
   for (Child& child : children_) {
     for (const std::string& line : child.process->ReadLines()) {
       if (!child.address.empty()) {
+        if (line.starts_with(kListening)) child.returning = false;
         std::cerr << line + "\n";
         continue;
       }

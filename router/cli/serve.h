@@ -59,6 +59,8 @@ class LocalServer {
   absl::Status Watch(absl::Duration timeout);
   // From now on Watch starts a replica again, on its old ports, when one of its workers ends.
   void RestartWorkers() { restarts_ = true; }
+  // Whether Watch has failed because a worker would come back with other files than the router's.
+  bool outdated() const { return outdated_; }
 
  private:
   // In the order in which they are stopped.
@@ -75,6 +77,7 @@ class LocalServer {
     absl::Time started;
     absl::Duration pause;  // Before its last start.
     std::optional<absl::Time> restart_at;
+    bool returning = false;  // It has ended, and does not listen again yet.
   };
 
   explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
@@ -86,6 +89,7 @@ class LocalServer {
   absl::Status AwaitAddresses(std::string Child::* address);
   absl::Status AwaitHealthy();
   void ReadOutput(absl::Duration timeout);
+  std::string StampFolders() const;
   void PlanRestart(int replica, const absl::Status& why);
   absl::Status Restart(Child& child);
   void Stop(Role role, int signal, absl::Duration patience);
@@ -95,9 +99,13 @@ class LocalServer {
   std::string address_;
   bool tls_ = false;
   bool restarts_ = false;
+  std::vector<std::filesystem::path> folders_;  // Of the model and any drafter.
+  std::string stamp_;                           // Of those, before any child read them.
+  bool outdated_ = false;
 };
 
-// `tandem serve`: runs until a signal, which is OK, or until the router ends.
+// `tandem serve`: runs until a signal, which is OK, or until the router ends. If a worker must be
+// started again after the model's files were replaced, all are, on the same ports.
 absl::Status Serve(ServerOptions options);
 
 }  // namespace tandem

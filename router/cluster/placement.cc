@@ -39,12 +39,18 @@ absl::Status CheckUsable(const Replica& replica, const Demand& demand) {
 bool MustWait(const Replica* replica, const Demand& demand) {
   const bool replays_full = demand.replay_tokens > 0 && replica->replay_tokens > 0 &&
                             replica->replay_tokens + demand.replay_tokens > kMaxReplayTokens;
-  return replica->has_suspect || replays_full;
+  const bool taken = replica->suspects > 0 && replica->suspect_group != demand.suspect_group;
+  return taken || replays_full;
 }
 
 Replica* Best(const std::vector<Replica*>& fit, const Demand& demand) {
   Replica* best = std::ranges::min(fit, {}, Burden);
-  if (demand.suspect) return best;
+  if (demand.suspect_group != 0) {
+    // A group stays together, so that it takes one replica from the others and not all.
+    const auto has_group = [](const Replica* replica) { return replica->suspects > 0; };
+    const auto found = std::ranges::find_if(fit, has_group);
+    return found != fit.end() ? *found : best;
+  }
   const double bearable = kLoadFactor * Burden(best) + kLoadSlack;
   const auto cost = [&](const Replica* replica) {
     return std::tuple(Burden(replica) > bearable, -CachedMarks(*replica, demand.marks),

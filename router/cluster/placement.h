@@ -14,20 +14,21 @@ namespace tandem {
 // What a request needs of a replica.
 struct Demand {
   std::span<const uint64_t> marks;    // Of its prompt.
-  std::string_view last_fingerprint;  // Empty until it has been placed.
+  std::string_view last_fingerprint;  // The class that it prefers, if any.
   std::string_view required_fingerprint;
   // Fails, naming the limit, if the request is too large for a replica.
   absl::FunctionRef<absl::Status(const v1::ReplicaInfo&)> check_fit;
   int64_t max_queue = 0;  // 0 if it may join a queue of any length.
-  int64_t replay_tokens =
-      0;                 // If it is moving, and its stream waits for them to be computed again.
-  bool suspect = false;  // It may be what crashed its last replicas.
+  // If it is moving, and its stream waits for them to be computed again.
+  int64_t replay_tokens = 0;
+  // Unless 0, it may be what crashed its last replicas, and shares one only with this group.
+  uint64_t suspect_group = 0;
   bool avoid_leaving = false;
 };
 
 struct Choice {
   Replica* replica = nullptr;
-  // Without a replica: OK if one will do once its replays or its suspect are through.
+  // Without a replica: OK if one will do once its replays or its suspects are through.
   absl::Status refusal;
 };
 

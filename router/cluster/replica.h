@@ -35,6 +35,7 @@ struct Replica {
   }
   void Close(uint64_t sequence) {
     owners.erase(sequence);
+    in_passes.erase(sequence);
     v1::Order order;
     order.mutable_close();
     Send(sequence, std::move(order));
@@ -45,7 +46,8 @@ struct Replica {
   bool listed = true;
   std::optional<v1::ReplicaInfo> info;  // Set while it is ready.
   std::string fingerprint;
-  std::string refusal;  // Why it is not used, though it answers.
+  uint64_t process_id = 0;  // From its last `info`.
+  std::string refusal;      // Why it is not used, though it answers.
   v1::Pulse pulse;
   int silent_ticks = 0;
   absl::flat_hash_set<uint64_t> marks;             // Of the prefixes that it has cached.
@@ -54,7 +56,9 @@ struct Replica {
   // Of those sequences.
   int unstarted = 0;
   int64_t replay_tokens = 0;  // In replays that have given no row yet.
-  bool has_suspect = false;
+  absl::flat_hash_set<uint64_t> in_passes;
+  int suspects = 0;  // All are of `suspect_group`.
+  uint64_t suspect_group = 0;
   double recent = 0;  // Placements, fading.
 };
 

@@ -1,5 +1,6 @@
 #include "router/cluster/replica_link.h"
 
+#include <grpc/event_engine/event_engine.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
@@ -56,17 +57,26 @@ class ReplicaLink::Stream
     context_.TryCancel();
   }
 
-  // The link's mutex must be held.
+  // The link's mutex must be held. The caller may hold others, so gRPC's threads serialise the
+  // orders whose size a request chooses.
   void Send(v1::Order order) {
+    const bool may_be_large = order.has_open();
     *pending_.add_orders() = std::move(order);
-    WritePending();
+    if (!TakePending()) return;
+    if (!may_be_large) return StartWrite(&in_flight_);
+    ++unlocked_writes_;
+    grpc_event_engine::experimental::GetDefaultEventEngine()->Run([this] { WriteUnlocked(); });
   }
 
   void OnWriteDone(bool /*ok*/) override {
-    const std::lock_guard lock(link_.mutex_);
     in_flight_.Clear();
-    writing_ = false;
-    WritePending();
+    {
+      const std::lock_guard lock(link_.mutex_);
+      writing_ = false;
+      if (!TakePending()) return;
+      ++unlocked_writes_;
+    }
+    WriteUnlocked();
   }
 
   void OnReadDone(bool ok) override {
@@ -78,6 +88,7 @@ class ReplicaLink::Stream
     {
       const std::lock_guard lock(link_.mutex_);
       ended_ = true;
+      if (unlocked_writes_ > 0) return;
     }
     RemoveHold();
   }
@@ -92,11 +103,22 @@ class ReplicaLink::Stream
   }
 
  private:
-  void WritePending() {
-    if (ended_ || writing_ || pending_.orders_size() == 0) return;
+  // Returns whether the caller must now write `in_flight_`. The link's mutex must be held.
+  bool TakePending() {
+    if (ended_ || writing_ || pending_.orders_size() == 0) return false;
     writing_ = true;
     in_flight_.Swap(&pending_);
+    return true;
+  }
+
+  // If the stream ends meanwhile, the last of these lets go of it.
+  void WriteUnlocked() {
     StartWrite(&in_flight_);
+    {
+      const std::lock_guard lock(link_.mutex_);
+      if (--unlocked_writes_ > 0 || !ended_) return;
+    }
+    RemoveHold();
   }
 
   ReplicaLink& link_;
@@ -106,6 +128,7 @@ class ReplicaLink::Stream
   v1::SessionRequest in_flight_;
   v1::SessionRequest pending_;
   bool writing_ = true;
+  int unlocked_writes_ = 0;  // Calls of WriteUnlocked that are due or running.
   bool ended_ = false;
   std::atomic<bool> cancelled_ = false;
 };

@@ -27,7 +27,7 @@ class ReplicaLink {
  public:
   // Called one at a time on gRPC's threads, with no lock of the link held.
   struct Handlers {
-    std::function<void(const v1::SessionResponse&)> on_response;
+    std::function<void(v1::SessionResponse&)> on_response;
     // The stream has ended, and its sequences with it.
     std::function<void(const absl::Status&)> on_lost;
   };

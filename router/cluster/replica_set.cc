@@ -8,7 +8,7 @@
 namespace tandem {
 namespace {
 
-// A refused replica is asked again this often: the others may have changed.
+// A refused replica is asked again this often: it may have been replaced.
 constexpr int kTicksPerRetry = 40;
 
 }  // namespace
@@ -68,7 +68,7 @@ void ReplicaSet::Reconcile() {
     Replica& replica = replicas_.emplace_back(address);
     const auto on_lost = [this, &replica](const absl::Status& why) {
       const std::lock_guard lock(mutex_);
-      Lose(replica, why.message());
+      Lose(replica, why.message(), /*died=*/replica.silent_ticks < silence_ticks_ / 3);
     };
     replica.link = std::make_unique<ReplicaLink>(
         address, options_,
@@ -87,10 +87,10 @@ void ReplicaSet::Watch(Replica& replica) {
   // Hanging up tells a draining worker that this router has all that it needs.
   if (!silent && !(replica.leaving() && replica.owners.empty())) return;
   replica.link->Reset();
-  Lose(replica, silent ? "it has gone silent (see --worker-timeout-seconds)" : "");
+  Lose(replica, silent ? "it has gone silent (see --worker-timeout-seconds)" : "", /*died=*/false);
 }
 
-void ReplicaSet::OnResponse(Replica& replica, const v1::SessionResponse& response) {
+void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
   const std::lock_guard lock(mutex_);
   if (closing_) return;
   replica.silent_ticks = 0;
@@ -103,7 +103,11 @@ void ReplicaSet::OnResponse(Replica& replica, const v1::SessionResponse& respons
     replica.pulse = response.pulse();
     if (replica.leaving() != was_leaving) handlers_.on_change(replica);
   }
-  for (const v1::Report& report : response.reports()) {
+  for (const uint64_t sequence : response.left_passes()) replica.in_passes.erase(sequence);
+  for (const uint64_t sequence : response.joined_passes()) {
+    if (replica.owners.contains(sequence)) replica.in_passes.insert(sequence);
+  }
+  for (v1::Report& report : *response.mutable_reports()) {
     // A sequence that was closed may still report what it had run ahead on.
     const auto found = replica.owners.find(report.sequence());
     if (found != replica.owners.end()) handlers_.on_report(found->second, report);
@@ -117,16 +121,20 @@ void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
   }
   if (!refusal.empty()) return;
   replica.info = info;
+  // They may be large, and the rest is copied for each sequence.
+  replica.info->clear_settings();
+  replica.info->clear_weight_files();
+  replica.process_id = info.process_id();
   replica.pulse.Clear();
   handlers_.on_change(replica);
 }
 
-void ReplicaSet::Lose(Replica& replica, std::string_view why) {
+void ReplicaSet::Lose(Replica& replica, std::string_view why, bool died) {
   if (!std::exchange(replica.info, std::nullopt) || closing_) return;
   if (!replica.leaving() || !replica.owners.empty()) {
     LOG(WARNING) << "lost the worker at " << replica.address << ": " << why;
   }
-  handlers_.on_lost(replica);
+  handlers_.on_lost(replica, died);
   replica.marks.clear();
 }
 

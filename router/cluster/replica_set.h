@@ -26,9 +26,11 @@ class ReplicaSet {
     std::function<absl::Status(const v1::ReplicaInfo&)> admit;
     // It has become ready, or begun to leave.
     std::function<void(Replica&)> on_change;
-    std::function<void(uint64_t owner, const v1::Report&)> on_report;
-    // Its sequences are gone. This must close them all.
-    std::function<void(Replica&)> on_lost;
+    // It may take the report's contents.
+    std::function<void(uint64_t owner, v1::Report&)> on_report;
+    // Its sequences are gone. This must close them all. It has `died` if its stream broke while its
+    // pulse still came, as when a process ends; one that is paused or cut off goes silent first.
+    std::function<void(Replica&, bool died)> on_lost;
   };
 
   // `mutex` guards the replicas. A replica whose pulse stops for `silence_limit` is lost.
@@ -48,9 +50,9 @@ class ReplicaSet {
  private:
   void Reconcile();
   void Watch(Replica& replica);
-  void OnResponse(Replica& replica, const v1::SessionResponse& response);
+  void OnResponse(Replica& replica, v1::SessionResponse& response);
   void Greet(Replica& replica, const v1::ReplicaInfo& info);
-  void Lose(Replica& replica, std::string_view why);
+  void Lose(Replica& replica, std::string_view why, bool died);
 
   const Discovery discovery_;
   const LinkOptions options_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -9,16 +10,23 @@
 #include <thread>
 #include <vector>
 
-#include "absl/container/node_hash_map.h"
+#include "absl/container/flat_hash_map.h"
+#include "router/cluster/model_gate.h"
 #include "router/cluster/placement.h"
 #include "router/cluster/replica_set.h"
+#include "router/generation/class_pins.h"
 #include "router/generation/drafting/draft_workers.h"
+#include "router/generation/key_shares.h"
 #include "router/generation/ledger.h"
+#include "router/generation/turn_pool.h"
+#include "router/generation/waiting_calls.h"
 
 namespace tandem {
 
 struct DispatcherOptions {
   std::vector<std::string> workers;  // HOST:PORT of a replica, or dns:///NAME:PORT of several.
+  // If not empty, the replicas' weights must have this hash, in place of the model's own.
+  std::string weights_hash;
   // How long a request waits while no replica can take it.
   std::chrono::seconds replica_wait{30};
   // How long a client may leave its stream unread.
@@ -36,7 +44,8 @@ struct DispatcherOptions {
 
 // Places generations on replicas and carries orders and reports between them. Preemption, a drain,
 // a lost replica and a row with too few candidates all end the same way: the generation is placed
-// again. Thread-safe.
+// again. Its mutex guards only that bookkeeping; a request's own work, and every call of its sink,
+// runs in turns (see turn.h). Thread-safe.
 class Dispatcher {
  public:
   using CallId = uint64_t;
@@ -49,44 +58,52 @@ class Dispatcher {
   void Start(std::function<void(bool)> on_ready);
   // Takes no more requests.
   void Drain();
-  // Ends every call, and calls `on_ready` no more.
+  // Ends every call, waits until their sinks know, and calls `on_ready` no more.
   void Stop();
 
   // A call can be ended from here on, while its job is still being prepared.
   CallId Register(std::shared_ptr<ResponseSink> sink);
-  // Fails if the call that was just registered cannot be served, which needs no look at it.
-  absl::Status CheckRoom() const;
+  // Fails if the call that `tenant` has just registered cannot be served, which needs no look at
+  // it.
+  absl::Status CheckRoom(const std::string& tenant = "") const;
   bool IsLive(CallId id) const;
   void Run(CallId id, Job job);
-  // Does nothing if the call has ended.
+  // Does nothing if the call has ended. Its sink is told a moment later, on another thread.
   void End(CallId id, const absl::Status& status);
 
+  // While no replica is ready, the context is the last one that was known.
   v1::GetModelResponse GetModel() const;
   v1::GetStatusResponse GetStatus() const;
   std::string Metrics() const;
 
  private:
   using Clock = Generation::Clock;
+  using CallPool = TurnPool<std::shared_ptr<Call>>;
 
   void Tick();
+  void RunTurn(std::shared_ptr<Call> call);
 
   // These need the mutex. Those that take a call may end it.
-  absl::Status Admit(const v1::ReplicaInfo& info) const;
+  absl::Status Admit(const v1::ReplicaInfo& info);
   void OnChange(Replica& replica);
-  void OnLost(Replica& replica);
-  void Consume(Call& call, const v1::Report& report);
+  void OnLost(Replica& replica, bool died);
+  void OnReport(Call& call, v1::Report report);
+  void RequestTurn(Call& call);
+  void Apply(Call& call, TurnResult& result);
   Choice Choose(const Call& call, bool leaving_for_its_class);
-  // Returns false if the call is held back by the pace of replays, and so are all younger ones.
+  // As a WaitingCalls::Placer.
   bool Place(Call& call);
   void PlaceWaiting();
   void Open(Call& call, Replica& replica);
   void MoveOff(Replica& replica);
-  void Feed(Call& call);
   void Watch(Call& call, Clock::time_point now);
   void Detach(Call& call);
-  void Uproot(Call& call);
+  void Requeue(Call& call);
+  void CountMigration(Call& call);
   void Finish(Call& call, const absl::Status& status);
-  void PublishReadiness() const;
+  // Whether a full queue must take the call all the same.
+  bool HasShareOfQueue(const Call& call) const;
+  void PublishReplicas();
   v1::GetStatusResponse Status() const;
 
   const ServedModel& model_;
@@ -94,14 +111,25 @@ class Dispatcher {
   mutable std::mutex mutex_;
   std::function<void(bool)> on_ready_;
   Ledger ledger_;
+  ModelGate gate_;
   std::unique_ptr<DraftWorkers> draft_workers_;
   std::unique_ptr<ReplicaSet> replicas_;
-  absl::node_hash_map<CallId, Call> calls_;
-  std::set<CallId> waiting_;  // Generations that have no replica, oldest first.
-  bool paced_ = false;        // One of them is held back by the pace of replays.
+  std::set<std::string> classes_;  // The fingerprints of the replicas that take requests.
+  uint32_t context_length_ = 0;    // The longest among them.
+  absl::flat_hash_map<CallId, std::shared_ptr<Call>> calls_;
+  int ending_calls_ = 0;  // They have left `calls_`, and their sinks do not know yet.
+  std::condition_variable all_ended_;
+  WaitingCalls waiting_;
+  ClassPins class_pins_;
+  KeyShares call_shares_;
+  KeyShares queue_shares_;
   bool draining_ = false;
-  uint64_t last_id_ = 0;  // Of calls and sequences alike.
-  TaskPool mask_pool_;
+  uint64_t last_id_ = 0;  // Of calls, sequences and groups of suspects alike.
+  // A grammar can make a token cost anything, so those that have one cannot take the threads of
+  // those that have none, nor the slow ones those of the rest.
+  CallPool plain_pool_;
+  CallPool grammar_pool_;
+  CallPool slow_pool_;
   std::jthread ticker_;
 };
 

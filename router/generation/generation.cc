@@ -58,36 +58,32 @@ const PolicyState& Generation::next_state() const {
 
 int Generation::NextRow() const { return next_scored_ + next_state().output().size(); }
 
-int64_t Generation::OutputLimit(const v1::ReplicaInfo& replica) const {
-  const int64_t context_room =
-      std::min<int64_t>(replica.context_length(), INT_MAX) - prompt_length();
-  const int64_t cache_room = int64_t{replica.cache_tokens()} - prompt_length();
-  return std::min(context_room,
-                  job_.max_tokens ? *job_.max_tokens : std::max<int64_t>(cache_room, 1));
+absl::Status Generation::CheckFits(const v1::ReplicaInfo& replica, int output_length) const {
+  const int64_t needed = std::max<int64_t>(output_length, job_.max_tokens == 0 ? 0 : 1);
+  if (prompt_length() + needed <= replica.context_length()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "prompt has ", prompt_length(), " tokens",
+      prompt_length() > replica.context_length() ? "" : " and leaves no room for the output",
+      "; the context is ", replica.context_length(), " (see --context and --cache-tokens)"));
 }
 
-absl::Status Generation::CheckFits(const v1::ReplicaInfo& replica) const {
-  const int64_t limit = OutputLimit(replica);
-  const int64_t needed = std::max<int64_t>(output().size(), job_.max_tokens == 0 ? 0 : 1);
-  if (prompt_length() + needed > replica.context_length()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "prompt has ", prompt_length(), " tokens",
-        prompt_length() > replica.context_length() ? "" : " and leaves no room for the output",
-        "; the context is ", replica.context_length(), " (see --context)"));
+void Generation::EnterClass(const std::string& fingerprint) {
+  if (fingerprint == fingerprint_) return;
+  if (std::exchange(has_rows_in_class_, false) &&
+      std::ranges::count(earlier_fingerprints_, fingerprint_) == 0) {
+    earlier_fingerprints_.push_back(fingerprint_);
   }
-  if (prompt_length() + std::max(limit, needed) > replica.cache_tokens()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("prompt has ", prompt_length(), " tokens and the output up to ",
-                     std::max(limit, needed), "; the cache holds ", replica.cache_tokens(),
-                     " (lower max_tokens, or see --cache-tokens)"));
-  }
-  return absl::OkStatus();
+  fingerprint_ = fingerprint;
+  response_.set_fingerprint(fingerprint);
+  response_.mutable_earlier_fingerprints()->Assign(earlier_fingerprints_.begin(),
+                                                   earlier_fingerprints_.end());
 }
 
 std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
                                               const std::string& fingerprint) {
-  if (fingerprint != fingerprint_) response_.set_fingerprint(fingerprint_ = fingerprint);
-  limit_ = OutputLimit(replica);
+  EnterClass(fingerprint);
+  const int64_t room = std::min<int64_t>(replica.context_length(), INT_MAX) - prompt_length();
+  limit_ = job_.max_tokens ? std::min<int64_t>(room, *job_.max_tokens) : room;
   FinishIfNothingIsLeft();
   if (finished_) return std::nullopt;
 
@@ -127,7 +123,6 @@ int Generation::WantedCredit() const {
 std::optional<v1::StepOrder> Generation::NextStep() {
   const int length = output().size();
   std::optional<v1::Draft> draft;
-  // Until its mask is known, the grammar belongs to another thread.
   if (!job_.drafts.empty() && (!job_.constrained || !mask_.empty())) {
     draft = job_.drafts.Next(*job_.sampler, job_.constrained.get(), limit_);
   }
@@ -146,14 +141,25 @@ std::optional<v1::StepOrder> Generation::NextStep() {
   return step;
 }
 
-std::shared_ptr<ConstrainedSampler> Generation::TakeMaskRequest() {
-  return std::exchange(mask_requested_, true) ? nullptr : job_.constrained;
+absl::Status Generation::ComputeMask() {
+  if (!masked() || !mask_.empty()) return absl::OkStatus();
+  std::vector<uint32_t> mask = job_.constrained->NextMask();
+  RETURN_IF_ERROR(job_.constrained->status());
+  if (std::ranges::count(mask, 0U) == std::ssize(mask)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("no token is allowed after ", output_length(),
+                     " tokens of output: the constraint, bad_words, allowed_token_ids and "
+                     "min_tokens together leave none"));
+  }
+  mask_ = std::move(mask);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Generation::Consume(const v1::Report& report) {
   if (!cached_tokens_) cached_tokens_ = std::min<uint32_t>(report.cached_tokens(), prompt_length());
   for (const v1::Row& wire : report.rows()) {
     ASSIGN_OR_RETURN(const ProcessedRow row, Check(wire));
+    has_rows_in_class_ = true;
     if (next_scored_ < prompt_length()) {
       ScorePrompt(row);
     } else if (job_.rescoring) {
@@ -221,6 +227,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
     return false;
   }
   if (const absl::Status status = job_.sampler->CommitToken(*drawn, row); !status.ok()) {
+    if (masked() && !job_.constrained->status().ok()) return job_.constrained->status();
     return BadRow(absl::StrCat("a bad winner: ", status.message()));
   }
   drafted_ += wire.drafted();
@@ -229,7 +236,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
     job_.drafts.CountAccepted();
   }
   mask_.clear();
-  mask_requested_ = mask_sent_ = false;
+  mask_sent_ = false;
 
   v1::Token& token = *response_.add_tokens();
   Describe(*drawn, row, token);

@@ -2,6 +2,7 @@
 
 #include <future>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "proto/support/logging.h"
@@ -39,7 +40,7 @@ void Ledger::CountTokens(Call& call, int tokens) {
 }
 
 void Ledger::CountEnd(const Call& call, const absl::Status& status) {
-  const v1::Usage usage = call.generation ? call.generation->usage() : v1::Usage();
+  const v1::Usage& usage = call.progress.usage;
   ++requests_[status.code()];
   if (status.ok()) duration_.Observe(Seconds(Call::Clock::now() - call.arrival));
   if (status.ok() || call.first_token) {
@@ -52,14 +53,14 @@ void Ledger::CountEnd(const Call& call, const absl::Status& status) {
 }
 
 void Ledger::Log(const Call& call, const absl::Status& status, const v1::Usage& usage) {
-  Json fields = {{"request_id", call.sink->caller().request_id},
+  Json fields = {{"request_id", call.caller().request_id},
                  {"code", absl::StatusCodeToString(status.code())},
                  {"seconds", Seconds(Call::Clock::now() - call.arrival)},
                  {"prompt_tokens", usage.prompt_tokens()},
                  {"cached_tokens", usage.cached_tokens()},
                  {"completion_tokens", usage.completion_tokens()},
                  {"accepted_tokens", usage.accepted_tokens()},
-                 {"migrations", usage.migrations()}};
+                 {"migrations", call.migrations}};
   if (call.first_token) fields["first_token_seconds"] = Seconds(*call.first_token - call.arrival);
   if (call.replica != nullptr) fields["replica"] = call.replica->address;
   log_writer_.Post([fields = std::move(fields)] { LogEvent("request", fields); });
@@ -91,13 +92,20 @@ std::string Ledger::Metrics(const v1::GetStatusResponse& status) const {
   double held = 0;
   double room = 0;
   int ready = 0;
+  int refused = 0;
+  std::set<std::string> classes;
   for (const v1::ReplicaStatus& replica : status.replicas()) {
     held += replica.held_tokens();
     room += replica.cache_tokens();
-    ready += replica.state() == v1::REPLICA_STATE_READY ? 1 : 0;
+    refused += replica.state() == v1::REPLICA_STATE_REFUSED ? 1 : 0;
+    if (replica.state() != v1::REPLICA_STATE_READY) continue;
+    ++ready;
+    classes.insert(replica.fingerprint());
   }
   page.AddLoad(status.running_requests(), status.queued_requests(), room > 0 ? held / room : 0);
   page.Gauge("tandem_ready_replicas", "Replicas that take new requests.", ready);
+  page.Gauge("tandem_numeric_classes", "Fingerprints among those replicas.", classes.size());
+  page.Gauge("tandem_refused_replicas", "Replicas that answer, but are not used.", refused);
   for (const auto& [code, count] : requests_) {
     page.Counter("tandem_requests_total", "Requests that have ended, by gRPC status.", count,
                  absl::StrCat("code=\"", absl::StatusCodeToString(code), "\""));

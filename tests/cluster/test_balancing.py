@@ -71,7 +71,10 @@ def retrain(folder):
     ("change", "reason"),
     [
         (retrain, "its weights have the hash"),
-        (lambda folder: tiny.save_model(folder, num_hidden_layers=2), "num_hidden_layers 2"),
+        (
+            lambda folder: tiny.save_model(folder, num_hidden_layers=2),
+            "num_hidden_layers is 2, not 3",
+        ),
         (lambda folder: tiny.save_model(folder, vocab_size=400), "400 tokens"),
     ],
 )

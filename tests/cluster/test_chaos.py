@@ -1,6 +1,8 @@
 """Workers are killed, paused, cut off and drained under mixed requests, and no answer changes."""
 
 import random
+import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -11,6 +13,7 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
+from harness import quantize
 from harness.network import Namespaces, need
 from harness.protos import pb, pb_grpc
 from harness.relay import Relay
@@ -50,8 +53,8 @@ def mixed_requests(count, rng):
 class Replica:
     """A group that comes back at the same address. `hosts` has one for each rank, or is None."""
 
-    def __init__(self, model, ranks, hosts):
-        self.model, self.ranks, self.hosts = model, ranks, hosts
+    def __init__(self, model, ranks, hosts, *flags):
+        self.model, self.ranks, self.hosts, self.flags = model, ranks, hosts, flags
         self.port = WORKER_PORT if hosts else 0
         self.start()
         self.port = self.worker.address.rsplit(":", 1)[1]
@@ -59,7 +62,7 @@ class Replica:
         self.address = self.worker.address if hosts else self.cables[0].address
 
     def start(self):
-        flags, options = WORKER_FLAGS, {}
+        flags, options = [*WORKER_FLAGS, *self.flags], {}
         if hosts := self.hosts:
             flags = [*flags, "--host", hosts[0].address]
             options["leader"] = f"{hosts[0].address}:0"
@@ -85,14 +88,17 @@ class Replica:
 
 
 def run_batch(stubs, requests, strike):
-    """Strikes once a quarter of the streams have begun."""
+    """Strikes once a quarter of the streams have begun. A stream that fails then gives its error."""
     begun = threading.Semaphore(0)
 
     def stream(index):
         pieces = stubs[index % len(stubs)].StreamGenerate(requests[index], timeout=TIMEOUT)
-        first = next(pieces)
-        begun.release()
-        return join([first, *pieces])
+        try:
+            first = next(pieces)
+            begun.release()
+            return join([first, *pieces])
+        except grpc.RpcError as error:
+            return error
 
     with ThreadPoolExecutor(len(requests)) as pool:
         replies = pool.map(stream, range(len(requests)))
@@ -121,6 +127,7 @@ def check_chaos(model, replicas, stubs, direct, workers, batches, batch_size):
         some = slice(batch * batch_size, (batch + 1) * batch_size)
         replies = run_batch(stubs, requests[some], lambda: victim.strike(fault, rank))  # noqa: B023
         for reply, calm_reply in zip(replies, expected[some], strict=True):
+            assert not isinstance(reply, grpc.RpcError), (fault, reply)
             assert bits(reply) == bits(calm_reply), fault
             assert reply.fingerprint == calm_reply.fingerprint
             assert reply.usage.prompt_tokens == calm_reply.usage.prompt_tokens
@@ -145,6 +152,67 @@ def test_chaos_on_loopback(tiny_model):
         flags = ["--worker-timeout-seconds", 2, "--draft", "ngram"]
         stubs = [stack.enter_context(Router(tiny_model, replicas, *flags)).stub for _ in range(2)]
         check_chaos(tiny_model, replicas, stubs, stubs, lambda: [r.worker for r in replicas], 4, 32)
+
+
+def test_chaos_with_other_weights_and_another_precision(tiny_model, tmp_path):
+    rng = random.Random(8)
+    tuned = shutil.copytree(tiny_model, tmp_path / "tuned")
+    quantize.edit_tensors(tuned, lambda tensors: tensors["model.norm.weight"][5].mul_(2))
+    # The router has no weights, so only its memory keeps the tuned replica out.
+    text = shutil.copytree(tiny_model, tmp_path / "text", ignore=lambda *_: [quantize.FILE])
+    int8 = ["--quantize", "int8"]
+    requests = mixed_requests(32, rng)
+    expected = {}
+    for flags in ([], int8):
+        with serve(tiny_model, "--threads", 1, *flags) as calm:
+            replies = calm.generate_all(requests)
+        expected[replies[0].fingerprint] = list(map(bits, replies))
+    assert len(set(map(tuple, expected.values()))) == 2
+
+    with ExitStack() as stack:
+        usual, twin = (Replica(tiny_model, 1, None) for _ in range(2))
+        rounded, stranger = Replica(tiny_model, 1, None, *int8), Replica(tuned, 1, None)
+        fleet = [usual, twin, rounded, stranger]
+        for replica in fleet:
+            stack.callback(lambda replica=replica: replica.worker.kill())
+        stranger.strike("pause", 0)
+        flags = ["--worker-timeout-seconds", 2, "--replica-wait-seconds", 1, "--draft", "ngram"]
+        router = stack.enter_context(Router(text, fleet, *flags))
+        eventually(lambda: router.model().ready_replicas)
+        stranger.mend("pause", 0)
+        states = [pb.REPLICA_STATE_READY] * 3 + [pb.REPLICA_STATE_REFUSED]
+
+        outcomes = Counter()
+        for fault, victims in [
+            ("kill", [usual]),
+            ("kill", [rounded]),
+            ("pause", [rounded]),
+            ("partition", [usual, twin]),
+            ("drain", [rounded]),
+            ("kill", [usual, twin, rounded]),
+        ]:
+            eventually(lambda: [replica.state for replica in router.status().replicas] == states)
+
+            def strike(fault=fault, victims=victims):
+                for victim in victims:
+                    victim.strike(fault, 0)
+
+            for index, reply in enumerate(run_batch([router.stub], requests, strike)):
+                if isinstance(reply, grpc.RpcError):
+                    assert reply.code() == grpc.StatusCode.UNAVAILABLE, reply
+                    assert re.search("began in the numeric class|no worker is", reply.details())
+                    assert fault != "drain" and victims != [usual]
+                    outcomes["failed"] += 1
+                else:
+                    assert bits(reply) == expected[reply.fingerprint][index], fault
+                    outcomes[reply.fingerprint] += 1
+                    outcomes["moved"] += reply.usage.migrations
+            for victim in victims:
+                victim.mend(fault, 0)
+        assert all(outcomes[name] > 0 for name in ["failed", "moved", *expected]), outcomes
+        assert stranger.worker.load().passes == 0
+        for replica in fleet:
+            eventually(replica.worker.idle)
 
 
 def haproxy_config(folder, routers, replicas):

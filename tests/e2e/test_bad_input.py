@@ -78,11 +78,10 @@ def test_extreme_but_valid_settings_act_as_greedy(tiny_server):
         assert all(math.isfinite(one.logprob) for token in reply.tokens for one in token.top)
 
 
-def test_a_request_that_fits_the_context_but_not_the_cache(tiny_model):
+def test_a_request_that_fits_the_models_context_but_not_the_cache(tiny_model):
     with serve(tiny_model, "--cache-tokens", 64) as server:
-        for message in [request("a" * 100), request("a" * 10, 60)]:
-            code, details = server.refusal(message)
-            assert code == INVALID and "the cache holds 64" in details
+        code, details = server.refusal(request("a" * 100))
+        assert code == INVALID and "the context is 64" in details
         unlimited = server.generate(request("a" * 10, None, stopping={"ignore_eos": True}))
         assert (len(unlimited.tokens), unlimited.finish_reason) == (54, pb.FINISH_REASON_LENGTH)
 

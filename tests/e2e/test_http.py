@@ -139,7 +139,7 @@ def test_a_bad_value_gets_400_naming_the_field(tiny_server, fields, param):
 
 def test_what_cannot_fit_has_openais_code(tiny_model):
     with serve(tiny_model, "--cache-tokens", 256) as router:
-        for prompt, max_tokens in [("a" * 3000, 1), ("a", 1000)]:
+        for prompt, max_tokens in [("a" * 3000, 1), ("a" * 256, 1000)]:
             body = {"prompt": prompt, "max_tokens": max_tokens}
             error = call(router, COMPLETIONS, body, status=400)["error"]
             assert error["code"] == "context_length_exceeded"

@@ -45,7 +45,7 @@ void Take(const v1::SessionResponse& response, bool mirostat) {
   request.mutable_stopping()->add_stop_strings("ba");
   CheckingSink sink;
   Generation generation(Must(Job::Prepare(request, ByteModel())), ByteModel(), sink, {});
-  if (!generation.CheckFits(response.replica()).ok()) return;
+  if (!generation.CheckFits(response.replica(), 0).ok()) return;
   generation.Open(response.replica(), "class");
   for (const v1::Report& report : response.reports()) {
     if (generation.finished()) return;

@@ -1,5 +1,5 @@
 {{- $labels := include "tandem.labels" (list . "router") }}
-{{- $shared := dict "root" . "secrets" (list "tls" "cluster" "apiKeys") "startupSeconds" 600 }}
+{{- $shared := dict "root" . "secrets" (list "tls" "cluster" "apiKeys") "startupSeconds" .Values.workers.startupSeconds }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

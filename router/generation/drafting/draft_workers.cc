@@ -23,13 +23,6 @@ int MostTokens(const Replica& worker) {
   return std::min(worker.info->context_length(), worker.info->cache_tokens());
 }
 
-absl::Status Admit(int vocab_size, bool has_tenants, const v1::ReplicaInfo& info) {
-  if (info.vocab_size() == vocab_size) return CheckTenants(info, has_tenants);
-  return absl::FailedPreconditionError(absl::StrCat("as a draft worker, its vocab_size is ",
-                                                    info.vocab_size(), "; the target's is ",
-                                                    vocab_size));
-}
-
 }  // namespace
 
 class DraftWorkers::ModelDrafter : public Drafter {
@@ -37,23 +30,28 @@ class DraftWorkers::ModelDrafter : public Drafter {
   ModelDrafter(DraftWorkers& pool, std::span<const TokenId> prompt, std::string tenant,
                bool insists, std::function<void()> on_tokens)
       : pool_(pool),
-        prompt_(prompt.begin(), prompt.end()),
+        prompt_(prompt),
         tenant_(std::move(tenant)),
         insists_(insists),
         on_tokens_(std::move(on_tokens)) {}
   ModelDrafter(const ModelDrafter&) = delete;
   ModelDrafter& operator=(const ModelDrafter&) = delete;
-  ~ModelDrafter() override { Close(); }
+  ~ModelDrafter() override {
+    const std::lock_guard lock(pool_.mutex_);
+    Close();
+  }
 
   Proposal Propose(const Sampler& sampler, int limit) override {
     const std::vector<TokenId>& output = sampler.state().output();
     const int length = output.size();
+    std::unique_lock lock(pool_.mutex_);
     Earn(kAllowance * (length - std::exchange(length_, length)));
     // The next block is drafted while this one is verified, and kept if the guess holds.
     const bool promotes = sampler.supports_exact_optimistic_promotion();
     if (worker_ != nullptr && !Follows(output)) Close();
     if (worker_ != nullptr && !promotes && length >= credit_) Close();
-    if (worker_ == nullptr && (length < rest_until_ || !Open(sampler.state(), limit))) return {};
+    if (worker_ == nullptr && length >= rest_until_) Open(sampler.state(), limit, lock);
+    if (worker_ == nullptr) return {};
     if (promotes) Grant(length + 2 * kBlockTokens);
 
     const int known = std::min<int>(length - first_, tokens_.size());
@@ -62,9 +60,12 @@ class DraftWorkers::ModelDrafter : public Drafter {
     return proposal;
   }
 
-  void CountAccepted() override { Earn(1); }
+  void CountAccepted() override {
+    const std::lock_guard lock(pool_.mutex_);
+    Earn(1);
+  }
 
-  // The last thing that it does may destroy it.
+  // The pool's mutex must be held for this and all that follows.
   void Take(const v1::Report& report) {
     for (const v1::Row& row : report.rows()) {
       if (row.candidates().empty() || row.candidates(0).id() >= pool_.vocab_size_) continue;
@@ -74,7 +75,7 @@ class DraftWorkers::ModelDrafter : public Drafter {
       Close();
       rest_until_ = length_ + kRestTokens;
     }
-    std::function<void()>{on_tokens_}();
+    on_tokens_();
   }
 
   void Close() {
@@ -113,11 +114,12 @@ class DraftWorkers::ModelDrafter : public Drafter {
     return best;
   }
 
-  bool Open(const PolicyState& state, int limit) {
+  // The order is as large as the request likes, so `lock` is released while it is written.
+  void Open(const PolicyState& state, int limit, std::unique_lock<std::mutex>& lock) {
     first_ = state.output().size();
-    if (first_ + 1 >= limit) return false;
+    if (first_ + 1 >= limit) return;
     Replica* chosen = Choose(first_ + std::ssize(prompt_));
-    if (chosen == nullptr || !Spend(kBlockTokens)) return false;
+    if (chosen == nullptr || !Spend(kBlockTokens)) return;
     worker_ = chosen;
     last_address_ = chosen->address;
     tokens_.clear();
@@ -127,12 +129,14 @@ class DraftWorkers::ModelDrafter : public Drafter {
     sequence_ = ++pool_.last_sequence_;
     pool_.drafters_[worker_->owners[sequence_] = sequence_] = this;
     v1::Order order;
+    lock.unlock();
     v1::OpenOrder& open = *order.mutable_open() = Opening(prompt_, state.output(), state);
+    lock.lock();
+    if (worker_ == nullptr) return;
     open.set_tenant(tenant_);
     open.set_max_tokens(limit_);
     open.mutable_step()->set_credit(credit_);
     worker_->Send(sequence_, std::move(order));
-    return true;
   }
 
   void Grant(int credit) {
@@ -145,7 +149,7 @@ class DraftWorkers::ModelDrafter : public Drafter {
   }
 
   DraftWorkers& pool_;
-  const std::vector<TokenId> prompt_;
+  const std::span<const TokenId> prompt_;
   const std::string tenant_;
   const bool insists_;
   const std::function<void()> on_tokens_;
@@ -162,23 +166,33 @@ class DraftWorkers::ModelDrafter : public Drafter {
 };
 
 DraftWorkers::DraftWorkers(const std::vector<std::string>& targets, const LinkOptions& link,
-                           std::chrono::seconds silence_limit, int vocab_size, bool has_tenants,
-                           std::mutex& mutex)
+                           std::chrono::seconds silence_limit, int vocab_size, bool has_tenants)
     : vocab_size_(vocab_size),
+      has_tenants_(has_tenants),
       balance_(kMostCredit),
       workers_(
-          targets, link, silence_limit, mutex,
-          {.admit = std::bind_front(Admit, vocab_size, has_tenants),
+          targets, link, silence_limit, mutex_,
+          {.admit = std::bind_front(&DraftWorkers::Admit, this),
            .on_change = std::bind_front(&DraftWorkers::Abandon, this),
            .on_report = [this](uint64_t sequence,
                                const v1::Report& report) { drafters_.at(sequence)->Take(report); },
-           .on_lost = std::bind_front(&DraftWorkers::Abandon, this)}) {}
+           .on_lost = [this](Replica& worker, bool /*died*/) { Abandon(worker); }}) {}
 
 std::shared_ptr<Drafter> DraftWorkers::NewDrafter(std::span<const TokenId> prompt,
                                                   std::string tenant, bool insists,
                                                   std::function<void()> on_tokens) {
   return std::make_shared<ModelDrafter>(*this, prompt, std::move(tenant), insists,
                                         std::move(on_tokens));
+}
+
+absl::Status DraftWorkers::Admit(const v1::ReplicaInfo& info) {
+  if (info.vocab_size() != vocab_size_) {
+    return absl::FailedPreconditionError(absl::StrCat("as a draft worker, its vocab_size is ",
+                                                      info.vocab_size(), "; the target's is ",
+                                                      vocab_size_));
+  }
+  absl::Status status = CheckTenants(info, has_tenants_);
+  return status.ok() ? gate_.Admit(info) : status;
 }
 
 void DraftWorkers::Abandon(Replica& worker) {

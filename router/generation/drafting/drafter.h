@@ -15,8 +15,8 @@ struct Proposal {
   bool more_coming = false;     // It would soon be longer.
 };
 
-// Guesses how one request goes on. A wrong guess costs time and nothing else. It is called with the
-// router's lock held, and must be quick.
+// Guesses how one request goes on. A wrong guess costs time and nothing else. One thread at a
+// time.
 class Drafter {
  public:
   static constexpr int kMostTokens = 32;

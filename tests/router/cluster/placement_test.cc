@@ -63,8 +63,18 @@ TEST_F(Placement, ReplaysWaitTheirTurnAndIgnoreTheQueueLimit) {
   EXPECT_EQ(Chosen(), "OK");
   demand.replay_tokens = 100;
   EXPECT_EQ(Chosen(), "only");
-  only.has_suspect = true;
+}
+
+TEST_F(Placement, AGroupOfSuspectsStaysTogetherAndKeepsOthersOut) {
+  Replica& taken = Add("taken", 50);
+  taken.suspects = 1;
+  taken.suspect_group = 7;
   EXPECT_EQ(Chosen(), "OK");
+  Add("free", 0);
+  demand.suspect_group = 8;
+  EXPECT_EQ(Chosen(), "free");
+  demand.suspect_group = 7;
+  EXPECT_EQ(Chosen(), "taken");
 }
 
 }  // namespace
