@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <tuple>
 
 #include "absl/status/status_macros.h"
 
@@ -11,16 +10,22 @@ namespace {
 
 // A row of logits is as large as thousands of cached positions, so few are scored in one pass.
 constexpr int kMaxScoredRows = 64;
-
-int RowsWanted(const Slot& slot) {
-  if (slot.ended || slot.logits.rows > 0) return 0;
-  return slot.sequence->wanted_length() - slot.state->length();
-}
+// A sequence that waits for a mask or a draft misses a pass now and then. Its router hears that it
+// has left the passes only after this many, so that most passes need no announcement.
+constexpr int kStepsToLeavePasses = 4;
 
 // The most rows that its prompt, or its replay, still needs.
 int RowsLeft(const Slot* slot) {
-  return slot->state != nullptr ? RowsWanted(*slot)
+  return slot->state != nullptr ? slot->rows_wanted()
                                 : static_cast<int>(slot->sequence->tokens().size());
+}
+
+int CountPrompts(std::span<Tenant* const> tenants) {
+  size_t count = 0;
+  for (const Tenant* tenant : tenants) {
+    count += tenant->prompts.size() + (tenant->short_of_memory ? 0 : tenant->waiting.size());
+  }
+  return static_cast<int>(count);
 }
 
 bool HasRoom(const PassPlan& plan) {
@@ -28,20 +33,6 @@ bool HasRoom(const PassPlan& plan) {
 }
 
 }  // namespace
-
-bool Scheduler::Older::operator()(const Slot* a, const Slot* b) const {
-  const auto rank = [](const Slot* slot) {
-    return std::tuple(!slot->sequence->opened_alone(), slot->sequence->arrival(), slot->session,
-                      slot->id);
-  };
-  return rank(a) < rank(b);
-}
-
-bool Scheduler::Shorter::operator()(const Slot* a, const Slot* b) const {
-  const size_t first = a->sequence->tokens().size();
-  const size_t second = b->sequence->tokens().size();
-  return first != second ? first < second : Older()(a, b);
-}
 
 Scheduler::Scheduler(Engine& engine, Inbox& inbox, Send send, bool paces_prompts)
     : engine_(engine),
@@ -74,6 +65,7 @@ bool Scheduler::Step() {
   PassPlan plan = Schedule();
   if (!plan.chunks.empty()) {
     speculator_.Extend(plan, std::ranges::count_if(running_, &Slot::awaits_commit));
+    AnnouncePass(plan);
     const auto start = Sequence::Clock::now();
     RunPass(plan);
     Receive();
@@ -122,14 +114,23 @@ void Scheduler::Watch(SessionId session) {
 }
 
 void Scheduler::Enqueue(Slot& slot) {
-  waiting_.insert(&slot);
-  waiting_by_length_.insert(&slot);
+  tenants_.Join(slot);
+  slot.said_in_passes = slot.sequence->opened_alone();
+  if (slot.sequence->alone()) {
+    waiting_suspects_.insert(&slot);
+  } else {
+    slot.tenant->waiting.insert(&slot);
+    slot.tenant->waiting_by_length.insert(&slot);
+  }
+  ++waiting_;
   ++waiting_by_session_[slot.session];
 }
 
 bool Scheduler::Dequeue(Slot& slot) {
-  if (slot.sequence == nullptr || waiting_.erase(&slot) == 0) return false;
-  waiting_by_length_.erase(&slot);
+  if (slot.sequence == nullptr) return false;
+  if (slot.tenant->waiting.erase(&slot) + waiting_suspects_.erase(&slot) == 0) return false;
+  slot.tenant->waiting_by_length.erase(&slot);
+  --waiting_;
   if (--waiting_by_session_[slot.session] == 0) waiting_by_session_.erase(slot.session);
   return true;
 }
@@ -165,76 +166,111 @@ void Scheduler::Obey(SessionId session, const v1::Order& order) {
 }
 
 PassPlan Scheduler::Schedule() {
+  tenants_.CountHoldings(running_);
   for (Slot* slot : running_) {
-    if (RowsWanted(*slot) > 0) ReserveOrPreempt(*slot);
+    if (slot->rows_wanted() > 0) ReserveOrPreempt(*slot);
   }
   PassPlan plan = {.rows_left = engine_.info().max_rows,
                    .logit_rows_left = engine_.info().max_logit_rows,
                    .scored_rows_left = kMaxScoredRows};
-  if (ScheduleAlone(plan)) return plan;
-  for (Slot* slot : running_) {
-    if (RowsWanted(*slot) == 1) AddChunk(*slot, plan, 1);
-  }
-  const int decoding_rows = plan.chunks.size();
-  const int held_back =
-      paces_prompts_
-          ? std::max(0, plan.rows_left - pacer_.PromptRows(decoding_rows, CountPrompts()))
-          : 0;
-  plan.rows_left -= held_back;
-  LetShortPromptsPass(plan);
-  for (Slot* slot : running_) {
-    if (RowsWanted(*slot) > 1) AddChunk(*slot, plan, plan.rows_left);
-  }
-  // A sequence is admitted only when it can start, to find all that those before it have cached.
-  if (waiting_.empty()) short_of_memory_ = false;
-  while (!waiting_.empty() && HasRoom(plan)) {
-    Slot& oldest = **waiting_.begin();
-    short_of_memory_ = oldest.sequence->alone() || !Admit(oldest);
-    if (short_of_memory_) break;
-    AddChunk(oldest, plan, plan.rows_left);
-  }
+  if (!ScheduleSuspects(plan)) ScheduleOthers(plan);
   std::erase_if(plan.chunks, [](const Chunk& chunk) { return chunk.slot->ended; });
-  plan.rows_left += held_back;  // For drafts.
   return plan;
 }
 
-int Scheduler::CountPrompts() const {
-  return std::ranges::count_if(running_, [](const Slot* slot) { return RowsWanted(*slot) > 1; }) +
-         (short_of_memory_ ? 0 : std::ssize(waiting_));
-}
-
-// If the worker dies in such a pass, its router knows whom to blame.
-bool Scheduler::ScheduleAlone(PassPlan& plan) {
-  if (!waiting_.empty() && (*waiting_.begin())->sequence->alone()) Admit(**waiting_.begin());
+// Gives the pass to one group of suspects, if any can use it. If the worker dies in such a pass,
+// its router has fewer to blame.
+bool Scheduler::ScheduleSuspects(PassPlan& plan) {
+  std::vector<Slot*> suspects;
   for (Slot* slot : running_) {
     if (!slot->sequence->opened_alone()) break;
-    if (slot->sequence->alone() && AddChunk(*slot, plan, plan.rows_left) > 0) return true;
+    if (slot->sequence->alone() && slot->rows_wanted() > 0) suspects.push_back(slot);
   }
-  return false;
+  suspects.insert(suspects.end(), waiting_suspects_.begin(), waiting_suspects_.end());
+  for (Slot* slot : suspects) {
+    const bool same_group =
+        slot->session == suspects[0]->session &&
+        slot->sequence->suspect_group() == suspects[0]->sequence->suspect_group();
+    if (!same_group || slot->ended) continue;
+    if (!HasRoom(plan) || (slot->state == nullptr && !Admit(*slot))) break;
+    AddChunk(*slot, plan, plan.rows_left);
+  }
+  return !plan.chunks.empty();
+}
+
+void Scheduler::ScheduleOthers(PassPlan& plan) {
+  if (paces_prompts_ && tenants_.shared()) {
+    plan.rows_left = std::min(plan.rows_left, row_budget_.rows());
+  }
+  const std::vector<Slot*> decoders = tenants_.SortOut(running_);
+  const std::vector<Tenant*> prompters = tenants_.WithPrompts();
+  // One key's streams must leave rows for another key to start with.
+  const bool keeps_rows = tenants_.size() > 1 && !prompters.empty();
+  const int room = std::min(plan.rows_left, plan.logit_rows_left);
+  AddDecoders(decoders, plan, keeps_rows ? room - std::max(1, room / 4) : room);
+
+  const int decoding_rows = plan.chunks.size();
+  const int held_back =
+      paces_prompts_
+          ? std::max(0, plan.rows_left - pacer_.PromptRows(decoding_rows, CountPrompts(prompters)))
+          : 0;
+  plan.rows_left -= held_back;
+  for (Tenant* tenant : prompters) {
+    // One that has more streams than rows has had its share.
+    if (tenant->decoders_left > 0) {
+      tenant->short_of_memory = false;
+      continue;
+    }
+    const bool is_first = plan.chunks.size() == decoding_rows;
+    AddPrompts(*tenant, plan);
+    if (is_first && plan.chunks.size() > decoding_rows) tenant->last_turn = steps_;
+  }
+  plan.rows_left += held_back;  // For the other decoders, and for drafts.
+  if (keeps_rows) AddDecoders(decoders, plan, plan.rows_left);
+}
+
+void Scheduler::AddDecoders(std::span<Slot* const> decoders, PassPlan& plan, int most_rows) const {
+  for (Slot* slot : decoders) {
+    if (most_rows == 0) return;
+    const int added = AddChunk(*slot, plan, 1);
+    most_rows -= added;
+    slot->tenant->decoders_left -= added;
+  }
+}
+
+void Scheduler::AddPrompts(Tenant& tenant, PassPlan& plan) {
+  const bool admits = waiting_suspects_.empty() && !tenants_.MustYieldMemory(tenant);
+  LetShortPromptsPass(tenant, admits && !tenant.short_of_memory, plan);
+  for (Slot* slot : tenant.prompts) AddChunk(*slot, plan, plan.rows_left);
+  // A sequence is admitted only when it can start, to find all that those before it have cached.
+  while (admits && !tenant.waiting.empty() && HasRoom(plan)) {
+    Slot& oldest = **tenant.waiting.begin();
+    tenant.short_of_memory = !Admit(oldest);
+    if (tenant.short_of_memory) break;
+    AddChunk(oldest, plan, plan.rows_left);
+  }
 }
 
 // Gives up to half of the rows to prompts at most half as long as what is left of the oldest.
 // Those of like length keep their order, and so find each other's prefixes. Nothing passes a
 // replay, or takes the memory that the oldest waits for.
-void Scheduler::LetShortPromptsPass(PassPlan& plan) {
-  std::vector<Slot*> started;
-  std::ranges::copy_if(running_, std::back_inserter(started),
-                       [](const Slot* slot) { return RowsWanted(*slot) > 1; });
-  if (started.empty() && waiting_.empty()) return;
-  const Slot* oldest = started.empty() ? *waiting_.begin() : started.front();
+void Scheduler::LetShortPromptsPass(Tenant& tenant, bool admits, PassPlan& plan) {
+  std::vector<Slot*> started = tenant.prompts;
+  std::erase_if(started, [](const Slot* slot) { return slot->ended; });
+  if (started.empty() && tenant.waiting.empty()) return;
+  const Slot* oldest = started.empty() ? *tenant.waiting.begin() : started.front();
   if (oldest->sequence->is_replay()) return;
   const int longest = RowsLeft(oldest) / 2;
   std::ranges::sort(started, std::greater(), RowsLeft);
-  bool admits = !short_of_memory_;
   for (int rows = plan.rows_left / 2; rows > 0 && HasRoom(plan);) {
-    Slot* next = admits && !waiting_.empty() ? *waiting_by_length_.begin() : nullptr;
+    Slot* next = admits && !tenant.waiting.empty() ? *tenant.waiting_by_length.begin() : nullptr;
     if (!started.empty() && (next == nullptr || RowsLeft(started.back()) <= RowsLeft(next))) {
       next = started.back();
       started.pop_back();
     }
     if (next == nullptr || RowsLeft(next) > longest) return;
     if (next->ended) continue;
-    if (next->state == nullptr) admits = !next->sequence->alone() && Admit(*next);
+    if (next->state == nullptr) admits = Admit(*next);
     if (next->state != nullptr) rows -= AddChunk(*next, plan, rows);
   }
 }
@@ -243,21 +279,24 @@ void Scheduler::LetShortPromptsPass(PassPlan& plan) {
 // cached blocks that it had computed a second time.
 void Scheduler::ReserveOrPreempt(Slot& slot) {
   while (!slot.ended && !prefixes_.Reserve(*slot.state, slot.sequence->wanted_length())) {
-    Preempt(*Victim(/*only_stalled=*/false));
+    Slot* stalled = YoungestStalled();
+    Preempt(stalled != nullptr ? *stalled
+                               : *Tenants::YoungestOfLargest(running_, &Holding::tokens));
   }
 }
 
-bool Scheduler::MakeRoomForAState() {
-  const int most = engine_.info().max_sequences;
-  const auto has_state = [](const Slot* slot) { return slot->state != nullptr; };
-  if (most == 0 || std::ranges::count_if(running_, has_state) < most) return true;
-  Slot* victim = Victim(/*only_stalled=*/true);
+bool Scheduler::PreemptFor(const Slot& waiter, int64_t Holding::* measure) {
+  Slot* victim = YoungestStalled();
+  if (victim == nullptr) victim = Tenants::VictimFor(waiter, running_, measure);
   if (victim != nullptr) Preempt(*victim);
   return victim != nullptr;
 }
 
 bool Scheduler::Admit(Slot& slot) {
-  if (!MakeRoomForAState()) return false;
+  const int most_states = engine_.info().max_sequences;
+  const auto has_state = [](const Slot* other) { return other->state != nullptr; };
+  const bool full = most_states > 0 && std::ranges::count_if(running_, has_state) >= most_states;
+  if (full && !PreemptFor(slot, &Holding::sequences)) return false;
   const Sequence& sequence = *slot.sequence;
   const absl::Status started = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(slot.state, engine_.NewState());
@@ -268,16 +307,14 @@ bool Scheduler::Admit(Slot& slot) {
     return absl::OkStatus();
   }();
   while (started.ok() && !prefixes_.Reserve(*slot.state, sequence.tokens().size())) {
-    Slot* victim = Victim(/*only_stalled=*/true);
-    if (victim == nullptr) {
-      slot.state = nullptr;
-      return false;
-    }
-    Preempt(*victim);
+    if (PreemptFor(slot, &Holding::tokens)) continue;
+    slot.state = nullptr;
+    return false;
   }
   Dequeue(slot);
   running_.insert(std::ranges::upper_bound(running_, &slot, Older()), &slot);
   if (started.ok()) {
+    Tenants::Hold(slot);
     slot.Report().set_cached_tokens(slot.state->length());
   } else {
     slot.state = nullptr;
@@ -286,31 +323,29 @@ bool Scheduler::Admit(Slot& slot) {
   return true;
 }
 
-// The youngest sequence whose client is not reading, or else the youngest.
-Slot* Scheduler::Victim(bool only_stalled) const {
-  Slot* youngest = nullptr;
+// Of those whose client is not reading.
+Slot* Scheduler::YoungestStalled() const {
   for (Slot* slot : running_ | std::views::reverse) {
-    if (slot->ended) continue;
-    if (slot->sequence->stalled()) return slot;
-    if (youngest == nullptr) youngest = slot;
+    if (!slot->ended && slot->sequence->stalled()) return slot;
   }
-  return only_stalled ? nullptr : youngest;
+  return nullptr;
 }
 
 void Scheduler::Preempt(Slot& slot) {
   ++preemptions_;
+  Tenants::Release(slot);
   slot.Report().set_dropped(true);
   slot.ended = true;
   Release(slot);
 }
 
 int Scheduler::AddChunk(Slot& slot, PassPlan& plan, int most_rows) const {
-  if (RowsWanted(slot) <= 0 || slot.planned_in == steps_) return 0;
+  if (slot.rows_wanted() <= 0 || slot.planned_in == steps_) return 0;
   // Positions before this one need no logits.
   const int plain_rows = slot.sequence->next_row() - 1 - slot.state->length();
   const bool scores = slot.sequence->next_row() < slot.sequence->tokens().size();
   const int most_logits = std::min(plan.logit_rows_left, scores ? plan.scored_rows_left : 1);
-  int rows = std::min({RowsWanted(slot), plan.rows_left, most_rows, plain_rows + most_logits});
+  int rows = std::min({slot.rows_wanted(), plan.rows_left, most_rows, plain_rows + most_logits});
   if (slot.fork > 0 && slot.fork >= slot.state->length()) {
     rows = std::min(rows, slot.fork + 1 - slot.state->length());
   }
@@ -322,6 +357,23 @@ int Scheduler::AddChunk(Slot& slot, PassPlan& plan, int most_rows) const {
   plan.logit_rows_left -= logit_rows;
   if (scores) plan.scored_rows_left -= logit_rows;
   return rows;
+}
+
+void Scheduler::AnnouncePass(const PassPlan& plan) {
+  const bool of_suspects = plan.chunks[0].slot->sequence->alone();
+  std::map<SessionId, v1::SessionResponse> responses;
+  const auto announce = [&](Slot* slot) {
+    const bool in_pass = slot->planned_in == steps_;
+    if (slot->ended || in_pass == slot->said_in_passes) return;
+    const bool must_be_exact = of_suspects || slot->sequence->alone();
+    if (!in_pass && !must_be_exact && steps_ - slot->planned_in <= kStepsToLeavePasses) return;
+    slot->said_in_passes = in_pass;
+    v1::SessionResponse& response = responses[slot->session];
+    (in_pass ? response.mutable_joined_passes() : response.mutable_left_passes())->Add(slot->id);
+  };
+  std::ranges::for_each(running_, announce);
+  std::ranges::for_each(waiting_suspects_, announce);
+  for (auto& [session, response] : responses) send_(session, std::move(response));
 }
 
 void Scheduler::RunPass(const PassPlan& plan) {
@@ -374,6 +426,7 @@ void Scheduler::Observe(const PassPlan& plan, std::chrono::duration<double> time
   int prompt_rows = 0;
   for (const Chunk& chunk : plan.chunks) prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
   speculator_.Observe(plan, time);
+  row_budget_.Observe(plan.rows(), time.count());
   pacer_.Observe(plan.rows() - prompt_rows, prompt_rows, time.count());
 }
 
@@ -393,6 +446,7 @@ void Scheduler::Flush() {
     if (slot->report) *responses[slot->session].add_reports() = *std::exchange(slot->report, {});
     if (!slot->ended && !slot->sequence->finished()) return false;
     Release(*slot);
+    tenants_.Leave(*slot);
     slots_.erase({slot->session, slot->id});
     return true;
   };
@@ -410,8 +464,7 @@ void Scheduler::Flush() {
 
 void Scheduler::Publish() {
   const EngineInfo& info = engine_.info();
-  Census census = {.steps = steps_,
-                   .all = {static_cast<int>(slots_.size()), static_cast<int>(waiting_.size())}};
+  Census census = {.steps = steps_, .all = {static_cast<int>(slots_.size()), waiting_}};
   for (const auto [session, count] : waiting_by_session_)
     census.by_session[session] = {count, count};
   for (const Slot* slot : running_) {
@@ -424,7 +477,7 @@ void Scheduler::Publish() {
   const std::lock_guard lock(load_mutex_);
   census_ = std::move(census);
   load_.set_running_sequences(running_.size());
-  load_.set_waiting_sequences(waiting_.size());
+  load_.set_waiting_sequences(waiting_);
   load_.set_free_tokens(engine_.free_tokens());
   load_.set_prefix_tokens(prefixes_.tokens());
   load_.set_cache_tokens(info.cache_tokens);

@@ -13,14 +13,17 @@
 #include "worker/inbox.h"
 #include "worker/prefix_cache.h"
 #include "worker/prompt_pacer.h"
+#include "worker/row_budget.h"
 #include "worker/row_reporter.h"
 #include "worker/speculation/speculator.h"
+#include "worker/tenants.h"
 
 namespace tandem {
 
 // Merges the sequences of all routers into forward passes: a row for each that is decoding, then
-// chunks of prompts. It admits the oldest first, but short prompts may pass long ones. When the
-// cache runs out it drops a sequence and says so, and the router opens that one again.
+// chunks of prompts. API keys take turns. Within a key it admits the oldest first, but short
+// prompts may pass long ones. When the cache runs out it drops a sequence and says so, and the
+// router opens that one again.
 class Scheduler {
  public:
   using Send = std::function<void(SessionId, v1::SessionResponse)>;
@@ -37,8 +40,8 @@ class Scheduler {
     int held_tokens = 0;
   };
 
-  // `send` is called on the thread that steps. With `paces_prompts`, the size of a prompt's chunks
-  // depends on how long passes take.
+  // `send` is called on the thread that steps. With `paces_prompts`, the size of a prompt's chunks,
+  // and of a pass while keys share the worker, depends on how long passes take.
   Scheduler(Engine& engine, Inbox& inbox, Send send, bool paces_prompts = false);
 
   // Steps until the inbox is closed.
@@ -52,14 +55,6 @@ class Scheduler {
   bool in_step() const { return in_step_; }
 
  private:
-  struct Older {
-    bool operator()(const Slot* a, const Slot* b) const;
-  };
-
-  struct Shorter {
-    bool operator()(const Slot* a, const Slot* b) const;
-  };
-
   bool Receive();
   void Watch(SessionId session);
   void Enqueue(Slot& slot);
@@ -67,17 +62,21 @@ class Scheduler {
   void Obey(SessionId session, const v1::Order& order);
 
   PassPlan Schedule();
-  bool ScheduleAlone(PassPlan& plan);
-  int CountPrompts() const;
-  void LetShortPromptsPass(PassPlan& plan);
+  bool ScheduleSuspects(PassPlan& plan);
+  void ScheduleOthers(PassPlan& plan);
+  void AddDecoders(std::span<Slot* const> decoders, PassPlan& plan, int most_rows) const;
+  void AddPrompts(Tenant& tenant, PassPlan& plan);
+  void LetShortPromptsPass(Tenant& tenant, bool admits, PassPlan& plan);
   void ReserveOrPreempt(Slot& slot);
-  bool MakeRoomForAState();
+  // Preempts a sequence that is stalled, or whose key holds far more. False if there is none.
+  bool PreemptFor(const Slot& waiter, int64_t Holding::* measure);
   bool Admit(Slot& slot);
-  Slot* Victim(bool only_stalled) const;
+  Slot* YoungestStalled() const;
   void Preempt(Slot& slot);
   // Returns the rows that it added.
   int AddChunk(Slot& slot, PassPlan& plan, int most_rows) const;
 
+  void AnnouncePass(const PassPlan& plan);
   void RunPass(const PassPlan& plan);
   void Observe(const PassPlan& plan, std::chrono::duration<double> time);
   void Release(Slot& slot);
@@ -93,11 +92,12 @@ class Scheduler {
   const bool paces_prompts_;
   PromptPacer pacer_{speculator_.costs()};
   std::map<std::pair<SessionId, uint64_t>, Slot> slots_;
-  std::set<Slot*, Older> waiting_;
-  std::set<Slot*, Shorter> waiting_by_length_;
+  RowBudget row_budget_;
+  Tenants tenants_;
+  std::set<Slot*, Older> waiting_suspects_;  // The others wait with their tenants.
+  int waiting_ = 0;
   std::map<SessionId, int> waiting_by_session_;
   std::set<SessionId> watchers_;
-  bool short_of_memory_ = false;    // For the oldest that waits.
   std::vector<Slot*> running_;      // Oldest first.
   std::vector<Slot*> turned_away_;  // Ended without having run.
   std::atomic<bool> in_step_ = false;

@@ -31,7 +31,8 @@ class Sequence {
   // It had output when it was opened, so a client is waiting in the middle of a stream.
   bool is_replay() const { return is_replay_; }
   bool opened_alone() const { return alone_until_ > 0; }
-  // Whether its passes must still be its own.
+  uint64_t suspect_group() const { return suspect_group_; }
+  // Whether it may still share passes only with its group of suspects.
   bool alone() const { return tokens_.size() - prompt_length_ < alone_until_; }
   // The prompt, the committed output, and the winners that the worker ran ahead on.
   std::span<const TokenId> tokens() const { return tokens_; }
@@ -78,6 +79,7 @@ class Sequence {
   const std::string tenant_;
   const bool is_replay_;
   const uint32_t alone_until_;
+  const uint64_t suspect_group_;
   const int vocab_size_;
   const int prompt_length_;
   const int max_tokens_;

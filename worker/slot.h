@@ -12,11 +12,14 @@
 
 namespace tandem {
 
+struct Tenant;
+
 // A sequence's place in the scheduler.
 struct Slot {
   SessionId session;
   uint64_t id;
   std::unique_ptr<Sequence> sequence;
+  Tenant* tenant = nullptr;              // Null if it has no sequence.
   std::unique_ptr<SequenceState> state;  // Null while it waits.
   // Where the prompt leaves the cached ones. Others may well leave them there too, so if it has to
   // be computed again, a chunk ends just past it, which saves that boundary.
@@ -28,8 +31,14 @@ struct Slot {
   int parked_capacity = 0;           // Rows.
   bool awaits_commit = false;        // Those rows verify a draft.
   uint64_t planned_in = 0;           // The last step that gave it a chunk.
+  bool said_in_passes = false;       // What its router was last told.
   std::optional<v1::Report> report;  // Not sent yet.
   bool ended = false;                // It is forgotten at the end of the step.
+
+  // For one that runs: the rows that the next pass could compute.
+  int rows_wanted() const {
+    return ended || logits.rows > 0 ? 0 : sequence->wanted_length() - state->length();
+  }
 
   v1::Report& Report() {
     if (!report) report.emplace().set_sequence(id);

@@ -4,6 +4,8 @@
 
 #include <climits>
 
+#include "worker/row_budget.h"
+
 namespace tandem {
 namespace {
 
@@ -22,6 +24,22 @@ TEST(PromptPacer, KeepsTheGapAsThePromptsRowsGrowDearer) {
     done += rows;
   }
   EXPECT_GE(pacer.PromptRows(8, 10), 10 * pacer.PromptRows(8, 1));
+}
+
+TEST(RowBudget, FindsTheRowsThatTakeSixTimesALoneOne) {
+  for (const double row_cost : {0.1, 0.02, 0.001}) {  // As a share of the rest of a pass.
+    const auto seconds = [&](int rows) { return 0.01 * (1 + row_cost * rows); };
+    RowBudget budget;
+    budget.Observe(1, seconds(1));
+    budget.Observe(2, 1000 * seconds(2));  // The machine was busy.
+    int rows = 0;
+    for (int pass = 0; pass < 8; ++pass) {
+      rows = std::min(budget.rows(), 512);
+      budget.Observe(rows, seconds(rows));
+    }
+    EXPECT_LT(seconds(rows), 6.1 * seconds(1));
+    EXPECT_TRUE(rows == 512 || seconds(rows) > 5.5 * seconds(1)) << rows;
+  }
 }
 
 }  // namespace

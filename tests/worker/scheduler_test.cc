@@ -27,6 +27,7 @@ class Bench {
     int drops = 0;
     int cached_tokens = 0;
     std::string failure;
+    bool in_passes = false;
   };
 
   explicit Bench(const EngineLimits& limits = {})
@@ -35,6 +36,8 @@ class Bench {
       : engine_(std::move(engine)),
         scheduler_(*engine_, inbox_, [this](SessionId, const v1::SessionResponse& response) {
           for (const v1::Report& report : response.reports()) Take(report);
+          for (const uint64_t id : response.joined_passes()) NoteInPasses(id, true);
+          for (const uint64_t id : response.left_passes()) NoteInPasses(id, false);
         }) {}
 
   Request& Start(const v1::OpenOrder& open) {
@@ -77,9 +80,14 @@ class Bench {
   void Open(Request& request) {
     request.sequence = ++last_sequence_;
     live_[request.sequence] = &request;
+    request.in_passes = request.open.alone_until() > 0;
     v1::Order order;
     *order.mutable_open() = request.open;
     Send(request, order);
+  }
+
+  void NoteInPasses(uint64_t sequence, bool in_passes) {
+    if (live_.contains(sequence)) live_[sequence]->in_passes = in_passes;
   }
 
   void Take(const v1::Report& report) {
@@ -119,7 +127,7 @@ std::vector<std::string> Alone(const v1::OpenOrder& open) {
 }
 
 TEST(Scheduler, RandomTrafficOnASmallCacheGivesEachItsOwnAnswer) {
-  for (const int batch : {1, 5, 64}) {
+  for (const auto& [batch, keys] : {std::pair(1, 1), {5, 1}, {64, 1}, {5, 2}, {64, 7}}) {
     std::mt19937 random(batch);
     Bench bench({.cache_tokens = 128, .max_batch_tokens = batch});
     std::vector<std::pair<v1::OpenOrder, const Bench::Request*>> kept;
@@ -128,6 +136,7 @@ TEST(Scheduler, RandomTrafficOnASmallCacheGivesEachItsOwnAnswer) {
       std::vector<TokenId> prompt(1 + random() % 60, 7);
       for (size_t at = random() % 50; at < prompt.size(); ++at) prompt[at] = i % 3;
       v1::OpenOrder open = Opening(prompt, 1 + random() % 68, 1000 - i);
+      open.set_tenant(std::to_string(i % keys));
       if (i % 4 == 0) open.set_score_from(1 + random() % prompt.size());
       const Bench::Request& request = bench.Start(open);
       bench.Run(random() % 20);
@@ -185,6 +194,94 @@ TEST(Scheduler, ASuspectSharesNoPassUntilItIsCleared) {
   EXPECT_EQ(std::pair(neighbour.rows.size(), suspect.rows.size()), std::pair(2UL, 4UL));
   bench.Run(1);
   EXPECT_EQ(std::pair(neighbour.rows.size(), suspect.rows.size()), std::pair(3UL, 5UL));
+}
+
+TEST(Scheduler, SuspectsSharePassesWithinTheirGroupAndTheRouterIsToldWho) {
+  Bench bench;
+  const Bench::Request& neighbour = bench.Start(Opening({1}, 50, 99));
+  bench.Run(1);
+  EXPECT_TRUE(neighbour.in_passes);
+  std::vector<const Bench::Request*> all = {&neighbour};
+  for (const int group : {7, 7, 8}) {
+    v1::OpenOrder open = Opening({2, 3}, 9);
+    open.set_alone_until(2);
+    open.set_suspect_group(group);
+    all.push_back(&bench.Start(open));
+  }
+  using Seen = std::vector<std::pair<size_t, bool>>;  // Rows, and whether it is in the passes.
+  const auto after = [&](int steps) {
+    bench.Run(steps);
+    Seen seen;
+    for (const auto* request : all) seen.emplace_back(request->rows.size(), request->in_passes);
+    return seen;
+  };
+  EXPECT_EQ(after(2), (Seen{{1, false}, {2, true}, {2, true}, {0, false}}));
+  EXPECT_EQ(after(2), (Seen{{1, false}, {2, false}, {2, false}, {2, true}}));
+  EXPECT_EQ(after(1), (Seen{{2, true}, {3, true}, {3, true}, {3, true}}));
+}
+
+TEST(Scheduler, AWaitingSequenceIsNotInThePasses) {
+  Bench bench({.max_batch_tokens = 4});
+  const Bench::Request& first = bench.Start(Opening(std::vector<TokenId>(40, 1), 1, 9));
+  const Bench::Request& second = bench.Start(Opening(std::vector<TokenId>(40, 2), 1));
+  bench.Run(3);
+  EXPECT_EQ(std::pair(first.in_passes, second.in_passes), std::pair(true, false));
+}
+
+// What a key's batch uses up: the rows for prompts, those for streams, the cache or the states.
+struct Crowding {
+  std::optional<EngineLimits> limits;  // Unset for a model with few slots of fixed state.
+  int prompt_tokens;
+  int output_tokens;
+};
+
+TEST(Scheduler, AnotherKeyIsServedBesideABatch) {
+  for (const auto& [limits, prompt_tokens, output_tokens] : {
+           Crowding{EngineLimits{.max_batch_tokens = 32}, 24, 1},
+           Crowding{EngineLimits{.cache_tokens = 4096, .max_batch_tokens = 8}, 1, 100},
+           Crowding{EngineLimits{.cache_tokens = 256}, 17, 100},
+           Crowding{std::nullopt, 2, 100},
+       }) {
+    SCOPED_TRACE(prompt_tokens);
+    const auto engine = [&] {
+      return limits ? Must(LoadTinyEngine({.limits = *limits})).engine
+                    : LoadTinyConfig("kimi_linear", NewCpuBackend(Precision::kBFloat16, 1));
+    };
+    v1::OpenOrder small = Opening(std::vector<TokenId>(20, 9), 4);
+    small.set_tenant("small");
+    Bench calm(engine());
+    const Bench::Request& alone = calm.Start(small);
+    calm.Run();
+
+    Bench bench(engine());
+    for (int i = 0; i < 1000; ++i) {
+      std::vector<TokenId> prompt(prompt_tokens, i % 50);
+      prompt[0] = i / 50;
+      v1::OpenOrder open = Opening(prompt, output_tokens, 99);
+      open.set_tenant("batch");
+      bench.Start(open);
+    }
+    bench.Run(12);
+    const Bench::Request& beside = bench.Start(small);
+    bench.Run(16);
+    EXPECT_EQ(beside.rows, alone.rows);
+    EXPECT_EQ(beside.drops, 0);
+  }
+}
+
+TEST(Scheduler, KeysTakeTurnsAtPrompts) {
+  Bench bench({.max_batch_tokens = 10});
+  std::map<std::string, std::vector<const Bench::Request*>> requests;
+  for (const auto& [key, age] : {std::pair("old", 99), {"young", 0}}) {
+    for (int i = 0; i < 20; ++i) {
+      v1::OpenOrder open = Opening(std::vector<TokenId>(10, i), 1, age);
+      open.set_tenant(key);
+      requests[key].push_back(&bench.Start(open));
+    }
+  }
+  bench.Run(10);
+  const auto done = [](const Bench::Request* request) { return !request->rows.empty(); };
+  for (const auto& [key, own] : requests) EXPECT_EQ(std::ranges::count_if(own, done), 5) << key;
 }
 
 TEST(Scheduler, ReusesWholeBlocksButAlwaysComputesTheLastToken) {

@@ -1,0 +1,69 @@
+"""API keys share a router's queue and a worker's passes."""
+
+import grpc
+import pytest
+
+from cluster.test_balancing import Mute
+from harness import tiny
+from harness.protos import pb
+from harness.server import TIMEOUT, Router, Worker, bits, eventually, request
+
+HOG, OTHER = ([("authorization", f"Bearer {letter * 32}")] for letter in "ab")
+
+
+@pytest.fixture
+def keys(tmp_path):
+    (tmp_path / "keys").write_text(f"{'a' * 32}\n{'b' * 32}\n")
+    return ["--api-keys-file", tmp_path / "keys"]
+
+
+def status(router):
+    return router.stub.GetStatus(pb.GetStatusRequest(), metadata=OTHER, timeout=TIMEOUT)
+
+
+def start(router, message, key):
+    return router.stub.Generate.future(message, metadata=key, timeout=TIMEOUT)
+
+
+@pytest.mark.parametrize("limit", ["--max-queue", "--max-requests", "no replica"])
+def test_a_key_that_fills_a_limit_does_not_shut_out_another(limit, tiny_model, keys):
+    flag = "--max-queue" if limit == "no replica" else limit
+    with Mute(tiny.VOCAB_SIZE) as worker:
+        worker.info.separates_tenants = limit != "no replica"
+        with Router(tiny_model, [worker], flag, 8, *keys) as router:
+            eventually(lambda: status(router).replicas[0].state != pb.REPLICA_STATE_UNREACHABLE)
+            calls = []
+            for key, taken in [(HOG, 8), (OTHER, 4)]:
+                for _ in range(taken):
+                    calls.append(start(router, request("a"), key))
+                    eventually(lambda: status(router).queued_requests == len(calls))
+                refused = start(router, request("a"), key)
+                assert refused.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+                assert flag in refused.details()
+            assert not any(call.done() for call in calls)
+
+
+@pytest.mark.parametrize(("prompt_tokens", "output_tokens"), [(600, 16), (3, 1000)])
+def test_another_key_is_answered_before_a_batch(prompt_tokens, output_tokens, tiny_model, keys):
+    message = request("z" * 600, 16, sampling={"seed": 1}, logprobs={})
+    batch = [
+        request(
+            [index % 250, index // 250] + [97] * (prompt_tokens - 2),
+            output_tokens,
+            stopping={"ignore_eos": True},
+        )
+        for index in range(1000)
+    ]
+    with (
+        Worker(tiny_model, "--threads", 1) as worker,
+        Router(tiny_model, [worker], *keys) as router,
+    ):
+        calls = [start(router, one, HOG) for one in batch]
+        eventually(lambda: worker.load().waiting_sequences > 400)
+        beside = start(router, message, OTHER).result()
+        load = worker.load()
+        assert load.running_sequences + load.waiting_sequences > 300
+        for call in calls:
+            call.cancel()
+        eventually(worker.idle)
+        assert bits(beside) == bits(start(router, message, HOG).result())
