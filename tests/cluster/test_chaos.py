@@ -88,7 +88,7 @@ class Replica:
 
 
 def run_batch(stubs, requests, strike):
-    """Strikes once a quarter of the streams have begun. A stream that fails then gives its error."""
+    """Strikes once a quarter of the streams have begun. One that fails gives its error."""
     begun = threading.Semaphore(0)
 
     def stream(index):

@@ -176,7 +176,7 @@ def test_a_whole_cache_of_huggingface_hub_is_used_as_it_is(user, hub, files):
     move_on(hub)
     assert folder(user.locate(files=files)) == snapshot
     assert hub.requests == []
-    # Older releases of huggingface_hub keep no listing, so the hub must say that nothing is missing.
+    # Older releases of huggingface_hub keep no listing, so the hub is asked what is missing.
     shutil.rmtree(snapshot.parents[1] / "trees")
     assert folder(user.locate(files=files)) == snapshot
     assert hub.downloads() == []
