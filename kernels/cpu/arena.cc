@@ -7,11 +7,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cpu/host.h"
 
 namespace tandem::cpu {
 namespace {
 
 constexpr size_t kRegionBytes = size_t{256} << 20;
+constexpr size_t kRegionsInAddressSpace = 64;
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kAlignment = 128;
 
@@ -29,7 +31,9 @@ class Block : public Buffer {
 absl::StatusOr<std::unique_ptr<Buffer>> Arena::Allocate(size_t bytes) {
   bytes = hwy::RoundUpTo(bytes, kAlignment);
   if (region_ == nullptr || bytes > size_ - used_) {
-    const size_t size = std::max(kRegionBytes, hwy::RoundUpTo(bytes, kHugePageBytes));
+    // Under a limit on the address space, the unused end of a region is lost to the cache.
+    const size_t usual = std::min(kRegionBytes, AvailableAddressSpace() / kRegionsInAddressSpace);
+    const size_t size = hwy::RoundUpTo(std::max({bytes, usual, size_t{1}}), kHugePageBytes);
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) {

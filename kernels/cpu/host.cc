@@ -1,6 +1,7 @@
 #include "kernels/cpu/host.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,9 +9,11 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace tandem::cpu {
 namespace {
@@ -45,16 +48,57 @@ size_t RoomInGroup(const std::filesystem::path& group, const char* limit_file,
   return limit - std::min(limit, used);
 }
 
+// The folders of this process's control group and of all above it, whose limits hold too.
+// `controller` is a hierarchy of version 1, or empty for version 2. A container's mount begins at
+// one of the groups on that path, so the longest tail of the path that exists is taken.
+std::vector<std::filesystem::path> GroupsOf(const std::filesystem::path& root,
+                                            std::string_view controller) {
+  std::vector<std::string> names;
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    // For example 4:cpu,cpuacct:/system.slice/tandem.service
+    const std::vector<std::string_view> parts = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (parts.size() < 3) continue;
+    const std::set<std::string_view> controllers = absl::StrSplit(parts[1], ',');
+    if (controllers.contains(controller)) names = absl::StrSplit(parts[2], '/', absl::SkipEmpty());
+  }
+  const std::filesystem::path mount = root / "sys/fs/cgroup" / controller;
+  for (size_t first = 0; first < names.size(); ++first) {
+    std::vector<std::filesystem::path> groups = {mount};
+    for (size_t i = first; i < names.size(); ++i) groups.push_back(groups.back() / names[i]);
+    std::error_code ignored;
+    if (std::filesystem::exists(groups.back(), ignored)) return groups;
+  }
+  return {mount};
+}
+
 }  // namespace
 
+size_t AvailableAddressSpace(const std::filesystem::path& root) {
+  size_t room = SIZE_MAX;
+  for (const auto& [resource, key] : {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    const size_t used = NumberAfter(root / "proc/self/status", key).value_or(0) * 1024;
+    room = std::min(room, limit.rlim_cur - std::min(limit.rlim_cur, used));
+  }
+  return room;
+}
+
 size_t AvailableMemory(const std::filesystem::path& root) {
-  const std::filesystem::path group = root / "sys/fs/cgroup";
   const std::optional<size_t> kibibytes = NumberAfter(root / "proc/meminfo", "MemAvailable:");
-  const size_t machine =
-      kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return std::min(
-      {machine, RoomInGroup(group, "memory.max", "memory.current", ""),
-       RoomInGroup(group / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")});
+  size_t room = kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const std::filesystem::path& group : GroupsOf(root, "")) {
+    // Past memory.high a group is not killed, but slowed to a crawl.
+    for (const char* limit : {"memory.max", "memory.high"}) {
+      room = std::min(room, RoomInGroup(group, limit, "memory.current", ""));
+    }
+  }
+  for (const std::filesystem::path& group : GroupsOf(root, "memory")) {
+    room = std::min(room,
+                    RoomInGroup(group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"));
+  }
+  return std::min(room, AvailableAddressSpace(root));
 }
 
 int AvailableCores(const std::filesystem::path& root) {
@@ -73,9 +117,12 @@ int AvailableCores(const std::filesystem::path& root) {
   const auto cap = [&](std::optional<size_t> quota, std::optional<size_t> period) {
     if (quota && period.value_or(0) > 0) count = std::min(count, *quota / *period);
   };
-  const std::filesystem::path group = root / "sys/fs/cgroup";
-  cap(NumberAt(group / "cpu.max"), NumberAt(group / "cpu.max", 1));
-  cap(NumberAt(group / "cpu/cpu.cfs_quota_us"), NumberAt(group / "cpu/cpu.cfs_period_us"));
+  for (const std::filesystem::path& group : GroupsOf(root, "")) {
+    cap(NumberAt(group / "cpu.max"), NumberAt(group / "cpu.max", 1));
+  }
+  for (const std::filesystem::path& group : GroupsOf(root, "cpu")) {
+    cap(NumberAt(group / "cpu.cfs_quota_us"), NumberAt(group / "cpu.cfs_period_us"));
+  }
   return std::max<int>(1, count);
 }
 

@@ -7,8 +7,13 @@
 
 namespace tandem::cpu {
 
-// `root` is where proc/ and sys/ are found.
+// The least that is left of the machine's memory, of the limit of each control group that holds
+// this process, and of its address space. `root` is where proc/ and sys/ are found.
 size_t AvailableMemory(const std::filesystem::path& root = "/");
+
+// What `ulimit -v` and `ulimit -d` leave, or SIZE_MAX. They count memory that is reserved and never
+// touched, such as most of a thread's stack.
+size_t AvailableAddressSpace(const std::filesystem::path& root = "/");
 
 // Physical cores in the affinity mask, capped by the CPU quota. A core's second hardware thread
 // adds no arithmetic units and no bandwidth.

@@ -1,6 +1,7 @@
 #include "kernels/cpu/host.h"
 
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 
 #include "tests/temporary_folder.h"
 
@@ -18,6 +19,51 @@ TEST(Host, ObeysTheContainersLimits) {
   EXPECT_EQ(AvailableMemory(root.path()), 4000);
   root.Write("sys/fs/cgroup/cpu.max", "50000 100000\n");
   EXPECT_EQ(AvailableCores(root.path()), 1);
+}
+
+TEST(Host, ObeysTheLimitsOfEveryGroupAboveIt) {
+  const TemporaryFolder root;
+  root.Write("proc/meminfo", "MemAvailable: 8000 kB\n");
+  root.Write("proc/self/cgroup", "0::/user.slice/job.scope\n");
+  root.Write("sys/fs/cgroup/other.slice/memory.max", "10\n");
+  root.Write("sys/fs/cgroup/user.slice/job.scope/memory.max", "7000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 7000);
+  root.Write("sys/fs/cgroup/user.slice/memory.max", "9000\n");
+  root.Write("sys/fs/cgroup/user.slice/memory.current", "3000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 6000);
+  root.Write("sys/fs/cgroup/user.slice/job.scope/memory.high", "5000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 5000);
+  root.Write("sys/fs/cgroup/user.slice/cpu.max", "100000 100000\n");
+  EXPECT_EQ(AvailableCores(root.path()), 1);
+}
+
+TEST(Host, FindsItsGroupWhereOnlyAPartOfVersionOneIsMounted) {
+  const TemporaryFolder root;
+  root.Write("proc/meminfo", "MemAvailable: 8000 kB\n");
+  root.Write("proc/self/cgroup", "5:cpu,cpuacct:/docker/abc/job\n4:memory:/docker/abc/job\n0::/\n");
+  root.Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 9000);
+  root.Write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "2000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 2000);
+  root.Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(AvailableCores(root.path()), 1);
+}
+
+TEST(Host, ObeysUlimit) {
+  constexpr rlim_t kLimit = rlim_t{1} << 50;  // Too high to disturb a sanitizer.
+  const TemporaryFolder root;
+  root.Write("proc/meminfo", "MemAvailable: 8000 kB\n");
+  root.Write("proc/self/status", "VmSize: 1099511627773 kB\nVmData: 1099511627771 kB\n");
+  for (const auto& [resource, room] : {std::pair(RLIMIT_AS, 3072), {RLIMIT_DATA, 5120}}) {
+    rlimit before{};
+    ASSERT_EQ(getrlimit(resource, &before), 0);
+    if (before.rlim_max < kLimit) GTEST_SKIP() << "a lower ulimit is in force";
+    const rlimit lowered = {kLimit, before.rlim_max};
+    ASSERT_EQ(setrlimit(resource, &lowered), 0);
+    EXPECT_EQ(AvailableMemory(root.path()), room);
+    ASSERT_EQ(setrlimit(resource, &before), 0);
+  }
 }
 
 }  // namespace
