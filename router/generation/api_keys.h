@@ -13,8 +13,8 @@ namespace tandem {
 // Who may call. Only digests are kept, so the time of a comparison tells nothing of a key.
 class ApiKeys {
  public:
-  // A key on each line; blank lines and those that start with # are skipped. An empty path lets
-  // everyone in.
+  // A key on each line; blank lines and comments after # are skipped. An empty path lets everyone
+  // in.
   static absl::StatusOr<ApiKeys> Load(const std::filesystem::path& file);
 
   bool required() const { return !tenants_.empty(); }

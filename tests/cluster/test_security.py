@@ -32,7 +32,7 @@ from harness.server import (
     route,
 )
 
-KEYS = ["key-of-alice", "key-of-bob"]
+KEYS = ["key#of-alice", "key-of-bob"]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def theirs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def keys_file(tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys"
-    file.write_bytes(f"\ufeff{KEYS[0]}\r\n# A comment\r\n\r\n {KEYS[1]} \r\n".encode())
+    file.write_bytes(f"\ufeff{KEYS[0]}\r\n# A comment\r\n\r\n {KEYS[1]}  # bob\r\n".encode())
     return file
 
 
@@ -112,6 +112,25 @@ def test_every_grpc_method_needs_a_good_key(guarded):
             assert code_of(call, message, metadata=metadata) == grpc.StatusCode.UNAUTHENTICATED
         for key in KEYS:
             assert code_of(call, message, metadata=bearer(key)) == grpc.StatusCode.OK
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("xyzzy\r\n".encode("utf-16"), "UTF-16"),
+        ("xyzzy".encode("utf-16-be"), "UTF-16"),
+        (b"# keys\r\nalice: xyzzy\r\n", "line 2: there is more than one word"),
+        (b"Bearer xyzzy", "line 1: there is more than one word"),
+        (b'good\n\n"xyzzy"\n', "line 3: the key is in quotes"),
+        ("xyzzy\u200b".encode(), "line 1: the key has a character that is not printable ASCII"),
+        (b"  # xyzzy\n", "has no key"),
+    ],
+)
+def test_a_keys_file_that_would_lock_its_users_out(tiny_model, tmp_path, content, cause):
+    (tmp_path / "keys").write_bytes(content)
+    flags = ["--workers", "127.0.0.1:1", "--api-keys-file", tmp_path / "keys"]
+    message = failure("tandem-router", tiny_model, *flags)
+    assert cause in message and "xyzzy" not in message
 
 
 def test_grpc_health_and_reflection_need_no_key(guarded, ours):
