@@ -10,5 +10,5 @@ add_subdirectory(text/template)
 add_subdirectory(text/tokenizer)
 
 tandem_program(tandem-router
-  SOURCES main.cc
-  DEPS tandem_flags tandem_generation tandem_grpc_api tandem_http tandem_serving)
+  SOURCES main.cc memory_setup.cc
+  DEPS tandem_cpu tandem_flags tandem_generation tandem_grpc_api tandem_http tandem_serving)

@@ -16,11 +16,10 @@
 #include "router/api/grpc_service.h"
 #include "router/api/http/http_server.h"
 #include "router/generation/router.h"
+#include "router/memory_setup.h"
 
 namespace tandem {
 namespace {
-
-constexpr int kMaxRequestBytes = 32 << 20;
 
 struct Flags {
   ModelReference model;
@@ -29,6 +28,8 @@ struct Flags {
   ServingFlags serving;
   TlsFiles tls;
   std::string api_keys_file;
+  OriginPolicy::Options origins;
+  size_t memory_mib = 0;  // 0 takes it from the memory limit.
   std::string host = "127.0.0.1";
   int port = 50051;
   int http_port = 8000;
@@ -89,6 +90,15 @@ void Declare(CLI::App& app, Flags& flags) {
   certificate->needs(app.add_option("--tls-key", flags.tls.key, "Its key")->needs(certificate));
   app.add_option("--api-keys-file", flags.api_keys_file,
                  "Lets in only these keys, one on each line");
+  app.add_option("--allowed-origins", flags.origins.origins,
+                 "Web pages that may call this server, such as https://chat.example.com; * for all")
+      ->delimiter(',');
+  app.add_option("--allowed-hosts", flags.origins.hosts,
+                 "More names that a server on loopback answers to; * for all")
+      ->delimiter(',');
+  app.add_option("--memory-budget-mib", flags.memory_mib,
+                 "The memory that all requests may take (default: from the memory limit)")
+      ->check(CLI::Range(kMinBudgetMib, size_t{1} << 24));
   flags.serving.Declare(app);
 }
 
@@ -102,23 +112,29 @@ void RaiseDescriptorLimit() {
 
 absl::Status Serve(Flags flags) {
   if (flags.served.name.empty()) flags.served.name = flags.model.name;
+  TuneAllocator();
   RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(const auto tls, TlsIdentity::Load(flags.tls, "--tls-"));
   ASSIGN_OR_RETURN(flags.dispatch.cluster_tls,
                    TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
   ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(flags.api_keys_file));
   flags.dispatch.has_tenants = keys.required();
+  // A page that rebinds its name has neither a key nor a certificate for that name.
+  flags.origins.checks_host = !keys.required() && !tls && IsLoopback(flags.host);
+  ASSIGN_OR_RETURN(const OriginPolicy origins, OriginPolicy::Make(flags.origins));
   ASSIGN_OR_RETURN(const auto admin, AdminServer::Start(flags.host, flags.serving.admin_port));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, ModelFiles::kText));
   ASSIGN_OR_RETURN(const ServedModel model, ServedModel::Load(folder, flags.served));
+  ASSIGN_OR_RETURN(const size_t memory_bytes, ChooseMemoryBudget(flags.memory_mib));
   std::atomic<bool> ready_now = false;
   Dispatcher dispatcher(model, flags.dispatch);
-  Router router(model, dispatcher, std::move(keys));
-  const HttpLimits limits = {.idle_time = flags.idle_time, .connections = flags.max_connections};
+  Router router(model, dispatcher, {std::move(keys), memory_bytes, flags.dispatch.max_queue});
+  const HttpLimits limits = {
+      .idle_time = flags.idle_time, .connections = flags.max_connections, .origins = origins};
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,
                    HttpServer::Start(flags.host, flags.http_port, router, limits, tls.get()));
-  const std::unique_ptr<grpc::Service> service = NewGrpcService(router);
-  const ListenOptions options = {.max_request_bytes = kMaxRequestBytes,
+  const std::unique_ptr<grpc::Service> service = NewGrpcService(router, router.budget(), origins);
+  const ListenOptions options = {.max_request_bytes = kMaxGrpcRequestBytes,
                                  .tls = tls.get(),
                                  .max_connections = flags.max_connections,
                                  .idle_time = flags.idle_time};
@@ -133,7 +149,7 @@ absl::Status Serve(Flags flags) {
   const std::shared_ptr<void> vitals =
       admin->Attach({.ready = [&] { return ready_now.load(); },
                      .live = [&] { return dispatcher.GetModel().vocab_size() > 0; },
-                     .metrics = [&] { return dispatcher.Metrics(); }});
+                     .metrics = [&] { return router.Metrics(); }});
   listener.AnnounceAndServe({.limit = flags.serving.drain_limit,
                              .begin = [&] { dispatcher.Drain(); },
                              .finished = [&] { return router.idle(); }});

@@ -24,6 +24,8 @@ router:
   flags: []
   resources:
     requests: {cpu: "1", memory: 1Gi}
+    # The router takes its budget for requests from this.
+    limits: {memory: 1Gi}
 
 workers:
   image: tandem-worker:0.1.0

@@ -1,225 +1,225 @@
 #include "router/api/grpc_service.h"
 
+#include <grpcpp/impl/server_callback_handlers.h>
+#include <grpcpp/impl/service_type.h>
+
 #include <algorithm>
 #include <atomic>
-#include <deque>
-#include <mutex>
-#include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
-#include "router/api/write_starter.h"
-#include "tandem/v1/inference.grpc.pb.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "router/api/grpc_call.h"
+#include "router/generation/memory_estimates.h"
 
 namespace tandem {
 namespace {
 
-// A status travels in a header, and clients refuse headers of more than a few kilobytes.
-constexpr size_t kMaxMessageBytes = 2000;
+using CallPointer = std::shared_ptr<GrpcCall>;
+
 constexpr std::chrono::years kNoDeadline(1);
+// A message up to this size is parsed on the thread that brings it.
+constexpr size_t kQuickMessageBytes = size_t{16} << 10;
 
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kMaxMessageBytes))};
-}
-
-Caller Identify(const Inference& inference, grpc::CallbackServerContext& context) {
-  const auto header = [&](const char* name) {
-    const auto found = context.client_metadata().find(name);
-    if (found == context.client_metadata().end()) return std::string_view();
-    return std::string_view(found->second.data(), found->second.size());
-  };
-  Caller caller = inference.Identify(header("authorization"), header("x-request-id"));
-  context.AddTrailingMetadata("x-request-id", caller.request_id);
-  const auto left = context.deadline() - std::chrono::system_clock::now();
-  if (left < kNoDeadline) caller.deadline = std::chrono::steady_clock::now() + left;
-  return caller;
-}
-
-// A Generate call of either kind, owned jointly by gRPC and the router. A deadline reaches it as a
-// cancellation.
-template <class Reactor>
-class GenerateCall : public Reactor, public ResponseSink {
+class StreamSink final : public ResponseSink {
  public:
-  explicit GenerateCall(Caller caller) : ResponseSink(std::move(caller)) {}
+  explicit StreamSink(CallPointer call) : ResponseSink(call->caller()), call_(std::move(call)) {}
 
-  template <class Call>
-  static Reactor* Start(const std::shared_ptr<Call>& call, Inference& inference,
-                        const v1::GenerateRequest& request) {
-    call->self_ = call;
-    call->cancel_ = inference.Generate(request, call);
-    return call.get();
-  }
-
-  void OnCancel() override { cancel_(); }
-  void OnDone() override { self_ = nullptr; }
-  using ResponseSink::OnDone;
+  void OnResponse(v1::GenerateResponse piece) override { call_->Send(piece); }
+  void OnDone(absl::Status status) override { call_->End(std::move(status)); }
+  size_t backlog() const override { return call_->backlog(); }
 
  private:
-  std::shared_ptr<GenerateCall> self_;
-  CancelFunction cancel_;
+  const CallPointer call_;
 };
 
-class UnaryCall : public GenerateCall<grpc::ServerUnaryReactor> {
+// Serialized messages in a row parse as their merger. So tokens are kept serialized, in a sixth of
+// the memory, and nothing large is left to do at the end.
+class WholeSink final : public ResponseSink {
  public:
-  UnaryCall(Caller caller, v1::GenerateResponse& reply)
-      : GenerateCall(std::move(caller)), reply_(reply) {}
-
-  using GenerateCall::OnDone;
-  void OnResponse(v1::GenerateResponse piece) override { AppendResponse(std::move(piece), reply_); }
-  void OnDone(absl::Status status) override { Finish(ToGrpc(status)); }
-  size_t backlog() const override { return 0; }
-
- private:
-  v1::GenerateResponse& reply_;
-};
-
-class StreamCall : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>>,
-                   public WriteStarter::Stream,
-                   public std::enable_shared_from_this<StreamCall> {
- public:
-  StreamCall(Caller caller, grpc::CallbackServerContext& context, WriteStarter& starter)
-      : GenerateCall(std::move(caller)), context_(context), starter_(starter) {}
-
-  using GenerateCall::OnDone;
+  explicit WholeSink(CallPointer call) : ResponseSink(call->caller()), call_(std::move(call)) {}
 
   void OnResponse(v1::GenerateResponse piece) override {
-    const std::lock_guard lock(mutex_);
-    if (broken_) return;
-    const size_t bytes = piece.ByteSizeLong();
-    backlog_ += bytes;
-    queue_.emplace_back(std::move(piece), bytes);
-    Wake();
+    constexpr size_t kPartBytes = size_t{16} << 10;
+    v1::GenerateResponse tokens;
+    tokens.mutable_tokens()->Swap(piece.mutable_tokens());
+    tokens.mutable_prompt_logprobs()->Swap(piece.mutable_prompt_logprobs());
+    bytes_ += tokens.ByteSizeLong() + 2 * piece.ByteSizeLong();
+    if (!call_->ReserveReply(bytes_)) return;
+    AppendResponse(std::move(piece), rest_);
+    next_part_ += tokens.SerializeAsString();
+    if (next_part_.size() >= kPartBytes) parts_.emplace_back(std::exchange(next_part_, {}));
   }
 
   void OnDone(absl::Status status) override {
-    const std::lock_guard lock(mutex_);
-    // A status would wait behind the data that this client does not read.
-    if (absl::IsResourceExhausted(status) && !queue_.empty()) context_.TryCancel();
-    status_ = std::move(status);
-    Wake();
+    if (!status.ok()) return call_->End(std::move(status));
+    parts_.emplace_back(next_part_);
+    parts_.push_back(ToSlice(rest_));
+    call_->Reply(parts_);
   }
 
-  size_t backlog() const override { return backlog_; }
-
-  void OnWriteDone(bool ok) override {
-    {
-      const std::lock_guard lock(mutex_);
-      backlog_ -= queue_.front().second;
-      queue_.pop_front();
-      broken_ = !ok;
-      if (broken_) queue_.clear();
-    }
-    StartWriting();
-  }
-
-  // The lock is not held for gRPC's work, which the router would have to wait for.
-  void StartWriting() override {
-    std::unique_lock lock(mutex_);
-    if (!queue_.empty()) {
-      const v1::GenerateResponse* piece = &queue_.front().first;
-      grpc::WriteOptions options;
-      // The first write carries the headers and ends only once they are sent, which a hint defers.
-      const bool first = !std::exchange(started_, true);
-      if (!first && queue_.size() > 1) options.set_buffer_hint();
-      lock.unlock();
-      StartWrite(piece, options);
-    } else if (status_) {
-      lock.unlock();
-      Finish(ToGrpc(*status_));
-    } else {
-      writing_ = false;
-    }
-  }
+  size_t backlog() const override { return 0; }
 
  private:
-  void Wake() {
-    if (!std::exchange(writing_, true)) starter_.Post(shared_from_this());
-  }
-
-  grpc::CallbackServerContext& context_;
-  WriteStarter& starter_;
-  std::mutex mutex_;
-  std::deque<std::pair<v1::GenerateResponse, size_t>> queue_;  // The first is being written.
-  std::atomic<size_t> backlog_ = 0;
-  std::optional<absl::Status> status_;
-  bool writing_ = false;  // Or about to.
-  bool started_ = false;
-  bool broken_ = false;
+  const CallPointer call_;
+  std::vector<grpc::Slice> parts_;
+  std::string next_part_;
+  v1::GenerateResponse rest_;  // All but the tokens.
+  size_t bytes_ = 0;
 };
 
-class Service : public v1::InferenceService::CallbackService {
+// The result keeps `lease`, which comes to cover it.
+template <class Request>
+absl::StatusOr<std::shared_ptr<const Request>> ParseRequest(GrpcCall::Bytes buffer,
+                                                            MemoryLease lease) {
+  struct Held {
+    MemoryLease lease;
+    Request request;
+  };
+  const auto held = std::make_shared<Held>(std::move(lease));
+  {
+    grpc::Slice slice;
+    if (!buffer->DumpToSingleSlice(&slice).ok()) return absl::InternalError("the request is lost");
+    buffer.reset();
+    const std::string_view wire(reinterpret_cast<const char*>(slice.begin()), slice.size());
+    const size_t parsed_bytes = BytesToParseMessage(wire, *Request::descriptor());
+    RETURN_IF_ERROR(held->lease.Resize(wire.size() + parsed_bytes, "the message"));
+    if (!held->request.ParseFromString(wire)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the message is not a valid ", Request::descriptor()->full_name()));
+    }
+  }
+  RETURN_IF_ERROR(held->lease.Resize(BytesHeldBy(held->request), "the message"));
+  return std::shared_ptr<const Request>(held, &held->request);
+}
+
+template <class Response>
+void Answer(GrpcCall& call, const absl::StatusOr<Response>& response) {
+  response.ok() ? call.Reply({ToSlice(*response)}) : call.End(response.status());
+}
+
+// The generated service would have gRPC read and parse a whole request before anyone could ask
+// whose it is, or whether there is memory for it. So each method is declared as a stream of bytes
+// in both directions, which is the same on the wire.
+class Service : public grpc::Service {
  public:
-  explicit Service(Inference& inference) : inference_(inference) {}
-
-  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* context,
-                                     const v1::GenerateRequest* request,
-                                     v1::GenerateResponse* reply) override {
-    return UnaryCall::Start(std::make_shared<UnaryCall>(Identify(inference_, *context), *reply),
-                            inference_, *request);
-  }
-
-  grpc::ServerWriteReactor<v1::GenerateResponse>* StreamGenerate(
-      grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
-    return StreamCall::Start(std::make_shared<StreamCall>(Identify(inference_, *context), *context,
-                                                          starters_[++streams_ % starters_.size()]),
-                             inference_, *request);
-  }
-
-  grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context,
-                                     const v1::TokenizeRequest* request,
-                                     v1::TokenizeResponse* reply) override {
-    return Answer(*context, reply,
-                  [&](auto done) { inference_.Tokenize(*request, {}, std::move(done)); });
-  }
-
-  grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
-                                       const v1::DetokenizeRequest* request,
-                                       v1::DetokenizeResponse* reply) override {
-    return Answer(*context, reply,
-                  [&](auto done) { inference_.Detokenize(*request, {}, std::move(done)); });
-  }
-
-  grpc::ServerUnaryReactor* GetModel(grpc::CallbackServerContext* context,
-                                     const v1::GetModelRequest* /*request*/,
-                                     v1::GetModelResponse* reply) override {
-    return Answer(*context, reply, [&](const auto& done) { done(inference_.GetModel()); });
-  }
-
-  grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
-                                      const v1::GetStatusRequest* /*request*/,
-                                      v1::GetStatusResponse* reply) override {
-    return Answer(*context, reply, [&](const auto& done) { done(inference_.GetStatus()); });
+  Service(Inference& inference, std::shared_ptr<MemoryBudget> budget, OriginPolicy origins)
+      : inference_(inference),
+        origins_(std::move(origins)),
+        uploads_(std::move(budget), kMaxGrpcRequestBytes) {
+    Add("/tandem.v1.InferenceService/Generate", &Service::Generate<WholeSink>);
+    Add("/tandem.v1.InferenceService/StreamGenerate", &Service::Generate<StreamSink>);
+    Add("/tandem.v1.InferenceService/Tokenize", &Service::Tokenize);
+    Add("/tandem.v1.InferenceService/Detokenize", &Service::Detokenize);
+    Add("/tandem.v1.InferenceService/GetModel", &Service::GetModel);
+    Add("/tandem.v1.InferenceService/GetStatus", &Service::GetStatus);
   }
 
  private:
-  // Gives `work` the callback that ends the call, if the caller has access.
-  template <class Response, class Work>
-  grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context, Response* reply,
-                                   Work work) {
-    grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
-    const Caller caller = Identify(inference_, context);
-    const auto done = [reactor, reply, ticket = caller.ticket](absl::StatusOr<Response> result) {
-      const grpc::Status status = ToGrpc(result.status());
-      if (result.ok()) *reply = *std::move(result);
-      reactor->Finish(status);
-    };
-    if (caller.access.ok()) {
-      work(done);
+  template <class Request>
+  using Method = void (Service::*)(const CallPointer&, const std::shared_ptr<const Request>&);
+
+  template <class Request>
+  void Add(const char* path, Method<Request> method) {
+    using grpc::internal::RpcServiceMethod;
+    using Handler = grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>;
+    AddMethod(new RpcServiceMethod(path, RpcServiceMethod::BIDI_STREAMING, nullptr));
+    MarkMethodRawCallback(methods_added_++,
+                          new Handler([this, method](grpc::CallbackServerContext* context) {
+                            return Begin(*context, method);
+                          }));
+  }
+
+  template <class Request>
+  GrpcCall* Begin(grpc::CallbackServerContext& context, Method<Request> method) {
+    const CallPointer call =
+        GrpcCall::Create(Identify(context), context, starters_[++calls_ % starters_.size()]);
+    if (call->caller().access.ok()) {
+      call->Read(uploads_, std::bind_front(&Service::OnRequest<Request>, this, method));
+    } else if constexpr (std::is_same_v<Request, v1::GenerateRequest>) {
+      (this->*method)(call, std::make_shared<Request>());  // To be refused, counted and logged.
     } else {
-      done(caller.access);
+      call->End(call->caller().access);
     }
-    return reactor;
+    return call.get();
+  }
+
+  Caller Identify(grpc::CallbackServerContext& context) const {
+    const auto header = [&](const char* name) {
+      const auto found = context.client_metadata().find(name);
+      if (found == context.client_metadata().end()) return std::string_view();
+      return std::string_view(found->second.data(), found->second.size());
+    };
+    Caller caller = inference_.Identify(header("authorization"), header("x-request-id"));
+    caller.access.Update(
+        origins_.Check({.origin = header("origin"), .fetch_site = header("sec-fetch-site")}));
+    context.AddTrailingMetadata("x-request-id", caller.request_id);
+    const auto left = context.deadline() - std::chrono::system_clock::now();
+    if (left < kNoDeadline) caller.deadline = std::chrono::steady_clock::now() + left;
+    return caller;
+  }
+
+  template <class Request>
+  void OnRequest(Method<Request> method, const CallPointer& call, GrpcCall::Bytes buffer) {
+    const size_t bytes = buffer->Length();
+    MemoryLease lease(call->caller().memory);
+    // Once as it came, and once in one piece.
+    const absl::Status room = lease.Resize(2 * bytes, "the message");
+    if (!room.ok()) return call->End(room);
+    auto serve = [this, method, call, buffer = std::move(buffer),
+                  lease = std::move(lease)]() mutable {
+      const auto request = ParseRequest<Request>(std::move(buffer), std::move(lease));
+      request.ok() ? (this->*method)(call, *request) : call->End(request.status());
+    };
+    bytes <= kQuickMessageBytes ? serve() : inference_.Offload(call->caller(), std::move(serve));
+  }
+
+  template <class Sink>
+  void Generate(const CallPointer& call, const Inference::SharedRequest& request) {
+    const std::shared_ptr<ChoiceSource> source = inference_.Share(request, nullptr);
+    call->StopWith(source->Generate(request->choice(), std::make_shared<Sink>(call)));
+  }
+
+  void Tokenize(const CallPointer& call,
+                const std::shared_ptr<const v1::TokenizeRequest>& request) {
+    inference_.Offload(call->caller(), [this, call, request] {
+      Answer(*call, inference_.Tokenize(*request, call->caller()));
+    });
+  }
+
+  void Detokenize(const CallPointer& call,
+                  const std::shared_ptr<const v1::DetokenizeRequest>& request) {
+    inference_.Offload(call->caller(), [this, call, request] {
+      Answer(*call, inference_.Detokenize(*request, call->caller()));
+    });
+  }
+
+  void GetModel(const CallPointer& call,
+                const std::shared_ptr<const v1::GetModelRequest>& /*request*/) {
+    call->Reply({ToSlice(inference_.GetModel())});
+  }
+
+  void GetStatus(const CallPointer& call,
+                 const std::shared_ptr<const v1::GetStatusRequest>& /*request*/) {
+    call->Reply({ToSlice(inference_.GetStatus())});
   }
 
   Inference& inference_;
+  const OriginPolicy origins_;
+  int methods_added_ = 0;
   std::vector<WriteStarter> starters_{std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U)};
-  std::atomic<size_t> streams_ = 0;
+  std::atomic<size_t> calls_ = 0;
+  UploadWatch uploads_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference) {
-  return std::make_unique<Service>(inference);
+std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference,
+                                              std::shared_ptr<MemoryBudget> budget,
+                                              OriginPolicy origins) {
+  return std::make_unique<Service>(inference, std::move(budget), std::move(origins));
 }
 
 }  // namespace tandem

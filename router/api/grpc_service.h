@@ -2,7 +2,9 @@
 
 #include <memory>
 
+#include "router/api/origin_policy.h"
 #include "router/generation/inference.h"
+#include "router/generation/memory_budget.h"
 
 namespace grpc {
 class Service;
@@ -10,7 +12,12 @@ class Service;
 
 namespace tandem {
 
+inline constexpr int kMaxGrpcRequestBytes = 32 << 20;
+
 // The InferenceService of inference.proto, on gRPC's callback API: no call has a thread of its own.
-std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference);
+// `budget` is the one that `inference` opens its callers' accounts in.
+std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference,
+                                              std::shared_ptr<MemoryBudget> budget,
+                                              OriginPolicy origins);
 
 }  // namespace tandem

@@ -102,6 +102,9 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
   router_flag("--tls-cert", "FILE", "A PEM certificate chain, for TLS on both ports");
   router_flag("--tls-key", "FILE", "Its key");
   router_flag("--api-keys-file", "FILE", "Let in only these keys, one on each line");
+  router_flag("--allowed-origins", "LIST", "Web pages that may call this server; * for all");
+  router_flag("--allowed-hosts", "LIST", "More names that a server on loopback answers to");
+  router_flag("--memory-budget-mib", "N", "The memory that all requests may take");
   router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics");
   router_flag("--max-queue", "N", "Most requests that wait for each replica");
   router_flag("--max-connections", "N", "Most clients on each port");

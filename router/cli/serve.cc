@@ -83,6 +83,12 @@ Command RouterCommand(const ServerOptions& options, const std::string& folder,
   flags["--workers"] = absl::StrJoin(workers, ",");
   flags["--host"] = options.host;
   flags["--port"] = absl::StrCat(options.port);
+  if (!flags["--memory-budget-mib"]) {
+    // The workers' caches may come to fill half of what is free now, and the router cannot see
+    // that.
+    const size_t free_mib = cpu::AvailableMemory() >> 20;
+    flags["--memory-budget-mib"] = absl::StrCat(std::clamp<size_t>(free_mib * 3 / 8, 16, 4096));
+  }
   Command command = ChildCommand(kRouter, flags, options);
   if (options.allow_special_tokens) command.arguments.emplace_back("--allow-special-tokens");
   return command;

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "proto/contract/token.h"
 #include "tandem/v1/inference.pb.h"
@@ -33,10 +35,12 @@ struct Caller {
   std::shared_ptr<const void> ticket;
   std::shared_ptr<ClassPin> class_pin;    // Null for a lone call.
   std::shared_ptr<MemoryAccount> memory;  // The request's part of the budget. Null means no limit.
+  // The call is a later part of a request that has begun, so a draining router still takes it.
+  bool is_follow_up = false;
 };
 
-// Receives one completion. Its methods are called one at a time, from any thread, with the router's
-// lock held: they must not block, and must not call back into the router.
+// Receives one completion, from any thread. Its methods must not block, and must not call back into
+// the router. OnResponse and OnDone are called one at a time, and backlog at any time.
 class ResponseSink {
  public:
   explicit ResponseSink(Caller caller = {}) : caller_(std::move(caller)) {}
@@ -64,15 +68,17 @@ class ChoiceSource {
  public:
   virtual ~ChoiceSource() = default;
 
-  // As Inference::Generate, with `choice` in place of the request's own.
+  // `choice` takes the place of the request's own. Every error, one in the request too, goes to the
+  // sink. The calling thread never calls the sink, but another may do so before this returns.
   virtual CancelFunction Generate(uint32_t choice, std::shared_ptr<ResponseSink> sink) = 0;
+  // The prompt's tokens, once a choice has sent a response.
+  virtual std::span<const TokenId> tokens() const = 0;
 };
 
 // What the router does, whatever the protocol. Thread-safe; no method blocks.
 class Inference {
  public:
-  template <class Response>
-  using Callback = std::function<void(absl::StatusOr<Response>)>;
+  using SharedRequest = std::shared_ptr<const v1::GenerateRequest>;
 
   virtual ~Inference() = default;
 
@@ -82,18 +88,18 @@ class Inference {
     return {};
   }
 
-  // Every error, one in the request too, goes to the sink. The calling thread never calls the sink,
-  // but another may do so before this returns.
-  virtual CancelFunction Generate(v1::GenerateRequest request,
-                                  std::shared_ptr<ResponseSink> sink) = 0;
-  // For several choices of one request. By default each is a call of Generate.
-  virtual std::shared_ptr<ChoiceSource> Share(v1::GenerateRequest request);
+  // Runs work whose cost the request chooses, such as parsing it, off the network's threads.
+  virtual void Offload(const Caller& caller, absl::AnyInvocable<void()> task) = 0;
+
+  // The request is `prompt`, with `settings` merged in unless they are null.
+  virtual std::shared_ptr<ChoiceSource> Share(SharedRequest prompt, SharedRequest settings) = 0;
   // How many choices of one request should run at a time, so that others find room beside them.
   virtual size_t ChoicesAtOnce() const { return SIZE_MAX; }
-  virtual void Tokenize(v1::TokenizeRequest request, const Caller& caller,
-                        Callback<v1::TokenizeResponse> done) = 0;
-  virtual void Detokenize(v1::DetokenizeRequest request, const Caller& caller,
-                          Callback<v1::DetokenizeResponse> done) = 0;
+  // These two are slow, and belong in a task of Offload.
+  virtual absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request,
+                                                        const Caller& caller) const = 0;
+  virtual absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request,
+                                                            const Caller& caller) const = 0;
   virtual v1::GetModelResponse GetModel() const = 0;
   virtual v1::GetStatusResponse GetStatus() const { return {}; }
   // In Prometheus's text format.

@@ -2,8 +2,12 @@
 
 #include <condition_variable>
 #include <deque>
+#include <list>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -11,46 +15,40 @@
 
 namespace tandem {
 
-// A fixed set of threads for work too slow for the network's. Thread-safe.
+// A fixed set of threads for work too slow for the network's. A free thread goes to the tenant that
+// has the fewest at work, and that tenant's requests take turns. Thread-safe.
 class TaskPool {
  public:
-  explicit TaskPool(int threads) {
-    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
-  }
+  using Task = absl::AnyInvocable<void()>;
+
+  // `niceness` is added to the threads' own, so that they yield a busy core to others.
+  explicit TaskPool(int threads, int niceness = 0);
   ~TaskPool() { Stop(); }
 
-  void Post(absl::AnyInvocable<void()> task) {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
-    changed_.notify_one();
-  }
+  void Post(Task task) { Post("", std::move(task)); }
+  // Tasks of one tenant and `request`, which is only compared, start in order.
+  void Post(std::string_view tenant, Task task, const void* request = nullptr);
 
   // Waits for the tasks that are running. No other ever runs.
-  void Stop() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopped_ = true;
-    }
-    changed_.notify_all();
-    threads_.clear();
-  }
+  void Stop();
 
  private:
-  void Work() {
-    while (true) {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return stopped_ || !tasks_.empty(); });
-      if (stopped_) return;
-      absl::AnyInvocable<void()> task = std::move(tasks_.front());
-      tasks_.pop_front();
-      lock.unlock();
-      task();
-    }
-  }
+  struct Tenant {
+    std::string name;
+    int running = 0;
+    std::unordered_map<const void*, std::list<Task>> tasks;  // By request. No list is empty.
+    std::deque<const void*> turns;                           // The keys of `tasks`.
+  };
+  using Tenants = std::list<Tenant>;
+
+  void Work();
+  // These need the mutex. The first gives the end of tenants_ if no task waits.
+  Tenants::iterator NextTenant();
+  static Task TakeTask(Tenant& tenant);
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<absl::AnyInvocable<void()>> tasks_;
+  Tenants tenants_;  // Those with a task that waits or runs, least recently served first.
   bool stopped_ = false;
   std::vector<std::jthread> threads_;
 };

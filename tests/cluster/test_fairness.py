@@ -25,7 +25,7 @@ def start(router, message, key):
     return router.stub.Generate.future(message, metadata=key, timeout=TIMEOUT)
 
 
-@pytest.mark.parametrize("limit", ["--max-queue", "no replica"])
+@pytest.mark.parametrize("limit", ["--max-queue", "--max-requests", "no replica"])
 def test_a_key_that_fills_a_limit_does_not_shut_out_another(limit, tiny_model, keys):
     flag = "--max-queue" if limit == "no replica" else limit
     with Mute(tiny.VOCAB_SIZE) as worker:

@@ -62,8 +62,8 @@ TOO_MUCH = {
     "stop-count": (lambda: {"stop": ["a"] * MIB}, 400, "the limit is 64"),
     "stop-size": (lambda: {"stop": "a" * 8 * MIB}, 400, "1 to 4096"),
     "choices": (lambda: {"prompt": ["a"] * MIB}, 400, "2048"),
-    "copies": (lambda: {"prompt": ["a"] * 16, "n": 128, "stop": "a" * 8 * MIB}, 400, "limits"),
-    "long-copies": (lambda: {"prompt": "a" * 15 * MIB, "n": 128}, 400, "bytes"),
+    "copies": (lambda: {"prompt": ["a"] * 16, "n": 128, "stop": "a" * 8 * MIB}, 400, "4096"),
+    "long-copies": (lambda: {"prompt": "a" * 15 * MIB, "n": 128}, 400, "the context is 2048"),
 }
 
 

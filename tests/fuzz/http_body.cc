@@ -4,6 +4,7 @@
 
 #include "router/api/http/request_reader.h"
 #include "router/generation/job.h"
+#include "router/generation/memory_estimates.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
 #include "tests/fuzz/fuzz.h"
@@ -11,16 +12,19 @@
 namespace tandem {
 
 void Fuzz(std::string_view input) {
+  CHECK_GE(BytesToParseJson(input), input.size());
+  std::ignore = BytesToParseMessage(input, *v1::GenerateRequest::descriptor());
   for (const Endpoint endpoint : {Endpoint::kChat, Endpoint::kCompletions}) {
     const auto request = ReadCompletionRequest(endpoint, input, /*now=*/1, /*random_seed=*/2);
     if (!request.ok()) continue;
-    for (const v1::GenerateRequest& prompt : request->prompts) {
+    for (v1::GenerateRequest prompt : request->prompts) {
+      prompt.MergeFrom(request->settings);
       // What reaches a worker or a gRPC client must be a valid message.
       CHECK(v1::GenerateRequest().ParseFromString(prompt.SerializeAsString()));
       absl::StatusOr<Job> job = Job::Prepare(prompt, ByteModel());
       if (job.ok()) std::ignore = job->Resume();
     }
-    const v1::Constraint& constraint = request->prompts.at(0).constraint();
+    const v1::Constraint& constraint = request->settings.constraint();
     if (constraint.has_regex()) std::ignore = RegexToEbnf(constraint.regex());
     if (const auto schema = ParseJson(constraint.json_schema(), ""); schema.ok()) {
       std::ignore = SchemaToEbnf(*schema);

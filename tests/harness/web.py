@@ -12,10 +12,10 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
 
-def send(router, path, body=None):
+def send(router, path, body=None, headers=None, method=None):
     connection = http.client.HTTPConnection(router.url.removeprefix("http://"), timeout=TIMEOUT)
     data = body if isinstance(body, bytes) else body and json.dumps(body)
-    connection.request("POST" if body else "GET", path, data)
+    connection.request(method or ("POST" if body else "GET"), path, data, headers or {})
     return closing(connection)
 
 
@@ -23,8 +23,8 @@ def strict_json(data):
     return json.loads(data.decode(), parse_constant=pytest.fail)
 
 
-def call(router, path, body=None, status=200):
-    with send(router, path, body) as connection:
+def call(router, path, body=None, status=200, headers=None):
+    with send(router, path, body, headers) as connection:
         response = connection.getresponse()
         reply = strict_json(response.read())
     assert response.status == status, reply

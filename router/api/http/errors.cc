@@ -28,6 +28,8 @@ int HttpStatus(const absl::Status& error) {
       return 429;
     case absl::StatusCode::kUnauthenticated:
       return 401;
+    case absl::StatusCode::kPermissionDenied:
+      return 403;
     case absl::StatusCode::kNotFound:
       return 404;
     case absl::StatusCode::kUnavailable:
@@ -44,10 +46,7 @@ Json ErrorCode(const absl::Status& error) {
   if (absl::IsNotFound(error)) return "model_not_found";
   if (absl::IsUnauthenticated(error)) return "invalid_api_key";
   if (absl::IsUnimplemented(error)) return "unsupported_parameter";
-  if (absl::StrContains(error.message(), "; the context is ") ||
-      absl::StrContains(error.message(), "; the cache holds ")) {
-    return "context_length_exceeded";
-  }
+  if (absl::StrContains(error.message(), "; the context is ")) return "context_length_exceeded";
   return nullptr;
 }
 

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "absl/functional/any_invocable.h"
+#include "absl/strings/cord.h"
 #include "router/generation/inference.h"
+#include "router/generation/memory_budget.h"
 
 namespace tandem {
 
@@ -14,6 +16,7 @@ struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
   std::string target;
   std::string body;
+  MemoryLease body_lease;
   Caller caller;
 };
 
@@ -30,20 +33,21 @@ class Mailbox {
   virtual ~Mailbox() = default;
 
   // Runs `task` in turn with the connection's other work, or drops it if the connection is closed.
-  virtual void Post(std::function<void()> task) = 0;
+  virtual void Post(absl::AnyInvocable<void()> task) = 0;
   // Bytes that wait for the client to read.
   virtual size_t backlog() const = 0;
 };
 
-// The way back for one request: either Reply, or any number of SendEvent and then EndEvents.
+// The way back for one request: either one reply, or any number of SendEvent and then EndEvents.
 // Call these only while handling the request, or from a task of its mailbox.
 class Exchange {
  public:
   virtual ~Exchange() = default;
 
   virtual void Reply(const HttpReply& reply) = 0;
+  virtual void ReplyWithJson(absl::Cord json) = 0;  // With status 200.
   // Sends one server-sent event; the first commits to status 200. `data` has no line break.
-  virtual void SendEvent(std::string_view data) = 0;
+  virtual void SendEvent(absl::Cord data) = 0;
   virtual void EndEvents() = 0;
   virtual std::shared_ptr<Mailbox> mailbox() const = 0;
 };

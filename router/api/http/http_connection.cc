@@ -1,13 +1,13 @@
 #include "router/api/http/http_connection.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <mutex>
 #include <optional>
 #include <tuple>
@@ -17,6 +17,7 @@
 #include "router/api/http/errors.h"
 #include "router/api/http/http_socket.h"
 #include "router/api/http/openai_api.h"
+#include "router/api/http/request_body.h"
 
 namespace tandem {
 namespace {
@@ -27,15 +28,27 @@ using asio::ip::tcp;
 using boost::system::error_code;
 
 constexpr size_t kReadBytes = size_t{16} << 10;
+constexpr size_t kWriteBytes = size_t{64} << 10;
 // How much of later requests is kept while one is being answered.
 constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
 constexpr auto kRefusalTime = std::chrono::milliseconds(2000);
+
+// Whether a proxy has passed the request on. A page can forge a proxy's fields, but on a POST its
+// Origin gives it away. On a GET over plain HTTP, a browser sends its languages and no Sec-Fetch-*.
+bool IsForwarded(const http::request_header<>& header) {
+  constexpr std::array kProxyFields = {"Forwarded",        "Via",       "X-Forwarded-For",
+                                       "X-Forwarded-Host", "X-Real-IP", "X-Forwarded-Proto"};
+  const auto has = [&](const char* name) { return header.count(name) > 0; };
+  const bool may_be_forged =
+      header.method() != http::verb::post && has("Accept-Language") && !has("Sec-Fetch-Mode");
+  return !may_be_forged && std::ranges::any_of(kProxyFields, has);
+}
 
 class StrandMailbox final : public Mailbox {
  public:
   explicit StrandMailbox(asio::any_io_executor strand) : strand_(std::move(strand)) {}
 
-  void Post(std::function<void()> task) override {
+  void Post(absl::AnyInvocable<void()> task) override {
     const std::lock_guard lock(mutex_);
     if (strand_) asio::post(*strand_, std::move(task));
   }
@@ -55,8 +68,8 @@ class StrandMailbox final : public Mailbox {
 
 class Connection final : public HttpConnection, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, const TlsIdentity* tls, Inference& inference, HttpLimits limits,
-             OnClosed on_closed)
+  Connection(tcp::socket socket, const TlsIdentity* tls, Inference& inference,
+             const HttpLimits& limits, OnClosed on_closed)
       : stream_(std::move(socket), tls),
         timer_(socket_.get_executor()),
         mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
@@ -73,7 +86,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void TurnAway() override {
-    limits_.idle_time = std::min(limits_.idle_time, kRefusalTime);
+    idle_time_ = std::min(idle_time_, kRefusalTime);
     turned_away_ = true;
     Start();
   }
@@ -89,36 +102,29 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     on_closed_(this);
   }
 
-  void Reply(const HttpReply& reply) override {
-    std::string fields = absl::StrCat("Content-Type: ", reply.content_type,
-                                      "\r\nContent-Length: ", reply.json.size(), "\r\n");
-    if (!reply.allow.empty()) absl::StrAppend(&fields, "Allow: ", reply.allow, "\r\n");
-    if (reply.status == 401) fields += "WWW-Authenticate: Bearer\r\n";
-    if (reply.status == 429) fields += "Retry-After: 1\r\n";
-    QueueHeader(reply.status, fields);
-    if (!turn_.head_only) queued_ += reply.json;
-    turn_.reply_queued = true;
-    Flush();
-  }
+  void Reply(const HttpReply& reply) override { QueueReply(reply, absl::Cord(reply.json)); }
+  void ReplyWithJson(absl::Cord json) override { QueueReply({}, std::move(json)); }
 
-  void SendEvent(std::string_view data) override {
+  void SendEvent(absl::Cord data) override {
     if (!std::exchange(turn_.streaming, true)) {
       turn_.keep_alive &= turn_.chunked;
       QueueHeader(200, absl::StrCat("Content-Type: text/event-stream\r\n"
                                     "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
                                     turn_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
     }
-    const std::string event = absl::StrCat("data: ", data, "\n\n");
-    if (turn_.chunked) {
-      absl::StrAppend(&queued_, absl::Hex(event.size()), "\r\n", event, "\r\n");
-    } else {
-      queued_ += event;
-    }
+    constexpr std::string_view kBefore = "data: ";
+    constexpr std::string_view kAfter = "\n\n";
+    const size_t size = kBefore.size() + data.size() + kAfter.size();
+    if (turn_.chunked) queued_.Append(absl::StrCat(absl::Hex(size), "\r\n"));
+    queued_.Append(kBefore);
+    queued_.Append(std::move(data));
+    queued_.Append(kAfter);
+    if (turn_.chunked) queued_.Append("\r\n");
     Flush();
   }
 
   void EndEvents() override {
-    if (turn_.chunked) queued_ += "0\r\n\r\n";
+    if (turn_.chunked) queued_.Append("0\r\n\r\n");
     turn_.reply_queued = true;
     Flush();
   }
@@ -134,6 +140,10 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     bool streaming = false;
     bool reply_queued = false;  // To its last byte.
     Caller caller;
+    std::weak_ptr<const void> ticket;  // The caller's. A drain does not wait for a body to come.
+    std::string origin;                // Of a web page that may read the reply.
+    // If the request is a browser's preflight: the fields that the page wants to send.
+    std::optional<std::string> preflight;
   };
 
   // A completion handler that keeps the connection alive, and does nothing once it is closed.
@@ -145,7 +155,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void RestartTimer() {
-    timer_.expires_after(limits_.idle_time);
+    timer_.expires_after(idle_time_);
     timer_.async_wait(Then(&Connection::OnTimer));
   }
   void StopTimer() { timer_.expires_at(asio::steady_timer::time_point::max()); }
@@ -156,6 +166,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void ReadHeader() {
     turn_ = {};
+    if (input_.size() == 0 && input_.capacity() > kReadBytes) input_.shrink_to_fit();
+    if (input_.size() == 0) input_lease_.Release();
     parser_.emplace();
     parser_->header_limit(limits_.header_bytes);
     parser_->body_limit(limits_.body_bytes);
@@ -170,10 +182,32 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     }
     if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
         boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
-      queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
+      queued_.Append("HTTP/1.1 100 Continue\r\n\r\n");
       Flush();
     }
+    if (!error) Identify();
     OnRead(error, bytes);
+  }
+
+  // Comes before the body, which is kept only if it will be used.
+  void Identify() {
+    http::request<RequestBody>& request = parser_->get();
+    turn_.caller =
+        inference_.Identify(request[http::field::authorization], request["X-Request-Id"]);
+    turn_.ticket = std::exchange(turn_.caller.ticket, nullptr);
+    const Provenance provenance = {.origin = request[http::field::origin],
+                                   .host = request[http::field::host],
+                                   .fetch_site = request["Sec-Fetch-Site"],
+                                   .is_forwarded = IsForwarded(request)};
+    RequestBody::value_type& body = request.body();
+    body.refusal = limits_.origins.Check(provenance);
+    if (body.refusal.ok()) turn_.origin = provenance.origin;
+    if (request.method() == http::verb::options &&
+        request.count("Access-Control-Request-Method") > 0) {
+      turn_.preflight = std::string(request["Access-Control-Request-Headers"]);
+    }
+    body.is_wanted = turn_.caller.access.ok();
+    body.lease = MemoryLease(turn_.caller.memory);
   }
 
   void OnRead(error_code error, size_t /*bytes*/) {
@@ -199,20 +233,35 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void Dispatch() {
     StopTimer();
-    http::request<http::string_body> request = parser_->release();
+    http::request<RequestBody> request = parser_->release();
     turn_.keep_alive = request.keep_alive();
     turn_.chunked = request.version() >= 11;
     turn_.head_only = request.method() == http::verb::head;
-    turn_.caller =
-        inference_.Identify(request[http::field::authorization], request["X-Request-Id"]);
+    turn_.caller.ticket = turn_.ticket.lock();
     answering_ = true;
     WatchForHangUp();
+    RequestBody::value_type& body = request.body();
+    if (!body.refusal.ok()) return Reply(ErrorReply(body.refusal));
+    if (turn_.preflight) return AnswerPreflight();
     pending_ =
         HandleRequest({.method = turn_.head_only ? "GET" : std::string(request.method_string()),
                        .target = std::string(request.target()),
-                       .body = std::move(request.body()),
+                       .body = std::move(body.text),
+                       .body_lease = std::move(body.lease),
                        .caller = turn_.caller},
                       inference_, *this);
+  }
+
+  // A preflight carries no API key.
+  void AnswerPreflight() {
+    QueueHeader(204, absl::StrCat("Access-Control-Allow-Methods: GET, HEAD, POST\r\n"
+                                  "Access-Control-Allow-Headers: ",
+                                  *turn_.preflight,
+                                  "\r\n"
+                                  "Access-Control-Allow-Private-Network: true\r\n"
+                                  "Access-Control-Max-Age: 600\r\n"));
+    turn_.reply_queued = true;
+    Flush();
   }
 
   // Nothing may be written for a long time, so a hang-up shows only to a reader.
@@ -228,26 +277,49 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       if (error != asio::error::eof || !turn_.reply_queued) Close();
       return;
     }
-    if (input_.size() > kMaxPipelinedBytes) {
+    if (input_lease_.bytes() == 0) input_lease_ = MemoryLease(turn_.caller.memory);
+    if (input_.size() > kMaxPipelinedBytes ||
+        (input_.size() > kReadBytes && !input_lease_.Resize(input_.capacity(), "").ok())) {
       turn_.keep_alive = false;
       input_.clear();
+      input_.shrink_to_fit();
     }
     WatchForHangUp();
   }
 
+  // `body` takes the place of the reply's own.
+  void QueueReply(const HttpReply& reply, absl::Cord body) {
+    std::string fields = absl::StrCat("Content-Type: ", reply.content_type,
+                                      "\r\nContent-Length: ", body.size(), "\r\n");
+    if (!reply.allow.empty()) absl::StrAppend(&fields, "Allow: ", reply.allow, "\r\n");
+    if (reply.status == 401) fields += "WWW-Authenticate: Bearer\r\n";
+    if (reply.status == 429) fields += "Retry-After: 1\r\n";
+    QueueHeader(reply.status, fields);
+    if (!turn_.head_only) queued_.Append(std::move(body));
+    turn_.reply_queued = true;
+    Flush();
+  }
+
   void QueueHeader(int status, std::string_view fields) {
     const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
+    std::string header = absl::StrCat("HTTP/1.1 ", status, " ", reason, "\r\n", fields);
     const std::string& id = turn_.caller.request_id;
-    absl::StrAppend(&queued_, "HTTP/1.1 ", status, " ", reason, "\r\n", fields,
-                    id.empty() ? "" : absl::StrCat("X-Request-Id: ", id, "\r\n"),
-                    "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
+    if (!id.empty()) absl::StrAppend(&header, "X-Request-Id: ", id, "\r\n");
+    if (!turn_.origin.empty()) {
+      absl::StrAppend(&header, "Access-Control-Allow-Origin: ", turn_.origin,
+                      "\r\nAccess-Control-Expose-Headers: Retry-After, X-Request-Id\r\n"
+                      "Vary: Origin\r\n");
+    }
+    absl::StrAppend(&header, "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
+    queued_.Append(header);
   }
 
   void Flush() {
     mailbox_->set_backlog(queued_.size() + sending_.size() - sent_);
     if (!sending_.empty()) return;
     if (!queued_.empty()) {
-      sending_ = std::exchange(queued_, {});
+      absl::CopyCordToString(queued_.Subcord(0, kWriteBytes), &sending_);
+      queued_.RemovePrefix(sending_.size());
       Write();
     } else if (turn_.reply_queued) {
       // Not directly: the caller may be the pending reply, which this destroys.
@@ -266,7 +338,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (sent_ < sending_.size()) {
       Write();
     } else {
-      sending_ = std::string();
+      std::string().swap(sending_);
       sent_ = 0;
       if (answering_) StopTimer();
     }
@@ -297,26 +369,29 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   asio::steady_timer timer_;
   const std::shared_ptr<StrandMailbox> mailbox_;
   Inference& inference_;
-  HttpLimits limits_;
+  const HttpLimits& limits_;
+  std::chrono::milliseconds idle_time_ = limits_.idle_time;
   const OnClosed on_closed_;
   bool turned_away_ = false;
 
   // Bounded, because the parser buffers a chunk's header without a limit of its own.
   boost::beast::flat_buffer input_{limits_.header_bytes + kMaxPipelinedBytes + kReadBytes};
-  std::optional<http::request_parser<http::string_body>> parser_;
+  MemoryLease input_lease_;  // While it holds much of later requests.
+  std::optional<http::request_parser<RequestBody>> parser_;
   Turn turn_;
   bool answering_ = false;  // From a whole request until the last byte of its reply is sent.
   std::shared_ptr<PendingReply> pending_;
 
   std::string sending_;  // Not empty while a write is under way.
   size_t sent_ = 0;      // Of sending_.
-  std::string queued_;   // Goes out after sending_.
+  absl::Cord queued_;    // Goes out after sending_.
 };
 
 }  // namespace
 
 std::shared_ptr<HttpConnection> HttpConnection::Create(tcp::socket socket, const TlsIdentity* tls,
-                                                       Inference& inference, HttpLimits limits,
+                                                       Inference& inference,
+                                                       const HttpLimits& limits,
                                                        OnClosed on_closed) {
   return std::make_shared<Connection>(std::move(socket), tls, inference, limits,
                                       std::move(on_closed));

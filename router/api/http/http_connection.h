@@ -15,10 +15,10 @@ class HttpConnection : public Exchange {
  public:
   using OnClosed = std::function<void(HttpConnection*)>;
 
-  // `inference` and `tls`, if any, must outlive it.
+  // `inference`, `limits` and `tls`, if any, must outlive it.
   static std::shared_ptr<HttpConnection> Create(boost::asio::ip::tcp::socket socket,
                                                 const TlsIdentity* tls, Inference& inference,
-                                                HttpLimits limits, OnClosed on_closed);
+                                                const HttpLimits& limits, OnClosed on_closed);
 
   virtual void Start() = 0;
   // Instead of Start. The client gets little time to read the refusal.

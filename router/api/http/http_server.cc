@@ -25,7 +25,7 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-// More than one, so that parsing a large request does not hold up the streams of others.
+// More than one, so that writing a large reply does not hold up the streams of others.
 constexpr int kThreads = 4;
 constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
 
@@ -34,7 +34,7 @@ constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
 // Accepts and owns the connections. Runs on a strand of its own.
 class HttpServer::Listener {
  public:
-  Listener(Inference& inference, HttpLimits limits, const TlsIdentity* tls)
+  Listener(Inference& inference, const HttpLimits& limits, const TlsIdentity* tls)
       : inference_(inference), limits_(limits), tls_(tls) {}
 
   ~Listener() {
@@ -129,7 +129,7 @@ class HttpServer::Listener {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
                                                               Inference& inference,
-                                                              HttpLimits limits,
+                                                              const HttpLimits& limits,
                                                               const TlsIdentity* tls) {
   auto listener = std::make_unique<Listener>(inference, limits, tls);
   RETURN_IF_ERROR(listener->Listen(host, port));

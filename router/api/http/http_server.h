@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/support/tls.h"
+#include "router/api/origin_policy.h"
 #include "router/generation/inference.h"
 
 namespace tandem {
@@ -18,6 +19,7 @@ struct HttpLimits {
   // Longer than the 60 s for which load balancers commonly keep a connection.
   std::chrono::milliseconds idle_time = std::chrono::seconds(75);
   int connections = 16384;  // Further ones get 503.
+  OriginPolicy origins;
 };
 
 // Serves the OpenAI-compatible API on a few threads of its own.
@@ -26,7 +28,7 @@ class HttpServer {
   // Port 0 picks a free one. `inference` and `tls`, if any, must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
                                                            Inference& inference,
-                                                           HttpLimits limits = {},
+                                                           const HttpLimits& limits = {},
                                                            const TlsIdentity* tls = nullptr);
   // Closes every connection and cancels its generations. Their sinks may outlive the server.
   ~HttpServer();

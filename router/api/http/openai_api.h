@@ -9,7 +9,7 @@ namespace tandem {
 
 // Answers one request through `exchange`: at once, or later for as long as the result is kept.
 // The result must be destroyed before `exchange`, and not while a task of its mailbox runs.
-std::shared_ptr<PendingReply> HandleRequest(const HttpRequest& request, Inference& inference,
+std::shared_ptr<PendingReply> HandleRequest(HttpRequest request, Inference& inference,
                                             Exchange& exchange);
 
 }  // namespace tandem

@@ -7,17 +7,16 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "router/api/http/constraint_reader.h"
+#include "router/api/http/foreign_fields.h"
 #include "router/api/http/json_field.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxChoicesPerPrompt = 128;
-// Over all prompts. Each choice is a generation with its own copy of the request.
-constexpr size_t kMaxChoices = 2048;
-constexpr size_t kMaxBytesOfChoices = size_t{256} << 20;
+constexpr size_t kMaxChoices = 2048;               // Over all prompts.
 constexpr uint32_t kDefaultCompletionTokens = 16;  // OpenAI's, for /v1/completions.
-constexpr char kAnyObjectSchema[] = R"({"type":"object","additionalProperties":true})";
 
 // The entries that do not depend on the request.
 FieldNames UsualFieldNames(Endpoint endpoint) {
@@ -58,6 +57,13 @@ FieldNames UsualFieldNames(Endpoint endpoint) {
                            "grammar",
                            "resume_tokens",
                            "speculate",
+                           "min_tokens",
+                           "bad_words",
+                           "allowed_token_ids",
+                           "add_generation_prompt",
+                           "add_special_tokens",
+                           "truncate_prompt_tokens",
+                           "allow_other_class",
                            "fingerprint"}) {
     names[name] = name;
   }
@@ -69,18 +75,6 @@ void Unsupported(const JsonField& field, std::string_view advice, const Json& ne
   if (field.present() && field.json() != neutral) {
     field.Fail(absl::StrCat("is not supported; ", advice));
   }
-}
-
-void RefuseUnsupported(const JsonField& body) {
-  Unsupported(body["suffix"], "write the model's fill-in tokens into the prompt", "");
-  Unsupported(body["functions"], "use tools", Json::array());
-  Unsupported(body["function_call"], "use tool_choice", "none");
-  Unsupported(body["audio"], "the output is text");
-  Unsupported(body["modalities"], "the output is text", Json::array({"text"}));
-  Unsupported(body["web_search_options"], "offer a search function in tools");
-  Unsupported(body["moderation"], "leave it out");
-  Unsupported(body["reasoning_effort"], "set the template's own variable in chat_template_kwargs");
-  Unsupported(body["verbosity"], "leave it out", "medium");
 }
 
 void ReadTokenIds(const JsonField& field, google::protobuf::RepeatedField<uint32_t>& ids) {
@@ -115,7 +109,10 @@ void ReadSampling(const JsonField& body, v1::Sampling& sampling) {
   }
   if (const auto value = body["top_p"].Float()) sampling.set_top_p(*value);
   if (const auto value = body["min_p"].Float()) sampling.set_min_p(*value);
-  if (const auto value = body["seed"].Bits64()) sampling.set_seed(*value);
+  // To llama.cpp and vLLM, -1 means no seed.
+  if (const JsonField seed = body["seed"]; const auto value = seed.Bits64()) {
+    if (*value != UINT64_MAX || seed.json().is_number_unsigned()) sampling.set_seed(*value);
+  }
   if (const auto value = body["checkpoint_defaults"].Bool()) {
     sampling.set_checkpoint_defaults(*value);
   }
@@ -127,6 +124,14 @@ void ReadSampling(const JsonField& body, v1::Sampling& sampling) {
   if (const auto value = body["mirostat_eta"].Float()) mirostat.set_eta(*value);
 }
 
+void ReadTokenRules(const JsonField& body, v1::Sampling& sampling) {
+  body["bad_words"].ForEachItem(
+      [&](const JsonField& word) { sampling.add_bad_words(word.String().value_or("")); });
+  const JsonField allowed = body["allowed_token_ids"];
+  ReadTokenIds(allowed, *sampling.mutable_allowed_token_ids());
+  if (sampling.allowed_token_ids().empty()) allowed.Expected("a list of at least one token id");
+}
+
 void ReadStopping(const JsonField& body, v1::Stopping& stopping, FieldNames& names) {
   for (const char* name : {"max_tokens", "max_completion_tokens"}) {
     if (const auto value = body[name].Uint32()) {
@@ -134,6 +139,12 @@ void ReadStopping(const JsonField& body, v1::Stopping& stopping, FieldNames& nam
       names["max_tokens"] = name;
     }
   }
+  // llama.cpp's name, which wins there too. A negative one means until the context is full.
+  if (const auto value = body["n_predict"].Integer(-2, UINT32_MAX)) {
+    *value < 0 ? stopping.clear_max_tokens() : stopping.set_max_tokens(*value);
+    names["max_tokens"] = "n_predict";
+  }
+  stopping.set_min_tokens(body["min_tokens"].Uint32().value_or(0));
   const auto add_stop = [&](const JsonField& stop) {
     if (auto text = stop.String()) stopping.add_stop_strings(*std::move(text));
   };
@@ -144,40 +155,17 @@ void ReadStopping(const JsonField& body, v1::Stopping& stopping, FieldNames& nam
   }
   ReadTokenIds(body["stop_token_ids"], *stopping.mutable_stop_tokens());
   stopping.set_ignore_eos(body["ignore_eos"].Bool().value_or(false));
+  for (const char* name : {"include_stop_str_in_output", "no_stop_trim"}) {
+    if (body[name].Bool() == true) stopping.set_include_stop_string(true);
+  }
 }
 
-// The schema that `format` asks for, unless it is plain text.
-std::optional<std::string> ReadResponseFormat(const JsonField& format) {
-  if (!format.present()) return std::nullopt;
-  const JsonField type = format["type"].Required();
-  const std::optional<std::string> name = type.String();
-  if (name == "json_schema") return format["json_schema"]["schema"].Required().ObjectText();
-  if (name == "json_object") return format["schema"].ObjectText().value_or(kAnyObjectSchema);
-  if (name != "text") type.Expected("text, json_object or json_schema");
-  return std::nullopt;
-}
-
-void ReadConstraint(const JsonField& body, v1::GenerateRequest& request, FieldNames& names) {
-  const auto claim = [&](const JsonField& field) -> v1::Constraint& {
-    const auto [first, is_first] = names.try_emplace("constraint", field.path());
-    if (!is_first) field.Fail(absl::StrCat("cannot be combined with ", first->second));
-    return *request.mutable_constraint();
-  };
-  if (const JsonField field = body["response_format"]; auto schema = ReadResponseFormat(field)) {
-    claim(field).set_json_schema(*std::move(schema));
-    names["json_schema"] = field.path();
+void ReadTokenizing(const JsonField& body, v1::GenerateRequest& request) {
+  if (const auto value = body["add_special_tokens"].Bool()) request.set_add_special_tokens(*value);
+  if (const auto value = body["truncate_prompt_tokens"].Integer(-1, INT32_MAX)) {
+    request.set_truncate_prompt_tokens(*value);
   }
-  if (const JsonField field = body["json_schema"]; auto schema = field.ObjectText()) {
-    claim(field).set_json_schema(*std::move(schema));
-  }
-  if (const JsonField field = body["regex"]; auto regex = field.String()) {
-    claim(field).set_regex(*std::move(regex));
-  }
-  // llama.cpp's clients send an empty grammar for none.
-  const JsonField field = body["grammar"];
-  if (auto grammar = field.String(); grammar && !grammar->empty()) {
-    claim(field).set_grammar(*std::move(grammar));
-  }
+  request.set_keep_special_tokens(body["skip_special_tokens"].Bool() == false);
 }
 
 std::string ReadContent(const JsonField& content) {
@@ -209,6 +197,17 @@ void ReadToolCall(const JsonField& field, v1::ToolCall& call) {
   call.set_arguments_json((is_object ? arguments.ObjectText() : arguments.String()).value_or("{}"));
 }
 
+// DeepSeek's API calls it reasoning_content, and vLLM reasoning. Some clients send both.
+std::string ReadReasoning(const JsonField& message) {
+  const JsonField other_field = message["reasoning"];
+  std::string reasoning = message["reasoning_content"].String().value_or("");
+  std::string other = other_field.String().value_or("");
+  if (!reasoning.empty() && !other.empty() && reasoning != other) {
+    other_field.Fail("differs from reasoning_content; give one of them");
+  }
+  return reasoning.empty() ? std::move(other) : std::move(reasoning);
+}
+
 void ReadMessage(const JsonField& field, v1::Message& message) {
   const JsonField role = field["role"].Required();
   const std::string name = role.String().value_or("");
@@ -219,7 +218,7 @@ void ReadMessage(const JsonField& field, v1::Message& message) {
   message.set_role(name);
   const JsonField content = field["content"];
   message.set_content(ReadContent(name == "assistant" ? content : content.Required()));
-  message.set_reasoning(field["reasoning_content"].String().value_or(""));
+  message.set_reasoning(ReadReasoning(field));
   message.set_name(field["name"].String().value_or(""));
   message.set_tool_call_id(field["tool_call_id"].String().value_or(""));
   field["tool_calls"].ForEachItem([&](const JsonField& item) {
@@ -229,6 +228,9 @@ void ReadMessage(const JsonField& field, v1::Message& message) {
   });
   Unsupported(field["function_call"], "use tool_calls");
   Unsupported(field["audio"], "the input is text");
+  Unsupported(field["tools"], "give them in the body's tools", Json::array());
+  Unsupported(field["prefix"], "use continue_final_message", false);
+  Unsupported(field["partial"], "use continue_final_message", false);
 }
 
 void ReadTools(const JsonField& body, v1::Chat& chat) {
@@ -256,13 +258,34 @@ void ReadTools(const JsonField& body, v1::Chat& chat) {
   }
 }
 
-void ReadChat(const JsonField& body, int64_t now, v1::GenerateRequest& request) {
+// Some clients put enable_thinking beside chat_template_kwargs.
+std::string ReadTemplateArguments(const JsonField& body) {
+  const JsonField arguments = body["chat_template_kwargs"];
+  const JsonField beside = body["enable_thinking"];
+  std::string text = arguments.ObjectText().value_or("");
+  const std::optional<bool> thinks = beside.Bool();
+  if (!thinks) return text;
+  if (const JsonField inside = arguments["enable_thinking"]; inside.present()) {
+    if (inside.json() != *thinks) beside.Fail(absl::StrCat("contradicts ", inside.path()));
+    return text;
+  }
+  Json merged = text.empty() ? Json::object() : arguments.json();
+  merged["enable_thinking"] = *thinks;
+  return ToText(merged);
+}
+
+void ReadChat(const JsonField& body, v1::GenerateRequest& request) {
   v1::Chat& chat = *request.mutable_chat();
   body["messages"].Required().ForEachItem(
       [&](const JsonField& message) { ReadMessage(message, *chat.add_messages()); });
-  chat.set_template_args_json(body["chat_template_kwargs"].ObjectText().value_or(""));
+  chat.set_template_args_json(ReadTemplateArguments(body));
   chat.set_continue_final_message(body["continue_final_message"].Bool().value_or(false));
-  chat.set_unix_time(body["unix_time"].Integer(INT64_MIN, INT64_MAX).value_or(now));
+  if (const auto value = body["add_generation_prompt"].Bool()) {
+    chat.set_add_generation_prompt(*value);
+  }
+  if (const auto value = body["unix_time"].Integer(INT64_MIN, INT64_MAX))
+    chat.set_unix_time(*value);
+  Unsupported(body["echo"], "only /v1/completions repeats its prompt", false);
   ReadTools(body, chat);
 
   const JsonField top = body["top_logprobs"];
@@ -312,23 +335,33 @@ ReplyOptions ReadReplyOptions(Endpoint endpoint, const JsonField& body) {
   return reply;
 }
 
-// Checks what `request` would come to once each prompt and choice has a copy of `shared`.
-absl::Status CheckChoices(const CompletionRequest& request, const v1::GenerateRequest& shared) {
-  const size_t per_prompt = request.reply.choices_per_prompt;
-  const size_t choices = request.prompts.size() * per_prompt;
-  size_t bytes = choices * shared.SpaceUsedLong();
-  for (const v1::GenerateRequest& prompt : request.prompts) {
-    bytes += per_prompt * prompt.SpaceUsedLong();
+absl::Status CheckChoices(const CompletionRequest& request) {
+  const size_t choices = request.prompts.size() * request.reply.choices_per_prompt;
+  if (choices > kMaxChoices) {
+    return FieldError("n", absl::StrCat("and the prompts make ", choices, " choices; the limit is ",
+                                        kMaxChoices, ", so split the request"));
   }
-  if (choices > kMaxChoices || bytes > kMaxBytesOfChoices) {
-    return FieldError("n", absl::StrCat("and the prompts make ", choices, " choices of ", bytes,
-                                        " bytes in all; the limits are ", kMaxChoices, " and ",
-                                        kMaxBytesOfChoices, ", so split the request"));
-  }
-  if (!shared.resume_tokens().empty() && (choices > 1 || request.reply.echo)) {
+  if (!request.settings.resume_tokens().empty() && (choices > 1 || request.reply.echo)) {
     return FieldError("resume_tokens", "needs one prompt, n of 1 and no echo");
   }
+  if (request.settings.has_truncate_prompt_tokens() && request.reply.echo) {
+    return FieldError("truncate_prompt_tokens", "cannot be combined with echo");
+  }
   return absl::OkStatus();
+}
+
+// Gives all choices one seed and one time. A resumed request must bring those that it began with,
+// and the router refuses it if one that matters is missing.
+void FillDefaults(int64_t now, uint64_t random_seed, CompletionRequest& request) {
+  v1::Sampling& sampling = *request.settings.mutable_sampling();
+  request.reply.created = now;
+  request.reply.seed = sampling.has_seed() ? sampling.seed() : random_seed;
+  if (!request.settings.resume_tokens().empty()) return;
+  sampling.set_seed(request.reply.seed);
+  for (v1::GenerateRequest& prompt : request.prompts) {
+    if (prompt.has_chat() && !prompt.chat().has_unix_time())
+      prompt.mutable_chat()->set_unix_time(now);
+  }
 }
 
 }  // namespace
@@ -338,11 +371,13 @@ absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::
   ASSIGN_OR_RETURN(const Json json, ParseBody(body));
   absl::Status error;
   const JsonField root(json, error);
+  RefuseForeignFields(root);
+  RETURN_IF_ERROR(error);
   CompletionRequest request{.reply = ReadReplyOptions(endpoint, root),
                             .field_names = UsualFieldNames(endpoint)};
-  v1::GenerateRequest shared;
+  v1::GenerateRequest& shared = request.settings;
   if (endpoint == Endpoint::kChat) {
-    ReadChat(root, now, request.prompts.emplace_back());
+    ReadChat(root, request.prompts.emplace_back());
     request.reply.logprobs = request.prompts.front().has_logprobs();
   } else {
     request.prompts = ReadPrompts(root["prompt"].Required());
@@ -353,22 +388,20 @@ absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::
       request.reply.logprobs = true;
     }
   }
-  RefuseUnsupported(root);
   shared.set_model(root["model"].String().value_or(""));
   ReadSampling(root, *shared.mutable_sampling());
   ReadPenalties(root, *shared.mutable_sampling(), request.field_names);
+  ReadTokenRules(root, *shared.mutable_sampling());
+  ReadTokenizing(root, shared);
   ReadStopping(root, *shared.mutable_stopping(), request.field_names);
   ReadConstraint(root, shared, request.field_names);
   ReadTokenIds(root["resume_tokens"], *shared.mutable_resume_tokens());
   if (const auto value = root["speculate"].Bool()) shared.set_speculate(*value);
   shared.set_fingerprint(root["fingerprint"].String().value_or(""));
+  shared.set_allow_other_class(root["allow_other_class"].Bool().value_or(false));
   RETURN_IF_ERROR(error);
-  RETURN_IF_ERROR(CheckChoices(request, shared));
-
-  if (!shared.sampling().has_seed()) shared.mutable_sampling()->set_seed(random_seed);
-  request.reply.seed = shared.sampling().seed();
-  request.reply.created = now;
-  for (v1::GenerateRequest& prompt : request.prompts) prompt.MergeFrom(shared);
+  RETURN_IF_ERROR(CheckChoices(request));
+  FillDefaults(now, random_seed, request);
   return request;
 }
 

@@ -26,7 +26,8 @@ struct ReplyOptions {
 };
 
 struct CompletionRequest {
-  std::vector<v1::GenerateRequest> prompts;  // Choice 0 of each.
+  std::vector<v1::GenerateRequest> prompts;
+  v1::GenerateRequest settings;  // To be merged into each of them.
   ReplyOptions reply;
   FieldNames field_names;
 };

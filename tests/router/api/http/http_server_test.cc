@@ -192,5 +192,13 @@ TEST_F(HttpServerTest, StoppingCancelsWhatRunsAndSinksOutliveIt) {
   EXPECT_EQ(call.sink->backlog(), 0);
 }
 
+// A server that listens on a network cannot know the names of its Services and load balancers.
+TEST(OriginPolicyTest, OnlyAServerOnLoopbackChecksTheHost) {
+  for (const char* host : {"127.0.0.1", "127.1.2.3", "::1", "[::1]"}) EXPECT_TRUE(IsLoopback(host));
+  for (const char* host : {"0.0.0.0", "::", "192.0.2.1"}) EXPECT_FALSE(IsLoopback(host));
+  EXPECT_TRUE(OriginPolicy().Check({.host = "tandem.models:8000"}).ok());
+  EXPECT_FALSE(OriginPolicy().Check({.origin = "http://a.example", .host = "a.example"}).ok());
+}
+
 }  // namespace
 }  // namespace tandem

@@ -159,12 +159,11 @@ TEST_F(OpenAiApiTest, EchoesAndScoresTokenPrompts) {
       "text_offset": [0]}}])"_json);
 }
 
-TEST_F(OpenAiApiTest, StreamsAnEchoOnceItsTokensAreKnown) {
+TEST_F(OpenAiApiTest, StreamsAnEchoWithItsFirstToken) {
   client->Post(kCompletions, R"({"prompt": "café", "echo": true, "logprobs": 0, "stream": true})");
   inference.call(0).Emit(kPromptStart);
   inference.call(0).Emit(kPromptEnd);
   inference.call(0).Emit("text: '!' tokens { piece: '!' logprob: -4 }");
-  inference.Tokenized({0, 1, 2, 3});
   inference.call(0).Finish(
       "text: '?' tokens { piece: '?' logprob: -5 } finish_reason: FINISH_REASON_LENGTH");
   std::vector<json> chunks = ReadChunks();
@@ -207,6 +206,66 @@ TEST_F(OpenAiApiTest, AFullQueueInvitesARetry) {
   client->Post(kChat, R"({"messages": []})");
   inference.call(0).sink->OnDone(absl::ResourceExhaustedError("9 are waiting; try again later"));
   EXPECT_EQ(ReadJson(429)["error"]["code"], nullptr);
+}
+
+TEST_F(OpenAiApiTest, FeedsABatchInAsThereIsRoom) {
+  inference.choices_at_once = 2;
+  client->Post(kCompletions, R"({"prompt": ["a", "b"], "n": 2})");
+  const auto finish = [&](int index) {
+    const FakeInference::Call& call = inference.call(index);
+    call.Finish("finish_reason: FINISH_REASON_STOP text: '" + call.request.text() +
+                std::to_string(call.request.choice()) + "'");
+  };
+  inference.call(1).sink->OnDone(absl::ResourceExhaustedError("the queue is full"));
+  for (const int index : {0, 2, 3, 4}) finish(index);
+  json reply = ReadJson();
+  std::vector<std::string> texts;
+  for (json& choice : reply["choices"]) texts.push_back(choice["text"]);
+  EXPECT_THAT(texts, testing::ElementsAre("a0", "a1", "b0", "b1"));
+  EXPECT_EQ(inference.prompts_shared, 2);
+  const Caller& first = inference.call(0).sink->caller();
+  const Caller& last = inference.call(4).sink->caller();
+  EXPECT_TRUE(first.class_pin != nullptr && first.class_pin == last.class_pin);
+  EXPECT_TRUE(!first.is_follow_up && last.is_follow_up);
+}
+
+TEST_F(OpenAiApiTest, ABatchThatFindsNoRoomEvenAloneIsRefused) {
+  client->Post(kCompletions, R"({"prompt": ["a", "b"]})");
+  for (const int index : {0, 1, 2}) {
+    inference.call(index).sink->OnDone(absl::ResourceExhaustedError("the queue is full"));
+  }
+  EXPECT_EQ(ReadJson(429)["error"]["message"], "the queue is full");
+}
+
+TEST_F(OpenAiApiTest, NamesBothClassesOfARequestThatChangedClass) {
+  for (const int streams : {0, 1}) {
+    client->Post(
+        kChat,
+        json{{"messages", json::array()}, {"allow_other_class", true}, {"stream", streams == 1}}
+            .dump());
+    const FakeInference::Call& call = inference.call(streams);
+    EXPECT_TRUE(call.request.allow_other_class());
+    call.Emit("fingerprint: 'bf16' text: 'a' tokens {}");
+    call.Emit("fingerprint: 'int8' earlier_fingerprints: 'bf16'");
+    call.Finish("text: 'b' tokens {} finish_reason: FINISH_REASON_STOP");
+    std::vector<json> replies = streams ? ReadChunks() : std::vector<json>{ReadJson()};
+    EXPECT_EQ(replies.back()["system_fingerprint"], "int8");
+    EXPECT_EQ(replies.back()["earlier_fingerprints"], json::array({"bf16"}));
+    if (!streams) continue;
+    EXPECT_EQ(replies.front()["system_fingerprint"], "bf16");
+    EXPECT_FALSE(replies.front().contains("earlier_fingerprints"));
+  }
+}
+
+TEST_F(OpenAiApiTest, ATokenStaysTextInItsLogprobs) {
+  client->Post(kCompletions, R"({"prompt": "a", "logprobs": 1})");
+  inference.call(0).Finish(R"(finish_reason: FINISH_REASON_LENGTH
+      tokens { piece: '"\\\n\0é' logprob: -0.0 top { piece: '"\\\n\0é' logprob: -1e-30 } })");
+  json logprobs = ReadJson()["choices"][0]["logprobs"];
+  const std::string piece("\"\\\n\0é", 6);
+  EXPECT_EQ(logprobs["tokens"], json::array({piece}));
+  EXPECT_TRUE(logprobs["token_logprobs"][0].is_number_float());
+  EXPECT_EQ(logprobs["top_logprobs"][0], json::object({{piece, -1e-30F}}));
 }
 
 TEST_F(OpenAiApiTest, OneRefusedPromptFailsAStreamedBatch) {

@@ -32,8 +32,13 @@ absl::StatusOr<CompletionRequest> Chat(std::string_view members) {
   return Read(Endpoint::kChat, absl::StrCat(R"({"messages": [], )", members, "}"));
 }
 
+v1::GenerateRequest Merged(const absl::StatusOr<CompletionRequest>& request, int index) {
+  v1::GenerateRequest merged = request.value().prompts.at(index);
+  merged.MergeFrom(request->settings);
+  return merged;
+}
 v1::GenerateRequest First(const absl::StatusOr<CompletionRequest>& request) {
-  return request.value().prompts.at(0);
+  return Merged(request, 0);
 }
 
 template <class Message>
@@ -75,19 +80,42 @@ TEST(RequestReaderTest, ReadsEverySetting) {
 }
 
 TEST(RequestReaderTest, TakesOtherServersSpellings) {
-  ExpectProto(First(Text(R"("top_k": -1, "repetition_penalty": 1.5, "seed": -1)")).sampling(),
-              "top_k: 0 repeat_penalty: 1.5 penalize_prompt: true seed: 18446744073709551615");
+  ExpectProto(First(Text(R"("top_k": -1, "repetition_penalty": 1.5, "seed": -2)")).sampling(),
+              "top_k: 0 repeat_penalty: 1.5 penalize_prompt: true seed: 18446744073709551614");
+  EXPECT_EQ(First(Text(R"("seed": -1)")).sampling().seed(), kRandomSeed);
+  EXPECT_EQ(First(Text(R"("seed": -1.0)")).sampling().seed(), kRandomSeed);
+  EXPECT_EQ(First(Text(R"("seed": 18446744073709551615)")).sampling().seed(), UINT64_MAX);
   EXPECT_EQ(First(Text(R"("seed": 9223372036854775813)")).sampling().seed(), (1ULL << 63) + 5);
   ExpectProto(First(Chat(R"("max_completion_tokens": 3, "max_tokens": 9, "stop": "x")")).stopping(),
               "max_tokens: 3 stop_strings: 'x'");
 }
 
+TEST(RequestReaderTest, ReadsTheSettingsOfOtherServers) {
+  ExpectProto(First(Chat(R"("min_tokens": 2, "bad_words": ["x"], "allowed_token_ids": [4],
+      "add_generation_prompt": false, "add_special_tokens": true, "skip_special_tokens": false,
+      "include_stop_str_in_output": true, "truncate_prompt_tokens": -1, "n_predict": 9,
+      "enable_thinking": false, "chat_template_kwargs": {"a": 1})")),
+              R"(chat { add_generation_prompt: false unix_time: 1000
+                        template_args_json: '{"a":1,"enable_thinking":false}' }
+      sampling { seed: 77 bad_words: 'x' allowed_token_ids: 4 }
+      stopping { max_tokens: 9 min_tokens: 2 include_stop_string: true }
+      add_special_tokens: true keep_special_tokens: true truncate_prompt_tokens: -1)");
+  ExpectProto(First(Text(R"("n_predict": -1, "no_stop_trim": true)")).stopping(),
+              "include_stop_string: true");
+}
+
+TEST(RequestReaderTest, InventsNeitherSeedNorTimeForAResumedRequest) {
+  ExpectProto(First(Chat(R"("resume_tokens": [1])")),
+              "chat {} sampling {} stopping {} resume_tokens: 1");
+}
+
 TEST(RequestReaderTest, ReadsEachFormOfPrompt) {
   ExpectProto(First(Text(R"("prompt": [1, 2.0])")).tokens(), "ids: [1, 2]");
-  const auto batch = Text(R"("prompt": ["x", [3]], "echo": true, "logprobs": 2)").value().prompts;
-  ASSERT_EQ(batch.size(), 2);
-  EXPECT_EQ(batch[0].text(), "x");
-  ExpectProto(batch[1], R"(tokens { ids: 3 } sampling { seed: 77 } stopping { max_tokens: 16 }
+  const auto batch = Text(R"("prompt": ["x", [3]], "echo": true, "logprobs": 2)");
+  ASSERT_EQ(batch.value().prompts.size(), 2);
+  EXPECT_EQ(First(batch).text(), "x");
+  ExpectProto(Merged(batch, 1),
+              R"(tokens { ids: 3 } sampling { seed: 77 } stopping { max_tokens: 16 }
                            logprobs { top: 2 prompt: true })");
 }
 
@@ -123,6 +151,17 @@ TEST(RequestReaderTest, ReadsEachConstraint) {
        R"(json_schema: '{"type":"object","additionalProperties":true}')"},
       {R"("response_format": {"type": "json_schema", "json_schema": {"schema": {"z":1,"a":2}}})",
        R"(json_schema: '{"z":1,"a":2}')"},
+      {R"("json_schema": "{\"a\": 1}")", R"(json_schema: '{"a": 1}')"},
+      {R"("guided_json": {"a": 1})", R"(json_schema: '{"a":1}')"},
+      {R"("guided_regex": "a+", "guided_decoding_backend": "auto")", "regex: 'a+'"},
+      {R"("guided_choice": ["a.b", "é|", ""])", R"(regex: 'a\\.b|é\\||')"},
+      {R"("guided_grammar": "g")", "grammar: 'g'"},
+      {R"("ebnf": "g")", "grammar: 'g'"},
+      {R"("structured_outputs": {"json": "{}", "regex": null, "disable_any_whitespace": false})",
+       "json_schema: '{}'"},
+      {R"("structured_outputs": {"choice": ["a"]})", "regex: 'a'"},
+      {R"("structured_outputs": {"json_object": true})",
+       R"(json_schema: '{"type":"object","additionalProperties":true}')"},
       {R"("json_schema": {})", "json_schema: '{}'"},
       {R"("grammar": "root ::= x")", "grammar: 'root ::= x'"}};
   for (const auto& [members, constraint] : cases) {
@@ -172,6 +211,15 @@ TEST(RequestReaderTest, NamesTheFieldThatItRefuses) {
       {R"("response_format": {"type": "json_schema"})", "response_format.json_schema.schema"},
       {R"("resume_tokens": [1], "n": 2)", "resume_tokens"},
       {R"("best_of": 3, "n": 2)", "best_of"},
+      {R"("guided_choice": [])", "guided_choice"},
+      {R"("guided_json": {}, "guided_regex": "a")", "guided_regex"},
+      {R"("structured_outputs": {"regexp": "a"})", "structured_outputs.regexp"},
+      {R"("structured_outputs": {"json": {}, "disable_any_whitespace": true})",
+       "structured_outputs.disable_any_whitespace"},
+      {R"("allowed_token_ids": [])", "allowed_token_ids"},
+      {R"("bad_words": "a")", "bad_words"},
+      {R"("truncate_prompt_tokens": 3, "echo": true)", "truncate_prompt_tokens"},
+      {R"("web_search_options": {})", "web_search_options"},
       {R"("suffix": "end")", "suffix"}};
   for (const auto& [members, field] : text_cases) ExpectRefused(Text(members), field);
   const std::pair<const char*, const char*> chat_cases[] = {
@@ -181,6 +229,12 @@ TEST(RequestReaderTest, NamesTheFieldThatItRefuses) {
       {R"("messages": [{"role": "user"}])", "messages[0].content"},
       {R"("messages": [{"role": "assistant", "tool_calls": [{"type": "custom"}]}])",
        "messages[0].tool_calls[0].type"},
+      {R"("messages": [{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}])",
+       "messages[0].reasoning"},
+      {R"("messages": [{"role": "system", "content": "", "tools": [{}]}])", "messages[0].tools"},
+      {R"("enable_thinking": true, "chat_template_kwargs": {"enable_thinking": false})",
+       "enable_thinking"},
+      {R"("echo": true)", "echo"},
       {R"("top_logprobs": 2)", "top_logprobs"},
       {R"("tools": {})", "tools"},
       {R"("tool_choice": "any")", "tool_choice"},
@@ -201,8 +255,6 @@ TEST(RequestReaderTest, BoundsWhatOneRequestMultipliesInto) {
   for (int i = 1; i < 17; ++i) prompts += R"(, "a")";
   EXPECT_TRUE(Text(prompts + R"(], "n": 120)").ok());
   ExpectRefused(Text(prompts + R"(], "n": 121)"), "n");
-  ExpectRefused(Text(absl::StrCat(R"("n": 128, "regex": ")", std::string(3 << 20, 'a'), "\"")),
-                "n");
 }
 
 TEST(RequestReaderTest, RefusesABodyThatIsNoJsonObject) {

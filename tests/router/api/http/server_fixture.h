@@ -13,10 +13,12 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/log/check.h"
 #include "router/api/http/http_server.h"
 #include "router/generation/inference.h"
+#include "router/generation/task_pool.h"
 
 namespace tandem {
 
@@ -49,20 +51,23 @@ class FakeInference final : public Inference {
     std::atomic<bool> cancelled = false;
   };
 
-  CancelFunction Generate(v1::GenerateRequest request,
-                          std::shared_ptr<ResponseSink> sink) override {
-    const std::lock_guard lock(mutex_);
-    Call& call = calls_.emplace_back(std::move(request), std::move(sink));
-    return [&call] { call.cancelled = true; };
+  void Offload(const Caller& /*caller*/, absl::AnyInvocable<void()> task) override {
+    pool_.Post(std::move(task));
   }
-  void Tokenize(v1::TokenizeRequest /*request*/, const Caller& /*caller*/,
-                Callback<v1::TokenizeResponse> done) override {
-    const std::lock_guard lock(mutex_);
-    on_tokenized_ = std::move(done);
+  std::shared_ptr<ChoiceSource> Share(SharedRequest prompt, SharedRequest settings) override {
+    ++prompts_shared;
+    v1::GenerateRequest request = *prompt;
+    request.MergeFrom(*settings);
+    return std::make_shared<Source>(*this, std::move(request));
   }
-  void Detokenize(v1::DetokenizeRequest /*request*/, const Caller& /*caller*/,
-                  Callback<v1::DetokenizeResponse> /*done*/) override {
-    ADD_FAILURE() << "nothing needs Detokenize";
+  size_t ChoicesAtOnce() const override { return choices_at_once; }
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& /*request*/,
+                                                const Caller& /*caller*/) const override {
+    return absl::UnimplementedError("HTTP has no use for it");
+  }
+  absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& /*request*/,
+                                                    const Caller& /*caller*/) const override {
+    return absl::UnimplementedError("HTTP has no use for it");
   }
   v1::GetModelResponse GetModel() const override {
     v1::GetModelResponse model;
@@ -86,27 +91,44 @@ class FakeInference final : public Inference {
     return calls_[index];
   }
 
-  // Answers a call of Tokenize that has been made.
-  void Tokenized(std::initializer_list<uint32_t> ids) {
-    v1::TokenizeResponse response;
-    response.mutable_ids()->Assign(ids.begin(), ids.end());
-    const std::lock_guard lock(mutex_);
-    on_tokenized_(std::move(response));
-  }
-
   std::atomic<int> ready_replicas = 1;
+  std::atomic<size_t> choices_at_once = 256;
+  std::atomic<int> prompts_shared = 0;
 
  private:
+  // Every text is taken to be "café".
+  class Source final : public ChoiceSource {
+   public:
+    Source(FakeInference& owner, v1::GenerateRequest request)
+        : owner_(owner), request_(std::move(request)) {
+      const auto& ids = request_.tokens().ids();
+      if (!ids.empty()) tokens_.assign(ids.begin(), ids.end());
+    }
+
+    CancelFunction Generate(uint32_t choice, std::shared_ptr<ResponseSink> sink) override {
+      const std::lock_guard lock(owner_.mutex_);
+      Call& call = owner_.calls_.emplace_back(request_, std::move(sink));
+      call.request.set_choice(choice);
+      return [&call] { call.cancelled = true; };
+    }
+    std::span<const TokenId> tokens() const override { return tokens_; }
+
+   private:
+    FakeInference& owner_;
+    v1::GenerateRequest request_;
+    std::vector<TokenId> tokens_ = {0, 1, 2, 3};
+  };
+
   std::mutex mutex_;
   std::deque<Call> calls_;
-  Callback<v1::TokenizeResponse> on_tokenized_;
+  TaskPool pool_{1};
 };
 
 class ServerFixture : public testing::Test {
  protected:
   void SetUp() override { Serve({}); }
 
-  void Serve(HttpLimits limits) {
+  void Serve(const HttpLimits& limits) {
     server = HttpServer::Start("127.0.0.1", 0, inference, limits).value();
   }
   int port() const { return server->port(); }
