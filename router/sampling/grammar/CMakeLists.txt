@@ -11,7 +11,32 @@ endif()
 # XGrammar's own CMake files force -Werror, link-time optimisation and Python bindings.
 file(GLOB xgrammar_sources ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/converter_ext/*.cc
      ${xgrammar}/cpp/support/*.cc)
-add_library(xgrammar STATIC ${xgrammar_sources})
+
+# XGrammar's matcher cannot be interrupted, and an ambiguous grammar can keep it busy for hours. So
+# its parser is compiled from a copy that counts its work: 16 for each item that it makes, and 1 for
+# each that it looks at. Once none is left it takes every item as seen, which ends its work at once.
+# matcher_internals.h sets the count.
+set(parser ${xgrammar}/cpp/earley_parser.cc)
+set(counting_parser ${CMAKE_CURRENT_BINARY_DIR}/counting_earley_parser.cc)
+file(READ ${parser} source)
+function(insert_in_parser place text)
+  string(REPLACE "${place}" "${text} ${place}" changed "${source}")
+  if(changed STREQUAL source)
+    message(FATAL_ERROR "${parser} no longer has: ${place}")
+  endif()
+  set(source "${changed}" PARENT_SCOPE)
+endfunction()
+insert_in_parser("using GrammarExprType =" "thread_local int64_t parser_work_left = INT64_MAX;")
+insert_in_parser("if (size_ > transition_threshold_) {\n    return visited_set_.find"
+                 "if ((parser_work_left -= 16) < 0) return true;")
+insert_in_parser("return StateEqualForParsing()(s.second, state_)"
+                 "if (--parser_work_left < 0) return true;")
+insert_in_parser("if (ref_id != state.rule_id) {" "if (--parser_work_left < 0) break;")
+file(CONFIGURE OUTPUT ${counting_parser} CONTENT "@source@" @ONLY)
+set_source_files_properties(${counting_parser} PROPERTIES INCLUDE_DIRECTORIES ${xgrammar}/cpp)
+list(REMOVE_ITEM xgrammar_sources ${parser})
+
+add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser})
 target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
                            ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
 # XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define. Our files that include its
@@ -26,8 +51,9 @@ install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojs
 
 tandem_library(tandem_grammar
   SOURCES child_process.cc grammar_compiler.cc mask_cache.cc parameters_to_ebnf.cc
-          regex_to_ebnf.cc schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc
-          string_lengths.cc xgrammar_adapter.cc
+          pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc regex_to_ebnf.cc
+          schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc string_lengths.cc
+          xgrammar_adapter.cc
   DEPS tandem_support tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

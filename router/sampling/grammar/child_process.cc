@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,8 +14,10 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <optional>
 #include <string_view>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 
 namespace tandem {
@@ -54,6 +57,17 @@ void CloseAllBut(int pipe) {
   }
 }
 
+// SIGPROF will end this process once it has used so much processor time.
+void LimitCpuTime(std::chrono::milliseconds time) {
+  std::signal(SIGPROF, SIG_DFL);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPROF);
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+  const itimerval timer = {.it_value = {time.count() / 1000, time.count() % 1000 * 1000}};
+  setitimer(ITIMER_PROF, &timer, nullptr);
+}
+
 [[noreturn]] void ChildMain(const std::function<absl::StatusOr<std::string>()>& work,
                             const ChildLimits& limits, pid_t parent, int pipe) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -63,6 +77,7 @@ void CloseAllBut(int pipe) {
   // A signal to the process group is for the parent, which may want to finish its requests.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
   setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + kNiceIncrement);
+  LimitCpuTime(limits.cpu_time);
   const rlimit no_core{0, 0};
   setrlimit(RLIMIT_CORE, &no_core);
   if (const size_t used = AddressSpaceBytes(); used > 0) {
@@ -81,31 +96,29 @@ void CloseAllBut(int pipe) {
   _exit(0);
 }
 
-absl::StatusOr<std::string> ReadResult(int pipe, const ChildLimits& limits,
-                                       const std::stop_token& stop) {
-  const auto deadline = std::chrono::steady_clock::now() + limits.time;
+// Nothing if the child ended without a whole result.
+std::optional<absl::StatusOr<std::string>> ReadResult(int pipe, const ChildLimits& limits,
+                                                      const std::stop_token& stop) {
+  const auto deadline = std::chrono::steady_clock::now() + limits.wall_time;
   std::string bytes;
   std::array<char, 1 << 16> buffer;
   while (true) {
     if (stop.stop_requested()) return absl::CancelledError("was cancelled by shutdown");
     if (std::chrono::steady_clock::now() >= deadline) {
-      return absl::DeadlineExceededError(
-          absl::StrCat("took longer than ", limits.time.count(), " ms"));
+      return absl::UnavailableError(absl::StrCat("got too little processor time to end within ",
+                                                 limits.wall_time.count(), " ms"));
     }
     pollfd readable{.fd = pipe, .events = POLLIN};
     if (poll(&readable, 1, kStopPollMilliseconds) <= 0) continue;
     const ssize_t count = read(pipe, buffer.data(), buffer.size());
     if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "crashed, or needed more than ", limits.memory_bytes >> 20, " MiB of memory"));
-    }
+    if (count <= 0) return std::nullopt;
     bytes.append(buffer.data(), count);
     if (bytes.size() < sizeof(Header)) continue;
     Header header;
     std::memcpy(&header, bytes.data(), sizeof(header));
     if (header.size > limits.result_bytes) {
-      return absl::ResourceExhaustedError(
+      return absl::OutOfRangeError(
           absl::StrCat("gave a result of more than ", limits.result_bytes >> 20, " MiB"));
     }
     if (bytes.size() < sizeof(header) + header.size) continue;
@@ -113,6 +126,17 @@ absl::StatusOr<std::string> ReadResult(int pipe, const ChildLimits& limits,
     if (header.code == 0) return bytes;
     return absl::Status(static_cast<absl::StatusCode>(header.code), bytes);
   }
+}
+
+absl::Status WhyItEnded(int wait_status, const ChildLimits& limits) {
+  const int signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+  if (signal == SIGPROF) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("took more than ", limits.cpu_time.count(), " ms of processor time"));
+  }
+  if (signal == SIGKILL) return absl::UnavailableError("was killed, perhaps for want of memory");
+  return absl::ResourceExhaustedError(
+      absl::StrCat("crashed, or needed more than ", limits.memory_bytes >> 20, " MiB of memory"));
 }
 
 absl::Status CouldNotStart(int error) {
@@ -130,15 +154,15 @@ absl::StatusOr<std::string> RunInChild(const std::function<absl::StatusOr<std::s
   if (child == 0) ChildMain(work, limits, parent, pipe[1]);
   const int fork_error = errno;
   close(pipe[1]);
-  absl::StatusOr<std::string> result =
-      child < 0 ? CouldNotStart(fork_error) : ReadResult(pipe[0], limits, stop);
-  close(pipe[0]);
-  if (child > 0) {
-    kill(child, SIGKILL);
-    while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
-    }
+  const absl::Cleanup close_pipe = [&] { close(pipe[0]); };
+  if (child < 0) return CouldNotStart(fork_error);
+  std::optional<absl::StatusOr<std::string>> result = ReadResult(pipe[0], limits, stop);
+  if (result) kill(child, SIGKILL);
+  int wait_status = 0;
+  while (waitpid(child, &wait_status, 0) < 0 && errno == EINTR) {
   }
-  return result;
+  if (!result) return WhyItEnded(wait_status, limits);
+  return *std::move(result);
 }
 
 }  // namespace tandem

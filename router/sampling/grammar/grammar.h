@@ -14,6 +14,8 @@
 namespace tandem {
 
 struct GrammarSpec {
+  static constexpr size_t kMaxBytes = 256 << 10;
+
   enum class Kind {
     kJsonSchema,
     kRegex,
@@ -46,8 +48,8 @@ class GrammarState {
   }
   // Whether the output is a whole match that nothing but an end token could follow. Quick.
   virtual bool complete() const = 0;
-  // InvalidArgument once the accepted tokens have made matching too costly to go on. No token is
-  // allowed from then on. It depends on those tokens alone. Quick.
+  // Why no token is allowed any more, if Mask or Accept has passed a limit: InvalidArgument for
+  // that on work, which the output alone decides, or ResourceExhausted for memory. Quick.
   virtual absl::Status status() const { return absl::OkStatus(); }
   virtual std::unique_ptr<GrammarState> Clone() const = 0;
 };

@@ -1,7 +1,7 @@
 #include "router/sampling/grammar/grammar_compiler.h"
 
+#include <algorithm>
 #include <condition_variable>
-#include <deque>
 #include <list>
 #include <map>
 #include <mutex>
@@ -17,13 +17,16 @@
 namespace tandem {
 namespace {
 
-constexpr size_t kMaxSpecBytes = 256 << 10;
-constexpr size_t kMaxCompiles = 4;  // At once.
-constexpr size_t kMaxQueued = 256;
-constexpr size_t kCompileMemoryBytes = 1 << 30;
+// The children's memory is divided into shares. A compile gets one and, if that proves too little,
+// starts again with three, which leaves one for small grammars. One API key holds at most three.
+constexpr int kShares = 4;
+constexpr int kLargeShares = 3;
+constexpr size_t kMaxChildBytes = size_t{1} << 30;
 constexpr size_t kMaxCompiledBytes = 64 << 20;  // In serial form.
-constexpr size_t kCacheBytes = 256 << 20;
+constexpr size_t kMaxCacheBytes = 256 << 20;
+constexpr size_t kMaxMaskBytes = 64 << 20;
 constexpr size_t kCacheEntries = 1024;
+constexpr size_t kMaxQueued = 256;         // For each tenant.
 constexpr size_t kMaxMessageBytes = 1000;  // A status must fit in gRPC's trailers.
 
 // The error as a client should see it.
@@ -37,17 +40,57 @@ absl::Status ForClient(GrammarSpec::Kind kind, const absl::Status& error) {
   return {error.code(), absl::StrCat(field, ": ", message)};
 }
 
+absl::Status Overloaded(std::string_view why) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the server is overloaded: ", why, "; try again later"));
+}
+
+// Tells a grammar that is too costly from a machine that is too busy.
+absl::Status ExplainChildError(const absl::Status& error) {
+  if (absl::IsInvalidArgument(error)) return error;
+  const std::string what = absl::StrCat("compiling ", error.message());
+  if (absl::IsUnavailable(error)) return Overloaded(what);
+  if (absl::IsDeadlineExceeded(error) || absl::IsResourceExhausted(error) ||
+      absl::IsOutOfRange(error)) {
+    return absl::InvalidArgumentError(what + "; simplify it, or lower its repetition counts");
+  }
+  return {error.code(), what};
+}
+
+struct CacheKey {
+  std::string tenant;
+  GrammarSpec spec;
+
+  auto operator<=>(const CacheKey&) const = default;
+};
+
+// How GrammarLimits::memory_bytes is divided.
+struct MemoryParts {
+  explicit MemoryParts(size_t total)
+      : share(std::min(total / 4 * 3 / kShares, kMaxChildBytes)),
+        masks(std::min(total / 32, kMaxMaskBytes)),
+        account(total - kShares * share - masks),
+        cache(std::min(account / 2, kMaxCacheBytes)) {}
+
+  size_t share;
+  size_t masks;
+  size_t account;  // Compiled grammars and long outputs.
+  size_t cache;    // The part of that for grammars which no request needs now.
+};
+
 }  // namespace
 
 class GrammarCompiler::Impl {
  public:
   Impl(const Tokenizer& tokenizer, int vocab_size, std::vector<TokenId> end_tokens,
-       std::chrono::milliseconds time_limit)
+       GrammarLimits limits)
       : tokenizer_(tokenizer),
         vocab_size_(vocab_size),
         end_tokens_(std::move(end_tokens)),
-        time_limit_(time_limit) {
-    for (size_t i = 0; i < kMaxCompiles; ++i) threads_.emplace_back([this] { Serve(); });
+        limits_(limits),
+        memory_(limits.memory_bytes),
+        account_(std::make_shared<MemoryAccount>(memory_.account)) {
+    for (int i = 0; i < kShares; ++i) threads_.emplace_back([this] { Serve(); });
   }
 
   ~Impl() {
@@ -59,14 +102,15 @@ class GrammarCompiler::Impl {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  void Compile(GrammarSpec spec, Done done) {
-    const GrammarSpec::Kind kind = spec.kind;
-    if (const size_t bytes = SpecBytes(spec); bytes > kMaxSpecBytes) {
-      return done(ForClient(kind, absl::InvalidArgumentError(absl::StrCat(
-                                      "has ", bytes, " bytes; the limit is ", kMaxSpecBytes))));
+  void Compile(CacheKey key, Done done) {
+    const GrammarSpec::Kind kind = key.spec.kind;
+    const auto refuse = [&](const absl::Status& error) { done(ForClient(kind, error)); };
+    if (const size_t bytes = SpecBytes(key.spec); bytes > GrammarSpec::kMaxBytes) {
+      return refuse(absl::InvalidArgumentError(
+          absl::StrCat("has ", bytes, " bytes; the limit is ", GrammarSpec::kMaxBytes)));
     }
     std::unique_lock lock(mutex_);
-    auto entry = entries_.find(spec);
+    auto entry = entries_.find(key);
     if (entry != entries_.end() && entry->second.start) {
       recent_.splice(recent_.end(), recent_, entry->second.place);
       const std::shared_ptr<const GrammarState> start = entry->second.start;
@@ -75,16 +119,17 @@ class GrammarCompiler::Impl {
     }
     if (stop_.stop_requested()) {
       lock.unlock();
-      return done(ForClient(kind, absl::CancelledError("compiling was cancelled by shutdown")));
+      return refuse(absl::CancelledError("compiling was cancelled by shutdown"));
     }
     if (entry == entries_.end()) {
-      if (queue_.size() >= kMaxQueued) {
+      const auto is_own = [&](Entries::iterator other) {
+        return other->first.tenant == key.tenant;
+      };
+      if (std::ranges::count_if(queue_, is_own) >= kMaxQueued) {
         lock.unlock();
-        return done(
-            ForClient(kind, absl::ResourceExhaustedError(absl::StrCat(
-                                kMaxQueued, " grammars are waiting to compile; try again later"))));
+        return refuse(Overloaded(absl::StrCat(kMaxQueued, " grammars are waiting to compile")));
       }
-      entry = entries_.try_emplace(std::move(spec)).first;
+      entry = entries_.try_emplace(std::move(key)).first;
       queue_.push_back(entry);
       wake_.notify_one();
     }
@@ -94,87 +139,146 @@ class GrammarCompiler::Impl {
  private:
   struct Entry {
     std::vector<Done> waiters;                  // Until it is compiled.
+    int shares = 1;                             // Likewise.
     std::shared_ptr<const GrammarState> start;  // From then on, like the rest.
     size_t bytes = 0;
-    std::list<const GrammarSpec*>::iterator place;  // In recent_.
+    std::list<const CacheKey*>::iterator place;  // In recent_.
   };
-  using Entries = std::map<GrammarSpec, Entry>;
+  using Entries = std::map<CacheKey, Entry>;
+  using Queue = std::list<Entries::iterator>;
 
   static size_t SpecBytes(const GrammarSpec& spec) {
     return spec.text.size() + (spec.after ? spec.after->size() : 0);
   }
 
+  // Of the compiles that may start now, the oldest of the tenant that holds the fewest shares.
+  Queue::iterator NextToStart() {
+    auto next = queue_.end();
+    int fewest = kShares + 1;
+    for (auto queued = queue_.begin(); queued != queue_.end(); ++queued) {
+      const auto& [key, entry] = **queued;
+      const int held = shares_by_tenant_[key.tenant];
+      // Without API keys there is one tenant, whose name is empty.
+      const int allowed = key.tenant.empty() ? kShares : kLargeShares;
+      if (entry.shares > free_shares_ || held + entry.shares > allowed || held >= fewest) continue;
+      next = queued;
+      fewest = held;
+    }
+    return next;
+  }
+
   void Serve() {
     std::unique_lock lock(mutex_);
-    while (true) {
-      wake_.wait(lock, [&] { return !queue_.empty() || stop_.stop_requested(); });
-      if (queue_.empty()) return;
-      const Entries::iterator entry = queue_.front();
-      queue_.pop_front();
-      const GrammarSpec::Kind kind = entry->first.kind;
-      lock.unlock();
-      const absl::StatusOr<XGrammarAdapter::Loaded> result = Build(entry->first);
-      lock.lock();
-      std::vector<Done> waiters = std::exchange(entry->second.waiters, {});
-      std::vector<Entries::node_type> evicted;  // Freed outside the lock.
-      if (result.ok()) {
-        evicted = Remember(entry, *result);
-      } else {
-        entries_.erase(entry);  // Not cached: a time limit may pass on a quieter machine.
+    while (!queue_.empty() || !stop_.stop_requested()) {
+      const auto next = NextToStart();
+      if (next == queue_.end()) {
+        wake_.wait(lock);
+        continue;
       }
-      lock.unlock();
-      for (const Done& done : waiters) {
-        result.ok() ? done(result->start->Clone()) : done(ForClient(kind, result.status()));
-      }
-      waiters.clear();
-      evicted.clear();
-      lock.lock();
+      const Entries::iterator entry = *next;
+      queue_.erase(next);
+      Run(entry, lock);
     }
   }
 
-  absl::StatusOr<XGrammarAdapter::Loaded> Build(const GrammarSpec& spec) {
-    if (stop_.stop_requested()) return absl::CancelledError("compiling was cancelled by shutdown");
+  // Releases `lock` while it compiles, and while it answers.
+  void Run(Entries::iterator entry, std::unique_lock<std::mutex>& lock) {
+    const CacheKey& key = entry->first;
+    const int shares = entry->second.shares;
+    free_shares_ -= shares;
+    shares_by_tenant_[key.tenant] += shares;
+    lock.unlock();
+    absl::StatusOr<XGrammarAdapter::Loaded> result = Build(key.spec, shares);
+    lock.lock();
+    free_shares_ += shares;
+    shares_by_tenant_[key.tenant] -= shares;
+    wake_.notify_all();
+    if (absl::IsResourceExhausted(result.status()) &&
+        ChildBytes(shares) < ChildBytes(kLargeShares)) {
+      entry->second.shares = kLargeShares;
+      queue_.push_front(entry);
+      return;
+    }
+
+    const GrammarSpec::Kind kind = key.spec.kind;
+    std::vector<Done> waiters = std::exchange(entry->second.waiters, {});
+    std::vector<Entries::node_type> evicted;  // Freed outside the lock.
+    if (result.ok()) {
+      evicted = Remember(entry, *result);
+    } else {
+      entries_.erase(entry);  // Not cached: a busy machine may be the cause.
+      result = ExplainChildError(result.status());
+    }
+    lock.unlock();
+    evicted.clear();
+    if (result.ok() && account_->overdrawn()) {
+      Forget(result->start.get());
+      result = Overloaded("the grammars in use hold all the memory that they may");
+    }
+    for (const Done& done : waiters) {
+      result.ok() ? done(result->start->Clone()) : done(ForClient(kind, result.status()));
+    }
+    waiters.clear();
+    result = absl::CancelledError();  // Frees a grammar that nothing else holds.
+    lock.lock();
+  }
+
+  size_t ChildBytes(int shares) const { return std::min(shares * memory_.share, kMaxChildBytes); }
+
+  // Fails as RunInChild does. Loading takes no more memory than the child had to save it.
+  absl::StatusOr<XGrammarAdapter::Loaded> Build(const GrammarSpec& spec, int shares) {
+    if (stop_.stop_requested()) return absl::CancelledError("was cancelled by shutdown");
     std::call_once(indexed_, [&] {
-      adapter_.emplace(tokenizer_, vocab_size_, end_tokens_);
+      adapter_.emplace(tokenizer_, vocab_size_, end_tokens_, memory_.masks, account_);
       // A child forked while another thread initialises a static variable would wait for it for
       // ever, so loading and matching run once before any fork.
       const auto trivial =
           adapter_->Compile({.kind = GrammarSpec::Kind::kEbnf, .text = "root ::= [^a]?"});
       if (trivial.ok()) adapter_->Load(*trivial).IgnoreError();
     });
+    const ChildLimits limits = {limits_.cpu_time, limits_.wall_time, ChildBytes(shares),
+                                std::min(kMaxCompiledBytes, memory_.cache)};
     const absl::StatusOr<std::string> compiled =
-        RunInChild([&] { return adapter_->Compile(spec); },
-                   {time_limit_, kCompileMemoryBytes, kMaxCompiledBytes}, stop_.get_token());
-    if (compiled.ok()) return adapter_->Load(*compiled);
-    const absl::Status& error = compiled.status();
-    if (absl::IsInvalidArgument(error)) return error;
-    if (absl::IsDeadlineExceeded(error) || absl::IsResourceExhausted(error)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "compiling ", error.message(), "; simplify it, or lower its repetition counts"));
-    }
-    return absl::Status(error.code(), absl::StrCat("compiling ", error.message()));
+        RunInChild([&] { return adapter_->Compile(spec); }, limits, stop_.get_token());
+    if (!compiled.ok()) return compiled.status();
+    return adapter_->Load(*compiled);
   }
 
   // Returns the least recently used entries, which made room.
   std::vector<Entries::node_type> Remember(Entries::iterator entry,
                                            const XGrammarAdapter::Loaded& loaded) {
     entry->second.start = loaded.start;
-    entry->second.bytes = loaded.bytes + SpecBytes(entry->first);
+    entry->second.bytes = loaded.bytes + SpecBytes(entry->first.spec);
     entry->second.place = recent_.insert(recent_.end(), &entry->first);
     cached_bytes_ += entry->second.bytes;
     std::vector<Entries::node_type> evicted;
-    while (cached_bytes_ > kCacheBytes || recent_.size() > kCacheEntries) {
-      evicted.push_back(entries_.extract(*recent_.front()));
-      recent_.pop_front();
-      cached_bytes_ -= evicted.back().mapped().bytes;
+    while (cached_bytes_ > memory_.cache || recent_.size() > kCacheEntries) {
+      evicted.push_back(Evict(*recent_.front()));
     }
     return evicted;
+  }
+
+  Entries::node_type Evict(const CacheKey& key) {
+    const auto entry = entries_.find(key);
+    cached_bytes_ -= entry->second.bytes;
+    recent_.erase(entry->second.place);
+    return entries_.extract(entry);
+  }
+
+  // Takes a grammar out of the cache, if it is still there.
+  void Forget(const GrammarState* start) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find_if(
+        recent_, [&](const CacheKey* key) { return entries_.at(*key).start.get() == start; });
+    if (found != recent_.end()) Evict(**found);
   }
 
   const Tokenizer& tokenizer_;
   const int vocab_size_;
   const std::vector<TokenId> end_tokens_;
-  const std::chrono::milliseconds time_limit_;
+  const GrammarLimits limits_;
+  const MemoryParts memory_;
+  const std::shared_ptr<MemoryAccount> account_;
   std::once_flag indexed_;
   std::optional<XGrammarAdapter> adapter_;
 
@@ -182,21 +286,22 @@ class GrammarCompiler::Impl {
   std::condition_variable wake_;
   std::stop_source stop_;  // Set under the mutex, read anywhere.
   Entries entries_;
-  std::deque<Entries::iterator> queue_;
-  std::list<const GrammarSpec*> recent_;  // The compiled entries, least recently used first.
+  Queue queue_;
+  int free_shares_ = kShares;
+  std::map<std::string, int> shares_by_tenant_;
+  std::list<const CacheKey*> recent_;  // The compiled entries, least recently used first.
   size_t cached_bytes_ = 0;
   std::vector<std::thread> threads_;
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab_size,
                                  std::vector<TokenId> end_tokens, GrammarLimits limits)
-    : impl_(std::make_unique<Impl>(tokenizer, vocab_size, std::move(end_tokens), limits.cpu_time)) {
-}
+    : impl_(std::make_unique<Impl>(tokenizer, vocab_size, std::move(end_tokens), limits)) {}
 
 GrammarCompiler::~GrammarCompiler() = default;
 
-void GrammarCompiler::Compile(const GrammarSpec& spec, const std::string& /*tenant*/, Done done) {
-  impl_->Compile(spec, std::move(done));
+void GrammarCompiler::Compile(const GrammarSpec& spec, const std::string& tenant, Done done) {
+  impl_->Compile({tenant, spec}, std::move(done));
 }
 
 }  // namespace tandem

@@ -19,9 +19,9 @@ struct GrammarLimits {
   std::chrono::milliseconds cpu_time = std::chrono::seconds(20);
   // How long one compile may last on a machine that is too busy to give it that time.
   std::chrono::milliseconds wall_time = std::chrono::seconds(120);
-  // For everything but the vocabulary's index: three quarters for the child processes together, and
-  // the rest for compiled grammars, in use or cached, and their masks.
-  size_t memory_bytes = size_t{1536} << 20;
+  // For everything but the vocabulary's index: three quarters for the child processes together, up
+  // to 4 GiB, and the rest for compiled grammars, their masks and what long outputs remember.
+  size_t memory_bytes = size_t{6} << 30;
 };
 
 // Compiles and caches grammars for one model. Thread-safe. Each compile runs in a short-lived,

@@ -62,6 +62,7 @@ MaskCache::Mask MaskCache::Get(int64_t grammar, const xgrammar::GrammarMatcher& 
   }
   lock.unlock();
   Mask mask = compute();
+  if (StepLimit::passed()) return mask;
   const size_t bytes = mask.size() * sizeof(mask[0]) + key->capacity() * sizeof((*key)[0]);
 
   lock.lock();

@@ -30,7 +30,8 @@ class MaskCache {
   // A name for the grammar, or nothing if its masks depend on more than the configuration.
   std::optional<int64_t> Register(const xgrammar::Grammar& grammar);
 
-  // What `compute` gives for this matcher, from the cache if it can.
+  // What `compute` gives for this matcher, from the cache if it can. A mask that passed its
+  // StepLimit is not kept.
   Mask Get(int64_t grammar, const xgrammar::GrammarMatcher& matcher,
            absl::FunctionRef<Mask()> compute);
 

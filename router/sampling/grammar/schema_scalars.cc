@@ -15,8 +15,7 @@ namespace {
 
 constexpr int kBoundedDecimals = 6;
 
-// Each pattern matches only valid values of its format, though not always all of them. The
-// lengths of a host name and its labels are not bounded.
+// Each pattern, taken whole, matches only valid values of its format, though not all of them.
 std::optional<std::string> FormatPattern(const std::string& format, bool limited_length) {
   const std::string leap_year = R"([12]\d(0[48]|[2468][048]|[13579][26])|2000)";
   std::string date =
@@ -27,7 +26,7 @@ std::optional<std::string> FormatPattern(const std::string& format, bool limited
   const std::string clock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string label = "[a-z0-9]+(-[a-z0-9]+)*";
-  std::string host = label + "(\\." + label + ")*";
+  const std::string host = label + "(\\." + label + ")*";
   const std::string segment = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})*)";
   const std::string uuid_tail = "[0-9a-f]{3}-[0-9a-f]{12}";
   if (format == "date") return date;
@@ -39,10 +38,13 @@ std::optional<std::string> FormatPattern(const std::string& format, bool limited
   if (format == "email") {  // Bounded, or a model that has not thought of the @ never stops.
     return R"([\w+-]{1,16}(\.[\w+-]{1,16})?@([a-z0-9]{1,16}[.-]){0,2}[a-z0-9]{1,16}\.[a-z]{2,8})";
   }
-  if (format == "hostname") return host;
+  if (format == "hostname") {  // DNS allows 63 characters in a label, and 253 in all.
+    const std::string short_label = "[a-z0-9]{1,24}(-[a-z0-9]{1,11}){0,2}";
+    return short_label + "(\\." + short_label + "){0,4}";
+  }
   if (format == "ipv4") return "(" + octet + "\\.){3}" + octet;
   if (format == "ipv6") {
-    return "([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|(([0-9a-f]{1,4}:){1,4}|:)((:[0-9a-f]{1,4}){1,3}|:)";
+    return "(([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|(([0-9a-f]{1,4}:){1,4}|:)((:[0-9a-f]{1,4}){1,3}|:))";
   }
   if (format == "uuid") return "[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]" + uuid_tail;
   if (format == "uuid4") return "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab]" + uuid_tail;
@@ -68,7 +70,8 @@ absl::StatusOr<StringPattern> ReadPattern(const Json& schema, Count length,
   if (!pattern.empty() && !implied->empty()) {
     return SchemaError(path, source + " cannot be combined with pattern");
   }
-  return StringPattern{pattern + *implied, source};
+  if (implied->empty()) return StringPattern{pattern, source};
+  return StringPattern{absl::StrCat("^", *implied, "$"), source};
 }
 
 absl::Status EmptyRange(const std::string& path, std::string_view what) {

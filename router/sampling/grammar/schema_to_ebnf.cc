@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
+#include "router/sampling/grammar/pattern_to_ebnf.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_keywords.h"
 #include "router/sampling/grammar/schema_scalars.h"
@@ -79,7 +80,7 @@ class SchemaTranslator {
     for (size_t i = 0; i < rules_.size(); ++i) {
       absl::StrAppend(&grammar, Name(i), " ::= ", rules_[i].body, "\n");
     }
-    for (const auto& [name, body] : length_rules_) {
+    for (const auto& [name, body] : string_rules_) {
       absl::StrAppend(&grammar, name, " ::= ", body, "\n");
     }
     return grammar;
@@ -220,25 +221,24 @@ class SchemaTranslator {
   absl::StatusOr<Rule> String(const Json& schema, const std::string& path) {
     ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
     ASSIGN_OR_RETURN(const StringPattern pattern, ReadPattern(schema, length, path));
-    if (!pattern.regex.empty()) {
-      const absl::StatusOr<std::string> inside = JsonPatternToEbnf(pattern.regex, length);
-      if (!inside.ok())
-        return SchemaError(path, absl::StrCat(pattern.source, ": ", inside.status().message()));
-      const std::string rest = *inside + R"( "\"")";
-      if (length.max < kCountedLength || length.max == Count::kUnbounded)
-        return Rule{R"("\"" )" + rest};
-      const Count limit = {.max = length.max};
-      return Counted(absl::StrCat(LengthRuleName(limit), "_", length_rules_.size()), rest, limit);
-    }
-    if (length.min == 0 && length.max == Count::kUnbounded) return Rule{"string"};
-    const std::string name = LengthRuleName(length);
-    return Counted(name, absl::Substitute(kCountedRest, name), length);
+    if (!pattern.regex.empty()) return Patterned(pattern, length, path);
+    if (length == Count()) return Rule{"string"};
+    const std::string name = LengthRuleName({.length = length});
+    string_rules_[name] = absl::Substitute(kCountedRest, name);
+    return Rule{.body = R"("\"" )" + name, .length = length};
   }
 
-  // A string that a LengthCounter watches. `rest` follows its opening quote.
-  Rule Counted(const std::string& name, const std::string& rest, Count length) {
-    length_rules_[name] = rest;
-    return {.body = R"("\"" )" + name, .length = length};
+  absl::StatusOr<Rule> Patterned(const StringPattern& pattern, Count length,
+                                 const std::string& path) {
+    // Equal patterns get equal names, and so share their rules.
+    const std::string key = absl::StrCat(length.min, " ", length.max, " ", pattern.regex);
+    const int id = pattern_ids_.try_emplace(key, pattern_ids_.size()).first->second;
+    absl::StatusOr<JsonStringRules> rules = JsonPatternToEbnf(pattern.regex, length, id);
+    if (!rules.ok()) {
+      return SchemaError(path, absl::StrCat(pattern.source, ": ", rules.status().message()));
+    }
+    string_rules_.merge(rules->bodies);
+    return Rule{.body = R"("\"" )" + rules->start, .length = rules->counted};
   }
 
   absl::StatusOr<std::string> IntegerExpression(const Json& schema, const std::string& path) {
@@ -426,7 +426,8 @@ class SchemaTranslator {
 
   const Json& root_;
   std::vector<Rule> rules_;
-  std::map<std::string, std::string> length_rules_;  // Bodies by name.
+  std::map<std::string, std::string> string_rules_;  // Bodies by name.
+  std::map<std::string, int> pattern_ids_;
   std::map<std::string, int> by_body_;
   std::map<std::string, int> by_reference_;
   // The constraints being translated, each with the rule that stands for it if it recurs.

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "proto/contract/token.h"
-#include "router/sampling/grammar/regex_to_ebnf.h"
+#include "router/sampling/grammar/regex_syntax.h"
 
 // Enforces minLength and maxLength by counting. Spelled out in a grammar, a length would cost a
 // pass over the vocabulary for each character. So the grammar has one rule for the inside and
@@ -18,19 +18,30 @@
 namespace xgrammar {
 class Grammar;
 class GrammarMatcher;
+struct ParserState;
 }  // namespace xgrammar
 
 namespace tandem {
 
+// What the name of such a rule carries.
+struct LengthRule {
+  Count length;
+  // For a state of a pattern: the fewest characters that the string still needs, and the most that
+  // it needs in any state. Room is kept for them, so that the maximum never cuts a match short.
+  int64_t needs = 0;
+  int64_t most_needs = 0;
+};
+
 // A suffix that begins with an underscore may be added.
-std::string LengthRuleName(Count length);
+std::string LengthRuleName(const LengthRule& rule);
 
 // What a LengthCounter needs to know of a vocabulary.
 struct TokenLengths {
-  explicit TokenLengths(const std::vector<std::string>& pieces);
+  explicit TokenLengths(std::vector<std::string> token_pieces);
 
-  std::vector<std::pair<int, TokenId>> plain;            // Characters and token, longest first.
-  std::vector<std::pair<TokenId, std::string>> quoting;  // Those with a quote or a backslash.
+  std::vector<std::string> pieces;             // By token.
+  std::vector<std::pair<int, TokenId>> plain;  // Characters and token, longest first.
+  std::vector<TokenId> quoting;                // Those with a quote or a backslash.
 };
 
 // Follows one output, beside its matcher. Every method leaves the matcher as it found it.
@@ -47,13 +58,20 @@ class LengthCounter {
               std::span<uint32_t> mask) const;
 
  private:
-  // The strictest limits of the strings that the matcher may be in.
-  Count LiveLimits(const xgrammar::GrammarMatcher& matcher) const;
+  struct Rules;
 
-  std::shared_ptr<const std::vector<Count>> by_rule_;
-  Count limits_;
+  // The strictest limits of the strings that the matcher may be in, and the least that one needs.
+  LengthRule LiveRule(const xgrammar::GrammarMatcher& matcher) const;
+  // The fewest characters that the string needs after the one that `state` is inside, if it is.
+  int64_t Needs(const xgrammar::ParserState& state) const;
+  // Takes a byte that is not a string's first or last.
+  void CountByte(char byte);
+
+  std::shared_ptr<const Rules> rules_;
+  LengthRule limits_;       // As they were at the last quote.
   int64_t characters_ = 0;  // Since the last quote.
-  bool in_escape_ = false;
+  bool after_backslash_ = false;
+  int unfinished_bytes_ = 0;  // What the last character lacks: UTF-8's later bytes, or hex digits.
 };
 
 }  // namespace tandem

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
 #include "router/sampling/grammar/mask_cache.h"
+#include "router/sampling/grammar/matcher_internals.h"
 #include "router/sampling/grammar/parameters_to_ebnf.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
@@ -43,7 +44,13 @@ namespace tandem {
 namespace {
 
 constexpr int kTrialTokens = 16;
-constexpr size_t kMaskCacheBytes = 64 << 20;
+// Limits on the parser's steps. Counting steps and not time makes a request fail at the same token
+// on any machine. A mask may try every token, so its limit grows with the vocabulary.
+constexpr int64_t kStepsToAccept = 1 << 20;
+constexpr int64_t kMaskStepsPerToken = 256;
+// A matcher's history counts in the account from this size on. A router's budget for each request
+// covers what is below.
+constexpr size_t kUncountedHistoryBytes = 1 << 20;
 
 template <typename Value, typename Error>
 absl::StatusOr<Value> Unwrap(std::variant<Value, Error> result) {
@@ -122,6 +129,8 @@ absl::Status TrialRun(GrammarState& state) {
   std::mt19937 random(0);
   for (int step = 0; step < kTrialTokens && !state.complete(); ++step) {
     const std::vector<uint32_t> mask = state.Mask();
+    // Another output may well stay within the limit.
+    if (!state.status().ok()) return step == 0 ? state.status() : absl::OkStatus();
     std::vector<TokenId> allowed;
     for (size_t word = 0; word < mask.size(); ++word) {
       if (mask[word] != 0) allowed.push_back(word * 32 + std::countr_zero(mask[word]));
@@ -140,7 +149,8 @@ struct XGrammarAdapter::Vocabulary {
   std::vector<TokenId> end_tokens;
   std::vector<uint32_t> text_tokens;  // A mask of those that may match grammar text.
   TokenLengths lengths;
-  mutable MaskCache masks{kMaskCacheBytes};
+  std::unique_ptr<MaskCache> masks;
+  std::shared_ptr<MemoryAccount> account;
 };
 
 class XGrammarAdapter::State final : public GrammarState {
@@ -150,46 +160,49 @@ class XGrammarAdapter::State final : public GrammarState {
       : vocabulary_(std::move(vocabulary)),
         cached_as_(cached_as),
         matcher_(grammar),
-        counter_(LengthCounter::For(grammar.GetGrammar())) {
+        counter_(LengthCounter::For(grammar.GetGrammar())),
+        grammar_charge_(
+            std::make_shared<MemoryCharge>(vocabulary_->account, grammar.MemorySizeBytes())),
+        history_charge_(vocabulary_->account, 0) {
+    const StepLimit limit(MaskSteps());
     complete_ = NothingCanFollow();
+    FailIfPassed(MaskSteps());
   }
 
   std::vector<uint32_t> Mask() override {
     std::vector<uint32_t> mask = TextMask();
-    if (matcher_.IsCompleted()) {
+    if (status_.ok() && matcher_.IsCompleted()) {
       for (const TokenId token : vocabulary_->end_tokens) mask[token / 32] |= 1U << (token % 32);
     }
     return mask;
   }
 
   bool Accept(TokenId token) override {
+    if (!status_.ok()) return false;
     if (std::ranges::count(vocabulary_->end_tokens, token) > 0) {
       if (!matcher_.IsCompleted()) return false;
       complete_ = true;
       return true;
     }
     if (complete_ || !IsText(token)) return false;
-    try {
-      std::optional<LengthCounter> counter = counter_;
-      if (counter && !counter->Advance(matcher_, vocabulary_->info.GetDecodedVocab()[token]))
-        return false;
-      if (!matcher_.AcceptToken(token)) return false;
-      counter_ = std::move(counter);
-      complete_ = NothingCanFollow();
-    } catch (const std::exception&) {
-      return false;
-    }
-    return true;
+    const StepLimit limit(kStepsToAccept);
+    const bool accepted = AcceptText(token);
+    FailIfPassed(kStepsToAccept);
+    if (!status_.ok()) return true;  // It cannot be told any more, and the output ends here anyway.
+    if (accepted) ChargeHistory();
+    return accepted;
   }
 
   // A copy of the matcher would cost as much as the output is long.
   bool Allows(std::span<const TokenId> tokens) override {
+    if (!status_.ok()) return false;
     if (complete_ || tokens.empty() ||
         !std::ranges::all_of(tokens, [&](TokenId token) { return IsText(token); })) {
       return GrammarState::Allows(tokens);
     }
     std::string text;
     for (const TokenId token : tokens) text += vocabulary_->info.GetDecodedVocab()[token];
+    const StepLimit limit(kStepsToAccept);
     try {
       if (counter_ && !LengthCounter(*counter_).Advance(matcher_, text)) return false;
       if (!matcher_.AcceptString(text)) return false;
@@ -197,10 +210,12 @@ class XGrammarAdapter::State final : public GrammarState {
     } catch (const std::exception&) {
       return false;
     }
-    return true;
+    return !StepLimit::passed();
   }
 
-  bool complete() const override { return complete_; }
+  bool complete() const override { return complete_ && status_.ok(); }
+
+  absl::Status status() const override { return status_; }
 
   std::unique_ptr<GrammarState> Clone() const override {
     auto copy = std::make_unique<State>(*this);
@@ -212,6 +227,41 @@ class XGrammarAdapter::State final : public GrammarState {
   bool IsText(TokenId token) const {
     return token >= 0 && token < vocabulary_->info.GetVocabSize() &&
            (vocabulary_->text_tokens[token / 32] >> (token % 32) & 1) != 0;
+  }
+
+  int64_t MaskSteps() const {
+    return std::max(kStepsToAccept, kMaskStepsPerToken * vocabulary_->info.GetVocabSize());
+  }
+
+  void FailIfPassed(int64_t steps) {
+    if (!StepLimit::passed()) return;
+    status_.Update(absl::InvalidArgumentError(
+        absl::StrCat("the constraint is too ambiguous: matching one token takes more than ", steps,
+                     " steps; rewrite it so that a text can be parsed in fewer ways")));
+  }
+
+  void ChargeHistory() {
+    const size_t bytes = HistoryBytes(ParserOf(matcher_));
+    if (bytes <= kUncountedHistoryBytes) return;
+    history_charge_.Set(bytes - kUncountedHistoryBytes);
+    if (!vocabulary_->account->overdrawn()) return;
+    status_ = absl::ResourceExhaustedError(
+        "the server is overloaded: constrained outputs hold all the memory that they may; try "
+        "again later, or lower max_tokens");
+  }
+
+  bool AcceptText(TokenId token) {
+    try {
+      std::optional<LengthCounter> counter = counter_;
+      if (counter && !counter->Advance(matcher_, vocabulary_->info.GetDecodedVocab()[token]))
+        return false;
+      if (!matcher_.AcceptToken(token)) return false;
+      counter_ = std::move(counter);
+      complete_ = NothingCanFollow();
+    } catch (const std::exception&) {
+      return false;
+    }
+    return true;
   }
 
   std::vector<uint32_t> MatcherMask() {
@@ -229,15 +279,21 @@ class XGrammarAdapter::State final : public GrammarState {
   // Allows nothing if XGrammar fails.
   std::vector<uint32_t> TextMask() {
     std::vector<uint32_t> mask(vocabulary_->text_tokens.size());
-    if (complete_) return mask;
+    if (complete_ || !status_.ok()) return mask;
+    const StepLimit limit(MaskSteps());
     try {
       mask = cached_as_
-                 ? vocabulary_->masks.Get(*cached_as_, matcher_, [&] { return MatcherMask(); })
+                 ? vocabulary_->masks->Get(*cached_as_, matcher_, [&] { return MatcherMask(); })
                  : MatcherMask();
+      FailIfPassed(MaskSteps());
+      // It has a limit of its own, so that the cache cannot decide whether a limit is passed.
+      const StepLimit narrowing(MaskSteps());
       if (counter_) counter_->Narrow(matcher_, vocabulary_->lengths, mask);
+      FailIfPassed(MaskSteps());
     } catch (const std::exception&) {
       std::ranges::fill(mask, 0);
     }
+    if (!status_.ok()) std::ranges::fill(mask, 0);
     for (size_t i = 0; i < mask.size(); ++i) mask[i] &= vocabulary_->text_tokens[i];
     return mask;
   }
@@ -258,11 +314,15 @@ class XGrammarAdapter::State final : public GrammarState {
   std::optional<int64_t> cached_as_;
   xgrammar::GrammarMatcher matcher_;
   std::optional<LengthCounter> counter_;
+  std::shared_ptr<const MemoryCharge> grammar_charge_;  // All clones share the compiled grammar.
+  MemoryCharge history_charge_;
   bool complete_ = false;
+  absl::Status status_;
 };
 
 XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
-                                 std::vector<TokenId> end_tokens) {
+                                 std::vector<TokenId> end_tokens, size_t mask_bytes,
+                                 std::shared_ptr<MemoryAccount> account) {
   std::erase_if(end_tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
   // XGrammar takes an empty piece for a special token.
   std::vector<std::string> pieces(vocab_size);
@@ -275,8 +335,9 @@ XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
   // State deals with the end tokens itself, so XGrammar is told of none.
   const xgrammar::TokenizerInfo info(pieces, xgrammar::VocabType::RAW, vocab_size,
                                      std::vector<int32_t>());
-  vocabulary_ = std::make_shared<const Vocabulary>(info, std::move(end_tokens),
-                                                   std::move(text_tokens), TokenLengths(pieces));
+  vocabulary_ = std::make_shared<const Vocabulary>(
+      info, std::move(end_tokens), std::move(text_tokens), TokenLengths(std::move(pieces)),
+      std::make_unique<MaskCache>(mask_bytes), std::move(account));
 }
 
 XGrammarAdapter::~XGrammarAdapter() = default;
@@ -293,6 +354,7 @@ absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) co
     if (!warning.empty()) return absl::InvalidArgumentError("not supported: " + warning);
     // This runs in a forked child, where the cache's lock may be held for ever.
     State state(vocabulary_, compiled, /*cached_as=*/std::nullopt);
+    RETURN_IF_ERROR(state.status());
     RETURN_IF_ERROR(TrialRun(state));
     return compiled.SerializeJSON();
   } catch (const std::bad_alloc&) {
@@ -307,7 +369,7 @@ absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string&
     ASSIGN_OR_RETURN(
         const xgrammar::CompiledGrammar grammar,
         Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
-    const std::optional<int64_t> name = vocabulary_->masks.Register(grammar.GetGrammar());
+    const std::optional<int64_t> name = vocabulary_->masks->Register(grammar.GetGrammar());
     return Loaded{std::make_shared<State>(vocabulary_, grammar, name), grammar.MemorySizeBytes()};
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());

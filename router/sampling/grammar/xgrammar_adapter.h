@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "router/sampling/grammar/grammar.h"
+#include "router/sampling/grammar/memory_account.h"
 #include "router/text/tokenizer/tokenizer.h"
 
 namespace tandem {
@@ -19,8 +20,10 @@ class XGrammarAdapter {
     size_t bytes = 0;
   };
 
-  // Sorts the vocabulary, which takes a while.
-  XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size, std::vector<TokenId> end_tokens);
+  // Sorts the vocabulary, which takes a while. Up to `mask_bytes` of masks are cached. Loaded
+  // grammars and their long outputs count in `account`.
+  XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size, std::vector<TokenId> end_tokens,
+                  size_t mask_bytes, std::shared_ptr<MemoryAccount> account);
   ~XGrammarAdapter();
 
   // Gives the compiled grammar in serial form. A bad spec may take any time and memory, overflow

@@ -1,7 +1,7 @@
 // Generates at random under constraints, for tests/router/sampling/grammar/test_random_walks.py and
 // for timing. Usage: grammar_driver TOKENIZER_FOLDER WALKS. Each line of input is a JSON object
 // with a json_schema, regex or grammar; each line of output has an error, or the texts that
-// finished.
+// finished. A line that also has `texts` gets `matches`, which says which of them are allowed.
 
 #include <algorithm>
 #include <bit>
@@ -49,6 +49,17 @@ TokenId Draw(const Tokenizer& tokenizer, const std::vector<uint32_t>& mask, std:
   return pool[random() % pool.size()];
 }
 
+bool MatchesWhole(const Tokenizer& tokenizer, const GrammarState& start, std::string_view text) {
+  std::vector<TokenId> tokens = tokenizer.EncodeBareText(text).value();
+  tokens.push_back(tokenizer.size());  // The end token.
+  const std::unique_ptr<GrammarState> state = start.Clone();
+  return std::ranges::all_of(tokens, [&](TokenId token) {
+    const bool allowed = (state->Mask()[token / 32] >> (token % 32) & 1) != 0;
+    CHECK_EQ(state->Accept(token), allowed) << "token " << token << " of " << text;
+    return allowed;
+  });
+}
+
 Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& request, int walks) {
   GrammarSpec spec;
   if (request.contains("regex")) spec.kind = GrammarSpec::Kind::kRegex;
@@ -66,6 +77,13 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
       {"compile_ms",
        std::round(std::chrono::duration<double, std::milli>(Clock::now() - began).count())}};
 
+  if (request.contains("texts")) {
+    for (const std::string text : request["texts"]) {
+      answer["matches"].push_back(MatchesWhole(tokenizer, **start, text));
+    }
+    return answer;
+  }
+
   std::mt19937 random(0);
   std::vector<double> times;
   std::vector<std::string> texts;
@@ -77,6 +95,7 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
       const double before = ThreadMicroseconds();
       const std::vector<uint32_t> mask = state->Mask();
       times.push_back(std::round(ThreadMicroseconds() - before));
+      if (!state->status().ok()) return {{"error", state->status().message()}};
       const TokenId token = Draw(tokenizer, mask, random);
       CHECK(state->Accept(token)) << "token " << token << " after " << text;
       if (token < tokenizer.size()) text += detokenizer.Add(token);

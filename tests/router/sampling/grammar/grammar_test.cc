@@ -4,10 +4,12 @@
 #include <csignal>
 #include <future>
 #include <random>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "router/sampling/grammar/child_process.h"
 #include "router/sampling/grammar/grammar_compiler.h"
+#include "router/sampling/grammar/xgrammar_adapter.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
 
@@ -51,15 +53,15 @@ const Tokenizer& SmallTokenizer() {
   return *tokenizer;
 }
 
-std::unique_ptr<GrammarCompiler> NewCompiler(std::chrono::milliseconds time_limit = 5min) {
+std::unique_ptr<GrammarCompiler> NewCompiler(GrammarLimits limits = {5min, 10min}) {
   return std::make_unique<GrammarCompiler>(SmallTokenizer(), kVocabSize,
-                                           std::vector<TokenId>{kEnd, kOtherEnd},
-                                           GrammarLimits{.cpu_time = time_limit});
+                                           std::vector<TokenId>{kEnd, kOtherEnd}, limits);
 }
 
-std::future<Result> Submit(GrammarCompiler& compiler, GrammarSpec spec) {
+std::future<Result> Submit(GrammarCompiler& compiler, const GrammarSpec& spec,
+                           const std::string& tenant = "") {
   auto promise = std::make_shared<std::promise<Result>>();
-  compiler.Compile(spec, "", [promise](Result r) { promise->set_value(std::move(r)); });
+  compiler.Compile(spec, tenant, [promise](Result r) { promise->set_value(std::move(r)); });
   return promise->get_future();
 }
 
@@ -68,11 +70,9 @@ bool Ready(const std::future<Result>& future) {
 }
 
 // The state outlives its compiler.
-Result TryCompile(GrammarSpec spec) { return Submit(*NewCompiler(), std::move(spec)).get(); }
+Result TryCompile(const GrammarSpec& spec) { return Submit(*NewCompiler(), spec).get(); }
 
-std::unique_ptr<GrammarState> Compile(GrammarSpec spec) {
-  return Must(TryCompile(std::move(spec)));
-}
+std::unique_ptr<GrammarState> Compile(const GrammarSpec& spec) { return Must(TryCompile(spec)); }
 
 std::vector<TokenId> Allowed(GrammarState& state) {
   const std::vector<uint32_t> mask = state.Mask();
@@ -208,6 +208,22 @@ TEST(JsonSchema, AcceptsValidTextsAndNoOthers) {
       {R"({"minLength": 2, "maxLength": 3})",
        {R"("é😀")", R"("\"\n\\")"},
        {R"("é")", R"("\n")", R"("abcd")", "\"a\tb\""}},
+      {R"({"pattern": "\\S"})", {R"("a")", R"("  two words\n")", R"("\"")"}, {R"("")", R"(" \n")"}},
+      {R"({"pattern": "^.+$"})", {R"("say \"hi\" \\ \t\u0001")"}, {R"("")", R"("a\n")"}},
+      {R"({"pattern": "^\\D*$"})", {R"("é-語")"}, {R"("1")", R"("٣")"}},
+      {R"({"pattern": "a.{9}b"})", {R"("xaa\"2345678by")"}, {R"("a12345678b")"}},
+      {R"({"pattern": "^.{2,300}$"})",
+       {"\"\\u0001\\\"" + std::string(298, 'x') + "\""},
+       {"\"\\u0001\\\"" + std::string(299, 'x') + "\"", R"("\u0001")"}},
+      {R"({"pattern": "\\.txt$", "maxLength": 200})",
+       {"\"" + std::string(196, '.') + ".txt\""},
+       {"\"" + std::string(197, '.') + ".txt\"", R"("a.txt ")"}},
+      {R"({"pattern": "\\d", "minLength": 70})",
+       {"\"" + std::string(69, 'x') + "1\""},
+       {"\"" + std::string(68, 'x') + "1\"", "\"" + std::string(70, 'x') + "\""}},
+      {R"({"anyOf": [{"pattern": "^.{1,2}$"}, {"pattern": "^\\d{5}$"}]})",
+       {R"("ab")", R"("12345")"},
+       {R"("123")"}},
       {R"({"pattern": "^https://"})", {R"("https://a.b")"}, {R"("http://a")"}},
       {R"({"pattern": "^[a-z]+$", "minLength": 2, "maxLength": 3})",
        {R"("ab")", R"("abc")"},
@@ -215,6 +231,9 @@ TEST(JsonSchema, AcceptsValidTextsAndNoOthers) {
       {R"({"format": "uri", "maxLength": 100})",
        {"\"http://a.bc/" + std::string(88, 'x') + "\""},
        {"\"http://a.bc/" + std::string(89, 'x') + "\"", R"("a")"}},
+      {R"({"format": "hostname"})",
+       {R"("db-1.example.org")"},
+       {"\"" + std::string(64, 'x') + "\""}},
       {R"({"format": "date"})",
        {R"("2024-02-29")", R"("1999-12-31")"},
        {R"("2023-02-29")", R"("2024-04-31")"}},
@@ -269,7 +288,7 @@ TEST(JsonSchema, RefusesByName) {
           {R"({"items": [{}]})", "prefixItems"},
           {R"({"format": "iri"})", "format iri"},
           {R"({"format": "date", "pattern": "^2"})", "cannot be combined with pattern"},
-          {R"({"format": "email", "maxLength": 9})", "maxLength"},
+          {R"({"format": "email", "maxLength": 5})", "maxLength"},
           {R"x({"pattern": "(?=a)b"})x", "pattern: lookahead"},
           {R"({"enum": ["a"], "pattern": "b"})", "pattern is not supported beside enum"},
           {R"({"multipleOf": 0.1})", "multipleOf"},
@@ -354,6 +373,88 @@ TEST(StructuralTag, EnforcesAndChecksItsSchemas) {
   ExpectRefusals(Kind::kStructuralTag, "tools", {{ToolTag(R"({"contains": {}})"), "contains"}});
 }
 
+TEST(JsonSchema, KeepsRoomForWhatAPatternStillNeeds) {
+  const auto state = Compile({Kind::kJsonSchema, R"({"pattern": "xab", "maxLength": 80})"});
+  ASSERT_TRUE(Feed(*state, "\"" + std::string(77, '-')));
+  EXPECT_THAT(Allowed(*state), ElementsAre('x'));
+  ASSERT_TRUE(state->Accept('x'));
+  EXPECT_THAT(Allowed(*state), ElementsAre('a', kAb));
+}
+
+// How many times `byte` is accepted, each after a mask, before the state fails.
+int CountUntilFailure(GrammarState& state, char byte) {
+  for (int count = 0; count < 10'000; ++count) {
+    const bool none_allowed = Allowed(state).empty();
+    if (!state.status().ok()) {
+      EXPECT_TRUE(none_allowed);
+      return count;
+    }
+    EXPECT_TRUE(state.Accept(byte));
+  }
+  return -1;
+}
+
+TEST(GrammarState, AnAmbiguousGrammarFailsAtTheSameTokenWhateverIsCached) {
+  // The second shows what it is only after the compiler's trial.
+  for (const std::string_view start : {"", "aaaaaaaaaaaaaaaaaaaaaaaa"}) {
+    const std::string text =
+        absl::StrFormat("root ::= \"%s\" s\ns ::= s s | s s s | [a-z ]", start);
+    const auto state = Compile({Kind::kEbnf, text});
+    const auto again = state->Clone();
+    const int count = CountUntilFailure(*state, 'a');
+    EXPECT_GT(count, 20);
+    EXPECT_THAT(state->status(),
+                StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("too ambiguous")));
+    EXPECT_FALSE(state->Accept(kEnd));
+    EXPECT_EQ(CountUntilFailure(*again, 'a'), count);
+  }
+}
+
+TEST(GrammarState, ALongOutputOfAPlainGrammarPassesNoLimit) {
+  const auto state = Compile({Kind::kJsonSchema, R"({"pattern": "\\S"})"});
+  ASSERT_TRUE(state->Accept('"'));
+  EXPECT_EQ(CountUntilFailure(*state, 'a'), -1);
+}
+
+TEST(GrammarCompiler, SharesNothingBetweenTenants) {
+  const auto compiler = NewCompiler();
+  const GrammarSpec secret = {Kind::kRegex, "secret"};
+  ASSERT_TRUE(Submit(*compiler, secret, "alice").get().ok());
+  EXPECT_TRUE(Ready(Submit(*compiler, secret, "alice")));
+  // An answer from the cache comes on the calling thread.
+  std::promise<std::thread::id> answered_on;
+  compiler->Compile(secret, "bob",
+                    [&](const Result&) { answered_on.set_value(std::this_thread::get_id()); });
+  EXPECT_NE(answered_on.get_future().get(), std::this_thread::get_id());
+}
+
+TEST(GrammarCompiler, OneTenantsSlowGrammarsLeaveRoomForAnothers) {
+  const auto compiler = NewCompiler();
+  std::future<Result> last;
+  for (int i = 0; i < 300; ++i) {
+    last = Submit(*compiler, {Kind::kEbnf, Pathological().text + std::string(i, '\n')}, "alice");
+  }
+  EXPECT_THAT(last.get().status(), StatusIs(absl::StatusCode::kResourceExhausted));
+  EXPECT_TRUE(Submit(*compiler, {Kind::kRegex, "a"}, "bob").get().ok());
+}
+
+TEST(GrammarCompiler, BlamesTheMachineIfTheWallTimePasses) {
+  EXPECT_THAT(Submit(*NewCompiler({.wall_time = 50ms}), Pathological()).get().status(),
+              StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr("try again later")));
+}
+
+TEST(GrammarCompiler, CountsLongOutputsAgainstItsMemory) {
+  const auto account = std::make_shared<MemoryAccount>(1 << 20);
+  const XGrammarAdapter adapter(SmallTokenizer(), kVocabSize, {kEnd}, 0, account);
+  const auto start = Must(adapter.Load(Must(adapter.Compile({Kind::kRegex, "a*"})))).start;
+  auto state = start->Clone();
+  EXPECT_FALSE(Feed(*state, std::string(1 << 20, 'a')));
+  EXPECT_THAT(state->status(), StatusIs(absl::StatusCode::kResourceExhausted));
+  EXPECT_TRUE(Matches(*start, "aaa"));
+  state.reset();
+  EXPECT_FALSE(account->overdrawn());
+}
+
 TEST(GrammarCompiler, SharesAndCachesEqualSpecs) {
   const auto compiler = NewCompiler();
   std::vector<std::future<Result>> futures(1000);  // Far more than the queue holds.
@@ -366,9 +467,9 @@ TEST(GrammarCompiler, SharesAndCachesEqualSpecs) {
 }
 
 TEST(GrammarCompiler, RefusesWhatOverrunsTheTimeLimit) {
-  EXPECT_THAT(Submit(*NewCompiler(100ms), Pathological()).get().status(),
+  EXPECT_THAT(Submit(*NewCompiler({.cpu_time = 100ms}), Pathological()).get().status(),
               StatusIs(absl::StatusCode::kInvalidArgument,
-                       StartsWith("grammar: compiling took longer than 100 ms")));
+                       StartsWith("grammar: compiling took more than 100 ms of processor time")));
 }
 
 TEST(GrammarCompiler, SlowGrammarHoldsUpNeitherOthersNorShutdown) {
@@ -392,7 +493,10 @@ TEST(GrammarCompiler, BoundsItsQueue) {
 TEST(RunInChild, SurvivesWhatTheChildDoes) {
   using Output = absl::StatusOr<std::string>;
   const auto run = [](const std::function<Output()>& work) {
-    return RunInChild(work, {.time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20}, {});
+    return RunInChild(
+        work,
+        {.cpu_time = 1min, .wall_time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20},
+        {});
   };
   const std::string large(1 << 20, 'x');
   EXPECT_TRUE(run([&] { return Output(large); }).value_or("") == large);
@@ -401,11 +505,21 @@ TEST(RunInChild, SurvivesWhatTheChildDoes) {
   const auto exhausted = [](const char* why) {
     return StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr(why));
   };
-  EXPECT_THAT(run([&] { return large + "x"; }).status(), exhausted("result of more than 1 MiB"));
+  EXPECT_THAT(run([&] { return large + "x"; }).status(),
+              StatusIs(absl::StatusCode::kOutOfRange, HasSubstr("result of more than 1 MiB")));
   EXPECT_THAT(run([] { return std::string(1 << 30, 'x'); }).status(),
               exhausted("256 MiB of memory"));
   EXPECT_THAT(run([] { return std::to_string(std::raise(SIGSEGV)); }).status(),
               exhausted("crashed"));
+}
+
+TEST(RunInChild, DoesNotCountTheTimeThatTheChildWaits) {
+  const auto wait = [] {
+    std::this_thread::sleep_for(700ms);
+    return std::string("done");
+  };
+  const ChildLimits limits = {500ms, 1min, 256 << 20, 1 << 20};
+  EXPECT_EQ(RunInChild(wait, limits, {}).value_or(""), "done");
 }
 
 }  // namespace

@@ -70,6 +70,10 @@ SCHEMAS = [
     {"type": "string", "pattern": r'^[^a]\W\S\D.["\\\n]é$'},
     {"type": "string", "pattern": r"^ab|c$", "maxLength": 4},
     {"type": "string", "pattern": r"^\d{2}-[a-c]+$", "minLength": 5, "maxLength": 6},
+    {"type": "string", "pattern": r"\S", "minLength": 2, "maxLength": 4},
+    {"type": "string", "pattern": r'"é\d', "maxLength": 64},
+    {"type": "string", "pattern": r"^.{1,70}$"},
+    {"type": "string", "format": "email", "maxLength": 9},
     {"type": "integer", "multipleOf": 7},
     {"type": "integer", "multipleOf": 3, "exclusiveMinimum": 0},
     {"type": "number", "multipleOf": 5, "minimum": -12, "maximum": 11},
@@ -100,8 +104,8 @@ REGEXES = [
 
 
 @pytest.fixture(scope="module")
-def walk(build, tmp_path_factory):
-    """Gives the texts that finished under a constraint, with a token for each byte."""
+def driver(build, tmp_path_factory):
+    """Asks grammar_driver about a constraint, with a token for each byte."""
     vocab = [f"<0x{byte:02X}>" for byte in range(256)]
     vocab += ["é", "😀", "٣", '",', '":', '"}', '{"', "\\u", "d8", "00", "\n  ", "null", "\u2003"]
     vocab += ['"abc', '""', '","a', 'ab"', '\\"a', "n\\n", "abc"]
@@ -126,6 +130,17 @@ def walk(build, tmp_path_factory):
         )
         answer = json.loads(output.stdout)
         assert "error" not in answer
+        return answer
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def walk(driver):
+    """Gives the texts that finished under a constraint."""
+
+    def run(**constraint):
+        answer = driver(**constraint)
         assert len(answer["texts"]) >= 20
         return answer["texts"]
 
@@ -182,6 +197,34 @@ def test_random_ranges(walk, kind):
             (rng.choice(["maximum", "exclusiveMaximum"]), high),
         ]
         check(walk, {"type": kind, **dict(rng.sample(bounds, rng.randint(1, 2)))})
+
+
+def random_pattern(rng):
+    def sequence(depth):
+        atoms = ["a", "b", ".", r"\S", '"', r"[^a]", r"[\\\n]", "é"]
+        if depth < 1:
+            atoms.append(f"({sequence(1)}|{sequence(1)})")
+        counts = ["", "", "*", "+", "?", "{2}", "{1,3}"]
+        return "".join(rng.choice(atoms) + rng.choice(counts) for _ in range(rng.randint(1, 3)))
+
+    return rng.choice(["", "^"]) + sequence(0) + rng.choice(["", "$"])
+
+
+def test_a_pattern_allows_exactly_the_strings_in_which_it_is_found(driver):
+    rng = random.Random(0)
+    for _ in range(40):
+        pattern = random_pattern(rng)
+        values = ["".join(rng.choices('aab "\\\né\x01', k=rng.randint(0, 6))) for _ in range(200)]
+        # Python's $ also matches before a last newline, and JSON Schema's does not.
+        found = [bool(re.search(pattern.replace("$", r"\Z"), value)) for value in values]
+        texts = [json.dumps(value, ensure_ascii=False) for value in values]
+        schema = {"type": "string", "pattern": pattern}
+        assert driver(json_schema=schema, texts=texts)["matches"] == found, pattern
+
+        fits = [one and 2 <= len(value) <= 5 for one, value in zip(found, values, strict=True)]
+        if any(fits) and not (pattern.startswith("^") and pattern.endswith("$")):
+            schema |= {"minLength": 2, "maxLength": 5}
+            assert driver(json_schema=schema, texts=texts)["matches"] == fits, pattern
 
 
 @pytest.mark.parametrize("regex", REGEXES)

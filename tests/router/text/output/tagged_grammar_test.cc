@@ -25,7 +25,8 @@ absl::StatusOr<std::shared_ptr<const GrammarState>> Compile(const OutputPlan& pl
     folder.Write("tiktoken.model", ranks);
     folder.Write("tokenizer_config.json",
                  R"({"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": {}})");
-    return XGrammarAdapter(*Tokenizer::Load(folder.path()).value(), kEnd + 1, {kEnd});
+    return XGrammarAdapter(*Tokenizer::Load(folder.path()).value(), kEnd + 1, {kEnd},
+                           /*mask_bytes=*/1 << 20, std::make_shared<MemoryAccount>(SIZE_MAX));
   }();
   const absl::StatusOr<std::string> compiled =
       adapter.Compile(OutputGrammar(plan, std::nullopt).value().value());
@@ -49,6 +50,7 @@ constexpr char kSchema[] = R"({"type": "object", "required": ["s"], "$defs": {"d
       "digit": {"$ref": "#/$defs/digit"},
       "unit": {"enum": ["1", "a\"b", null]},
       "code": {"type": "string", "pattern": "^[A-Z]\\\\.+$", "maxLength": 4},
+      "found": {"type": "string", "pattern": "\\d"},
       "short": {"type": "string", "minLength": 1, "maxLength": 2},
       "either": {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/digit"},
                            {"type": "array", "items": {"type": "string"}}]},
@@ -69,6 +71,8 @@ bool FitsSchema(const Json& arguments) {
            if (key == "s") return v.is_string();
            if (key == "digit") return is_digit(v);
            if (key == "unit") return v == "1" || v == "a\"b" || v.is_null();
+           if (key == "found")
+             return std::ranges::any_of(v.get<std::string>(), absl::ascii_isdigit);
            if (key == "short") return is_text(v, 1, 2);
            if (key == "code") {
              return is_text(v, 3, 4) && absl::ascii_isupper(v.get<std::string>()[0]) &&
@@ -101,7 +105,8 @@ TEST_P(TaggedGrammar, AllowsTheCallsThatFitAndNoOthers) {
         R"({"s": "", "digit": 10})", R"({"s": "", "unit": "2"})", R"({"s": "", "code": "a\\b"})",
         R"({"s": "", "code": "A\\bcd"})", R"({"s": "", "short": ""})",
         R"({"s": "", "short": "abc"})", R"({"s": "", "either": 33})", R"({"s": "", "either": [3]})",
-        R"({"s": "", "other": 1})"}) {
+        R"({"s": "", "other": 1})", R"({"s": "", "found": "a \"1\" b"})",
+        R"({"s": "", "found": "a"})"}) {
     const Json arguments = Json::parse(text);
     const std::string call = family_.Only("f", arguments);
     EXPECT_EQ(Matches(*grammar, call), FitsSchema(arguments)) << call;
