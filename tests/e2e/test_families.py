@@ -96,7 +96,7 @@ FAMILIES = {
     ),
     "deepseek-v3.1": Family(
         {"model_type": "deepseek_v3"},
-        without_tools(""),
+        without_tools("") + "{{ '<think>' if thinking else '</think>' }}",
         EOS,
         f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>find<｜tool▁sep｜>{JSON}"
         "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -181,12 +181,12 @@ ENCODERS = {
 class Served:
     """A router on a folder like the family's. Every marker is a special token, the hardest case."""
 
-    def __init__(self, stack, folder, family, encoders=ENCODERS):
+    def __init__(self, stack, folder, family, encoders=ENCODERS, ordinary=()):
         self.family = family
         markup = sorted(set(re.findall(MARKUP, repr(family) + BOS + "<think><｜User｜>")))
         tokens = [bytes([byte]) for byte in range(256)] + [b'"_']
         named = {"bos_token": BOS, "eos_token": family.end}
-        special = save_tiktoken(folder, tokens, ["<|other_end|>", *markup], **named)
+        special = save_tiktoken(folder, tokens, ["<|other_end|>", *markup], ordinary, **named)
         ranks = {token: rank for rank, token in enumerate(tokens)}
         self.encoding = tiktoken.Encoding(
             "test", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special
@@ -323,6 +323,42 @@ def test_an_answer_without_tools_or_reasoning(model):
         assert (reply.reasoning, reply.text) == ("", "Yes")
     model.router.worker.script = model.encoding.encode("a<|other_end|>b", allowed_special="all")
     assert len(model.router.generate(chat()).tokens) == 2
+
+
+def test_stop_strings_apply_to_the_answer_alone(model):
+    model.will_say("Yes. Hm. No")
+    for stop, text in [("Hm", "Yes. "), ("\n\n", "Yes. Hm. No"), ("think", "Yes. Hm. No")]:
+        message = chat(tools=[])
+        message.stopping.stop_strings.extend([stop, "response"])
+        reply = model.router.generate(message)
+        assert (reply.reasoning, reply.text) == ("Hm.", text)
+    message = chat(tools=[], raw_output=True)
+    message.stopping.stop_strings.append("Hm")
+    assert model.router.generate(message).text == model.family.thought.split("Hm")[0]
+
+
+def test_a_blank_line_after_empty_reasoning_is_no_stop(served):
+    model = served("qwen3.5")
+    said = "\n\n</think>\n\nYes\n\nNo"
+    model.router.worker.script = model.encoding.encode(said, allowed_special="all")
+    message = chat(tools=[])
+    message.stopping.stop_strings.append("\n\n")
+    reply = model.router.generate(message)
+    assert (reply.reasoning, reply.text, reply.stop_string) == ("", "Yes", "\n\n")
+
+
+@pytest.mark.parametrize("name", ["kimi-k2", "kimi-k3"])
+def test_kimis_markers_are_text_unless_its_config_calls_them_special(tmp_path, name):
+    family = FAMILIES[name]
+    ordinary = re.findall(MARKUP, family.thought + family.calls)
+    with ExitStack() as stack:
+        model = Served(stack, tmp_path, family, ordinary=ordinary)
+        said = model.will_say(BOS + "Hi", family.calls)
+        text = model.router.generate(request("Hi", 999)).text
+        assert text == said.replace(BOS, "").removesuffix(family.end)
+        test_a_round_trip(model)
+        test_a_required_call_must_fit_its_schema(model)
+        test_what_a_user_typed_stays_text(model)
 
 
 def test_what_a_user_typed_stays_text(model):

@@ -242,6 +242,39 @@ def test_the_formats_of_published_templates_are_detected(build, templates, tmp_p
     assert [answer["calls"] for answer in answers] == list(expected.values())
 
 
+def save_deepseek(folder, shipped):
+    tokens = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+    (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v3"}))
+    (folder / "chat_template.jinja").symlink_to(shipped)
+
+
+# R1, R1-0528, V3, V3-0324, V3.1 and V3.2-Exp.
+@pytest.mark.parametrize("version", ["", "_v2", "_v3", "_v4", "_v5", "_v6"])
+def test_tools_add_nothing_but_their_list_to_deepseeks_prompts(build, templates, tmp_path, version):
+    shipped = templates[0].with_stem(f"deepseekv3{version}")
+    save_deepseek(tmp_path, shipped)
+    thought = "<think>\nClouds.\n</think>\n\nRain."
+
+    def conversations(write):
+        calls = [call("plot", write(NESTED)), call("weather", write({}), 2)]
+        results = [result("plot", "Done"), SUNNY]
+        called = [ASK, say("assistant", thought, tool_calls=calls), *results]
+        yield from [[ASK], [ASK, say("assistant", thought), ASK]]
+        if version != "_v3":  # It drops the calls of a message that has content.
+            yield from [called, [*called, say("assistant", thought), ASK]]
+
+    model = {"model": str(tmp_path)}
+    for messages, as_strings in zip(conversations(dict), conversations(json.dumps), strict=True):
+        for thinking in (False, True):
+            ours = model | {"messages": messages, "arguments": {"enable_thinking": thinking}}
+            theirs = model | {"messages": as_strings, "arguments": {"thinking": thinking}}
+            theirs["template"] = str(shipped)
+            listed, plain, expected = render(build, [ours | {"tools": TOOLS}, ours, theirs])
+            assert plain["text"] == expected["text"]
+            assert listed["text"].endswith(expected["text"].removeprefix("<｜begin▁of▁sentence｜>"))
+
+
 @pytest.mark.parametrize(
     ("name", "calls"),
     [
@@ -255,10 +288,7 @@ def test_built_in_tool_templates_write_calls_as_deepseeks_do(
     build, templates, tmp_path, name, calls
 ):
     shipped = templates[0].with_stem(name)
-    tokens = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokens))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3"}))
-    (tmp_path / "chat_template.jinja").symlink_to(shipped)
+    save_deepseek(tmp_path, shipped)
 
     def conversation(write, size):
         both = [call("plot", write(NESTED)), call("weather", write({}), 2)]

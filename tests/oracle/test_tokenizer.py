@@ -361,7 +361,8 @@ def kimi(tmp_path_factory):
     tokens = sorted(tokens | {bytes([byte]) for byte in range(256)} | {b"AA", b"AAAA", b"\n\n"})
     rng.shuffle(tokens)
     folder = tmp_path_factory.mktemp("kimi")
-    special = save_tiktoken(folder, tokens, ["[BOS]", "<|im_end|>", "<|open|>", "<think>"])
+    names = ["[BOS]", "<|im_end|>", "<|open|>", "<think>"]
+    special = save_tiktoken(folder, tokens, names, ordinary=names[2:])
     ranks = {token: rank for rank, token in enumerate(tokens)}
     return folder, tiktoken.Encoding(
         "kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special

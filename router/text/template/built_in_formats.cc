@@ -60,6 +60,10 @@ std::string WithWording(std::string_view format, const std::filesystem::path& en
                       encoder.filename().string(), "') %}", format);
 }
 
+bool IsDeepSeekV3Family(std::string_view model_type) {
+  return model_type == "deepseek_v3" || model_type == "deepseek_v32";
+}
+
 }  // namespace
 
 std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::path& folder) {
@@ -81,13 +85,23 @@ std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::
   return "";
 }
 
-std::string_view BuiltInToolTemplate(std::string_view model_type, std::string_view shipped) {
-  if ((model_type != "deepseek_v3" && model_type != "deepseek_v32") ||
-      !absl::StrContains(shipped, "<｜tool▁calls▁begin｜>") ||
-      absl::StrContains(shipped, "tools")) {
+std::string BuiltInToolTemplate(std::string_view model_type, std::string_view shipped) {
+  const auto has = [&](std::string_view text) { return absl::StrContains(shipped, text); };
+  if (!IsDeepSeekV3Family(model_type) || !has("<｜tool▁calls▁begin｜>") || has("tools")) return "";
+  if (!has("```json")) return std::string(kDeepSeekV31);
+  const std::string_view release = has("<｜Assistant｜><think>") ? "R1"
+                                   : has("</think>")             ? "R1-0528"
+                                                                 : "V3";
+  return absl::StrCat("{%- set release = '", release, "' %}", kDeepSeekV3);
+}
+
+std::string_view ThinkingAlias(std::string_view model_type, std::string_view shipped) {
+  if (!IsDeepSeekV3Family(model_type) || !absl::StrContains(shipped, "thinking") ||
+      absl::StrContains(shipped, "enable_thinking")) {
     return "";
   }
-  return absl::StrContains(shipped, "```json") ? kDeepSeekV3 : kDeepSeekV31;
+  return "{% if thinking is not defined and enable_thinking is defined %}"
+         "{% set thinking = enable_thinking %}{% endif %}";
 }
 
 }  // namespace tandem

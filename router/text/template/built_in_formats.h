@@ -14,6 +14,9 @@ std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::
 
 // For chats with tools, if the `shipped` template writes calls but leaves it to the client to
 // describe the tools.
-std::string_view BuiltInToolTemplate(std::string_view model_type, std::string_view shipped);
+std::string BuiltInToolTemplate(std::string_view model_type, std::string_view shipped);
+
+// What to put before a `shipped` template that knows enable_thinking by another name.
+std::string_view ThinkingAlias(std::string_view model_type, std::string_view shipped);
 
 }  // namespace tandem

@@ -71,8 +71,9 @@ absl::StatusOr<bool> AddBuiltInSources(const fs::path& folder, Sources& sources)
   if (!type.is_string() || sources.size() > sources.count("default")) return false;
   const bool for_tools = !sources.empty();
   const std::string name = type;
-  std::string text = for_tools ? std::string(BuiltInToolTemplate(name, sources["default"].text))
+  std::string text = for_tools ? BuiltInToolTemplate(name, sources["default"].text)
                                : BuiltInTemplate(name, folder);
+  if (for_tools) sources["default"].text.insert(0, ThinkingAlias(name, sources["default"].text));
   if (text.empty()) return false;
   sources[for_tools ? "tool_use" : "default"] = {std::move(text), "the built-in template"};
   return for_tools;

@@ -18,6 +18,7 @@ struct AddedToken {
   std::string content;
   TokenId id = 0;
   bool special = false;
+  bool is_markup = false;    // Though not special, it is never found in a literal span either.
   bool normalized = false;   // Sought after normalization, not before.
   bool single_word = false;  // Not found next to a word character.
   bool lstrip = false;       // Swallows the white space before it.

@@ -69,7 +69,8 @@ absl::StatusOr<Vocabulary> ReadRanks(const fs::path& file) {
   return vocabulary;
 }
 
-// All are special, as in tiktoken, though the file calls markup such as <|open|> ordinary.
+// No message may forge any of these. Those that the file does not call special, such as </think>,
+// are text in an output.
 absl::StatusOr<std::vector<AddedToken>> SpecialTokens(const fs::path& file, const Json& config,
                                                       TokenId first) {
   std::vector<AddedToken> tokens;
@@ -88,7 +89,8 @@ absl::StatusOr<std::vector<AddedToken>> SpecialTokens(const fs::path& file, cons
     if (content == entry.end() || !content->is_string()) {
       return Invalid(file, "added_tokens_decoder[", key, "].content must be a string");
     }
-    tokens[id - first].content = *content;
+    const bool special = entry.value("special", Json()) == true;
+    tokens[id - first] = {.content = *content, .id = id, .special = special, .is_markup = !special};
   }
   return tokens;
 }

@@ -166,9 +166,9 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     }
     tokenizer->special_[token.id] = token.special;
     tokenizer->pieces_[token.id] =
-        token.special ? token.content : DecodeToken(spec.decoder, sought.text);
+        token.special || token.is_markup ? token.content : DecodeToken(spec.decoder, sought.text);
     token.content = std::move(sought.text);
-    token.special = token.special || IsDeepSeekMarkup(token.content);
+    token.special = token.special || token.is_markup || IsDeepSeekMarkup(token.content);
     AddedTokenFinder& finder = token.normalized ? encoder.normalized_tokens : encoder.raw_tokens;
     finder.Add(std::move(token));
   }
