@@ -28,8 +28,8 @@ tandem_library(
   tandem_support
   SOURCES support/admin_server.cc support/files.cc support/hub_cache.cc support/json_parser.cc
           support/logging.cc support/metrics.cc support/model_identity.cc support/model_location.cc
-          support/process.cc support/socket.cc support/tls.cc support/weight_files.cc
-          support/weight_hashes.cc
+          support/process.cc support/python_json.cc support/socket.cc support/tls.cc
+          support/weight_files.cc support/weight_hashes.cc
   DEPS absl::crc32c absl::flat_hash_map absl::log_globals nlohmann_json::nlohmann_json OpenSSL::SSL)
 find_package(Boost CONFIG REQUIRED)
 target_link_libraries(tandem_support PRIVATE $<BUILD_INTERFACE:Boost::headers>)

@@ -18,6 +18,8 @@ namespace {
 // Rows up to this long are read whole, since the disk delivers whole pages anyway.
 constexpr size_t kShortRowBytes = 4096;
 
+constexpr uint64_t kComparedBytes = 1 << 20;  // At a time.
+
 // Far above any real scale. Kernels fold a factor of 2^120 into it, which must not overflow.
 constexpr float kFloat8ScaleBound = 256;
 
@@ -86,6 +88,25 @@ class Checkpoint : public WeightSource {
   bool Has(const std::string& name, const Extents& extents) const override {
     const StoredTensor* tensor = files_.Find(name);
     return tensor != nullptr && SameShape(tensor->shape, extents);
+  }
+
+  absl::StatusOr<bool> Differ(const std::string& name, const std::string& other) const override {
+    const StoredTensor* first = files_.Find(name);
+    const StoredTensor* second = files_.Find(other);
+    if (first == nullptr || second == nullptr) return false;
+    // Equal quantised codes may have other scales.
+    const bool is_plain = first->type == "BF16" || first->type == "F16" || first->type == "F32";
+    if (!is_plain || first->type != second->type || first->bytes != second->bytes) return true;
+    std::vector<std::byte> firsts;
+    std::vector<std::byte> seconds;
+    for (uint64_t at = 0; at < first->bytes; at += kComparedBytes) {
+      firsts.resize(std::min(kComparedBytes, first->bytes - at));
+      seconds.resize(firsts.size());
+      RETURN_IF_ERROR(first->Read(at, firsts));
+      RETURN_IF_ERROR(second->Read(at, seconds));
+      if (std::memcmp(firsts.data(), seconds.data(), firsts.size()) != 0) return true;
+    }
+    return false;
   }
 
   absl::StatusOr<StoredRows> Open(const TensorWindow& window) override {

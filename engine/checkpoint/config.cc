@@ -19,15 +19,34 @@ bool IsInt(const Json& value, int min) {
   return number >= min && number <= kMaxInt && number == std::floor(number);
 }
 
+bool IsFinite(const Json& value) { return value.is_number() && std::isfinite(value.get<double>()); }
+
+// As Python would write it.
+std::string ShowSetting(const Json& value) {
+  if (!value.is_number() || IsFinite(value)) return value.dump(-1, ' ', true).substr(0, 200);
+  if (std::isnan(value.get<double>())) return "NaN";
+  return value > 0 ? "Infinity" : "-Infinity";
+}
+
 }  // namespace
 
-Config::Config(std::shared_ptr<const Json> json, std::string prefix,
+Config::Config(std::shared_ptr<const Json> json, std::filesystem::path folder, std::string prefix,
                std::shared_ptr<absl::Status> status)
-    : json_(std::move(json)), prefix_(std::move(prefix)), status_(std::move(status)) {}
+    : json_(std::move(json)),
+      folder_(std::move(folder)),
+      prefix_(std::move(prefix)),
+      status_(std::move(status)) {}
 
 absl::StatusOr<Config> Config::Read(const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(Json json, ReadJsonObject(file));
-  return Config(std::make_shared<Json>(std::move(json)), file.string() + ": ",
+  return Config(std::make_shared<Json>(std::move(json)), file.parent_path(), file.string() + ": ",
+                std::make_shared<absl::Status>());
+}
+
+absl::StatusOr<Config> Config::ReadSibling(std::string_view name) const {
+  absl::StatusOr<Config> sibling = Read(folder_ / name);
+  if (!absl::IsNotFound(sibling.status())) return sibling;
+  return Config(std::make_shared<Json>(Json::object()), folder_, "",
                 std::make_shared<absl::Status>());
 }
 
@@ -37,6 +56,10 @@ const Json* Config::Find(std::string_view key) const {
 }
 
 bool Config::Has(std::string_view key) const { return Find(key) != nullptr; }
+
+bool Config::IsEmpty(std::string_view key) const { return !Has(key) || Find(key)->empty(); }
+
+bool Config::IsInfinite(std::string_view key) const { return Has(key) && *Find(key) == INFINITY; }
 
 bool Config::IsNull(std::string_view key) const { return json_->contains(key) && !Has(key); }
 
@@ -65,18 +88,18 @@ int Config::IntUpTo(std::string_view key, int most, std::optional<int> fallback,
 double Config::Positive(std::string_view key, std::optional<double> fallback) const {
   const Json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
-  if (value != nullptr && value->is_number() && value->get<double>() > 0) {
+  if (value != nullptr && IsFinite(*value) && value->get<double>() > 0) {
     return value->get<double>();
   }
-  Refuse(key, "it must be a number above 0");
+  Refuse(key, "it must be a finite number above 0");
   return 1;
 }
 
 double Config::Number(std::string_view key, std::optional<double> fallback) const {
   const Json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
-  if (value != nullptr && value->is_number()) return value->get<double>();
-  Refuse(key, "it must be a number");
+  if (value != nullptr && IsFinite(*value)) return value->get<double>();
+  Refuse(key, "it must be a finite number");
   return 1;
 }
 
@@ -139,14 +162,13 @@ Config Config::Child(std::string_view key) const {
   if (value != nullptr && !is_object) Refuse(key, "it must be an object");
   std::shared_ptr<const Json> child = is_object ? std::shared_ptr<const Json>(json_, value)
                                                 : std::make_shared<const Json>(Json::object());
-  return {std::move(child), absl::StrCat(prefix_, key, "."), status_};
+  return {std::move(child), folder_, absl::StrCat(prefix_, key, "."), status_};
 }
 
 void Config::Refuse(std::string_view key, std::string_view reason) const {
   if (!status_->ok()) return;  // Only the first is kept, and showing a large value is slow.
   const Json* value = Find(key);
-  const std::string shown =
-      value == nullptr ? "missing" : value->dump(-1, ' ', true).substr(0, 200);
+  const std::string shown = value == nullptr ? "missing" : ShowSetting(*value);
   status_->Update(
       absl::InvalidArgumentError(absl::StrCat(prefix_, key, " is ", shown, "; ", reason)));
 }

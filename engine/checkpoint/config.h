@@ -21,8 +21,13 @@ class Config {
  public:
   static absl::StatusOr<Config> Read(const std::filesystem::path& file);
 
+  // Another file in this one's folder, empty if it is missing. It has a status of its own.
+  absl::StatusOr<Config> ReadSibling(std::string_view name) const;
+
   bool Has(std::string_view key) const;
-  bool IsNull(std::string_view key) const;  // Present, and null.
+  bool IsEmpty(std::string_view key) const;     // Absent, or an empty list or object.
+  bool IsInfinite(std::string_view key) const;  // Plus infinity.
+  bool IsNull(std::string_view key) const;      // Present, and null.
   bool IsString(std::string_view key) const;
   // The first of a setting's spellings that is present, or else the first.
   std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
@@ -30,6 +35,7 @@ class Config {
   // An integer of at least `min`.
   int Int(std::string_view key, std::optional<int> fallback = {}, int min = 1) const;
   int IntUpTo(std::string_view key, int most, std::optional<int> fallback = {}, int min = 1) const;
+  // These two are finite.
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
   double Number(std::string_view key, std::optional<double> fallback = {}) const;  // Of any sign.
   bool Bool(std::string_view key, bool fallback) const;
@@ -52,11 +58,12 @@ class Config {
   std::string Dump() const;
 
  private:
-  Config(std::shared_ptr<const Json> json, std::string prefix,
+  Config(std::shared_ptr<const Json> json, std::filesystem::path folder, std::string prefix,
          std::shared_ptr<absl::Status> status);
   const Json* Find(std::string_view key) const;
 
   std::shared_ptr<const Json> json_;
+  std::filesystem::path folder_;
   std::string prefix_;  // Precedes a key in errors.
   std::shared_ptr<absl::Status> status_;
 };

@@ -26,9 +26,28 @@ void ReadFloat8(const Config& model, const Config& scheme, Quantization& quantiz
   quantization.plain_modules = {plain.begin(), plain.end()};
 }
 
+// Other tools describe their schemes elsewhere than in quantization_config.
+absl::Status RefuseOtherSchemes(const Config& config) {
+  constexpr std::string_view kSupported =
+      "only FP8 with block scales and MXFP4 are supported, as quantization_config describes them";
+  ASSIGN_OR_RETURN(const Config model_optimizer, config.ReadSibling("hf_quant_config.json"));
+  for (const Config& scheme : {model_optimizer, model_optimizer.Child("quantization")}) {
+    for (const char* key : {"quant_algo", "kv_cache_quant_algo"}) {
+      if (scheme.Has(key)) scheme.Refuse(key, kSupported);
+    }
+  }
+  RETURN_IF_ERROR(model_optimizer.status());
+  // Early compressed-tensors, and MLX.
+  for (const char* key : {"compression_config", "quantization"}) {
+    if (!config.IsEmpty(key)) config.Refuse(key, kSupported);
+  }
+  return config.status();
+}
+
 }  // namespace
 
 absl::StatusOr<Quantization> Quantization::Read(const Config& config) {
+  RETURN_IF_ERROR(RefuseOtherSchemes(config));
   Quantization quantization;
   const Config holder = config.Has(kKey) ? config : config.Text();
   if (!holder.Has(kKey)) return quantization;
@@ -42,6 +61,9 @@ absl::StatusOr<Quantization> Quantization::Read(const Config& config) {
     scheme.Refuse("format", "only mxfp4-pack-quantized is supported");
   } else {
     quantization.float4_experts = true;
+  }
+  if (!scheme.IsEmpty("transform_config")) {
+    scheme.Refuse("transform_config", "rotated weights are not supported");
   }
   RETURN_IF_ERROR(config.status());
   return quantization;

@@ -62,6 +62,10 @@ class WeightLoader {
   bool Has(const std::string& name, const Extents& extents) const {
     return source_.Has(name, extents);
   }
+  // Whether both tensors are stored, and are not copies of one.
+  absl::StatusOr<bool> Differ(const std::string& name, const std::string& other) const {
+    return source_.Differ(name, other);
+  }
   // The first of the names that it has, or else the first.
   std::string Spelling(std::initializer_list<std::string> names) const;
 

@@ -54,6 +54,12 @@ class WeightSource {
   virtual bool Has(const std::string& name) const = 0;
   virtual bool Has(const std::string& name, const Extents& extents) const = 0;
 
+  // Whether both tensors are stored, and are not copies of one. This may read them whole.
+  virtual absl::StatusOr<bool> Differ(const std::string& /*name*/,
+                                      const std::string& /*other*/) const {
+    return false;
+  }
+
   // Fails, naming the tensor, unless it exists with these extents and can be cut so.
   virtual absl::StatusOr<StoredRows> Open(const TensorWindow& window) = 0;
   // A whole tensor of integers, each of which must lie in [0, end).

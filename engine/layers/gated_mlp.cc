@@ -5,7 +5,10 @@
 namespace tandem {
 
 Activation ReadActivation(const Config& config) {
-  Activation activation = {.limit = static_cast<float>(config.Number("swiglu_limit", 0))};
+  Activation activation;  // Its limit of 0 means none.
+  if (!config.IsInfinite("swiglu_limit")) {
+    activation.limit = static_cast<float>(config.Number("swiglu_limit", 0));
+  }
   if (activation.limit < 0) config.Refuse("swiglu_limit", "it cannot be negative");
   const std::string name = config.String("hidden_act", "silu");
   if (name == "situ") {

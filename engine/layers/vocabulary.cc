@@ -9,13 +9,19 @@ namespace tandem {
 
 absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communicator& ranks,
                                             const std::string& embedding, const std::string& head,
-                                            int vocab_size, int hidden) {
+                                            bool tied, int vocab_size, int hidden) {
   Vocabulary vocabulary;
   vocabulary.share_ = ranks.Cover(vocab_size, ranks.rank());
   vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
-  RETURN_IF_ERROR(vocabulary.LoadEmbedding(loader, embedding, hidden));
+  // A tied matrix may have been saved under either name.
+  const std::string input = tied ? loader.Spelling({embedding, head}) : embedding;
+  RETURN_IF_ERROR(vocabulary.LoadEmbedding(loader, input, hidden));
   vocabulary.head_ = vocabulary.embedding_;
-  if (head != embedding) {
+  if (tied) {
+    ASSIGN_OR_RETURN(const bool differ, loader.Differ(embedding + ".weight", head + ".weight"));
+    tied = !differ;
+  }
+  if (!tied) {
     RETURN_IF_ERROR(vocabulary.LoadHead(loader, ranks, head, vocab_size));
   }
   return vocabulary;

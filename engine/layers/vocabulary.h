@@ -12,10 +12,11 @@ namespace tandem {
 // tokens.
 class Vocabulary {
  public:
-  // Names are those of modules. Equal names tie the two.
+  // Names are those of modules. `tied` is tie_word_embeddings: one matrix serves as both, unless
+  // the checkpoint stores two that differ, as fine-tuning tools may. transformers does the same.
   static absl::StatusOr<Vocabulary> Load(WeightLoader& loader, const Communicator& ranks,
                                          const std::string& embedding, const std::string& head,
-                                         int vocab_size, int hidden);
+                                         bool tied, int vocab_size, int hidden);
 
   // These replace an end of a copy, for a drafter that brings its own. Its head may be narrower.
   absl::Status LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden);

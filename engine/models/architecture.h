@@ -20,11 +20,19 @@ struct ModelSource {
   const Communicator& ranks;
 };
 
+// transformers lets any model's config turn the causal mask off.
+inline absl::Status CheckIsCausal(const Config& config) {
+  const Config text = config.Text();
+  if (!text.Bool("is_causal", true)) text.Refuse("is_causal", "only causal attention is supported");
+  return text.status();
+}
+
 // Makes a `Stack` from its family's config, and loads its weights.
 template <class Stack, class FamilyConfig>
 absl::StatusOr<std::unique_ptr<Model>> LoadStack(absl::StatusOr<FamilyConfig> config,
                                                  const ModelSource& source) {
   RETURN_IF_ERROR(config.status());
+  RETURN_IF_ERROR(CheckIsCausal(source.config));
   auto model = std::make_unique<Stack>(*std::move(config));
   RETURN_IF_ERROR(model->Load(source));
   return model;

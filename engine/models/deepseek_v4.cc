@@ -74,11 +74,11 @@ class DeepseekV4Model : public Model {
     WeightLoader& loader = source.loader;
     const StreamMixing& mixing = config_.layers[0].mixing;
     const std::string embedding = loader.Spelling({root + "embed", root + "embed_tokens"});
-    const std::string head =
-        config_.tied_embeddings ? embedding : loader.Spelling({"head", "lm_head"});
+    const std::string head = loader.Spelling({"head", "lm_head"});
     const bool released_exit = loader.Has(root + "hc_head_fn") || !loader.Has(root + "hc_head");
-    ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, source.ranks, embedding, head,
-                                                   config_.vocab_size, hidden_));
+    ASSIGN_OR_RETURN(vocabulary_,
+                     Vocabulary::Load(loader, source.ranks, embedding, head,
+                                      config_.tied_embeddings, config_.vocab_size, hidden_));
     ASSIGN_OR_RETURN(
         exit_, HyperConnection::Load(loader, root + (released_exit ? "hc_head_" : "hc_head.hc_"),
                                      mixing, hidden_, HyperConnection::Role::kExit));

@@ -67,7 +67,9 @@ ExpertsConfig ReadExperts(const Config& config) {
   ExpertsConfig experts = ExpertsConfig::Read(config, {.score = ExpertScore::kSqrtSoftplus});
   experts.routing.scale = static_cast<float>(config.Positive("routed_scaling_factor", 1.5));
   experts.shared_width = experts.width;
-  experts.activation.limit = static_cast<float>(config.Positive("swiglu_limit", 10));
+  if (!config.IsInfinite("swiglu_limit")) {
+    experts.activation.limit = static_cast<float>(config.Positive("swiglu_limit", 10));
+  }
   return experts;
 }
 

@@ -75,9 +75,8 @@ class DeltaModel : public Model {
               .layers = static_cast<int>(config_.layers.size()),
               .width = config_.hidden};
     ASSIGN_OR_RETURN(vocabulary_,
-                     Vocabulary::Load(loader, source.ranks, embedding,
-                                      config_.tied_embeddings ? embedding : outer + "lm_head",
-                                      config_.vocab_size, config_.hidden));
+                     Vocabulary::Load(loader, source.ranks, embedding, outer + "lm_head",
+                                      config_.tied_embeddings, config_.vocab_size, config_.hidden));
     int largest = vocabulary_.scratch_columns();
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(HybridLayer layer,

@@ -23,10 +23,9 @@ class DenseModel : public Model {
               .context_length = rotary_.context_length(),
               .layers = static_cast<int>(config.windows.size()),
               .width = hidden};
-    const std::string embedding = "model.embed_tokens";
-    ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, ranks, embedding,
-                                                   config.tied_embeddings ? embedding : "lm_head",
-                                                   config.vocab_size, hidden));
+    ASSIGN_OR_RETURN(vocabulary_,
+                     Vocabulary::Load(loader, ranks, "model.embed_tokens", "lm_head",
+                                      config.tied_embeddings, config.vocab_size, hidden));
     int widest = vocabulary_.scratch_columns();
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(DenseLayer layer,
@@ -66,6 +65,7 @@ class DenseModel : public Model {
 
 template <DenseFamily kFamily>
 absl::StatusOr<std::unique_ptr<Model>> LoadDense(const ModelSource& source) {
+  RETURN_IF_ERROR(CheckIsCausal(source.config));
   ASSIGN_OR_RETURN(const DenseConfig config, DenseConfig::Read(source.config, kFamily));
   auto model = std::make_unique<DenseModel>(config.rotary);
   RETURN_IF_ERROR(model->Load(config, source.loader, source.backend, source.ranks));

@@ -66,10 +66,9 @@ class LatentModel : public Model {
               .context_length = config_.rotary.context_length(),
               .layers = static_cast<int>(config_.layers.size()),
               .width = hidden};
-    const char* head = config_.tied_embeddings ? "model.embed_tokens" : "lm_head";
     ASSIGN_OR_RETURN(vocabulary_,
-                     Vocabulary::Load(source.loader, source.ranks, "model.embed_tokens", head,
-                                      config_.vocab_size, hidden));
+                     Vocabulary::Load(source.loader, source.ranks, "model.embed_tokens", "lm_head",
+                                      config_.tied_embeddings, config_.vocab_size, hidden));
     int largest = vocabulary_.scratch_columns();
     for (int index = 0; index < sizes_.layers; ++index) {
       ASSIGN_OR_RETURN(LatentLayer layer,

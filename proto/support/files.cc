@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/hub_cache.h"
+#include "proto/support/python_json.h"
 
 namespace tandem {
 namespace {
@@ -44,7 +45,8 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
 
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  ASSIGN_OR_RETURN(Json json, ParseJson(text, path.string()));
+  ASSIGN_OR_RETURN(Json json, ParseJson(TagSpecialFloats(text), path.string()));
+  DecodeSpecialFloats(json);
   if (!json.is_object()) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " must hold a JSON object"));
   }

@@ -22,10 +22,10 @@ inline constexpr std::string_view kTiktokenFile = "tiktoken.model";  // In its p
 inline constexpr std::string_view kDeepSeekV32Encoder = "encoding/encoding_dsv32.py";
 inline constexpr std::string_view kDeepSeekV4Encoder = "encoding/encoding_dsv4.py";
 inline constexpr std::string_view kKimiK3Encoder = "encoding_k3.py";
-inline constexpr std::array<std::string_view, 8> kOptionalTextFiles = {
+inline constexpr std::array<std::string_view, 9> kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja",    "chat_template.json",    kDeepSeekV32Encoder,
-    kDeepSeekV4Encoder,       kKimiK3Encoder};
+    kDeepSeekV4Encoder,       kKimiK3Encoder,          "hf_quant_config.json"};
 
 // The first of these environment variables that is set and not empty.
 std::optional<std::string> FirstVariable(std::initializer_list<const char*> names);

@@ -48,7 +48,7 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
        .keep_special = request.keep_special_tokens(),
        .stops = prepared->stops,
        .keep_stop = stopping.include_stop_string(),
-       .min_tokens = stopping.min_tokens(),
+       .min_tokens = prepared->min_tokens,
        .end_tokens = prepared->end_tokens,
        .call_id_seed = plan.calls ? CallIdSeed(first.seed(), choice, prompt) : 0});
 
@@ -68,7 +68,7 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
   if (model.options.ngram_drafts && job.speculation != v1::SPECULATION_UNSPECIFIED) {
     job.drafts.Add(std::make_shared<NgramDrafter>(job.prompt));
   }
-  if (stopping.has_max_tokens()) job.max_tokens = stopping.max_tokens();
+  job.max_tokens = prepared->max_tokens;
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();
   // A client that resumes has had the prompt's scores: they come before the first token.
   const bool scores = request.logprobs().prompt() && job.resume_tokens.empty();
@@ -124,6 +124,7 @@ absl::Status Job::Resume() {
     }
     if (rescoring && constrained) masks[MaskToWire(constrained->NextMask())].add_indices(index);
     const TokenId token = resume_tokens[index];
+    if (constrained && !constrained->status().ok()) return constrained->status();
     if (const absl::Status status = sampler->CommitToken({token}, {}); !status.ok()) {
       return Invalid("resume_tokens[", index, "]: ", status.message());
     }

@@ -28,6 +28,14 @@ absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& 
     return absl::NotFoundError(absl::StrCat("model is \"", request.model().substr(0, 200),
                                             "\"; this server has \"", model.options.name, "\""));
   }
+  const v1::Constraint& constraint = request.constraint();
+  for (const auto& [field, bytes] : {std::pair{"json_schema", constraint.json_schema().size()},
+                                     {"regex", constraint.regex().size()},
+                                     {"grammar", constraint.grammar().size()}}) {
+    if (bytes > GrammarSpec::kMaxBytes) {
+      return Invalid(field, ": has ", bytes, " bytes; the limit is ", GrammarSpec::kMaxBytes);
+    }
+  }
   const v1::Logprobs& logprobs = request.logprobs();
   if (logprobs.top() > kMaxTopLogprobs) {
     return Invalid("logprobs.top is ", logprobs.top(), "; at most ", kMaxTopLogprobs, " are given");
@@ -96,9 +104,10 @@ absl::Status AddBadWords(const v1::Sampling& sampling, const ServedModel& model,
   return absl::OkStatus();
 }
 
-absl::StatusOr<TokenRules> RulesOf(const v1::GenerateRequest& request, const ServedModel& model) {
+absl::StatusOr<TokenRules> RulesOf(const v1::GenerateRequest& request, const ServedModel& model,
+                                   const OutputDefaults& defaults, uint32_t min_tokens) {
   const v1::Sampling& sampling = request.sampling();
-  TokenRules rules = SkipsCheckpointDefaults(sampling) ? TokenRules() : model.token_rules;
+  TokenRules rules = defaults.rules;
   rules.vocab_size = model.vocab_size;
   RETURN_IF_ERROR(AddBadWords(sampling, model, rules));
 
@@ -109,13 +118,50 @@ absl::StatusOr<TokenRules> RulesOf(const v1::GenerateRequest& request, const Ser
   rules.allowed.shrink_to_fit();
 
   // As in vLLM, the model's end tokens wait for min_tokens even with ignore_eos.
-  if (const uint32_t until = request.stopping().min_tokens(); until > 0) {
-    for (const TokenId token : model.end_tokens) rules.early_bans.push_back({token, until});
+  if (min_tokens > 0) {
+    for (const TokenId token : model.end_tokens) rules.early_bans.push_back({token, min_tokens});
     for (const TokenId token : request.stopping().stop_tokens()) {
-      rules.early_bans.push_back({token, until});
+      rules.early_bans.push_back({token, min_tokens});
     }
   }
   return rules;
+}
+
+absl::StatusOr<std::optional<uint32_t>> MaxTokens(const v1::Stopping& stopping,
+                                                  const OutputDefaults& defaults,
+                                                  size_t prompt_length) {
+  if (stopping.has_max_tokens()) return stopping.max_tokens();
+  if (!defaults.max_tokens && !defaults.max_length) return std::nullopt;
+  if (!defaults.max_tokens && prompt_length >= *defaults.max_length) {
+    return Invalid("prompt has ", prompt_length, " tokens, and the checkpoint's max_length is ",
+                   *defaults.max_length, "; set max_tokens to go beyond that");
+  }
+  const uint32_t most =
+      defaults.max_tokens ? *defaults.max_tokens : *defaults.max_length - prompt_length;
+  return std::max(most, stopping.min_tokens());
+}
+
+// Fills in where the output ends, and which tokens it may not have.
+absl::Status AddOutputRules(const v1::GenerateRequest& request, const ServedModel& model,
+                            PreparedPrompt& prepared) {
+  const OutputDefaults none;
+  const OutputDefaults& defaults =
+      SkipsCheckpointDefaults(request.sampling()) ? none : model.output_defaults;
+  const v1::Stopping& stopping = request.stopping();
+  std::vector<std::string> stops(stopping.stop_strings().begin(), stopping.stop_strings().end());
+  if (stops.empty()) stops = defaults.stop_strings;
+  prepared.stops = std::make_shared<StopTable>(std::move(stops));
+
+  std::vector<TokenId>& end_tokens = prepared.end_tokens;
+  ASSIGN_OR_RETURN(end_tokens, model.CheckIds(stopping.stop_tokens(), "stop_tokens"));
+  if (!stopping.ignore_eos()) {
+    end_tokens.insert(end_tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
+  }
+  prepared.min_tokens = stopping.min_tokens() > 0 ? stopping.min_tokens() : defaults.min_tokens;
+  ASSIGN_OR_RETURN(prepared.max_tokens, MaxTokens(stopping, defaults, prepared.tokens.size()));
+  ASSIGN_OR_RETURN(TokenRules rules, RulesOf(request, model, defaults, prepared.min_tokens));
+  prepared.rules = std::make_shared<TokenRules>(std::move(rules));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -138,17 +184,7 @@ absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
                    "; the prompt has ", prepared->tokens.size(), " tokens");
   }
 
-  const v1::Stopping& stopping = request.stopping();
-  prepared->stops = std::make_shared<StopTable>(
-      std::vector<std::string>(stopping.stop_strings().begin(), stopping.stop_strings().end()));
-  std::vector<TokenId>& end_tokens = prepared->end_tokens;
-  ASSIGN_OR_RETURN(end_tokens, model.CheckIds(stopping.stop_tokens(), "stop_tokens"));
-  if (!stopping.ignore_eos()) {
-    end_tokens.insert(end_tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
-  }
-  ASSIGN_OR_RETURN(TokenRules rules, RulesOf(request, model));
-  prepared->rules = std::make_shared<TokenRules>(std::move(rules));
-
+  RETURN_IF_ERROR(AddOutputRules(request, model, *prepared));
   std::optional<GrammarSpec> constraint = GrammarOf(request.constraint());
   if (constraint) prepared->constraint_kind = constraint->kind;
   ASSIGN_OR_RETURN(prepared->grammar, OutputGrammar(prepared->plan, std::move(constraint)));

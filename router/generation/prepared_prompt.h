@@ -33,6 +33,8 @@ struct PreparedPrompt {
   OutputPlan plan;
   std::shared_ptr<const StopTable> stops;
   std::vector<TokenId> end_tokens;
+  uint32_t min_tokens = 0;
+  std::optional<uint32_t> max_tokens;
   std::shared_ptr<const TokenRules> rules;
   std::optional<GrammarSpec> grammar;
   std::optional<GrammarSpec::Kind> constraint_kind;  // Of the request's own part in `grammar`.

@@ -8,8 +8,9 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "proto/support/files.h"
-#include "router/sampling/resolve_sampler.h"
+#include "router/text/template/template_files.h"
 
 namespace tandem {
 namespace {
@@ -52,13 +53,30 @@ absl::Status AddTokenizersEndToken(const fs::path& folder, ServedModel& model) {
   return absl::OkStatus();
 }
 
-std::string HashText(const fs::path& folder, const ServedModel& model) {
-  absl::crc32c_t hash{model.options.allow_special_tokens ? 1U : 0U};
+// Of whatever decides which tokens a request stands for, and where and how its output ends.
+absl::StatusOr<std::string> HashText(const fs::path& folder, const Json& config,
+                                     const ServedModel& model) {
+  absl::crc32c_t hash{0};
+  const auto add = [&hash](std::string_view part) {
+    hash = absl::ExtendCrc32c(absl::ExtendCrc32c(hash, absl::StrCat(part.size(), ":")), part);
+  };
+  add(model.options.allow_special_tokens ? "special tokens count" : "");
   for (const char* name :
-       {"tokenizer.json", "tiktoken.model", "tokenizer_config.json", "generation_config.json"}) {
-    hash = absl::ExtendCrc32c(hash, ReadTextFile(folder / name).value_or(""));
+       {"tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"}) {
+    add(ReadTextFile(folder / name).value_or(""));
   }
-  if (model.chat_template.ok()) hash = absl::ExtendCrc32c(hash, (*model.chat_template)->source());
+  add(config.value("model_type", Json()).dump());  // The tokenizer's spacing depends on it.
+  std::vector<TokenId> end_tokens = model.end_tokens;
+  std::ranges::sort(end_tokens);
+  add(absl::StrJoin(end_tokens, ","));
+  ASSIGN_OR_RETURN(const std::string defaults, DumpCheckpointDefaults(folder));
+  add(defaults);
+  if (model.chat_template.ok()) {
+    ASSIGN_OR_RETURN(const TemplateFiles files,
+                     ReadTemplateFiles(folder, model.options.chat_template));
+    add(files.usual.text);
+    add(files.tool_use ? files.tool_use->text : "");
+  }
   return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
 }
 
@@ -89,6 +107,8 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   ASSIGN_OR_RETURN(model.sampling_defaults, ReadCheckpointDefaults(folder));
   ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
   RETURN_IF_ERROR(AddTokenizersEndToken(folder, model));
+  ASSIGN_OR_RETURN(model.output_defaults,
+                   ReadOutputDefaults(folder, model.vocab_size, model.end_tokens));
 
   model.chat_template = ChatTemplate::Load(folder, options.chat_template);
   if (absl::Status status = model.chat_template.status(); !status.ok()) {
@@ -99,7 +119,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   }
   if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
   ASSIGN_OR_RETURN(model.identity, ModelIdentity::Of(folder));
-  model.text_hash = HashText(folder, model);
+  ASSIGN_OR_RETURN(model.text_hash, HashText(folder, config, model));
   return model;
 }
 

@@ -10,7 +10,7 @@
 #include "absl/types/span.h"
 #include "proto/contract/sampling_settings.h"
 #include "proto/support/model_identity.h"
-#include "router/sampling/token_rules.h"
+#include "router/sampling/checkpoint_defaults.h"
 #include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
 #include "router/text/tokenizer/tokenizer.h"
@@ -44,8 +44,8 @@ struct ServedModel {
   OutputFormat output_format;
   std::vector<TokenId> end_tokens;
   SamplingSettings sampling_defaults;
-  TokenRules token_rules;  // The checkpoint's own, such as suppress_tokens.
-  std::string text_hash;   // Of all the above that can change an answer.
+  OutputDefaults output_defaults;
+  std::string text_hash;  // Of all the above that can change an answer.
 };
 
 }  // namespace tandem

@@ -1,46 +1,25 @@
 #include "router/sampling/resolve_sampler.h"
 
-#include <algorithm>
-#include <nlohmann/json.hpp>
+#include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-#include "proto/support/files.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
 namespace {
 
 void OverridePenalties(const v1::Sampling& request, Penalties& penalties) {
-  if (request.has_repeat_penalty()) penalties = {.repeat = request.repeat_penalty()};
+  if (request.has_repeat_penalty()) {
+    penalties.repeat = request.repeat_penalty();
+    penalties.include_prompt = false;
+  }
   if (request.has_penalize_prompt()) penalties.include_prompt = request.penalize_prompt();
   if (request.has_repeat_last_n()) penalties.last_n = request.repeat_last_n();
-  penalties.frequency = request.frequency_penalty();
-  penalties.presence = request.presence_penalty();
+  if (request.has_frequency_penalty()) penalties.frequency = request.frequency_penalty();
+  if (request.has_presence_penalty()) penalties.presence = request.presence_penalty();
 }
 
 }  // namespace
-
-absl::StatusOr<SamplingSettings> ReadCheckpointDefaults(const std::filesystem::path& folder) {
-  const std::filesystem::path file = folder / "generation_config.json";
-  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(file));
-  std::optional<std::string> problem;
-  const auto number = [&](const char* key, float neutral) {
-    const Json value = config.value(key, Json());
-    if (!value.is_null() && !value.is_number()) problem = absl::StrCat(key, " must be a number");
-    return value.is_number() ? value.get<float>() : neutral;
-  };
-  SamplingSettings settings = {
-      .temperature = number("temperature", 1),
-      .top_k = static_cast<uint32_t>(std::clamp(number("top_k", 0), 0.0F, 1e9F)),
-      .top_p = number("top_p", 1),
-      .min_p = number("min_p", 0),
-      .penalties = {.repeat = number("repetition_penalty", 1), .include_prompt = true}};
-  if (config.value("do_sample", Json()) == false) settings.temperature = 0;
-  if (!problem) problem = FindInvalidSetting(settings, 0);
-  if (problem) return absl::InvalidArgumentError(absl::StrCat(file.string(), ": ", *problem));
-  return settings;
-}
 
 bool SkipsCheckpointDefaults(const v1::Sampling& request) {
   return request.has_checkpoint_defaults() && !request.checkpoint_defaults();

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "router/sampling/checkpoint_defaults.h"
 #include "router/sampling/policies.h"
 
 namespace tandem {
@@ -12,9 +12,7 @@ namespace v1 {
 class Sampling;
 }
 
-// The sampling defaults of a model folder's generation_config.json, if it has one.
-absl::StatusOr<SamplingSettings> ReadCheckpointDefaults(const std::filesystem::path& folder);
-
+// Whether the request sets checkpoint_defaults to false.
 bool SkipsCheckpointDefaults(const v1::Sampling& request);
 
 // A request's field beats the checkpoint's, which beats the neutral value.

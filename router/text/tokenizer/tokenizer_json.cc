@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/support/files.h"
+#include "proto/support/python_json.h"
 
 namespace tandem {
 namespace {
@@ -139,7 +140,9 @@ class Reader final : public json::json_sax_t {
 }  // namespace
 
 absl::Status ReadTokenizerJson(const std::filesystem::path& path, json& root, BpeSpec* bpe) {
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
+  // Python writes all of a tokenizer's files but the one with the vocabulary.
+  if (bpe == nullptr) text = TagSpecialFloats(text);
   Reader reader(root, bpe);
   if (!json::sax_parse(text, &reader)) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), ": ", reader.error()));
