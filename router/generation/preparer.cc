@@ -135,7 +135,7 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
 
   void Enqueue(PendingChoice choice) {
     const std::lock_guard lock(mutex_);
-    if (is_prepared_) return StartSoon(std::move(choice));
+    if (is_prepared_) return StartSoon(choice);
     waiting_.push_back(std::move(choice));
     if (waiting_.size() > 1) return;
     const Caller& caller = waiting_.front().caller;
@@ -146,16 +146,16 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
     if (DropIfUnwanted()) return;
     const absl::Status status = MakePrepared(caller);
     std::unique_lock lock(mutex_);
-    std::vector<PendingChoice> choices = std::exchange(waiting_, {});
+    const std::vector<PendingChoice> choices = std::exchange(waiting_, {});
     is_prepared_ = status.ok();
     lock.unlock();
-    for (PendingChoice& choice : choices) {
+    for (const PendingChoice& choice : choices) {
       if (!status.ok()) {
         dispatcher_.End(choice.id, status);
       } else if (choices.size() == 1) {
-        Start(std::move(choice));
+        Start(choice);
       } else {
-        StartSoon(std::move(choice));
+        StartSoon(choice);
       }
     }
   }
@@ -192,18 +192,15 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
     return absl::OkStatus();
   }
 
-  void StartSoon(PendingChoice choice) {
-    const Caller caller = choice.caller;
-    preparer_.Offload(caller, [self = shared_from_this(), choice = std::move(choice)]() mutable {
-      self->Start(std::move(choice));
-    });
+  void StartSoon(const PendingChoice& choice) {
+    preparer_.Offload(choice.caller, [self = shared_from_this(), choice] { self->Start(choice); });
   }
 
-  void Start(PendingChoice choice) {
+  void Start(const PendingChoice& choice) {
     if (!dispatcher_.IsLive(choice.id)) return;
     absl::StatusOr<Job> job = MakeJob(choice);
     if (!job.ok()) return dispatcher_.End(choice.id, job.status());
-    preparer_.CompileAndLaunch(std::move(choice), *std::move(job));
+    preparer_.CompileAndLaunch(choice, *std::move(job));
   }
 
   absl::StatusOr<Job> MakeJob(const PendingChoice& choice) const {
@@ -260,7 +257,7 @@ std::shared_ptr<ChoiceSource> Preparer::Share(Inference::SharedRequest prompt,
   return std::make_shared<Source>(*this, std::move(prompt), std::move(settings));
 }
 
-void Preparer::CompileAndLaunch(PendingChoice choice, Job job) {
+void Preparer::CompileAndLaunch(const PendingChoice& choice, Job job) {
   if (!job.grammar) return Launch(choice, std::move(job));
   const auto waiting = std::make_shared<Job>(std::move(job));
   const auto on_compiled = [this, choice,

@@ -27,7 +27,7 @@ class Preparer {
   class Source;
   struct PendingChoice;
 
-  void CompileAndLaunch(PendingChoice choice, Job job);
+  void CompileAndLaunch(const PendingChoice& choice, Job job);
   void Launch(const PendingChoice& choice, Job job);
 
   const ServedModel& model_;

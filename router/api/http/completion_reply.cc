@@ -1,5 +1,7 @@
 #include "router/api/http/completion_reply.h"
 
+#include <algorithm>
+#include <atomic>
 #include <ctime>
 #include <optional>
 #include <string>
@@ -24,6 +26,8 @@ constexpr uint64_t kRandomSeedLimit = uint64_t{1} << 53;
 constexpr size_t kQuickBodyBytes = size_t{16} << 10;
 // A stream waits for its last prompt only until this much of it is ready.
 constexpr size_t kMaxBytesBeforeStream = size_t{4} << 20;
+// More than a pass over a full window of choices brings.
+constexpr size_t kUsualMailboxBytes = size_t{2} << 20;
 // For the connection and the names of fields, and for what is kept about each choice.
 constexpr size_t kBytesPerRequest = size_t{24} << 10;
 constexpr size_t kBytesPerChoice = 1024;
@@ -96,22 +100,33 @@ class CompletionReply final : public PendingReply,
 
   class Sink final : public ResponseSink {
    public:
-    Sink(Caller caller, Remote remote, int choice)
-        : ResponseSink(std::move(caller)), remote_(std::move(remote)), choice_(choice) {}
+    Sink(CompletionReply& reply, int choice)
+        : ResponseSink(reply.caller_),
+          remote_(reply),
+          in_mailbox_(reply.in_mailbox_),
+          choice_(choice) {}
 
     void OnResponse(v1::GenerateResponse response) override {
-      // Log probabilities can come faster than they are written, and then pile up in the mailbox.
       MemoryLease lease(caller().memory, MemoryUse::kReply);
       const absl::Status room = lease.Resize(BytesOfLogprobs(response), "the reply");
       if (!room.ok()) return remote_.Post([room](CompletionReply& self) { self.Fail(room); });
-      remote_.Post([choice = choice_, piece = std::move(response), lease = std::move(lease)](
-                       CompletionReply& self) mutable { self.OnPiece(choice, std::move(piece)); });
+      *in_mailbox_ += lease.bytes();
+      remote_.Post([choice = choice_, piece = std::move(response),
+                    lease = std::move(lease)](CompletionReply& self) mutable {
+        *self.in_mailbox_ -= lease.bytes();
+        self.OnPiece(choice, std::move(piece));
+      });
     }
     void OnDone(absl::Status status) override {
       remote_.Post(
           [choice = choice_, status](CompletionReply& self) { self.OnEnd(choice, status); });
     }
-    size_t backlog() const override { return remote_.backlog(); }
+    // Log probabilities can come faster than they are written. Then generation pauses, as it does
+    // for a slow client.
+    size_t backlog() const override {
+      const size_t waiting = *in_mailbox_;
+      return remote_.backlog() + waiting - std::min(waiting, kUsualMailboxBytes);
+    }
 
    private:
     static size_t BytesOfLogprobs(const v1::GenerateResponse& response) {
@@ -123,6 +138,7 @@ class CompletionReply final : public PendingReply,
     }
 
     Remote remote_;
+    std::shared_ptr<std::atomic<size_t>> in_mailbox_;
     int choice_;
   };
 
@@ -164,9 +180,8 @@ class CompletionReply final : public PendingReply,
                                          {request_, &request_->settings});
       }
       ++prompt.running;
-      choices_[*choice].cancel =
-          prompt.source->Generate(*choice % options().choices_per_prompt,
-                                  std::make_shared<Sink>(caller_, Remote(*this), *choice));
+      choices_[*choice].cancel = prompt.source->Generate(*choice % options().choices_per_prompt,
+                                                         std::make_shared<Sink>(*this, *choice));
       caller_.is_follow_up = true;
     }
   }
@@ -258,6 +273,8 @@ class CompletionReply final : public PendingReply,
   Inference& inference_;
   Exchange& exchange_;
   const std::shared_ptr<Mailbox> mailbox_ = exchange_.mailbox();
+  // The bytes of the pieces that have been posted to it.
+  const std::shared_ptr<std::atomic<size_t>> in_mailbox_ = std::make_shared<std::atomic<size_t>>(0);
   // For what is being written and what waits for the client, which has taken all of it by the time
   // that this is destroyed.
   MemoryLease reply_lease_{caller_.memory, MemoryUse::kReply};

@@ -38,7 +38,7 @@ constexpr auto kRefusalTime = std::chrono::milliseconds(2000);
 bool IsForwarded(const http::request_header<>& header) {
   constexpr std::array kProxyFields = {"Forwarded",        "Via",       "X-Forwarded-For",
                                        "X-Forwarded-Host", "X-Real-IP", "X-Forwarded-Proto"};
-  const auto has = [&](const char* name) { return header.count(name) > 0; };
+  const auto has = [&](const char* name) { return header.contains(name); };
   const bool may_be_forged =
       header.method() != http::verb::post && has("Accept-Language") && !has("Sec-Fetch-Mode");
   return !may_be_forged && std::ranges::any_of(kProxyFields, has);
@@ -203,7 +203,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     body.refusal = limits_.origins.Check(provenance);
     if (body.refusal.ok()) turn_.origin = provenance.origin;
     if (request.method() == http::verb::options &&
-        request.count("Access-Control-Request-Method") > 0) {
+        request.contains("Access-Control-Request-Method")) {
       turn_.preflight = std::string(request["Access-Control-Request-Headers"]);
     }
     body.is_wanted = turn_.caller.access.ok();
