@@ -24,7 +24,9 @@ constexpr size_t kBytesPerCall = size_t{8} << 10;
 // For a prompt's token in the order that opens it on a worker, and in a draft worker's.
 constexpr size_t kBytesPerPromptToken = 16;
 
-int Cores() { return static_cast<int>(std::thread::hardware_concurrency()); }
+int PoolThreads(int cores_per_thread, int most) {
+  return std::clamp<int>(std::thread::hardware_concurrency() / cores_per_thread, 2, most);
+}
 
 // How a job's memory grows with its output.
 struct Growth {
@@ -235,8 +237,8 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
 Preparer::Preparer(const ServedModel& model, Dispatcher& dispatcher, size_t grammar_bytes)
     : model_(model),
       dispatcher_(dispatcher),
-      small_work_(std::clamp(Cores(), 2, 16)),
-      large_work_(std::clamp(Cores() / 2, 2, 8), kLargeWorkNiceness),
+      small_work_(PoolThreads(/*cores_per_thread=*/1, /*most=*/16)),
+      large_work_(PoolThreads(/*cores_per_thread=*/2, /*most=*/8), kLargeWorkNiceness),
       grammars_(*model.tokenizer, model.vocab_size, model.end_tokens,
                 {.memory_bytes = grammar_bytes}) {}
 

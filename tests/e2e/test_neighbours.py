@@ -102,9 +102,7 @@ def test_many_choices_are_served_within_a_gib(model, worker, name, reply_bytes, 
         assert peak_bytes(router) < peak
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("long prompt", 24), ("gRPC long prompt", 48)]
-)
+@pytest.mark.parametrize(("name", "count"), [("long prompt", 24), ("gRPC long prompt", 48)])
 def test_many_long_prompts_at_once(model, worker, name, count):
     with watched(model, worker, **HELD_TO_A_GIB["ulimit"][1]) as router:
         with ThreadPoolExecutor(count) as pool:

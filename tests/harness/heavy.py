@@ -26,8 +26,14 @@ def wide_tool(properties):
 DENSE = {
     "many messages": lambda percent: (CHAT, {"messages": HELLO * 4000 * percent}),
     "token ids": lambda percent: (COMPLETIONS, {"prompt": [1] * 80_000 * percent}),
-    "empty objects": lambda percent: (COMPLETIONS, {"prompt": "a", "metadata": [{}] * 50_000 * percent}),
-    "wide tool": lambda percent: (CHAT, {"messages": HELLO, "tools": [wide_tool(10_000 * percent)]}),
+    "empty objects": lambda percent: (
+        COMPLETIONS,
+        {"prompt": "a", "metadata": [{}] * 50_000 * percent},
+    ),
+    "wide tool": lambda percent: (
+        CHAT,
+        {"messages": HELLO, "tools": [wide_tool(10_000 * percent)]},
+    ),
 }
 
 # A path and a body, or a gRPC method and a message.
