@@ -56,6 +56,21 @@ size_t BytesOfJob(const Job& job, int vocab_size) {
   return bytes;
 }
 
+absl::Status CheckResumable(const Job& job, const v1::GetModelResponse& served) {
+  const uint32_t context = served.context_length();
+  if (context > 0 && job.resume_tokens.size() > context) {  // Replaying millions would take long.
+    return Invalid("resume_tokens has ", job.resume_tokens.size(), " tokens; the context is ",
+                   context, " (see --context)");
+  }
+  if (served.fingerprints_size() > 1 && job.required_fingerprint.empty() &&
+      !job.allow_other_class) {
+    return Invalid(
+        "resume_tokens needs the fingerprint of the first response, since the replicas "
+        "are of several numeric classes; or set allow_other_class");
+  }
+  return absl::OkStatus();
+}
+
 // The leases of one choice. They are set before its job runs, and last as long as the job does.
 struct ChoiceLeases {
   Dispatcher::CallId id = 0;
@@ -275,15 +290,9 @@ void Preparer::CompileAndLaunch(const PendingChoice& choice, Job job) {
 }
 
 void Preparer::Launch(const PendingChoice& choice, Job job) {
-  if (!job.resume_tokens.empty()) {  // Replaying millions would hold this thread for long.
-    const uint32_t context = dispatcher_.GetModel().context_length();
-    if (context > 0 && job.resume_tokens.size() > context) {
-      return dispatcher_.End(choice.id,
-                             Invalid("resume_tokens has ", job.resume_tokens.size(),
-                                     " tokens; the context is ", context, " (see --context)"));
-    }
-  }
-  const absl::Status resumed = job.Resume();
+  absl::Status resumed;
+  if (!job.resume_tokens.empty()) resumed = CheckResumable(job, dispatcher_.GetModel());
+  if (resumed.ok()) resumed = job.Resume();
   if (!resumed.ok()) return dispatcher_.End(choice.id, resumed);
   dispatcher_.Run(choice.id, std::move(job));
 }

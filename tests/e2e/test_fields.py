@@ -8,7 +8,7 @@ import pytest
 
 from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
-from harness.server import ids, request, route
+from harness.server import Worker, ids, request, route
 from harness.web import CHAT, COMPLETIONS, call
 
 MESSAGES = [{"role": "user", "content": "hi"}]
@@ -117,6 +117,21 @@ def test_resuming_needs_the_time_and_the_seed_of_the_first_attempt(dated):
     for missing, cause in [({"unix_time": None}, "unix_time"), ({"seed": None}, "seed")]:
         assert cause in call(dated, CHAT, {**body, **missing}, 400)["error"]["message"]
     assert "seed" in call(dated, CHAT, {**body, "seed": -1}, 400)["error"]["message"]
+
+
+def test_resuming_among_several_classes_needs_the_fingerprint(tiny_model, tiny_server):
+    body = {**PLAIN, "ignore_eos": True}
+    whole = call(tiny_server, COMPLETIONS, body)
+    tokens = whole["choices"][0]["token_ids"]
+    body["resume_tokens"] = tokens[:5]
+    with (
+        Worker(tiny_model, "--quantize", "int8") as other,
+        route(tiny_model, [other, tiny_server.worker]) as router,
+    ):
+        assert "needs the fingerprint" in call(router, COMPLETIONS, body, 400)["error"]["message"]
+        rest = choice(router, **body, fingerprint=whole["system_fingerprint"])
+        assert rest["token_ids"] == tokens[5:]
+        assert len(choice(router, **body, allow_other_class=True)["token_ids"]) == len(tokens) - 5
 
 
 def test_a_seed_of_minus_one_is_no_seed(tiny_server):
