@@ -4,6 +4,7 @@ import http.client
 import json
 from contextlib import closing
 from functools import cache, partial
+from typing import Any
 
 import grpc
 
@@ -70,18 +71,18 @@ GRPC_STATUSES = {
 }
 
 
-def encode(target, content):
+def encode(target: str, content: Any) -> tuple[str, bytes]:
     if isinstance(content, dict):
         return target, json.dumps(content, separators=(",", ":")).encode()
     return target, content if isinstance(content, bytes) else content.SerializeToString()
 
 
 @cache
-def encoded(name):
+def encoded(name: str) -> tuple[str, bytes]:
     return encode(*REQUESTS[name]())
 
 
-def post(router, target, data, key=None):
+def post(router: Any, target: str, data: bytes, key: str = "") -> tuple[Any, int, str]:
     """The HTTP status that the reply has or stands for, its size, and how it ends."""
     headers = {"authorization": f"Bearer {key}"} if key else {}
     if target.startswith("/"):
