@@ -247,6 +247,18 @@ def test_an_ambiguous_grammar_fails_at_the_same_token_every_time(tiny_server):
     assert outcome(speculate=True, resume_tokens=tokens[:-5]) == tokens[-5:]
 
 
+def test_a_compile_is_held_to_its_part_of_the_memory_budget(tiny_model, tiny_server):
+    def enum(size):
+        schema = {"enum": [f"{number * 7919:x}-{number}" for number in range(size)]}
+        return request("a", 30, constraint={"json_schema": json.dumps(schema)})
+
+    # Half is for grammars, so a compile has 6 MiB, and then 18.
+    with route(tiny_model, [tiny_server.worker], "--memory-budget-mib", 64) as router:
+        code, error = router.refusal(enum(4000))
+        assert code == INVALID and "needed more than 18 MiB" in error
+        assert router.generate(enum(3)).text in ('"0-0"', '"1eef-1"', '"3dde-2"')
+
+
 def test_a_huge_schema_is_refused_before_it_is_parsed(tiny_server):
     schema = json.dumps({"enum": [[]] * 100_000})
     _, error = tiny_server.refusal(request(HI, constraint={"json_schema": schema}))

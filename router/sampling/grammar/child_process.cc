@@ -16,6 +16,7 @@
 #include <fstream>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -33,10 +34,19 @@ struct Header {
   uint64_t size;
 };
 
-size_t AddressSpaceBytes() {
-  size_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * sysconf(_SC_PAGESIZE);
+// Lets this process take `bytes` more than it has. The limit on address space alone would miss what
+// malloc has reserved and not used yet, which is up to 64 MiB.
+void LimitMemory(size_t bytes) {
+  // In pages: the address space, four other sizes, and writable memory.
+  std::array<size_t, 6> pages{};
+  std::ifstream statm("/proc/self/statm");
+  for (size_t& count : pages) statm >> count;
+  for (const auto& [resource, used] :
+       {std::pair{RLIMIT_AS, pages.front()}, {RLIMIT_DATA, pages.back()}}) {
+    const size_t most = used * sysconf(_SC_PAGESIZE) + bytes;
+    const rlimit limit{most, most};
+    if (used > 0) setrlimit(resource, &limit);
+  }
 }
 
 void WriteAll(int fd, std::string_view bytes) {
@@ -80,10 +90,7 @@ void LimitCpuTime(std::chrono::milliseconds time) {
   LimitCpuTime(limits.cpu_time);
   const rlimit no_core{0, 0};
   setrlimit(RLIMIT_CORE, &no_core);
-  if (const size_t used = AddressSpaceBytes(); used > 0) {
-    const rlimit memory{used + limits.memory_bytes, used + limits.memory_bytes};
-    setrlimit(RLIMIT_AS, &memory);
-  }
+  LimitMemory(limits.memory_bytes);
   try {
     const absl::StatusOr<std::string> result = work();
     const std::string_view body = result.ok() ? *result : result.status().message();

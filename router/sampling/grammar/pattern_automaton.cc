@@ -10,7 +10,7 @@ namespace tandem {
 namespace {
 
 // Each state becomes a rule, and compiling a rule takes a pass over the vocabulary.
-constexpr size_t kMaxStates = 128;
+constexpr size_t kMaxAutomatonStates = 128;
 constexpr size_t kMaxNodes = 4096;
 constexpr int kNoWayOut = INT_MAX;
 
@@ -162,7 +162,7 @@ std::optional<PatternAutomaton> PatternAutomaton::Search(std::span<const RegexBr
   Numbering<Nfa::Nodes> subsets;
   subsets.NumberOf(nfa.Start());
   while (automaton.states.size() < subsets.size()) {
-    if (subsets.size() > kMaxStates) return std::nullopt;
+    if (subsets.size() > kMaxAutomatonStates) return std::nullopt;
     const Nfa::Nodes nodes = subsets[automaton.states.size()];
     State& state = automaton.states.emplace_back();
     state.accepts = std::ranges::binary_search(nodes, Nfa::kAccept);
@@ -179,7 +179,7 @@ std::optional<PatternAutomaton> PatternAutomaton::WithLength(Count length) const
   Numbering<std::pair<int, int64_t>> pairs;  // A state of this, and the characters so far.
   pairs.NumberOf({0, 0});
   while (product.states.size() < pairs.size()) {
-    if (pairs.size() > kMaxStates) return std::nullopt;
+    if (pairs.size() > kMaxAutomatonStates) return std::nullopt;
     const auto [own, count] = pairs[product.states.size()];
     State& state = product.states.emplace_back();
     state.accepts = states[own].accepts && count >= length.min;

@@ -395,19 +395,23 @@ int CountUntilFailure(GrammarState& state, char byte) {
 }
 
 TEST(GrammarState, AnAmbiguousGrammarFailsAtTheSameTokenWhateverIsCached) {
-  // The second shows what it is only after the compiler's trial.
-  for (const std::string_view start : {"", "aaaaaaaaaaaaaaaaaaaaaaaa"}) {
-    const std::string text =
-        absl::StrFormat("root ::= \"%s\" s\ns ::= s s | s s s | [a-z ]", start);
-    const auto state = Compile({Kind::kEbnf, text});
-    const auto again = state->Clone();
-    const int count = CountUntilFailure(*state, 'a');
-    EXPECT_GT(count, 20);
-    EXPECT_THAT(state->status(),
-                StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("too ambiguous")));
-    EXPECT_FALSE(state->Accept(kEnd));
-    EXPECT_EQ(CountUntilFailure(*again, 'a'), count);
+  // It shows what it is only after the compiler's trial, which tries 16 tokens.
+  std::string text = "root ::= \"a\"{20} s0\n";
+  for (int rule = 0; rule < 6; ++rule) {
+    absl::StrAppendFormat(&text, "s%d ::= [a-z]", rule);
+    for (int pair = 0; pair < 36; ++pair) {
+      absl::StrAppendFormat(&text, " | s%d s%d", pair / 6, pair % 6);
+    }
+    text += "\n";
   }
+  const auto state = Compile({Kind::kEbnf, text});
+  const auto again = state->Clone();
+  const int count = CountUntilFailure(*state, 'a');
+  EXPECT_GT(count, 20);
+  EXPECT_THAT(state->status(),
+              StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("too ambiguous")));
+  EXPECT_FALSE(state->Accept(kEnd));
+  EXPECT_EQ(CountUntilFailure(*again, 'a'), count);
 }
 
 TEST(GrammarState, ALongOutputOfAPlainGrammarPassesNoLimit) {
