@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -40,6 +41,8 @@ absl::Status ModelGate::Admit(const v1::ReplicaInfo& replica) {
   }
   RETURN_IF_ERROR(CheckSettings(replica));
   RETURN_IF_ERROR(CheckWeights(replica));
+  LOG_IF(INFO, model_.weights.empty())
+      << "from now on only weights with the hash " << replica.weights_hash() << " are used";
   model_.settings.insert(replica.settings().begin(), replica.settings().end());
   model_.weights = replica.weights_hash();
   return absl::OkStatus();

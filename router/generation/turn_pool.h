@@ -60,7 +60,8 @@ class RoundRobin {
 };
 
 // Threads that run one function on the items that are posted. API keys take turns, and so do the
-// requests of one key, however many items each has. Thread-safe.
+// requests of one key, however many items each has. It is on the path of every token, so unlike a
+// TaskPool it takes the same time for any number of keys. Thread-safe.
 template <class Item>
 class TurnPool {
  public:

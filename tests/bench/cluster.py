@@ -1,4 +1,6 @@
-"""How long a failure stalls a stream, how well replicas are chosen, and what a router can carry."""
+"""How long a failure stalls a stream, how well replicas are chosen, what a router can carry, and
+what hashing the weights adds to a start.
+"""
 
 import argparse
 import json
@@ -17,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
+from unittest import mock
 
 from bench.measure import (
     BUILD,
@@ -161,8 +164,34 @@ def report_capacity(model: Path) -> None:
             print(f"| {count} | {step_ms} | {carry(model, count, step_ms)} |", flush=True)
 
 
+def start_seconds(model: Path, home: str) -> float:
+    """Until a worker listens. It remembers the weights' hashes under `home`."""
+    begin = time.perf_counter()
+    with (
+        mock.patch.dict(os.environ, HF_HOME=home),
+        open(os.devnull, "w") as log,
+        started("tandem-worker", "--model", model, log=log),
+    ):
+        return time.perf_counter() - begin
+
+
+def report_starts(model: Path) -> None:
+    pairs = []
+    for _ in range(3 * TRIALS):
+        with tempfile.TemporaryDirectory() as home:
+            pairs.append((start_seconds(model, home), start_seconds(model, home)))
+    usual = statistics.median(later for _, later in pairs)
+    ratio = statistics.median(first / later for first, later in pairs)
+    print(f"\nA worker starts in {usual:.2f} s, and {ratio:.2f} times that if it must hash.")
+
+
 def main() -> None:
-    parts = {"stalls": report_stalls, "balance": report_balance, "capacity": report_capacity}
+    parts = {
+        "stalls": report_stalls,
+        "balance": report_balance,
+        "capacity": report_capacity,
+        "starts": report_starts,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", choices=parts)

@@ -1,4 +1,4 @@
-"""API keys share a router's queue and a worker's passes."""
+"""API keys share a router and its workers, and a costly request slows only itself."""
 
 import grpc
 import pytest
@@ -67,3 +67,21 @@ def test_another_key_is_answered_before_a_batch(prompt_tokens, output_tokens, ti
             call.cancel()
         eventually(worker.idle)
         assert bits(beside) == bits(start(router, message, HOG).result())
+
+
+@pytest.mark.parametrize("rules", ["s ::= s s | s s s | [a-z ]", "s ::= s s s s | s s | [a-z ]"])
+def test_ambiguous_grammars_slow_only_themselves(rules, tiny_server):
+    """If they held up every pass, they would reach their limit before the others end."""
+    endless = {"seed": 1, "logit_bias": {tiny.END: -99}}
+    costly = request("a", 2000, constraint={"grammar": f"root ::= s\n{rules}"}, sampling=endless)
+    others = [
+        request("b", 300, sampling=endless, logprobs={}, **fields)
+        for fields in ({}, {"constraint": {"regex": "[a-f]+"}})
+    ]
+    expected = [bits(tiny_server.generate(message)) for message in others]
+    before = tiny_server.status().completion_tokens
+    calls = [start(tiny_server, costly, None) for _ in range(16)]
+    eventually(lambda: tiny_server.status().completion_tokens > before + 16 * 20)
+    assert [bits(reply) for reply in tiny_server.generate_all(others)] == expected
+    assert [call.cancel() for call in calls] == [True] * 16
+    eventually(tiny_server.worker.idle)

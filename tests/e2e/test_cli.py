@@ -140,12 +140,16 @@ def test_serve_announces_a_healthy_router_with_default_flags(install):
     assert install.flags("worker") == [common | {"--port": "0"}]
     workers = f"worker-{install.events('worker')[0]['pid']}:1"
     router = {"--port": "50051", "--served-model-name": "~/my model", "--workers": workers}
-    assert install.flags("router") == [common | router]
+    [given] = install.flags("router")
+    assert 16 <= int(given.pop("--memory-budget-mib")) <= 4096  # It follows the free memory.
+    assert given == common | router
 
 
 def test_serve_hands_each_flag_to_its_owner_and_hides_its_variables(install):
     worker = {"--device": "cpu", "--dtype": "float32", "--threads": "3", "--max-batch-tokens": "7"}
     router = {"--host": "localhost", "--port": "7", "--http-port": "8", "--served-model-name": "m"}
+    router |= {"--allowed-origins": "https://a,https://b", "--allowed-hosts": "c"}
+    router |= {"--memory-budget-mib": "300"}
     install.serve(
         *[f"{flag}={value}" for flag, value in (worker | router).items()],
         *["--replicas", "2", "--allow-special-tokens", "--chat-template", "~/t.jinja"],
