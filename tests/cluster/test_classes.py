@@ -9,6 +9,7 @@ import pytest
 
 from cluster.test_failover import LONG, held
 from cluster.test_operations import scrape
+from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
 from harness.protos import pb
 from harness.server import BIN, Router, Worker, bits, eventually, request, route, serve
@@ -109,18 +110,17 @@ def test_a_router_says_that_it_has_several_classes(tiny_model, tiny_server):
 def test_the_command_line_resumes_only_in_its_class(tiny_model):
     """Its first router dies, and the next one has only another class."""
     with ExitStack() as stack:
-        doomed = stack.enter_context(serve(tiny_model, "--threads", 1))
-        other = stack.enter_context(serve(tiny_model, *INT8))
-        same = stack.enter_context(route(tiny_model, [doomed.worker]))
-        servers = ",".join(router.address for router in (doomed, other, same))
-        flags = ["--server", servers, "--raw", "--temperature=0", "--max-tokens=2000", "a"]
-        process = subprocess.Popen([BIN / "tandem", "generate", *flags], stdout=subprocess.PIPE)
-        stack.enter_context(process)
-        eventually(lambda: doomed.status().completion_tokens > 1)
-        doomed.kill()
-        process.communicate(timeout=60)
-        assert process.returncode == 0
-        assert other.status().completion_tokens == 0 < same.status().completion_tokens
+        routers = []
+        for numeric_class, script in [("own", b"be"), ("other", b"bent"), ("own", b"best")]:
+            worker = stack.enter_context(ScriptedWorker(tiny.VOCAB_SIZE))
+            worker.info.numeric_class, worker.script = numeric_class, list(script)
+            routers.append(stack.enter_context(route(tiny_model, [worker])))
+        servers = ",".join(router.address for router in routers)
+        command = [BIN / "tandem", "generate", "--server", servers, "--raw", "--max-tokens=4", "a"]
+        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        assert process.stdout.read(2) == b"be"
+        routers[0].kill()
+        assert (process.stdout.read(), process.wait()) == (b"st\n", 0)
 
 
 @pytest.mark.parametrize(
