@@ -94,3 +94,15 @@ def test_a_folder_with_nothing_but_gguf(tmp_path):
     for model in (tmp_path, tmp_path / "model-q4.gguf"):
         result = subprocess.run([BIN / "tandem", "serve", model], capture_output=True, text=True)
         assert result.returncode == 1 and "get the model's safetensors release" in result.stderr
+
+
+def test_a_linked_template_is_read_but_no_other_file_becomes_one(tiny_model, clean, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    link = folder / "chat_template.jinja"
+    link.symlink_to(link.rename(tmp_path / "shared.jinja"))
+    assert generate(folder) == clean
+    link.unlink()
+    link.symlink_to((tmp_path / "shared.jinja").rename(tmp_path / "id_rsa"))
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        generate(folder, stderr=subprocess.PIPE)
+    assert b"id_rsa, which is no .jinja file" in failure.value.stderr

@@ -27,6 +27,21 @@ absl::StatusOr<Source> ReadSource(const fs::path& path) {
   return Source{std::move(text), path.string()};
 }
 
+// Any text is a template, and clients can read a template back. So a link in a stranger's folder
+// must not make one of another file on this machine, such as a key.
+absl::Status CheckLinks(const fs::path& folder, const fs::path& name) {
+  std::error_code missing;
+  const fs::path target = fs::canonical(folder / name, missing);
+  if (missing || target.extension() == ".jinja") return absl::OkStatus();
+  // The hub's cache links REPOSITORY/snapshots/COMMIT/NAME to REPOSITORY/blobs/HASH.
+  const fs::path home = target.parent_path();
+  if (home.filename() == "blobs" && fs::exists(home.parent_path() / "snapshots", missing)) {
+    return absl::OkStatus();
+  }
+  return Invalid((folder / name).string(), " is a link to ", target.string(),
+                 ", which is no .jinja file; if it is the template, give it to --chat-template");
+}
+
 absl::StatusOr<Sources> SourcesInConfig(const Json& config, const fs::path& path) {
   const auto field = config.find("chat_template");
   if (field == config.end() || field->is_null()) return Sources();
@@ -53,6 +68,7 @@ absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& tokenize
   for (const auto& [name, file] :
        {std::pair{"default", "chat_template.jinja"},
         std::pair{"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
+    RETURN_IF_ERROR(CheckLinks(folder, file));
     absl::StatusOr<Source> source = ReadSource(folder / file);
     if (absl::IsNotFound(source.status())) continue;
     ASSIGN_OR_RETURN(sources[name], std::move(source));
