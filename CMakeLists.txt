@@ -24,7 +24,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 add_compile_definitions(NDEBUG ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
 add_link_options(LINKER:--as-needed)
 # Libraries beside the binaries come first, so that a copy runs where the toolchain is absent.
-set(CMAKE_BUILD_RPATH $ORIGIN/../lib $ORIGIN/../testlib)
+set(CMAKE_BUILD_RPATH $ORIGIN/../lib)
 include_directories(${PROJECT_SOURCE_DIR})
 
 if(TANDEM_SANITIZE)
@@ -35,7 +35,8 @@ if(TANDEM_CUDA_ROOT)
   set(CMAKE_CUDA_COMPILER ${TANDEM_CUDA_ROOT}/bin/nvcc)
   set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # The last also as PTX, for newer cards.
+  # A card without code of its own compiles the last one's PTX at each start, which is slow.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
   enable_language(CUDA)
 endif()
 

@@ -4,7 +4,9 @@
 # `tandem` is in both components: it downloads models for the other two.
 function(tandem_component name)
   foreach(target tandem ${ARGN})
-    set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+    # Otherwise CMake pads the build's rpath with an empty entry, which means the current folder.
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN/../lib
+                          BUILD_WITH_INSTALL_RPATH ON)
     install(TARGETS ${target} RUNTIME DESTINATION bin COMPONENT ${name}
             LIBRARY DESTINATION lib COMPONENT ${name})
     install(CODE "set(binary \"$<TARGET_FILE:${target}>\")

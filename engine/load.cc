@@ -10,11 +10,11 @@
 #include "engine/checkpoint/synthetic.h"
 #include "engine/draft/dspark.h"
 #include "engine/models/architecture.h"
+#include "engine/probe.h"
+#include "proto/support/model_identity.h"
 
 namespace tandem {
 namespace {
-
-constexpr int kProbeTokens = 2;
 
 absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
   const std::vector<std::string> names = config.Strings("architectures");
@@ -44,24 +44,11 @@ class ImaginedGroup : public Communicator {
   int size_;
 };
 
-// Catches what the facts in a class's name miss, such as a change to a kernel.
-absl::StatusOr<uint32_t> HashProbe(Engine& engine, absl::crc32c_t hash) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<SequenceState> state, engine.NewState());
-  for (int at = 0; at < std::min(kProbeTokens, engine.info().context_length); ++at) {
-    ASSIGN_OR_RETURN(const std::vector<float> logits,
-                     engine.ForwardToken(engine.vocab_size() / (at + 2), at, *state));
-    hash = absl::ExtendCrc32c(
-        hash, {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
-  }
-  return static_cast<uint32_t>(hash);
-}
-
 struct OpenedModel {
   std::string architecture;
   std::unique_ptr<Model> model;
   WeightTotals weights;
   uint32_t weights_hash;
-  absl::crc32c_t config_hash;
 };
 
 using LoadFrom = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
@@ -78,8 +65,7 @@ absl::StatusOr<OpenedModel> OpenFolder(const std::filesystem::path& folder, cons
                        .count_only = count_only,
                        .checksum = !options.synthetic_weights});
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model, load({config, loader, backend, *options.ranks}));
-  return OpenedModel{"", std::move(model), loader.totals(), loader.checksum(),
-                     absl::ComputeCrc32c(config.Dump())};
+  return OpenedModel{"", std::move(model), loader.totals(), loader.checksum()};
 }
 
 // The drafter stays out of the hashes, since it changes no answer.
@@ -120,16 +106,27 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
     RETURN_IF_ERROR(Open(folder, *backend, options, /*count_only=*/true).status());
   }
   ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, *backend, options));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> capturing,
+                   options.ranks->Exchange(options.capture.active() ? 1 : 0));
+  if (std::ranges::max(capturing) > 0) backend->DisableGraphs();
+
+  const std::shared_ptr<const Model> model = std::move(opened.model);
+  // Of the config alone, without the keys that cannot change a logit.
+  ASSIGN_OR_RETURN(const ModelIdentity settings, ModelIdentity::OfSynthetic(folder));
+  absl::crc32c_t probe = absl::ComputeCrc32c(settings.hash());
+  if (backend->needs_warm_up()) {
+    ASSIGN_OR_RETURN(probe, ProbePrefill(backend, options.ranks, model, probe));
+  }
   LoadedEngine loaded;
-  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks,
-                                                 std::move(opened.model), options.limits));
-  ASSIGN_OR_RETURN(const uint32_t probe, HashProbe(*loaded.engine, opened.config_hash));
+  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks, model,
+                                                 options.limits));
+  ASSIGN_OR_RETURN(probe, ProbeDecode(*loaded.engine, probe));
   ASSIGN_OR_RETURN(const std::vector<uint64_t> shards,
                    options.ranks->Exchange(opened.weights_hash));
   const absl::crc32c_t weights = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
   loaded.numeric_class =
       absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
-                      static_cast<uint32_t>(weights), probe);
+                      static_cast<uint32_t>(weights), static_cast<uint32_t>(probe));
   return loaded;
 }
 

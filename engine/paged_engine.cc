@@ -23,7 +23,7 @@ void NoTap(int /*layer*/, Tensor /*output*/) {}
 class PagedEngine : public Engine {
  public:
   PagedEngine(EngineInfo info, std::shared_ptr<Backend> backend,
-              std::shared_ptr<Communicator> ranks, std::unique_ptr<Model> model)
+              std::shared_ptr<Communicator> ranks, std::shared_ptr<const Model> model)
       : info_(std::move(info)),
         backend_(std::move(backend)),
         ranks_(std::move(ranks)),
@@ -256,7 +256,7 @@ class PagedEngine : public Engine {
   const EngineInfo info_;
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<Communicator> ranks_;
-  std::unique_ptr<Model> model_;
+  std::shared_ptr<const Model> model_;
   PagePool pool_;
   std::unique_ptr<Buffer> cache_;      // [pages, page_bytes]
   std::unique_ptr<FixedStore> fixed_;  // Null for a model without fixed state.
@@ -277,7 +277,7 @@ class PagedEngine : public Engine {
 absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
                                                        std::shared_ptr<Backend> backend,
                                                        std::shared_ptr<Communicator> ranks,
-                                                       std::unique_ptr<Model> model,
+                                                       std::shared_ptr<const Model> model,
                                                        const EngineLimits& limits) {
   // Ranks take the same pages for the same rows, so the one with the least memory decides.
   ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes, ranks->Exchange(backend->FreeMemory()));

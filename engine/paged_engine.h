@@ -15,7 +15,7 @@ namespace tandem {
 absl::StatusOr<std::unique_ptr<Engine>> NewPagedEngine(std::string architecture,
                                                        std::shared_ptr<Backend> backend,
                                                        std::shared_ptr<Communicator> ranks,
-                                                       std::unique_ptr<Model> model,
+                                                       std::shared_ptr<const Model> model,
                                                        const EngineLimits& limits);
 
 }  // namespace tandem

@@ -88,6 +88,19 @@ class Backend {
 
   // Joins the backends of the other ranks. The result must not outlive this backend.
   virtual absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) = 0;
+
+  // What follows matters only on a device that runs apart from the host.
+
+  // Waits for all operations so far, and returns the first failure among them.
+  virtual absl::Status Synchronize() { return absl::OkStatus(); }
+  // The first failure that the host has seen. Nothing runs after it, so only a new process helps.
+  // Thread-safe.
+  virtual absl::Status health() const { return absl::OkStatus(); }
+  // Whether an operation's first run takes time and memory, to load or compile its kernels.
+  virtual bool needs_warm_up() const { return false; }
+  // Starts every later pass operation by operation. If any rank of a group reads results in the
+  // middle of passes, all must call this.
+  virtual void DisableGraphs() {}
 };
 
 }  // namespace tandem

@@ -18,7 +18,7 @@ std::filesystem::path DefaultCudaModule() {
 absl::StatusOr<CudaDevice> OpenCudaDevice(const std::filesystem::path& module,
                                           const CudaOptions& options) {
   const auto refuse = [&](auto... reason) {
-    return absl::FailedPreconditionError(absl::StrCat(module.string(), reason...));
+    return absl::NotFoundError(absl::StrCat(module.string(), reason...));
   };
   std::error_code error;
   if (!std::filesystem::exists(module, error)) {

@@ -17,6 +17,10 @@ struct CudaOptions {
   int gpu = 0;  // Among the visible ones, counting round if there are fewer.
   // Backend::FreeMemory counts only what keeps the card's use, by any process, within this share.
   double memory_fraction = 0.9;
+  // For tests, which must reach every kernel on any card. Launches are planned for these in place
+  // of the card's own, unless they are 0. Neither changes a bit.
+  int multiprocessors = 0;
+  size_t workspace_bytes = 0;
 };
 
 struct CudaDevice {
@@ -33,7 +37,8 @@ struct CudaModule {
 // Where the build puts the library: ../lib/libtandem_cuda.so from the running program.
 std::filesystem::path DefaultCudaModule();
 
-// Loads the library for good and opens a GPU, or says why that cannot be done.
+// Loads the library for good and opens a GPU, or says why that cannot be done. The error is
+// NotFound unless CUDA has given a sign that there is a GPU.
 absl::StatusOr<CudaDevice> OpenCudaDevice(const std::filesystem::path& module,
                                           const CudaOptions& options);
 

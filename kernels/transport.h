@@ -45,6 +45,9 @@ class Transport {
   // Row r of `out` becomes the row that rank r's `in` has for this rank. Both are [ranks, any].
   virtual absl::Status AllToAll(Tensor in, Tensor out) = 0;
 
+  // Whether the first call of each kind and size may take long, and take memory, to connect ranks.
+  virtual bool connects_on_first_use() const { return false; }
+
   // Ends whatever waits for another rank, now and later. What the backend computes from then on is
   // meaningless. Thread-safe.
   virtual void Abort() = 0;

@@ -1,11 +1,38 @@
 #include "worker/device.h"
 
+#include <cstdlib>
+#include <string_view>
+
 #include "absl/log/log.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda_module.h"
 
 namespace tandem {
+namespace {
+
+bool AllGpusAreHidden() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return visible != nullptr && (*visible == '\0' || std::string_view(visible) == "-1");
+}
+
+// Each GPU has a file such as /dev/nvidia0, also in a container that lacks the driver's library.
+bool HasGpuFile(const std::filesystem::path& folder) {
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
+    const std::string name = entry.path().filename();
+    std::string_view number = name;
+    if (absl::ConsumePrefix(&number, "nvidia") && !number.empty() &&
+        absl::ascii_isdigit(number.front())) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
 
 absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
   if (options.device != "cpu") {
@@ -20,6 +47,12 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
     if (options.device == "cuda") {
       return absl::FailedPreconditionError(
           absl::StrCat("--device cuda has no usable GPU: ", gpu.status().message()));
+    }
+    const bool has_gpu = !absl::IsNotFound(gpu.status()) || HasGpuFile(options.device_files);
+    if (has_gpu && !AllGpusAreHidden()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "this machine has an NVIDIA GPU that cannot be used: ", gpu.status().message(),
+          " (--device cpu serves without it)"));
     }
     LOG(INFO) << "--device auto chose the CPU: " << gpu.status().message();
   }

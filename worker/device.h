@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -15,6 +16,7 @@ struct DeviceOptions {
   int gpu = 0;      // Among the visible ones, counting round if there are fewer.
   double gpu_memory_fraction = 0.9;
   std::string cuda_module;  // Empty is the one that was built with this program.
+  std::filesystem::path device_files = "/dev";
 };
 
 struct OpenedDevice {
@@ -22,7 +24,8 @@ struct OpenedDevice {
   bool is_gpu = false;
 };
 
-// Opens the backend that the options ask for, and logs which it is and why.
+// Opens the backend that the options ask for, and logs which it is and why. "auto" takes the CPU
+// only where there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides them all.
 absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options);
 
 }  // namespace tandem

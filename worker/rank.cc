@@ -22,7 +22,7 @@ namespace tandem {
 namespace {
 
 // Raise it whenever what ranks say to each other changes.
-constexpr int kProtocolVersion = 2;
+constexpr int kProtocolVersion = 3;
 // How long the leader of a failed group stays, so that health checks can see why it goes.
 constexpr std::chrono::seconds kUnhealthyFor(2);
 
@@ -71,8 +71,12 @@ absl::Status ServeRouters(const Rank& rank, const LoadedEngine& loaded, Supervis
   const EngineInfo& info = loaded.engine->info();
   LOG(INFO) << info.architecture << " as " << loaded.numeric_class << ": context "
             << info.context_length << ", cache " << info.cache_tokens << " tokens";
-  WorkerService service(loaded, {rank.identity, options.stall_limit,
-                                 [=] { return !supervisor || supervisor->group().Intact(); }});
+  const auto sound = [=] { return supervisor == nullptr || supervisor->group().Intact(); };
+  const auto give_up = [=](const absl::Status& why) {
+    if (supervisor == nullptr) std::_Exit(ExitCode(why));
+    supervisor->group().Fail(why);
+  };
+  WorkerService service(loaded, {rank.identity, options.stall_limit, sound, give_up});
   ASSIGN_OR_RETURN(const Listener listener,
                    Listen(options.host, options.port, service,
                           ListenOptions{.tls = options.tls.get(), .pings = true}));

@@ -34,7 +34,7 @@ struct RankOptions {
 // Loads this process's shard of the model in `folder`. The first rank then serves routers until a
 // signal, and the others follow it. `flags` are those that must be equal on all ranks.
 //
-// If a group fails the process exits, since a thread may be stuck in a pass.
+// If a group or a device fails the process exits, since a thread may be stuck in a pass.
 absl::Status RunRank(const RankOptions& options, const std::filesystem::path& folder,
                      const std::shared_ptr<Backend>& backend, LoadOptions load, Terms flags);
 

@@ -83,6 +83,7 @@ class WorkerService::Stream
 
 WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
     : engine_(*loaded.engine),
+      backend_(loaded.engine->backend()),
       options_(std::move(options)),
       stall_watch_(options_.stall_limit / kBeatPeriod),
       scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
@@ -138,6 +139,10 @@ std::string WorkerService::Metrics() const {
 }
 
 void WorkerService::Beat() {
+  if (const absl::Status health = backend_.health(); !health.ok()) {
+    Close();
+    return options_.on_device_failure(health);
+  }
   const Scheduler::Census census = scheduler_.census();
   const std::lock_guard lock(mutex_);
   const bool was_stalled = stall_watch_.stalled();
@@ -189,7 +194,8 @@ grpc::ServerUnaryReactor* WorkerService::GetLoad(grpc::CallbackServerContext* co
 }
 
 void WorkerService::Send(SessionId session, v1::SessionResponse response) {
-  if (!options_.sound()) return;
+  // A device's failure is no fault of the requests, which another replica can still serve.
+  if (!options_.sound() || !backend_.health().ok()) return;
   const std::lock_guard lock(mutex_);
   const auto found = streams_.find(session);
   if (found != streams_.end()) found->second->Write(std::move(response));

@@ -17,7 +17,7 @@
 namespace tandem {
 
 // Joins routers' streams to a scheduler that runs on a thread of its own. Another thread sends them
-// its pulse, and ends the streams if it stalls.
+// its pulse, and ends the streams if it stalls or its device fails.
 class WorkerService : public v1::WorkerService::CallbackService {
  public:
   struct Options {
@@ -25,6 +25,9 @@ class WorkerService : public v1::WorkerService::CallbackService {
     std::chrono::seconds stall_limit{3};
     // Nothing is sent to a router once this says that the engine's results cannot be trusted.
     std::function<bool()> sound = [] { return true; };
+    // Called from a thread of the service's own once the device has failed and the streams have
+    // been given up. It must see to it that the process ends.
+    std::function<void(const absl::Status&)> on_device_failure;
   };
 
   WorkerService(const LoadedEngine& loaded, Options options);
@@ -54,6 +57,7 @@ class WorkerService : public v1::WorkerService::CallbackService {
   void Beat();
 
   const Engine& engine_;
+  const Backend& backend_;
   const Options options_;
   v1::SessionResponse greeting_;
   mutable std::mutex mutex_;  // Guards what follows, up to the inbox, and the streams' queues.

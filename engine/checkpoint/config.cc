@@ -173,6 +173,4 @@ void Config::Refuse(std::string_view key, std::string_view reason) const {
       absl::InvalidArgumentError(absl::StrCat(prefix_, key, " is ", shown, "; ", reason)));
 }
 
-std::string Config::Dump() const { return json_->dump(); }
-
 }  // namespace tandem

@@ -55,8 +55,6 @@ class Config {
   void Refuse(std::string_view key, std::string_view reason) const;
   absl::Status status() const { return *status_; }
 
-  std::string Dump() const;
-
  private:
   Config(std::shared_ptr<const Json> json, std::filesystem::path folder, std::string prefix,
          std::shared_ptr<absl::Status> status);

@@ -16,6 +16,8 @@ class DraftCapture {
   DraftCapture() = default;
   explicit DraftCapture(Observer observer) : observer_(std::move(observer)) {}
 
+  bool active() const { return observer_ != nullptr; }
+
   void operator()(std::string_view name, Tensor values) const {
     if (observer_) observer_(name, values);
   }

@@ -21,7 +21,7 @@ class GroupCommunicator : public Communicator {
     ASSIGN_OR_RETURN(transport_, group_.Connect(backend));
     ASSIGN_OR_RETURN(parts_, backend.Allocate(sizeof(float) * size() * most_));
     ASSIGN_OR_RETURN(slice_, backend.Allocate(sizeof(float) * most_));
-    return absl::OkStatus();
+    return transport_->connects_on_first_use() ? RunEveryCollective(backend) : absl::OkStatus();
   }
 
   int rank() const override { return group_.rank(); }
@@ -75,6 +75,19 @@ class GroupCommunicator : public Communicator {
   }
 
  private:
+  // Makes all connections now, before the cache takes the memory and a request waits for them.
+  // NCCL picks its algorithm and its channels by a message's size.
+  absl::Status RunEveryCollective(Backend& backend) {
+    ASSIGN_OR_RETURN(const auto zeros, backend.Allocate(sizeof(float) * size() * most_));
+    for (int count = most_; count > 0; count /= 4) {
+      const Tensor parts = parts_->View(size(), count);
+      RETURN_IF_ERROR(transport_->AllGather(zeros->View(1, count), parts));
+      RETURN_IF_ERROR(transport_->Gather(zeros->View(1, count), parts));
+      RETURN_IF_ERROR(transport_->AllToAll(zeros->View(size(), count), parts));
+    }
+    return backend.Synchronize();
+  }
+
   // Every rank sums all of `values`, which is one row.
   absl::Status SumWhole(Backend& backend, Tensor values) {
     const Tensor parts = parts_->View(size(), values.columns);

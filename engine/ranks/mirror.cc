@@ -227,7 +227,7 @@ class Follower {
       case kForward: {
         RETURN_IF_ERROR(Expect("the free cache", engine_.free_tokens()));
         ASSIGN_OR_RETURN(const StackedStep step, ReadStep());
-        return Settle(engine_.Forward(step).status(), group_);
+        return AwaitPass(engine_.Forward(step).status());
       }
       case kCommit: {
         ASSIGN_OR_RETURN(SequenceState* const state, Find(states_));
@@ -262,11 +262,17 @@ class Follower {
           ASSIGN_OR_RETURN(request.state, Find(states_));
           request.anchor = Next();
         }
-        return Settle(engine_.Draft(requests).status(), group_);
+        return AwaitPass(engine_.Draft(requests).status());
       }
       default:
         return absl::InternalError(absl::StrCat("the leader made the unknown call ", call));
     }
+  }
+
+  // A follower reads no results, so only a wait shows it that its device has failed. The others
+  // would hang in this pass, and no next one would come.
+  absl::Status AwaitPass(const absl::Status& started) {
+    return Settle(started.ok() ? engine_.backend().Synchronize() : started, group_);
   }
 
   absl::StatusOr<StackedStep> ReadStep() {

@@ -44,8 +44,24 @@ int Attention::SegmentsWorthSplitting(const AttentionParams& params) const {
     most = std::max(most, keys.segments());
   }
   const int segments = Bucket(most);
-  const size_t bytes = sizeof(float) * blocks * params.queries * segments * params.partial_floats();
-  return bytes <= context_.workspace.size() && segments < 1 << 16 ? segments : 1;
+  return segments < 1 << 16 ? segments : 1;
+}
+
+// Each segment of keys gets a block of its own, for as many items at a time as the workspace holds
+// partial results for.
+void Attention::LaunchShortRanges(AttentionParams params) {
+  const int segments = SegmentsWorthSplitting(params);
+  const size_t item_bytes =
+      sizeof(float) * params.shape.kv_heads * params.queries * segments * params.partial_floats();
+  const int fitting = static_cast<int>(context_.workspace.size() / item_bytes);
+  if (segments == 1 || fitting == 0) return LaunchAttention(context_, params);
+  params.segments = segments;
+  params.partials = reinterpret_cast<float*>(context_.workspace.data());
+  for (int left = params.item_count; left > 0; left -= params.item_count) {
+    params.item_count = std::min(left, fitting);
+    LaunchAttention(context_, params);
+    params.items += params.item_count;
+  }
 }
 
 void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) {
@@ -54,8 +70,13 @@ void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Te
                                              kMaxHeadDim, " is supported (see --device)"));
   }
   const KvLayout layout = KvLayout::For(shape, context_);
+  const auto fits = [&](int stages, int warps) {
+    return AttentionSharedBytes(layout, stages, warps) <= context_.max_shared_bytes;
+  };
+  // Wide heads in float32 leave no room for a second stage on cards with 99 KB.
+  const int stages = fits(2, 1) ? 2 : 1;
   int warps = kMaxAttentionWarps;
-  while (warps > 1 && AttentionSharedBytes(layout, warps) > context_.max_shared_bytes) warps /= 2;
+  while (warps > 1 && !fits(stages, warps)) warps /= 2;
   Plan(shape.heads / shape.kv_heads, warps);
 
   for (const Batch* batch : {&long_, &short_}) {
@@ -63,9 +84,13 @@ void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Te
     AttentionParams params = {shape, qkv, out, cache, layout, context_.pass, batch->staged};
     params.item_count = batch->items.size();
     params.queries = batch->queries;
-    params.segments = batch == &short_ ? SegmentsWorthSplitting(params) : 1;
-    if (params.segments > 1) params.partials = reinterpret_cast<float*>(context_.workspace.data());
-    LaunchAttention(context_, params);
+    params.stages = stages;
+    params.segments = 1;
+    if (batch == &short_) {
+      LaunchShortRanges(params);
+    } else {
+      LaunchAttention(context_, params);
+    }
   }
 }
 

@@ -24,6 +24,7 @@ class Attention {
 
   void Plan(int group, int warps);
   int SegmentsWorthSplitting(const AttentionParams& params) const;
+  void LaunchShortRanges(AttentionParams params);
 
   Context& context_;
   // What the batches were planned for. Most models' layers all share one plan.

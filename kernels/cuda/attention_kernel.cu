@@ -4,6 +4,13 @@
 
 #include "kernels/cuda/device.h"
 
+// For Blackwell, nvcc would unroll the loops over terms, and then spill registers.
+#ifdef __CUDA_ARCH__
+#define TANDEM_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define TANDEM_KEEP_LOOP
+#endif
+
 namespace tandem::cuda {
 namespace {
 
@@ -48,7 +55,7 @@ TANDEM_DEVICE float* HeadOf(const AttentionParams& p, const Tensor& tensor, int 
 }
 
 // One item, one key head and one share of the value dimensions.
-template <int kDim>
+template <int kDim, int kStages>
 class AttentionBlock {
  public:
   static constexpr int kValueDims = Min(kDim, kMaxValueDims);
@@ -77,8 +84,12 @@ class AttentionBlock {
       do {
         WaitForCopies<0>();
         SyncBlock();  // This tile has come, and all have left the last one's stage.
-        if (tile + 1 < end) Fetch(tile + 1);
+        if (kStages == 2 && tile + 1 < end) Fetch(tile + 1);
         if (Warp() * kWarpQueries < item_.queries) Absorb(tile, segment);
+        if (kStages == 1 && tile + 1 < end) {
+          SyncBlock();  // All have left the only stage.
+          Fetch(tile + 1);
+        }
         ++tile;
       } while (tile < end && tile % kSegmentTiles != 0);
       MergeInto(segment, total);
@@ -96,15 +107,16 @@ class AttentionBlock {
   // Of this lane's two, counted within the item.
   TANDEM_DEVICE static int Query(int i) { return Warp() * kWarpQueries + Lane() / 4 + 8 * i; }
 
-  // Shared memory is [2 stages, planes, keys and then values], then [warps, planes, queries].
+  // Shared memory is [kStages, planes, keys and then values], then [warps, planes, queries].
   TANDEM_DEVICE uint16_t* Keys(int tile, int plane) const {
-    return Shared<uint16_t>() + ((tile & 1) * p_.layout.planes + plane) * kPlaneValues;
+    const int stage = tile & (kStages - 1);
+    return Shared<uint16_t>() + (stage * p_.layout.planes + plane) * kPlaneValues;
   }
   TANDEM_DEVICE uint16_t* Values(int tile, int plane) const {
     return Keys(tile, plane) + kTileKeys * kKeyRow;
   }
   TANDEM_DEVICE uint16_t* Queries(int plane) const {
-    return Shared<uint16_t>() + 2 * p_.layout.planes * kPlaneValues +
+    return Shared<uint16_t>() + kStages * p_.layout.planes * kPlaneValues +
            (Warp() * p_.layout.planes + plane) * kWarpQueries * kKeyRow;
   }
 
@@ -160,8 +172,10 @@ class AttentionBlock {
   TANDEM_DEVICE void Absorb(int tile, Softmax<kValueDims>& softmax) const {
     Floats scores[kTileKeys / 8] = {};
     const int terms = 2 * p_.layout.planes - 1;
+    TANDEM_KEEP_LOOP
     for (int term = terms - 1; term >= 0; --term) Score(tile, term, scores);
     Weigh(tile, scores, softmax);
+    TANDEM_KEEP_LOOP
     for (int term = terms - 1; term >= 0; --term) AddValues(tile, term, scores, softmax);
   }
 
@@ -279,10 +293,10 @@ class AttentionBlock {
   const KeySpan keys_;
 };
 
-template <int kDim>
+template <int kDim, int kStages>
 TANDEM_KERNEL(kMaxAttentionWarps* kWarpLanes)
 AttendKernel(AttentionParams p) {
-  AttentionBlock<kDim>(p).Run();
+  AttentionBlock<kDim, kStages>(p).Run();
 }
 
 // A block for each query, and a thread for each dimension.
@@ -321,12 +335,14 @@ void LaunchFor(Context& context, const AttentionParams& p) {
     if (p.layout.dim > kDim) return LaunchFor<2 * kDim>(context, p);
   }
   const int warps = DivideUp(p.queries, kWarpQueries);
-  Launch(context, AttendKernel<kDim>,
+  // Narrower heads have room for two stages on every card.
+  constexpr int kFewestStages = kDim == kMaxHeadDim ? 1 : 2;
+  Launch(context, p.stages == 2 ? AttendKernel<kDim, 2> : AttendKernel<kDim, kFewestStages>,
          {.x = p.item_count,
-          .y = p.shape.kv_heads * AttentionBlock<kDim>::kShares,
+          .y = p.shape.kv_heads * AttentionBlock<kDim, 2>::kShares,
           .z = p.segments,
           .threads = warps * kWarpLanes,
-          .shared_bytes = AttentionSharedBytes(p.layout, warps)},
+          .shared_bytes = AttentionSharedBytes(p.layout, p.stages, warps)},
          p);
 }
 

@@ -55,6 +55,8 @@ struct AttentionParams {
   const AttentionItem* items;
   int item_count;
   int queries;  // The most in an item.
+  // Tiles of keys and values in shared memory: 2, to fetch one while the other is used, or else 1.
+  int stages;
   // If not null, each segment has a block of its own, and a second kernel merges what they leave
   // here: [items, kv_heads, queries, segments, partial_floats()].
   float* partials;
@@ -64,12 +66,12 @@ struct AttentionParams {
   TANDEM_HOST_DEVICE int partial_floats() const { return layout.dim + 2; }
 };
 
-// Two stages of keys and values, and the queries.
-inline int AttentionSharedBytes(const KvLayout& layout, int warps) {
+// The stages of keys and values, and the queries.
+inline int AttentionSharedBytes(const KvLayout& layout, int stages, int warps) {
   const int key_row = layout.dim + kRowPadding;
   const int value_row = std::min(layout.dim, kMaxValueDims) + kRowPadding;
   return sizeof(uint16_t) * layout.planes *
-         (2 * kTileKeys * (key_row + value_row) + warps * kWarpQueries * key_row);
+         (stages * kTileKeys * (key_row + value_row) + warps * kWarpQueries * key_row);
 }
 
 void LaunchAttention(Context& context, const AttentionParams& params);

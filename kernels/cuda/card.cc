@@ -15,11 +15,16 @@ absl::StatusOr<Card> Card::Find(int wanted) {
   int count = 0;
   cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaErrorInsufficientDriver) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "there is no NVIDIA driver, or it is too old for CUDA ", CUDART_VERSION / 1000));
+    int driver = 0;  // 12080 if it runs CUDA up to 12.8, and 0 if there is none.
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+      return absl::NotFoundError("there is no NVIDIA driver (libcuda.so.1)");
+    }
+    return absl::FailedPreconditionError(
+        absl::StrCat("the NVIDIA driver is for CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                     "; one for CUDA ", CUDART_VERSION / 1000, " is needed"));
   }
   if (result == cudaErrorNoDevice || (result == cudaSuccess && count == 0)) {
-    return absl::FailedPreconditionError("no GPU is visible (see CUDA_VISIBLE_DEVICES)");
+    return absl::NotFoundError("no GPU is visible (see CUDA_VISIBLE_DEVICES)");
   }
   cudaDeviceProp facts = {};
   if (result == cudaSuccess) result = cudaGetDeviceProperties(&facts, wanted % count);

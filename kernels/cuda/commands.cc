@@ -3,27 +3,36 @@
 #include <array>
 #include <cstring>
 
+#include "kernels/cuda/progress.h"
 #include "kernels/cuda/queue.h"
 
 namespace tandem::cuda {
+namespace {
 
-void Enqueue(std::string_view commands, Queue& queue) {
-  while (!commands.empty() && queue.ok()) {
+// A dense layer takes 9 to 13 commands, and a rise about two microseconds.
+constexpr int kCommandsPerRise = 12;
+
+}  // namespace
+
+void EnqueueKernel(const void* kernel, const LaunchShape& shape, void* params, Queue& queue) {
+  queue.Check(cudaLaunchKernel(kernel, dim3(shape.x, shape.y, shape.z), dim3(shape.threads),
+                               &params, shape.shared_bytes, queue.stream()),
+              "launching a kernel");
+}
+
+void Enqueue(std::string_view commands, Queue& queue, ProgressCounter* progress) {
+  for (int count = 1; !commands.empty() && queue.ok(); ++count) {
     Command command;
     alignas(16) std::array<std::byte, kMaxParamsBytes> params;
     std::memcpy(&command, commands.data(), sizeof(command));
     std::memcpy(params.data(), commands.data() + sizeof(command), command.params_bytes);
     commands.remove_prefix(sizeof(command) + command.params_bytes);
-    if (command.call != nullptr) {
-      if (const char* error = command.call(params.data(), queue.stream())) queue.Fail(error);
-      continue;
+    if (command.call == nullptr) {
+      EnqueueKernel(command.kernel, command.shape, params.data(), queue);
+    } else if (const char* error = command.call(params.data(), queue.stream())) {
+      queue.Fail(error);
     }
-    const LaunchShape& shape = command.shape;
-    void* arguments = params.data();
-    queue.Check(
-        cudaLaunchKernel(command.kernel, dim3(shape.x, shape.y, shape.z), dim3(shape.threads),
-                         &arguments, shape.shared_bytes, queue.stream()),
-        "launching a kernel");
+    if (progress != nullptr && count % kCommandsPerRise == 0) progress->EnqueueRise();
   }
 }
 

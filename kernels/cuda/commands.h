@@ -8,6 +8,7 @@ struct CUstream_st;
 
 namespace tandem::cuda {
 
+class ProgressCounter;
 class Queue;
 
 struct LaunchShape {
@@ -31,7 +32,10 @@ struct Command {
 
 inline constexpr size_t kMaxParamsBytes = 512;
 
-// Enqueues each command of the list, up to the first failure.
-void Enqueue(std::string_view commands, Queue& queue);
+void EnqueueKernel(const void* kernel, const LaunchShape& shape, void* params, Queue& queue);
+
+// Enqueues each command of the list, up to the first failure. If there is a `progress`, the device
+// raises it about once in each layer.
+void Enqueue(std::string_view commands, Queue& queue, ProgressCounter* progress);
 
 }  // namespace tandem::cuda

@@ -59,6 +59,7 @@ struct PassView {
 struct Context {
   Precision precision;
   Stream& stream;
+  // Launches are planned from the next three. In a group they are the least of any rank's.
   int multiprocessors = 0;
   int max_shared_bytes = 0;  // For one block.
   // Device memory that any operation may use between its own kernels: 32 MiB or more.

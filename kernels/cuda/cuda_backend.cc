@@ -19,9 +19,18 @@ namespace {
 
 constexpr size_t kLeastWorkspace = 32 << 20;
 constexpr size_t kMostWorkspace = 256 << 20;
+// Graphs, kernels at their first launch, a large step's inputs and parked logits all take memory
+// after the cache has been sized. So whatever the memory fraction, a 32nd of the card stays free,
+// up to this much.
+constexpr size_t kMostMargin = size_t{1} << 30;
 // A pass whose ranges are no longer than this is a decode step or a check of drafts.
 constexpr int kMaxRepeatingRows = 16;
 constexpr size_t kLeastPageRoom = 1024;
+
+size_t HeldBackBytes(const Card& card, double memory_fraction) {
+  const size_t unwanted = static_cast<double>(card.memory) * (1 - memory_fraction);
+  return std::max(unwanted, std::min(card.memory / 32, kMostMargin));
+}
 
 class DeviceBuffer : public Buffer {
  public:
@@ -42,12 +51,14 @@ class CudaBackend : public Backend {
  public:
   CudaBackend(Card card, const CudaOptions& options)
       : card_(std::move(card)),
-        held_back_(static_cast<double>(card_.memory) * (1 - options.memory_fraction)),
+        held_back_(HeldBackBytes(card_, options.memory_fraction)),
         stream_(std::make_shared<Stream>(card_.index)),
         context_{options.precision, *stream_, card_.multiprocessors, card_.max_shared_bytes} {}
 
-  absl::Status Start() {
-    const size_t bytes = std::clamp(card_.memory / 64, kLeastWorkspace, kMostWorkspace);
+  absl::Status Start(const CudaOptions& options) {
+    if (options.multiprocessors > 0) context_.multiprocessors = options.multiprocessors;
+    const size_t usual = std::clamp(card_.memory / 64, kLeastWorkspace, kMostWorkspace);
+    const size_t bytes = options.workspace_bytes > 0 ? options.workspace_bytes : usual;
     ASSIGN_OR_RETURN(workspace_, Allocate(bytes));
     context_.workspace = {workspace_->data(), bytes};
     experts_ = NewExpertOps(context_);
@@ -70,11 +81,13 @@ class CudaBackend : public Backend {
     return std::max(card_.FreeMemory(), held_back_) - held_back_;
   }
 
+  uint64_t progress() const override { return stream_->progress(); }
+
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes) override {
     if (std::byte* data = stream_->Allocate(bytes)) {
       return std::make_unique<DeviceBuffer>(stream_, data);
     }
-    if (!stream_->failure().empty()) return absl::InternalError(stream_->failure());
+    RETURN_IF_ERROR(stream_->status());
     return absl::ResourceExhaustedError(
         absl::StrCat("GPU ", card_.index, " is out of memory: ", bytes >> 20,
                      " MiB more are needed, and ", card_.FreeMemory() >> 20, " of its ",
@@ -105,8 +118,8 @@ class CudaBackend : public Backend {
 
   absl::StatusOr<std::vector<float>> Download(Tensor in) override {
     std::vector<float> values(in.size());
-    if (stream_->Read(in.data, std::as_writable_bytes(std::span(values)))) return values;
-    return absl::InternalError(stream_->failure());
+    RETURN_IF_ERROR(stream_->Read(in.data, std::as_writable_bytes(std::span(values))));
+    return values;
   }
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
@@ -183,6 +196,11 @@ class CudaBackend : public Backend {
     return cuda::Connect(context_, setup);
   }
 
+  absl::Status Synchronize() override { return stream_->Synchronize(); }
+  absl::Status health() const override { return stream_->status(); }
+  bool needs_warm_up() const override { return true; }
+  void DisableGraphs() override { stream_->DisableGraphs(); }
+
  private:
   // Stages whole items, a piece at a time, and calls use(first item, items, their device address).
   template <class Use>
@@ -216,7 +234,7 @@ class CudaBackend : public Backend {
 absl::StatusOr<CudaDevice> Open(const CudaOptions& options) {
   ASSIGN_OR_RETURN(const Card card, Card::Find(options.gpu));
   auto backend = std::make_unique<CudaBackend>(card, options);
-  RETURN_IF_ERROR(backend->Start());
+  RETURN_IF_ERROR(backend->Start(options));
   return CudaDevice{std::move(backend),
                     absl::StrCat("GPU ", card.index, ", ", card.name, " (sm_", card.architecture,
                                  ", ", card.memory >> 20, " MiB)")};

@@ -12,7 +12,7 @@ constexpr size_t kMaxEntries = 256;
 
 }  // namespace
 
-void GraphCache::Run(const std::string& commands) {
+bool GraphCache::Replay(const std::string& commands) {
   const auto [found, is_new] = entries_.try_emplace(commands);
   Entry& entry = found->second;
   entry.last_run = ++runs_;
@@ -22,10 +22,10 @@ void GraphCache::Run(const std::string& commands) {
     Destroy(oldest->second);
     entries_.erase(oldest);
   }
-  // The first run also loads each kernel and connects each pair of ranks, which a capture may not.
-  if (is_new) return Enqueue(commands, queue_);
+  if (is_new) return false;
   if (entry.graph == nullptr) entry.graph = Capture(commands);
   if (queue_.ok()) queue_.Check(cudaGraphLaunch(entry.graph, queue_.stream()), "launching a graph");
+  return true;
 }
 
 cudaGraphExec_t GraphCache::Capture(const std::string& commands) {
@@ -33,7 +33,7 @@ cudaGraphExec_t GraphCache::Capture(const std::string& commands) {
                     "starting a graph")) {
     return nullptr;
   }
-  Enqueue(commands, queue_);
+  Enqueue(commands, queue_, /*progress=*/nullptr);
   cudaGraph_t recorded = nullptr;
   cudaGraphExec_t graph = nullptr;
   if (queue_.Check(cudaStreamEndCapture(queue_.stream(), &recorded), "capturing a graph")) {

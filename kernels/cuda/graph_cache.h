@@ -17,7 +17,9 @@ class GraphCache {
   GraphCache& operator=(const GraphCache&) = delete;
   ~GraphCache() { Clear(); }
 
-  void Run(const std::string& commands);
+  // Does nothing, and returns false, the first time. The caller then enqueues the commands itself,
+  // which also loads each kernel, as a capture may not.
+  [[nodiscard]] bool Replay(const std::string& commands);
   void Clear();
 
  private:

@@ -80,9 +80,7 @@ absl::Status ProcessBatch(Context& context, std::span<const Tensor> rows,
                std::min(jobs.size(), scratch.size() / block_bytes));
 
   std::vector<std::byte> bytes(result_bytes);
-  if (!context.stream.Read(context.workspace.data(), bytes)) {
-    return absl::InternalError(context.stream.failure());
-  }
+  RETURN_IF_ERROR(context.stream.Read(context.workspace.data(), bytes));
   for (size_t i = 0, at = 0; i < jobs.size(); at += ResultBytes(jobs[i], rows[i]), ++i) {
     results.push_back(Unpack(&bytes[at]));
   }

@@ -19,6 +19,8 @@ constexpr int kStageWords = kWidePanels * kPanelWords + kWideRowTiles * kWarpLan
 
 constexpr int kPackThreads = 256;
 constexpr int kMaxNarrowRowTiles = 4;
+// With more rows than this, the narrow kernel would read the weights three times or more.
+constexpr int kManyRows = 2 * kMaxNarrowRowTiles * kTileRows;
 
 struct ProductParams {
   MatrixView weights;
@@ -214,6 +216,14 @@ void LaunchNarrow(Context& context, const ProductParams& p) {
          p);
 }
 
+// The narrow kernel's time grows with the rows, while the wide one's stays the same until its
+// blocks fill the card. So the more rows there are, the less of the card it needs to win.
+bool WideKernelPays(int rows, const LaunchShape& wide, int multiprocessors) {
+  if (rows <= kMaxNarrowRowTiles * kTileRows) return false;
+  const int blocks = wide.x * wide.y * wide.z;
+  return blocks >= DivideUp(multiprocessors, rows > kManyRows ? 8 : 2);
+}
+
 // Blocks that share weights are neighbours in the grid, so that the L2 cache serves all but one.
 template <class Format>
 void Multiply(Context& context, const ProductParams& p) {
@@ -232,8 +242,7 @@ void Multiply(Context& context, const ProductParams& p) {
                             .z = p.matrices,
                             .threads = kWideThreads,
                             .shared_bytes = kStages * kStageWords * sizeof(Words)};
-  if (p.row_tiles() <= kMaxNarrowRowTiles ||
-      2 * wide.x * wide.y * wide.z < context.multiprocessors) {
+  if (!WideKernelPays(p.in.rows, wide, context.multiprocessors)) {
     return LaunchNarrow<Format, kMaxNarrowRowTiles>(context, p);
   }
   Launch(context, WideKernel<Format>, wide, p);

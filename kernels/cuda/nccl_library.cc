@@ -3,7 +3,9 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <thread>
 
+#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 
 namespace tandem::cuda {
@@ -11,10 +13,17 @@ namespace {
 
 constexpr const char* kName = "libnccl.so.2";
 
+// The shared library that holds `function`.
+template <class Function>
+std::filesystem::path FileOf(Function* function) {
+  Dl_info library{};
+  return dladdr(reinterpret_cast<void*>(function), &library) != 0 ? library.dli_fname : "";
+}
+
 std::filesystem::path Locate() {
-  Dl_info module{};
-  if (dladdr(reinterpret_cast<void*>(&Locate), &module) == 0) return kName;
-  const auto beside = std::filesystem::path(module.dli_fname).replace_filename(kName);
+  const std::filesystem::path module = FileOf(&Locate);
+  if (module.empty()) return kName;
+  const std::filesystem::path beside = module.parent_path() / kName;
   std::error_code unreadable;
   return std::filesystem::exists(beside, unreadable) ? beside : kName;
 }
@@ -34,6 +43,7 @@ absl::StatusOr<NcclLibrary> NcclLibrary::Open() {
     status.Update(absl::FailedPreconditionError(absl::StrCat(kName, " has no ", name)));
   };
   NcclLibrary library;
+  find("ncclGetVersion", library.version);
   find("ncclGetErrorString", library.error_string);
   find("ncclGetUniqueId", library.unique_id);
   find("ncclCommInitRank", library.init_rank);
@@ -45,7 +55,20 @@ absl::StatusOr<NcclLibrary> NcclLibrary::Open() {
   find("ncclSend", library.send);
   find("ncclRecv", library.receive);
   if (!status.ok()) return status;
+  int version = 0;  // 22903 for 2.29.3
+  library.version(&version);
+  LOG(INFO) << "loaded NCCL " << version / 10000 << "." << version / 100 % 100 << "."
+            << version % 100 << " from " << FileOf(library.version).string();
   return library;
+}
+
+ncclResult_t NcclLibrary::Finish(ncclResult_t result, ncclComm_t group,
+                                 absl::FunctionRef<bool()> give_up) const {
+  while (result == ncclInProgress && !give_up()) {
+    std::this_thread::yield();
+    if (const ncclResult_t asked = async_error(group, &result); asked != ncclSuccess) return asked;
+  }
+  return result;
 }
 
 }  // namespace tandem::cuda

@@ -1,7 +1,7 @@
 // Collectives through NCCL, in order with the stream's kernels.
 //
 // NCCL wants a call captured in a graph on all of its ranks or on none. That holds because a rank's
-// commands repeat exactly when the others' do.
+// commands repeat exactly when the others' do: see JoinRanks and Backend::DisableGraphs.
 
 #include <atomic>
 #include <mutex>
@@ -11,7 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "kernels/cuda/nccl_library.h"
+#include "kernels/cuda/nccl_join.h"
 #include "kernels/cuda/transport.h"
 #include "kernels/transport.h"
 
@@ -22,6 +22,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(50);
 constexpr const char* kEnded = "the group of ranks has ended";
+
+bool Failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
 
 class NcclTransport : public Transport {
  public:
@@ -51,6 +53,8 @@ class NcclTransport : public Transport {
     return Record({this, Kind::kAllToAll, in.data, out.data, in.size() / setup_.size});
   }
 
+  bool connects_on_first_use() const override { return true; }
+
   void Abort() override { End(); }
 
  private:
@@ -70,8 +74,7 @@ class NcclTransport : public Transport {
 
   absl::Status Record(const Call& call) {
     if (ended_.HasBeenNotified()) return absl::UnavailableError(kEnded);
-    if (!stream_.failure().empty()) {
-      const absl::Status status = absl::InternalError(stream_.failure());
+    if (const absl::Status status = stream_.status(); !status.ok()) {
       setup_.fail(status);
       return status;
     }
@@ -87,13 +90,17 @@ class NcclTransport : public Transport {
   const char* Enqueue(const Call& call, cudaStream_t stream) {
     const std::lock_guard lock(mutex_);
     if (ended_.HasBeenNotified()) return kEnded;
-    calling_since_ = Clock::now();
-    const ncclResult_t result =
+    calling_ = true;
+    const ncclResult_t started =
         call.kind == Kind::kAllGather
             ? nccl_.all_gather(call.in, call.out, call.count, ncclFloat32, group_, stream)
             : SendAndReceive(call, stream);
-    calling_since_ = Clock::time_point::max();
+    const ncclResult_t result =
+        nccl_.Finish(started, group_, [&] { return ended_.HasBeenNotified(); });
+    calling_ = false;
+    ++calls_;
     if (result == ncclSuccess) return nullptr;
+    if (result == ncclInProgress) return kEnded;
     Report(result);
     return nccl_.error_string(result);
   }
@@ -101,18 +108,18 @@ class NcclTransport : public Transport {
   ncclResult_t SendAndReceive(const Call& call, cudaStream_t stream) const {
     const bool to_all = call.kind == Kind::kAllToAll;
     ncclResult_t result = nccl_.group_start();
-    for (int peer = 0; peer < setup_.size && result == ncclSuccess; ++peer) {
+    for (int peer = 0; peer < setup_.size && !Failed(result); ++peer) {
       const size_t offset = peer * call.count;
       if (to_all || peer == 0) {
         const float* from = to_all ? call.in + offset : call.in;
         result = nccl_.send(from, call.count, ncclFloat32, peer, group_, stream);
       }
-      if (result == ncclSuccess && (to_all || setup_.rank == 0)) {
+      if (!Failed(result) && (to_all || setup_.rank == 0)) {
         result = nccl_.receive(call.out + offset, call.count, ncclFloat32, peer, group_, stream);
       }
     }
     const ncclResult_t end = nccl_.group_end();
-    return result == ncclSuccess ? end : result;
+    return Failed(result) ? result : end;
   }
 
   void Report(ncclResult_t result) const {
@@ -120,19 +127,19 @@ class NcclTransport : public Transport {
         absl::StrCat("NCCL failed: ", nccl_.error_string(result), " (see NCCL_DEBUG=WARN)")));
   }
 
-  // A call can wait too, since the first between two ranks connects them.
-  bool Stalled() const {
-    return stream_.time_waiting() > setup_.patience ||
-           calling_since_.load() < Clock::now() - setup_.patience;
-  }
-
+  // The host may wait for the device, or inside a call: the first between two ranks connects them.
+  // Either is a stall only while nothing moves.
   void Watch() {
+    uint64_t progress = 0;
+    Clock::time_point last_moved = Clock::now();
     while (!ended_.WaitForNotificationWithTimeout(kWatchInterval)) {
+      const uint64_t earlier = std::exchange(progress, stream_.progress() + calls_);
+      if (progress != earlier || !(calling_ || stream_.waiting())) last_moved = Clock::now();
       ncclResult_t state = ncclSuccess;
       const ncclResult_t asked = nccl_.async_error(group_, &state);
-      if (asked != ncclSuccess || state != ncclSuccess) {
-        Report(asked == ncclSuccess ? state : asked);
-      } else if (Stalled()) {
+      if (Failed(asked) || Failed(state)) {
+        Report(Failed(asked) ? asked : state);
+      } else if (Clock::now() - last_moved > setup_.patience) {
         setup_.fail(absl::DeadlineExceededError(
             absl::StrCat("the GPU kept a pass waiting for ", setup_.patience.count(), " ms")));
       }
@@ -148,7 +155,8 @@ class NcclTransport : public Transport {
   const NcclLibrary nccl_;
   ncclComm_t group_;
   std::mutex mutex_;  // Held during each call.
-  std::atomic<Clock::time_point> calling_since_ = Clock::time_point::max();
+  std::atomic<bool> calling_ = false;
+  std::atomic<uint64_t> calls_ = 0;
   std::once_flag ending_;
   absl::Notification ended_;
   std::thread watcher_;
@@ -158,23 +166,7 @@ class NcclTransport : public Transport {
 
 absl::StatusOr<std::shared_ptr<Transport>> Connect(Context& context, const TransportSetup& setup) {
   ASSIGN_OR_RETURN(const NcclLibrary nccl, NcclLibrary::Open());
-  const auto check = [&](ncclResult_t result) {
-    if (result == ncclSuccess) return absl::OkStatus();
-    return absl::UnavailableError(
-        absl::StrCat("NCCL cannot join the ranks: ", nccl.error_string(result),
-                     " (each rank needs a GPU of its own; see NCCL_DEBUG=WARN)"));
-  };
-  ncclUniqueId id{};
-  if (setup.rank == 0) {
-    RETURN_IF_ERROR(check(nccl.unique_id(&id)));
-  }
-  ASSIGN_OR_RETURN(const std::vector<std::string> ids,
-                   setup.exchange({id.internal, sizeof(id.internal)}));
-  ids[0].copy(id.internal, sizeof(id.internal));
-
-  context.stream.Flush();  // Makes the GPU this thread's current one, which NCCL goes by.
-  ncclComm_t group = nullptr;
-  RETURN_IF_ERROR(check(nccl.init_rank(&group, setup.size, id, setup.rank)));
+  ASSIGN_OR_RETURN(ncclComm_t group, JoinRanks(nccl, setup, context));
   return std::make_shared<NcclTransport>(context.stream, setup, nccl, group);
 }
 

@@ -16,8 +16,9 @@ Queue::~Queue() {
 
 void Queue::Fail(std::string_view message) {
   if (!ok()) return;
-  failure_ = absl::StrCat("GPU ", device_, ": ", message);
-  LOG(ERROR) << failure_;
+  failure_ = absl::InternalError(absl::StrCat("GPU ", device_, ": ", message));
+  failed_ = true;
+  LOG(ERROR) << failure_.message();
 }
 
 bool Queue::Check(cudaError_t result, std::string_view action) {
@@ -26,15 +27,11 @@ bool Queue::Check(cudaError_t result, std::string_view action) {
 }
 
 void Queue::Wait(cudaEvent_t event) {
-  waiting_since_ = Clock::now();
+  waiting_ = true;
   Check(event != nullptr ? cudaEventSynchronize(event) : cudaStreamSynchronize(stream_),
         "waiting for the device");
-  waiting_since_ = Clock::time_point::max();
-}
-
-std::chrono::steady_clock::duration Queue::time_waiting() const {
-  const Clock::time_point since = waiting_since_;
-  return since == Clock::time_point::max() ? Clock::duration::zero() : Clock::now() - since;
+  waiting_ = false;
+  ++waits_;
 }
 
 }  // namespace tandem::cuda

@@ -3,9 +3,10 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
-#include <chrono>
-#include <string>
+#include <cstdint>
 #include <string_view>
+
+#include "absl/status/status.h"
 
 namespace tandem::cuda {
 
@@ -18,27 +19,31 @@ class Queue {
   ~Queue();
 
   cudaStream_t stream() const { return stream_; }
+  int device() const { return device_; }
   // CUDA keeps a current device for each thread, and a backend may move between threads.
   void UseDevice() { Check(cudaSetDevice(device_), "selecting the GPU"); }
 
-  bool ok() const { return failure_.empty(); }
-  const std::string& failure() const { return failure_; }
+  // These two are thread-safe.
+  bool ok() const { return !failed_; }
+  absl::Status status() const { return ok() ? absl::OkStatus() : failure_; }
   void Fail(std::string_view message);
   // Returns whether the call succeeded.
   bool Check(cudaError_t result, std::string_view action);
 
   // Waits for an event, or without one for all the work so far.
   void Wait(cudaEvent_t event = nullptr);
-  // How long the host has been inside Wait; 0 if it is not. Thread-safe.
-  std::chrono::steady_clock::duration time_waiting() const;
+  // Whether the host is inside Wait. Thread-safe.
+  bool waiting() const { return waiting_; }
+  // How often it has left Wait. Thread-safe.
+  uint64_t waits() const { return waits_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   const int device_;
   cudaStream_t stream_ = nullptr;
-  std::string failure_;
-  std::atomic<Clock::time_point> waiting_since_ = Clock::time_point::max();
+  absl::Status failure_;  // Written once, before failed_.
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> waiting_ = false;
+  std::atomic<uint64_t> waits_ = 0;
 };
 
 }  // namespace tandem::cuda

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "kernels/cuda/graph_cache.h"
+#include "kernels/cuda/progress.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/cuda/staging.h"
 
@@ -23,6 +24,7 @@ struct Stream::Parts {
   Queue queue;
   Staging staging{queue};
   GraphCache graphs{queue};
+  ProgressCounter progress{queue};
   void* pinned_results = nullptr;  // [kPieceBytes]
   std::unordered_map<const void*, int> shared_bytes_allowed;
 };
@@ -37,7 +39,9 @@ Stream::~Stream() {
   parts_->queue.Check(cudaFreeHost(parts_->pinned_results), "freeing pinned memory");
 }
 
-const std::string& Stream::failure() const { return parts_->queue.failure(); }
+int Stream::device() const { return parts_->queue.device(); }
+
+absl::Status Stream::status() const { return parts_->queue.status(); }
 
 void Stream::Fail(std::string_view message) { parts_->queue.Fail(message); }
 
@@ -57,8 +61,7 @@ std::byte* Stream::Allocate(size_t bytes) {
 }
 
 void Stream::Free(std::byte* memory) {
-  Submit(/*as_graph=*/false);
-  parts_->queue.Wait();
+  Synchronize().IgnoreError();
   parts_->queue.Check(cudaFree(memory), "freeing memory");
 }
 
@@ -98,7 +101,7 @@ void Stream::DropLast() {
 void Stream::BeginPass(bool repeat) {
   EndPass();
   in_pass_ = true;
-  whole_repeating_pass_ = repeat;
+  whole_repeating_pass_ = repeat && uses_graphs_;
 }
 
 void Stream::EndPass() {
@@ -113,18 +116,22 @@ void Stream::Flush() {
 void Stream::Submit(bool as_graph) {
   parts_->queue.UseDevice();
   parts_->staging.Send();
-  if (as_graph && !commands_.empty() && parts_->queue.ok()) {
-    parts_->graphs.Run(commands_);
-  } else {
-    Enqueue(commands_, parts_->queue);
-  }
+  const bool replayed =
+      as_graph && !commands_.empty() && parts_->queue.ok() && parts_->graphs.Replay(commands_);
+  if (!replayed) Enqueue(commands_, parts_->queue, &parts_->progress);
   if (!in_pass_) parts_->staging.Recycle();
   commands_.clear();
   last_ = std::string::npos;
   whole_repeating_pass_ = false;
 }
 
-bool Stream::Read(const void* from, std::span<std::byte> to) {
+absl::Status Stream::Synchronize() {
+  Submit(/*as_graph=*/false);
+  parts_->queue.Wait();
+  return status();
+}
+
+absl::Status Stream::Read(const void* from, std::span<std::byte> to) {
   Submit(/*as_graph=*/false);
   Queue& queue = parts_->queue;
   for (size_t done = 0; done < to.size() && queue.ok(); done += kPieceBytes) {
@@ -135,16 +142,15 @@ bool Stream::Read(const void* from, std::span<std::byte> to) {
     queue.Wait();
     std::memcpy(&to[done], parts_->pinned_results, bytes);
   }
-  return queue.ok();
+  return status();
 }
 
-std::chrono::steady_clock::duration Stream::time_waiting() const {
-  return parts_->queue.time_waiting();
-}
+bool Stream::waiting() const { return parts_->queue.waiting(); }
+
+uint64_t Stream::progress() const { return parts_->progress.count() + parts_->queue.waits(); }
 
 void Stream::ForgetGraphs() {
-  Submit(/*as_graph=*/false);
-  parts_->queue.Wait();
+  Synchronize().IgnoreError();
   parts_->graphs.Clear();
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <span>
@@ -9,6 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "absl/status/status.h"
 #include "kernels/cuda/commands.h"
 
 namespace tandem::cuda {
@@ -23,8 +24,9 @@ class Stream {
   explicit Stream(int device);
   ~Stream();
 
-  // Empty while all is well.
-  const std::string& failure() const;
+  int device() const;
+  // The first failure. Thread-safe.
+  absl::Status status() const;
   void Fail(std::string_view message);
 
   // Zeroed device memory. Null if there is not enough, which is no failure.
@@ -64,11 +66,18 @@ class Stream {
   void EndPass();
   // Hands the commands so far to the device, unless a pass is open.
   void Flush();
-  // Copies from the device after all commands so far, and waits. Returns false after a failure.
-  [[nodiscard]] bool Read(const void* from, std::span<std::byte> to);
+  // Waits for all commands so far.
+  absl::Status Synchronize();
+  // Copies from the device after all commands so far, and waits.
+  absl::Status Read(const void* from, std::span<std::byte> to);
 
-  // How long the host has been waiting for the device; 0 if it is not. Thread-safe.
-  std::chrono::steady_clock::duration time_waiting() const;
+  // Whether the host is waiting for the device. Thread-safe.
+  bool waiting() const;
+  // Moves as the device works through commands, and at the end of each wait. A graph is one short
+  // step, and shows only the latter. Thread-safe.
+  uint64_t progress() const;
+
+  void DisableGraphs() { uses_graphs_ = false; }
   // Waits for the device and destroys all graphs, which must go before what they call into.
   void ForgetGraphs();
 
@@ -94,6 +103,7 @@ class Stream {
   std::string commands_;
   size_t last_ = std::string::npos;  // Where the latest command starts.
   bool in_pass_ = false;
+  bool uses_graphs_ = true;
   bool whole_repeating_pass_ = false;  // What commands_ holds.
 };
 

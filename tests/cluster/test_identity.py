@@ -103,6 +103,14 @@ def test_shards_rounding_and_idle_settings_make_no_other_model(tiny_model, tmp_p
         Router(tiny_model, [rounded, group]) as router,
     ):
         await_states(router, READY, READY)
+    # Nor another class, so such replicas can take over from each other.
+    with (
+        Worker(tiny_model) as usual,
+        Worker(sharded) as other,
+        Router(tiny_model, [usual, other]) as router,
+    ):
+        await_states(router, READY, READY)
+        assert len(router.model().fingerprints) == 1
 
 
 def test_a_router_without_weights_never_forgets_its_first_replica(tiny_model, tmp_path):

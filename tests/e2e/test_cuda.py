@@ -1,15 +1,12 @@
 """Choosing a device, and serving from the CUDA backend."""
 
 import os
-import signal
-import subprocess
-from contextlib import ExitStack
 
 import pytest
 
-from harness import cuda, oracle, tiny
+from harness import cuda, tiny
 from harness.refusals import refusal
-from harness.server import Worker, bits, ids, request, route, serve
+from harness.server import Worker, ids, request, route, serve
 from harness.web import COMPLETIONS, call
 
 NO_GPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
@@ -79,52 +76,3 @@ def test_a_fault_in_one_cuda_row_spares_the_others(tiny_model):
         running = server.stub.Generate.future(good)
         assert "NaN or infinite" in server.refusal(request("a", sampling=overflowing, **options))[1]
         assert ids(running.result()) == ids(expected)
-
-
-def nccl_group(model, ranks, *flags, **popen):
-    """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
-
-    def launch(rank):
-        settings = {
-            "NCCL_HOSTID": f"tandem-{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-        }
-        return {"env": {**os.environ, **settings, "NCCL_DEBUG": "WARN"}, **popen}
-
-    return Worker(model, *cuda.FLAGS, *flags, ranks=ranks, launch=launch)
-
-
-# Four ranks sum a long prompt in slices, which takes sends and receives.
-@pytest.mark.parametrize("ranks", [2] if cuda.REAL else [2, 4])
-def test_nccl_ranks_match_transformers_and_keep_equal_bits(tmp_path, ranks, record_property):
-    folder = tiny.save_model(tmp_path, num_hidden_layers=1, hidden_size=128)
-    options = {"logprobs": {"top": 3}, "stopping": {"ignore_eos": True}}
-    requests = [request("ab" * n, 8, sampling={"seed": n}, **options) for n in (1, 9, 20)]
-    with (
-        nccl_group(folder, ranks, "--dtype", "float32") as worker,
-        route(folder, [worker]) as server,
-    ):
-        error = oracle.largest_error(
-            server, oracle.load_reference(folder), oracle.random_prompt(290), 11
-        )
-        alone = [server.generate(message) for message in requests]
-        assert list(map(bits, server.generate_all(requests))) == list(map(bits, alone))
-    record_property("largest_error", error)
-    assert error < oracle.TOLERANCE
-    assert f"-tp{ranks}-" in alone[0].fingerprint
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_an_nccl_group_ends_when_it_loses_a_rank_in_mid_stream(tiny_model, number):
-    flags = ["--rank-timeout-seconds", 3]
-    with nccl_group(tiny_model, 2, *flags, stderr=subprocess.PIPE) as worker, ExitStack() as stack:
-        stack.callback(worker.kill)
-        server = stack.enter_context(route(tiny_model, [worker]))
-        stream = server.stream(request("a", 2000, stopping={"ignore_eos": True}))
-        stack.callback(stream.cancel)
-        next(stream)
-        worker.ranks[1].process.send_signal(number)
-        error = worker.process.communicate(timeout=60)[1]
-        assert worker.process.returncode == 1
-        assert "rank 1 is lost" in error or "NCCL failed" in error

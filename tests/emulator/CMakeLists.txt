@@ -1,8 +1,10 @@
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testlib)
+# Only what is built here may find the stand-ins, lest a real GPU be given the emulator's NCCL.
+list(APPEND CMAKE_BUILD_RPATH $ORIGIN/../testlib)
 
 # Stands in for the CUDA runtime and the hardware.
-add_library(tandem_emulator SHARED grid.cc memory.cc runtime.cc warp_operations.cc)
+add_library(tandem_emulator SHARED card.cc grid.cc memory.cc runtime.cc warp_operations.cc)
 target_link_libraries(tandem_emulator PUBLIC tandem_cuda_headers Boost::context)
 target_compile_options(tandem_emulator PRIVATE -O3 -fno-semantic-interposition)
 
@@ -15,15 +17,17 @@ set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2)
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 set(sanitized -O1 -g1 ${sanitizers} --param=asan-use-after-return=0)
 
+add_library(emulated_primitives INTERFACE)
+target_compile_definitions(emulated_primitives INTERFACE
+  "TANDEM_EMULATED_PRIMITIVES=\"tests/emulator/primitives.h\"")
+
 # emulated_kernels(NAME SOURCES files... OPTIONS flags...) compiles .cu files for the host.
 function(emulated_kernels name)
   cmake_parse_arguments(ARG "" "" "SOURCES;OPTIONS" ${ARGN})
   set_source_files_properties(${ARG_SOURCES} PROPERTIES LANGUAGE CXX)
   add_library(${name} STATIC ${ARG_SOURCES})
-  target_compile_definitions(${name} PRIVATE
-    "TANDEM_EMULATED_PRIMITIVES=\"tests/emulator/primitives.h\"")
   target_compile_options(${name} PRIVATE -fno-strict-aliasing ${ARG_OPTIONS})
-  target_link_libraries(${name} PRIVATE absl::statusor)
+  target_link_libraries(${name} PRIVATE absl::statusor emulated_primitives)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 endfunction()
 
@@ -49,8 +53,13 @@ foreach(precision f32 bf16)
   add_test(NAME emulated_${precision}_test
            COMMAND checked_kernels_test --gtest_brief=1 --gtest_filter=*/cuda_${precision})
   set_tests_properties(emulated_${precision}_test PROPERTIES TIMEOUT 900 COST 100
-    ENVIRONMENT TANDEM_CUDA_MODULE=$<TARGET_FILE:tandem_cuda_checked>)
+    ENVIRONMENT "TANDEM_CUDA_MODULE=$<TARGET_FILE:tandem_cuda_checked>;TANDEM_EMULATOR_CARD=l4")
 endforeach()
+# With more shared memory, attention takes more stages and warps.
+add_test(NAME emulated_h100_test
+         COMMAND checked_kernels_test --gtest_brief=1 --gtest_filter=*.Attention/cuda_f32)
+set_tests_properties(emulated_h100_test PROPERTIES TIMEOUT 900
+  ENVIRONMENT "TANDEM_CUDA_MODULE=$<TARGET_FILE:tandem_cuda_checked>;TANDEM_EMULATOR_CARD=h100")
 
 # plant_fault(NAME FILE RIGHT WRONG TEST) shows that the operation test TEST catches a fault.
 function(plant_fault name file right wrong test)
@@ -73,6 +82,6 @@ plant_fault(index_off_by_one row_ops.cu "at < p.size" "at <= p.size" RowOperatio
 plant_fault(swapped_fragment attention_kernel.cu "keys.at[0], keys.at[1]" "keys.at[1], keys.at[0]"
             Attention)
 
-tandem_test(cuda_step_test SOURCES step_test.cc DEPS tandem_cuda_loader tandem_emulator
-            tandem_random_mixes)
+tandem_test(cuda_step_test SOURCES card_test.cc step_test.cc
+            DEPS tandem_cpu tandem_device tandem_emulator tandem_random_mixes)
 add_dependencies(cuda_step_test tandem_cuda_emulated)

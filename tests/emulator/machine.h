@@ -3,8 +3,10 @@
 // The emulated GPU, as kernels and tests see it. A block's threads are fibers, which switch only at
 // barriers and warp operations. It says nothing of speed or of the real memory model.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 namespace tandem::emulator {
@@ -51,9 +53,29 @@ struct Counts {
   int64_t waits = 0;            // Of the host for the device.
   int64_t kernel_launches = 0;  // Outside graphs.
   int64_t graph_launches = 0;
+  int64_t kernels_loaded = 0;  // Each at its first launch.
   int64_t bytes_to_host = 0;
 };
 
 Counts& counts();
+
+// Makes the next launch of each kernel its first again.
+void UnloadKernels();
+
+// Takes some of the device's memory for good, as the driver and libraries do behind a program's
+// back. Returns false if there is too little.
+bool TakeMemory(size_t bytes);
+
+struct KernelRun {
+  std::array<int, 3> blocks;
+  int threads;
+  size_t shared_bytes;
+};
+
+// Has `observer` called after each kernel has run, until it is replaced.
+void ObserveKernels(std::function<void(const KernelRun&)> observer);
+
+// Tells the graphs of a stream apart: 1 while its first is captured, and so on. Otherwise 0.
+int CaptureNumber(const void* stream);
 
 }  // namespace tandem::emulator

@@ -15,7 +15,7 @@ extern "C" __attribute__((weak)) void __asan_poison_memory_region(const volatile
 namespace tandem::emulator {
 namespace {
 
-constexpr size_t kAddressSpace = size_t{256} << 30;
+constexpr size_t kAddressSpace = size_t{1} << 40;
 constexpr size_t kPage = 4096;  // Also the least gap between blocks.
 constexpr size_t kMostPoisoned = 1 << 20;
 
@@ -36,14 +36,19 @@ DeviceMemory::DeviceMemory(size_t capacity)
   end_ = kPage;
 }
 
+bool DeviceMemory::Take(size_t bytes) {
+  if (bytes > available()) return false;
+  used_ += bytes;
+  return true;
+}
+
 void* DeviceMemory::Allocate(size_t bytes) {
-  if (bytes > available()) return nullptr;
+  if (!Take(bytes)) return nullptr;
   const size_t room = WholePages(bytes) + kPage;
   if (end_ + room > kAddressSpace) Fault("the device's addresses are used up");
   std::byte* block = start_ + end_;
   Poison(block + bytes, room - bytes);
   end_ += room;
-  used_ += bytes;
   blocks_[block] = bytes;
   return block;
 }

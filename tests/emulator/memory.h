@@ -17,6 +17,9 @@ class DeviceMemory {
   // Null if there is too little.
   void* Allocate(size_t bytes);
   void Free(void* block);
+  // Counts bytes as used, with no address. Returns false if there are too few.
+  bool Take(size_t bytes);
+  void GiveBack(size_t bytes) { used_ -= bytes; }
 
   bool Contains(const void* address) const;
   // Whether the bytes lie within one live block.

@@ -1,5 +1,8 @@
 // The part of NCCL that Tandem uses, between processes of one machine, over Unix sockets. Ranks
-// that disagree on a message's size, or on whether it is in a graph, end with a fault.
+// that disagree on a message's size, or on the graph that it is in, end with a fault.
+//
+// Like NCCL, it connects at first use, which takes device memory and a line in NCCL_DEBUG_FILE, and
+// it obeys NCCL_COMM_BLOCKING=0. If NCCL_SOCKET_IFNAME is set but not "lo", joining hangs.
 
 #include <nccl.h>
 #include <poll.h>
@@ -11,9 +14,13 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
+#include <fstream>
 #include <list>
 #include <random>
+#include <set>
 #include <span>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -24,6 +31,10 @@ namespace tandem::emulator {
 namespace {
 
 constexpr int kNapMilliseconds = 20;
+constexpr size_t kConnectionBytes = 1 << 20;
+// Messages from this size on take other channels, which are connected apart.
+constexpr size_t kLargeMessageBytes = 64 << 10;
+constexpr int kPollsToFinish = 3;
 
 struct Message {
   int peer;
@@ -35,7 +46,8 @@ struct Batch {
   ncclComm_t group = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Message> messages;
-  bool captured = false;
+  bool collective = false;  // It has connections of its own.
+  int capture = 0;          // See CaptureNumber.
 };
 
 }  // namespace
@@ -50,6 +62,10 @@ struct ncclComm {
   std::vector<int> own_ends;  // A rank reaches itself through a pair of sockets: [out, in].
   std::atomic<ncclResult_t> state = ncclSuccess;
   std::list<Batch> in_graphs;
+  std::set<std::string> connections;
+  // Without blocking: the last call has not finished until its thread has asked so many more times.
+  std::atomic<int> polls_left = 0;
+  std::atomic<std::thread::id> caller;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -57,6 +73,33 @@ namespace {
 
 thread_local int group_depth = 0;
 thread_local Batch open_batch;
+
+std::string Setting(const char* name, const char* unset) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : unset;
+}
+
+ncclResult_t Return(ncclComm& group) {
+  if (group.state != ncclSuccess || Setting("NCCL_COMM_BLOCKING", "1") != "0") return group.state;
+  group.caller = std::this_thread::get_id();
+  group.polls_left = kPollsToFinish;
+  return ncclInProgress;
+}
+
+// Returns false if the device has no memory for a connection.
+bool Connect(const Batch& batch) {
+  for (const Message& message : batch.messages) {
+    if (message.peer == batch.group->rank) continue;
+    const std::string name = std::string(batch.collective ? "collective" : "p2p") +
+                             (message.bytes.size() >= kLargeMessageBytes ? " large" : " small") +
+                             (message.incoming ? " from " : " to ") + std::to_string(message.peer);
+    if (!batch.group->connections.insert(name).second) continue;
+    if (!TakeMemory(kConnectionBytes)) return false;
+    std::ofstream(Setting("NCCL_DEBUG_FILE", "/dev/null"), std::ios::app)
+        << name << " via sockets\n";
+  }
+  return true;
+}
 
 sockaddr_un Address(const ncclUniqueId& id, int rank) {
   sockaddr_un address = {.sun_family = AF_UNIX};
@@ -87,7 +130,7 @@ bool Move(ncclComm& group, std::vector<Message> messages) {
 void Run(void* data) {
   const Batch& batch = *static_cast<const Batch*>(data);
   const auto describe = [&](size_t i) {
-    return 2 * batch.messages[i].bytes.size() + (batch.captured ? 1 : 0);
+    return static_cast<size_t>(batch.capture) << 40 | batch.messages[i].bytes.size();
   };
   std::vector<size_t> descriptions(batch.messages.size());
   std::vector<Message> headers = batch.messages;
@@ -118,7 +161,15 @@ ncclResult_t Add(const void* data, size_t count, ncclDataType_t type, Message me
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
+// No release of NCCL is 0.0.0, so a log shows this one for what it is.
+ncclResult_t ncclGetVersion(int* version) {
+  *version = 0;
+  return ncclSuccess;
+}
+
 const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclInProgress) return "NCCL operation in progress";
+  if (result == ncclUnhandledCudaError) return "unhandled cuda error";
   return result == ncclRemoteError ? "a remote process exited" : "invalid usage";
 }
 
@@ -131,6 +182,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 // Each rank dials those before it, and names itself.
 ncclResult_t ncclCommInitRank(ncclComm_t* out, int size, ncclUniqueId id, int rank) {
   ncclComm& group = *(*out = new ncclComm{rank, std::vector(size, -1), {-1, -1}});
+  while (Setting("NCCL_SOCKET_IFNAME", "lo") != "lo") {
+    std::this_thread::sleep_for(std::chrono::hours(1));
+  }
   const auto open = [] { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); };
   const int door = open();
   const sockaddr_un own = Address(id, rank);
@@ -154,11 +208,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t* out, int size, ncclUniqueId id, int ra
     group.sockets.at(peer) = fd;
   }
   close(door);
-  return ncclSuccess;
+  return Return(group);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t group, ncclResult_t* state) {
-  *state = group->state;
+  if (group->polls_left > 0 && group->caller == std::this_thread::get_id()) --group->polls_left;
+  *state = group->polls_left > 0 ? ncclInProgress : group->state.load();
   return ncclSuccess;
 }
 
@@ -177,13 +232,13 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0 || open_batch.messages.empty()) return ncclSuccess;
   Batch batch = std::exchange(open_batch, {});
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  cudaStreamIsCapturing(batch.stream, &capture);
-  batch.captured = capture == cudaStreamCaptureStatusActive;
+  if (batch.group->polls_left > 0) return ncclInvalidUsage;
+  if (!Connect(batch)) return ncclUnhandledCudaError;
+  batch.capture = CaptureNumber(batch.stream);
   // Outside a capture, the emulator has run the function by the time that it returns.
-  Batch* kept = batch.captured ? &batch.group->in_graphs.emplace_back(batch) : &batch;
+  Batch* kept = batch.capture > 0 ? &batch.group->in_graphs.emplace_back(batch) : &batch;
   const bool launched = cudaLaunchHostFunc(batch.stream, Run, kept) == cudaSuccess;
-  return launched ? batch.group->state.load() : ncclUnhandledCudaError;
+  return launched ? Return(*batch.group) : ncclUnhandledCudaError;
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
@@ -200,6 +255,7 @@ ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataTyp
                            ncclComm_t group, cudaStream_t stream) {
   if (type != ncclFloat32) return ncclInvalidArgument;
   ncclGroupStart();
+  open_batch.collective = true;
   for (int peer = 0; peer < std::ssize(group->sockets); ++peer) {
     ncclSend(from, count, type, peer, group, stream);
     ncclRecv(static_cast<float*>(to) + peer * count, count, type, peer, group, stream);

@@ -1,10 +1,12 @@
 // The part of the CUDA runtime that Tandem uses, with its limits. Work runs as late as it may, so
-// that a missing wait, or host memory that is reused too soon, gives wrong results.
+// that a missing wait, or host memory that is reused too soon, gives wrong results. A kernel's
+// fault shows only at the next wait, and in every call from then on.
 
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -13,8 +15,10 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
+#include "tests/emulator/card.h"
 #include "tests/emulator/grid.h"
 #include "tests/emulator/machine.h"
 #include "tests/emulator/memory.h"
@@ -35,6 +39,7 @@ struct CUstream_st {
   std::deque<Work> pending;
   int64_t done = 0;
   std::unique_ptr<CUgraph_st> capture;
+  int captures = 0;
 };
 
 struct CUevent_st {
@@ -45,24 +50,29 @@ struct CUevent_st {
 namespace tandem::emulator {
 namespace {
 
-constexpr size_t kMemoryBytes = size_t{1} << 30;
 constexpr size_t kUsualSharedBytes = 48 << 10;
-constexpr int kMostSharedBytes = 163 << 10;  // As on an A100.
-constexpr int kMultiprocessors = 2;  // So that small tests reach the kernels for full cards.
+// Device memory that the driver takes by itself. The sizes are of the right order, no more.
+constexpr size_t kKernelBytes = 256 << 10;
+constexpr size_t kGraphNodeBytes = 8 << 10;
 
 struct Kernel {
   Trampoline trampoline = nullptr;
   size_t params_bytes = 0;
   size_t shared_bytes = kUsualSharedBytes;
+  bool loaded = false;
 };
 
 struct Device {
   std::recursive_mutex mutex;
-  DeviceMemory memory{kMemoryBytes};
+  DeviceMemory memory{ChosenCard().memory};
   std::map<const std::byte*, size_t> pinned;
+  std::set<const void*> mapped;  // The first pages of the pinned blocks that kernels may touch.
   std::map<const void*, Kernel> kernels;
   std::set<cudaStream_t> streams;
   Counts counts;
+  std::function<void(const KernelRun&)> observer;
+  bool faulted = false;              // No work runs any more.
+  cudaError_t sticky = cudaSuccess;  // The fault, once the host has been told of it.
 };
 
 // Holds the device's lock while it lives.
@@ -84,7 +94,7 @@ void RunUntil(cudaStream_t stream, int64_t done) {
   if (stream->done >= done || stream->pending.empty()) return;
   device->memory.SetOpen(true);
   for (; stream->done < done && !stream->pending.empty(); ++stream->done) {
-    stream->pending.front()();
+    if (!device->faulted) stream->pending.front()();
     stream->pending.pop_front();
   }
   device->memory.SetOpen(false);
@@ -92,8 +102,16 @@ void RunUntil(cudaStream_t stream, int64_t done) {
 
 void RunAll(cudaStream_t stream) { RunUntil(stream, INT64_MAX); }
 
+// What a call that has waited for the device returns.
+cudaError_t NoticeFault() {
+  const Locked device;
+  if (device->faulted) device->sticky = cudaErrorIllegalAddress;
+  return device->sticky;
+}
+
 cudaError_t Enqueue(cudaStream_t stream, Work work) {
   const Locked device;
+  if (device->sticky != cudaSuccess) return device->sticky;
   if (!device->streams.contains(stream)) return cudaErrorInvalidResourceHandle;
   if (stream->capture != nullptr) {
     stream->capture->work.push_back(std::move(work));
@@ -123,7 +141,8 @@ void RefuseHostPointers(const std::vector<uint64_t>& params) {
     // A tensor's rows and columns can look like an address too, but with a small low half.
     const bool plausible =
         word >> 44 >= 5 && word >> 47 == 0 && static_cast<uint32_t>(word) > 1 << 16;
-    if (plausible && !Locked()->memory.Contains(page) && mincore(page, 1, &resident) == 0) {
+    const bool reachable = Locked()->memory.Contains(page) || Locked()->mapped.contains(page);
+    if (plausible && !reachable && mincore(page, 1, &resident) == 0) {
       Fault("a kernel's parameters point to the host's memory");
     }
   }
@@ -137,6 +156,24 @@ void RegisterKernel(const void* kernel, Trampoline trampoline, size_t params_byt
 
 Counts& counts() { return Locked()->counts; }
 
+void UnloadKernels() {
+  const Locked device;
+  for (auto& [address, kernel] : device->kernels) {
+    if (std::exchange(kernel.loaded, false)) device->memory.GiveBack(kKernelBytes);
+  }
+}
+
+bool TakeMemory(size_t bytes) { return Locked()->memory.Take(bytes); }
+
+void ObserveKernels(std::function<void(const KernelRun&)> observer) {
+  Locked()->observer = std::move(observer);
+}
+
+int CaptureNumber(const void* stream) {
+  const auto& own = *static_cast<const CUstream_st*>(stream);
+  return own.capture != nullptr ? own.captures : 0;
+}
+
 }  // namespace tandem::emulator
 
 using namespace tandem::emulator;
@@ -145,12 +182,19 @@ extern "C" {
 
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorMemoryAllocation) return "out of memory";
+  if (error == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
   return error == cudaErrorInvalidConfiguration ? "invalid configuration" : "invalid argument";
 }
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return Locked()->sticky; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = DriverVersion();
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  if (DriverVersion() < CUDART_VERSION) return cudaErrorInsufficientDriver;
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   *count = visible != nullptr && *visible == '\0' ? 0 : 1;
   return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
@@ -159,21 +203,25 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* facts, int device) {
-  *facts = {.name = "Emulated GPU"};
-  facts->major = 8;
-  facts->totalGlobalMem = kMemoryBytes;
-  facts->multiProcessorCount = kMultiprocessors;
-  facts->sharedMemPerBlockOptin = kMostSharedBytes;
+  const Card& card = ChosenCard();
+  *facts = {};
+  std::snprintf(facts->name, sizeof(facts->name), "Emulated GPU (%s)", card.name);
+  facts->major = card.architecture / 10;
+  facts->minor = card.architecture % 10;
+  facts->totalGlobalMem = card.memory;
+  facts->multiProcessorCount = card.multiprocessors;
+  facts->sharedMemPerBlockOptin = card.max_shared_bytes;
   return cudaSetDevice(device);
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = Locked()->memory.available();
-  *total = kMemoryBytes;
-  return cudaSuccess;
+  *total = Locked()->memory.capacity();
+  return Locked()->sticky;
 }
 
 cudaError_t cudaMalloc(void** block, size_t bytes) {
+  if (Locked()->sticky != cudaSuccess) return Locked()->sticky;
   if (Capturing()) return cudaErrorStreamCaptureUnsupported;
   ++counts().allocations;
   *block = Locked()->memory.Allocate(bytes);
@@ -184,7 +232,7 @@ cudaError_t cudaFree(void* block) {
   const Locked device;
   for (cudaStream_t stream : device->streams) RunAll(stream);
   if (block != nullptr) device->memory.Free(block);
-  return cudaSuccess;
+  return NoticeFault();
 }
 
 cudaError_t cudaMallocHost(void** block, size_t bytes) {
@@ -195,7 +243,19 @@ cudaError_t cudaMallocHost(void** block, size_t bytes) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostAlloc(void** block, size_t bytes, unsigned flags) {
+  const cudaError_t result = cudaMallocHost(block, bytes);
+  if (result == cudaSuccess && (flags & cudaHostAllocMapped) != 0) Locked()->mapped.insert(*block);
+  return result;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {
+  *on_device = on_host;
+  return Locked()->mapped.contains(on_host) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaFreeHost(void* block) {
+  Locked()->mapped.erase(block);
   const auto freed = Locked()->pinned.extract(static_cast<std::byte*>(block));
   return freed && munmap(block, freed.mapped()) == 0 ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -235,7 +295,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (stream->capture != nullptr) return cudaErrorStreamCaptureUnsupported;
   ++counts().waits;
   RunAll(stream);
-  return cudaSuccess;
+  return NoticeFault();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
@@ -255,17 +315,18 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const bool ready = event->stream == nullptr || event->stream->done >= event->after;
-  return ready ? cudaSuccess : cudaErrorNotReady;
+  return ready ? Locked()->sticky : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   ++counts().waits;
   if (event->stream != nullptr) RunUntil(event->stream, event->after);
-  return cudaSuccess;
+  return NoticeFault();
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
-  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > kMostSharedBytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize ||
+      value > ChosenCard().max_shared_bytes) {
     return cudaErrorInvalidValue;
   }
   Locked()->kernels.at(kernel).shared_bytes = value;
@@ -274,10 +335,16 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  const Kernel kernel = Locked()->kernels.at(function);
+  const Locked device;
+  Kernel& kernel = device->kernels.at(function);
   if (std::min({grid.x, grid.y, grid.z, block.x}) == 0 || std::max(grid.y, grid.z) > 65535 ||
       block.x > 1024 || block.y * block.z != 1 || shared_bytes > kernel.shared_bytes) {
     return cudaErrorInvalidConfiguration;
+  }
+  if (!kernel.loaded) {
+    if (!TakeMemory(kKernelBytes)) return cudaErrorMemoryAllocation;
+    kernel.loaded = true;
+    ++counts().kernels_loaded;
   }
   std::vector<uint64_t> params((kernel.params_bytes + 7) / 8);
   std::memcpy(params.data(), arguments[0], kernel.params_bytes);
@@ -285,8 +352,14 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   if (stream->capture == nullptr) ++counts().kernel_launches;
   const std::array<int, 3> blocks = {static_cast<int>(grid.x), static_cast<int>(grid.y),
                                      static_cast<int>(grid.z)};
-  return Enqueue(stream, [=] {
-    RunGrid(blocks, block.x, shared_bytes, [&] { kernel.trampoline(function, params.data()); });
+  const KernelRun run = {blocks, static_cast<int>(block.x), shared_bytes};
+  return Enqueue(stream, [=, trampoline = kernel.trampoline] {
+    const Locked inside;
+    inside->faulted = FaultIsDue();
+    if (inside->faulted) return;
+    RunGrid(run.blocks, run.threads, run.shared_bytes,
+            [&] { trampoline(function, params.data()); });
+    if (inside->observer) inside->observer(run);
   });
 }
 
@@ -305,11 +378,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   if (stream->capture != nullptr) return cudaErrorIllegalState;
   stream->capture = std::make_unique<CUgraph_st>();
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  ++stream->captures;
   return cudaSuccess;
 }
 
@@ -320,6 +389,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
+  if (!TakeMemory(kGraphNodeBytes * graph->work.size())) return cudaErrorMemoryAllocation;
   *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
   return cudaSuccess;
 }
@@ -330,6 +400,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  Locked()->memory.GiveBack(kGraphNodeBytes * executable->graph->work.size());
   delete executable;
   return cudaSuccess;
 }
@@ -337,7 +408,9 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   ++counts().graph_launches;
   const cudaError_t result = Enqueue(stream, [graph = executable->graph] {
-    for (const Work& work : graph->work) work();
+    for (const Work& work : graph->work) {
+      if (!Locked()->faulted) work();
+    }
   });
   if (executable->graph->calls_host) RunAll(stream);
   return result;

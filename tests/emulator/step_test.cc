@@ -2,12 +2,15 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <string>
+#include <utility>
 
 #include "engine/load.h"
-#include "kernels/cuda_module.h"
+#include "tests/emulator/kernel_log.h"
 #include "tests/emulator/machine.h"
+#include "tests/emulator/open_emulator.h"
 #include "tests/engine/random_mixes.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
@@ -17,26 +20,22 @@ namespace {
 
 constexpr int kVocabulary = 5000;
 
-std::shared_ptr<Backend> OpenEmulator() {
-  const auto module = DefaultCudaModule().parent_path() / "../testlib/libtandem_cuda_emulated.so";
-  return Must(OpenCudaDevice(module.lexically_normal(), {})).backend;
-}
-
-LoadedEngine LoadOnEmulator() {
+LoadedEngine LoadOnEmulator(int layers = 2) {
   const TemporaryFolder folder;
   folder.Write(
       "config.json",
       R"({"architectures": ["Qwen3ForCausalLM"], "hidden_size": 32, "intermediate_size": 32,
-             "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
-             "head_dim": 32, "max_position_embeddings": 512, "vocab_size": )" +
-          std::to_string(kVocabulary) + "}");
+             "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
+             "max_position_embeddings": 512, "num_hidden_layers": )" +
+          std::to_string(layers) + R"(, "vocab_size": )" + std::to_string(kVocabulary) + "}");
   return Must(LoadEngine(folder.path(), OpenEmulator(), {.synthetic_weights = true}));
 }
 
 class EachArchitecture : public testing::TestWithParam<std::string> {};
 
 TEST_P(EachArchitecture, AnyMixEqualsPlainDecoding) {
-  CheckRandomMixes(GetParam(), OpenEmulator(), 20);
+  // So few multiprocessors that these small passes reach the kernels for full cards too.
+  CheckRandomMixes(GetParam(), OpenEmulator({.multiprocessors = 2}), 20);
 }
 
 TEST_P(EachArchitecture, DecodingAllocatesNothingWaitsOnceAndMostlyReplaysGraphs) {
@@ -86,6 +85,56 @@ TEST(CudaStep, AllocatesNothingWaitsOnceAndReplaysAGraph) {
     EXPECT_EQ(counts.graph_launches, first_of_its_shape ? 0 : 1) << token;
     EXPECT_EQ(counts.kernel_launches == 1, !first_of_its_shape) << token;
   }
+}
+
+TEST(CudaStep, AWaitForSeveralPromptChunksShowsProgressInEachLayer) {
+  constexpr int kLayers = 6;
+  const LoadedEngine loaded = LoadOnEmulator(kLayers);
+  Engine& engine = *loaded.engine;
+  int kernels = 0;
+  int still = 0;  // Kernels since the count moved.
+  int longest_still = 0;
+  uint64_t progress = 0;
+  emulator::ObserveKernels([&](const emulator::KernelRun& /*run*/) {
+    ++kernels;
+    const uint64_t earlier = std::exchange(progress, engine.progress());
+    still = progress == earlier ? still + 1 : 0;
+    longest_still = std::max(longest_still, still);
+  });
+  const std::unique_ptr<SequenceState> state = Must(engine.NewState());
+  const RowGroup chunk = {RowState::kShared, {state.get()}, std::vector<TokenId>(20, 1)};
+  Must(engine.Forward({{chunk}}));
+  Must(engine.Forward({{chunk}}));
+  Must(engine.backend().Download(Must(engine.Forward({{chunk}, {19}})).logits));
+  emulator::ObserveKernels(nullptr);
+  const int kernels_in_a_layer = kernels / (3 * kLayers);
+  EXPECT_LT(longest_still, 2 * kernels_in_a_layer);
+}
+
+TEST(CudaStep, TheFirstRequestLoadsNoKernel) {
+  emulator::UnloadKernels();
+  const LoadedEngine loaded = LoadOnEmulator();
+  Engine& engine = *loaded.engine;
+  emulator::counts() = {};
+  const std::unique_ptr<SequenceState> state = Must(engine.NewState());
+  const StackedStep prompt = {{{RowState::kShared, {state.get()}, std::vector<TokenId>(100, 1)}},
+                              {99}};
+  const Tensor logits = Must(engine.Forward(prompt)).logits;
+  const SamplingSettings settings = {.top_p = 0.9};
+  Must(engine.backend().ProcessLogits({&logits, 1}, std::array{RowJob{.settings = &settings}}));
+  Must(engine.ForwardToken(1, state->length(), *state));
+  EXPECT_EQ(emulator::counts().kernels_loaded, 0);
+}
+
+TEST(CudaStep, LoadingRunsTheWideKernel) {
+  const TemporaryFolder folder;
+  folder.Write("config.json",
+               R"({"model_type": "llama", "hidden_size": 32, "intermediate_size": 2048,
+                   "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 50,
+                   "max_position_embeddings": 512})");
+  KernelLog log;
+  Must(LoadEngine(folder.path(), OpenEmulator(), {.synthetic_weights = true}));
+  EXPECT_GT(log.WideProducts(), 0);
 }
 
 TEST(CudaStep, RunningOutOfMemoryIsNoFailureOfTheDevice) {

@@ -9,6 +9,6 @@ target_compile_options(tandem_operation_tests PRIVATE -O1)  # They make millions
 
 tandem_test(kernels_test SOURCES cpu_subjects.cc host_test.cc DEPS tandem_operation_tests)
 
-add_library(tandem_cuda_subjects OBJECT cuda_subjects.cc)
+add_library(tandem_cuda_subjects OBJECT cuda_sizes_test.cc cuda_subjects.cc)
 target_link_libraries(tandem_cuda_subjects PUBLIC tandem_cuda_loader tandem_plain_backend GTest::gmock)
-target_compile_options(tandem_cuda_subjects PRIVATE -O0)
+target_compile_options(tandem_cuda_subjects PRIVATE -O1)

@@ -8,12 +8,24 @@
 namespace tandem {
 namespace {
 
+// Variant 2 is the card as it is. The others plan for so small a one that the tests' small shapes
+// reach the kernels for full cards.
+CudaOptions Variant(Precision precision, int variant) {
+  if (variant == 2) return {precision};
+  return {.precision = precision,
+          .multiprocessors = variant == 1 ? 1 : 2,
+          .workspace_bytes = size_t{32} << 20};
+}
+
 Subject CudaSubject(const char* name, Precision precision) {
   const char* named = std::getenv("TANDEM_CUDA_MODULE");
   const std::filesystem::path module = named != nullptr ? named : DefaultCudaModule();
   return {.name = name,
           .precision = precision,
-          .open = [=](int) { return Must(OpenCudaDevice(module, {precision})).backend; },
+          .open =
+              [=](int variant) {
+                return Must(OpenCudaDevice(module, Variant(precision, variant))).backend;
+              },
           .slow = module.filename() != DefaultCudaModule().filename() ||
                   std::getenv("TANDEM_TEST_SMALL") != nullptr,
           .split_operands = true};

@@ -28,7 +28,8 @@ inline testing::AssertionResult Near(const Values& actual, const Values& expecte
 struct Subject {
   std::string name;
   Precision precision;
-  // `variant`, from 1 up, varies what must not change a bit: the number of threads, or their order.
+  // `variant`, from 1 to 3, varies what must not change a bit: the number of threads, or the size
+  // of the card that launches are planned for.
   std::function<std::unique_ptr<Backend>(int variant)> open;
   bool slow = false;  // Emulated, so that tests should keep to the smallest telling sizes.
   // Tensor cores see a float32 operand as two bfloat16 parts, which hold 16 of its 24 bits.

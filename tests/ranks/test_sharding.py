@@ -69,13 +69,17 @@ def usage(folder, ranks):
         text = Path(f"/proc/{rank.process.pid}/{file}").read_text()
         return int(re.search(rf"{name}:\s*(\d+)", text)[1])
 
+    # So small a file is hashed by every rank at every start, which is not counted.
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    hashed = size if size < 8 << 20 else 0
     with Worker(folder, "--cache-tokens", 16, "--max-batch-tokens", 1, ranks=ranks) as worker:
         return [
-            (field(r, "io", "rchar"), field(r, "status", "RssAnon") << 10) for r in worker.ranks
+            (field(r, "io", "rchar") - hashed, field(r, "status", "RssAnon") << 10)
+            for r in worker.ranks
         ]
 
 
-def test_a_rank_reads_and_holds_only_its_share(model, tmp_path):
+def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
     shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
     # As in large models, the rows that ranks cut are longer than a page of the disk.
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
@@ -87,7 +91,11 @@ def test_a_rank_reads_and_holds_only_its_share(model, tmp_path):
     file = tmp_path / "model.safetensors"
     save_file(weights, file)
     size = file.stat().st_size
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
     try:
+        # At the first start the ranks together read the file once more, to hash it.
+        first, own = (sum(read for read, _ in usage(folder, 2)) for folder in (tmp_path, model))
+        assert (first - own) / size == pytest.approx(2, abs=0.02)
         for ranks in [2, 4]:
             # What a rank of the tiny model uses is the program's own.
             for used, own in zip(usage(tmp_path, ranks), usage(model, ranks), strict=True):

@@ -161,12 +161,11 @@ SamplingSettings RandomSettings(std::mt19937& random, int vocab_size) {
   return settings;
 }
 
-TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
+void CheckProcessLogits(Device tested, Device plain, const std::vector<int>& vocab_sizes,
+                        int trials) {
   std::mt19937 random(1);
-  Device tested = Tested();
-  Device plain = Plain();
-  for (int trial = 0; trial < 400; ++trial) {
-    const int vocab_size = std::array{1, 6, 33, 1000, 9001}[trial % 5];
+  for (int trial = 0; trial < trials; ++trial) {
+    const int vocab_size = vocab_sizes[trial % vocab_sizes.size()];
     Values logits = RandomValues(vocab_size, trial, 1 + trial % 7);
     if (trial % 37 == 0) logits[random() % vocab_size] = trial % 2 == 0 ? NAN : kMinusInfinity;
     PolicyState state(RandomSettings(random, vocab_size), std::array{trial}, ~uint64_t{0} - trial,
@@ -190,6 +189,14 @@ TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
     };
     ASSERT_TRUE(process(tested) == process(plain)) << trial;
   }
+}
+
+TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
+  CheckProcessLogits(Tested(), Plain(), {1, 6, 33, 1000, 9001}, 400);
+}
+
+TEST_P(BackendTest, ProcessLogitsOfQwensVocabulary) {
+  CheckProcessLogits(Tested(), Plain(), {151936}, slow() ? 4 : 12);
 }
 
 }  // namespace

@@ -11,16 +11,6 @@
 namespace tandem {
 namespace {
 
-// Multiplies the rows of `in`, `chunk` at a time.
-Values MultiplyInChunks(Device& device, Tensor in, const Matrix& weights, Tensor bias, int chunk) {
-  const Tensor out = device.Poisoned(in.rows, weights.shape().count * weights.shape().outputs());
-  for (int first = 0; first < in.rows; first += chunk) {
-    const int count = std::min(chunk, in.rows - first);
-    device->MatMul(in.Rows(first, count), weights, bias, out.Rows(first, count));
-  }
-  return device.Read(out);
-}
-
 Values Product(Device device, const MatrixShape& shape, int rows, int chunk, bool bias) {
   const auto weights = RandomMatrix(device, shape, 1);
   const Tensor in = device.Put(RandomValues(rows * shape.columns, 2), shape.columns);
@@ -89,7 +79,7 @@ TEST_P(BackendTest, MatMulOfStacksActivationsAndQuantizedTypes) {
   constexpr Activation kClamped = {.limit = 1};
   constexpr Activation kBounded = {.gate_bound = 1.5, .value_bound = 4};
   constexpr int kRows = 35;
-  const int many = slow() ? 3 : 70;  // Enough to fill a GPU, which then takes its wide kernel.
+  const int many = slow() ? 3 : 70;
   for (const MatrixShape shape : {MatrixShape{5, 7, DType::kFloat32, false, {}, many},
                                   {74, 40, DType::kBFloat16, true, kClamped, 2},
                                   {38, 33, DType::kFloat16, true, kBounded},

@@ -1,0 +1,26 @@
+#pragma once
+
+// Fixed inputs whose logits go into the name of a numeric class. They catch what its other facts
+// miss, such as a change to a kernel.
+
+#include <memory>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/statusor.h"
+#include "engine/engine.h"
+#include "engine/models/model.h"
+
+namespace tandem {
+
+// Extends `hash` by the logits of two decode steps.
+absl::StatusOr<absl::crc32c_t> ProbeDecode(Engine& engine, absl::crc32c_t hash);
+
+// Extends `hash` by the last logits of a prompt that is long enough for prefill's kernels, and
+// draws from them. It runs in a small engine of its own, so it can warm a backend up before the
+// cache is sized.
+absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& backend,
+                                            const std::shared_ptr<Communicator>& ranks,
+                                            const std::shared_ptr<const Model>& model,
+                                            absl::crc32c_t hash);
+
+}  // namespace tandem

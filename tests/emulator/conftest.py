@@ -1,0 +1,1 @@
+from e2e.conftest import tiny_model  # noqa: F401
