@@ -17,6 +17,9 @@ ABSL_FLAG(std::vector<std::string>, cases, {"1x512"},
           "STREAMSxPROMPT_TOKENS, separated by commas. Their decode steps take turns.");
 ABSL_FLAG(int, steps, 32, "Decode steps to time in each case");
 ABSL_FLAG(int, chunk, 512, "The most rows in one pass");
+ABSL_FLAG(bool, apart, false,
+          "Run each case alone, in a cache that fills the device. One that does not fit has no "
+          "step_seconds.");
 
 namespace tandem {
 namespace {
@@ -43,6 +46,8 @@ struct Case {
   explicit Case(const std::string& name)
       : streams(std::stoi(name)), prompt_tokens(std::stoi(name.substr(name.find('x') + 1))) {}
 
+  int CacheTokens(int steps) const { return streams * (prompt_tokens + steps + 256); }
+
   void Prefill(Engine& engine) {
     uint32_t random = prompt_tokens;
     for (int stream = 0; stream < streams; ++stream) {
@@ -68,6 +73,18 @@ struct Case {
   std::vector<double> step_seconds;
 };
 
+void RunInTurns(Engine& engine, std::span<Case> cases, int steps) {
+  for (Case& one : cases) one.Prefill(engine);
+  for (int step = 0; step < steps; ++step) {
+    for (Case& one : cases) {
+      const double seconds =
+          SecondsFor([&] { one.decode.groups[0].tokens = Run(engine, one.decode); });
+      if (step >= kWarmUpSteps) one.step_seconds.push_back(seconds);
+    }
+  }
+  for (Case& one : cases) one.states.clear();
+}
+
 void Measure() {
   const int steps = kWarmUpSteps + absl::GetFlag(FLAGS_steps);
   LoadOptions options = {.limits = {.max_batch_tokens = absl::GetFlag(FLAGS_chunk)},
@@ -75,9 +92,11 @@ void Measure() {
   if (absl::GetFlag(FLAGS_int8)) options.matrix_type = DType::kInt8;
   LoadedEngine loaded;
   std::vector<Case> cases;
+  const bool apart = absl::GetFlag(FLAGS_apart);
+  options.limits.fill_memory = apart;
   for (const std::string& name : absl::GetFlag(FLAGS_cases)) {
     const Case& added = cases.emplace_back(name);
-    options.limits.cache_tokens += added.streams * (added.prompt_tokens + steps + 256);
+    if (!apart) options.limits.cache_tokens += added.CacheTokens(steps);
   }
   const std::string folder = absl::GetFlag(FLAGS_model);
   const std::shared_ptr<Backend> backend = OpenFlaggedDevice();
@@ -85,13 +104,13 @@ void Measure() {
   const double load_seconds =
       SecondsFor([&] { loaded = Must(LoadEngine(folder, backend, options)); });
 
-  for (Case& one : cases) one.Prefill(*loaded.engine);
-  for (int step = 0; step < steps; ++step) {
+  Engine& engine = *loaded.engine;
+  if (apart) {
     for (Case& one : cases) {
-      const double seconds =
-          SecondsFor([&] { one.decode.groups[0].tokens = Run(*loaded.engine, one.decode); });
-      if (step >= kWarmUpSteps) one.step_seconds.push_back(seconds);
+      if (one.CacheTokens(steps) <= engine.free_tokens()) RunInTurns(engine, {&one, 1}, steps);
     }
+  } else {
+    RunInTurns(engine, cases, steps);
   }
   std::cout
       << absl::StrFormat(

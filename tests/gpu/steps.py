@@ -1,56 +1,39 @@
-"""Runs each check of the CUDA backend under a time limit, and ends with one table."""
+"""Checks and benchmarks the CUDA backend within 8 minutes, and ends with one table."""
 
 import argparse
 import importlib.util
 import os
 import shutil
-import signal
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+from bench.measure import DEFAULT_MODEL
+from gpu.step import Step, run
+from gpu.table import Outcome, table
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
-# Checks run side by side, and then the benchmark alone. Together they stay under 8 minutes.
-CHECK_SECONDS = 240
-BENCHMARK_SECONDS = 210
-EMULATED_SECONDS = 1800
-FIGURE = "figure: "  # Starts each line of a log that belongs in the table.
+PYTHON = [sys.executable, "-P", "-m"]
+EMULATED_SECONDS = 3600  # For each stage of a rehearsal.
 
 
 @dataclass
-class Step:
-    name: str
-    command: list[str]
-    skipped: str = ""  # The reason.
+class Stage:
+    """Steps that share the card. Time that a stage does not use goes to the next."""
+
+    ends_by: int  # Seconds from the start of the run.
+    steps: list[Step]
 
 
-@dataclass
-class Outcome:
-    step: Step
-    verdict: str
-    seconds: float = 0
-    log: str = ""
-
-
-def pytest_step(name: str, selection: str, *paths: str, jobs: int = 0) -> Step:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        selection,
-    ]
-    if jobs and importlib.util.find_spec("xdist"):
-        command += ["-n", str(jobs)]
-    return Step(name, [*command, *(str(ROOT / "tests" / path) for path in paths)])
+def pytest_step(name: str, *arguments: str, jobs: int = 0) -> Step:
+    options = ["-n", str(jobs)] if jobs and importlib.util.find_spec("xdist") else ["-s"]
+    return Step(name, [*PYTHON, "pytest", "-q", "-p", "no:cacheprovider", *options, *arguments])
 
 
 def with_cuda(pattern: str) -> list[str]:
@@ -60,30 +43,54 @@ def with_cuda(pattern: str) -> list[str]:
     return [str(file) for file in files if any(mark in file.read_text() for mark in marks)]
 
 
-def checks(emulated: bool) -> list[Step]:
-    operations = [str(BUILD / "testbin/gpu_kernels_test"), "--gtest_brief=1"]
+def operation_steps(emulated: bool) -> list[Step]:
+    command = [str(BUILD / "testbin/gpu_kernels_test"), "--gtest_brief=1"]
+    card = ["env", "TANDEM_EMULATOR_CARD=l4"] if emulated else []  # It has over 4 GiB.
+    steps = [
+        Step(f"operations in {kind}", [*card, *command, f"--gtest_filter=*/cuda_{kind}"])
+        for kind in ("f32", "bf16")
+    ]
     sanitizer = shutil.which("compute-sanitizer")
     reason = "" if sanitizer else "compute-sanitizer is not on the PATH"
-    steps = [Step("operations", operations)]
     for tool in ("memcheck", "racecheck"):
-        command = [str(sanitizer), "--tool", tool, "--error-exitcode", "1"]
         # The small sizes that are meant for the emulator, since the tools are as slow.
-        command = [
-            "env",
-            "TANDEM_TEST_SMALL=1",
-            *command,
-            *operations,
-            "--gtest_filter=*/cuda_bf16",
-        ]
-        steps.append(Step(tool, command, "it needs a real GPU" if emulated else reason))
+        checker = ["env", "TANDEM_TEST_SMALL=1", str(sanitizer), "--tool", tool]
+        checked = [*checker, "--error-exitcode", "1", *command, "--gtest_filter=*/cuda_bf16"]
+        steps.append(Step(tool, checked, "it needs a real GPU" if emulated else reason))
+    return steps
+
+
+def trained_step(emulated: bool) -> Step:
+    test = str(ROOT / "tests/oracle/test_cuda_trained.py")
+    step = pytest_step("trained weights", "-m", "slow", test)
+    if emulated:
+        step.skipped = "the emulator takes minutes for it; tests/run -m slow runs it"
+    elif not isinstance(try_to_load_from_cache(DEFAULT_MODEL, "model.safetensors"), str):
+        step.skipped = f"{DEFAULT_MODEL} is not in this machine's Hugging Face cache"
+    return step
+
+
+def stages(emulated: bool, logs: Path) -> list[Stage]:
+    def measure(name: str, *arguments: str) -> list[Step]:
+        return [Step(name, [*PYTHON, *arguments], runs_tests=False)]
+
     jobs = 0 if emulated else 4
-    others = with_cuda("e2e/test_*.py")
+    equal_bits = str(ROOT / "tests/e2e/test_one_answer.py")
+    serving = [file for file in with_cuda("e2e/test_*.py") if file != equal_bits]
+    checks = [
+        *operation_steps(emulated),
+        pytest_step("transformers", "-k", "cuda", *with_cuda("oracle/test_*.py"), jobs=jobs),
+        pytest_step("equal bits", "-k", "cuda", equal_bits, jobs=jobs),
+        pytest_step("serving", "-k", "cuda", *serving),
+        trained_step(emulated),
+    ]
     return [
-        *steps,
-        pytest_step("transformers", "cuda and not nccl", *with_cuda("oracle/test_*.py"), jobs=jobs),
-        pytest_step("equal bits", "cuda", "e2e/test_one_answer.py", jobs=jobs),
-        pytest_step("serving", "cuda and not nccl and not test_one_answer", *others),
-        pytest_step("two NCCL ranks", "nccl", *others),
+        Stage(25, measure("hardware", "gpu.hardware", str(logs))),
+        Stage(85, measure("kernel speed", "gpu.kernel_benchmark")),
+        Stage(185, measure("model speed", "gpu.model_benchmark")),
+        # Ranks spin while they wait for each other, so they get the card to themselves.
+        Stage(295, [pytest_step("NCCL ranks", str(ROOT / "tests/ranks/test_nccl.py"))]),
+        Stage(470, checks),
     ]
 
 
@@ -107,64 +114,44 @@ def environment(emulated: bool) -> dict[str, str]:
     return settings
 
 
-def run(step: Step, limit: int, settings: dict[str, str], logs: Path) -> Outcome:
-    if step.skipped:
-        return Outcome(step, f"skipped: {step.skipped}")
-    path = logs / f"{step.name.replace(' ', '-')}.log"
-    start = time.monotonic()
-    with path.open("w") as log:
-        try:
-            process = subprocess.Popen(
-                step.command, stdout=log, stderr=log, env=settings, start_new_session=True
-            )
-            code = process.wait(limit)
-            verdict = "passed" if code == 0 else f"FAILED with status {code}"
-        except OSError as error:
-            verdict = f"FAILED to start: {error}"
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            verdict = f"FAILED to finish in {limit} s"
-    print(f"{step.name}: {verdict}", flush=True)
-    return Outcome(step, verdict, time.monotonic() - start, path.read_text(errors="replace"))
-
-
-def report(outcomes: list[Outcome], emulated: bool) -> None:
+def report(outcomes: list[Outcome], emulated: bool, logs: Path) -> None:
     for outcome in outcomes:
-        if outcome.verdict.startswith("FAILED"):
-            print(f"\n== The end of {outcome.step.name}'s log\n{outcome.log[-1500:]}")
+        if outcome.failed:
+            print(f"\n== The end of {outcome.name}'s log\n{outcome.log[-1500:]}")
+    text = table(outcomes)
     if emulated:
-        print("\nA rehearsal in the emulator, on a tiny model. The figures say nothing of a GPU.")
-    print("\n| Step | Result | Seconds |\n|---|---|---|")
-    for outcome in outcomes:
-        print(f"| {outcome.step.name} | {outcome.verdict} | {outcome.seconds:.0f} |")
-        for line in outcome.log.splitlines():
-            if line.startswith(FIGURE):
-                print(f"| {line.removeprefix(FIGURE)} | |")
+        text = f"A rehearsal in the emulator. The figures say nothing of a GPU.\n\n{text}"
+    (logs / "table.md").write_text(text + "\n")
+    archive = shutil.make_archive(str(logs), "gztar", logs)
+    print(f"\n{text}\n\nThe table, the logs and the recorded bits are in {archive}")
 
 
 def main() -> int:
+    start = time.monotonic()
     parser = argparse.ArgumentParser(prog="tests/gpu/run", description=__doc__)
     parser.add_argument("--emulated", action="store_true", help="rehearse without a GPU")
     parser.add_argument("--only", default="", help="run the steps whose names contain this")
     parser.add_argument("--logs", type=Path, default=BUILD / "gpu-logs")
     options = parser.parse_args()
-    options.logs.mkdir(parents=True, exist_ok=True)
+    logs = options.logs.resolve()
+    logs.mkdir(parents=True, exist_ok=True)
     settings = environment(options.emulated)
 
-    def run_all(steps: list[Step], limit: int) -> list[Outcome]:
-        limit = EMULATED_SECONDS if options.emulated else limit
-        chosen = [step for step in steps if options.only in step.name]
-        with ThreadPoolExecutor(os.cpu_count() if options.emulated else len(steps)) as pool:
-            return list(pool.map(lambda step: run(step, limit, settings, options.logs), chosen))
-
-    benchmark = Step("benchmark", [sys.executable, "-P", "-m", "gpu.benchmark"])
-    outcomes = run_all(checks(options.emulated), CHECK_SECONDS)
-    outcomes += run_all([benchmark], BENCHMARK_SECONDS)
+    outcomes: list[Outcome] = []
+    for stage in stages(options.emulated, logs):
+        chosen = [step for step in stage.steps if options.only in step.name]
+        deadline = start + stage.ends_by
+        if options.emulated:
+            deadline = time.monotonic() + EMULATED_SECONDS
+        run_one = partial(run, deadline=deadline, settings=settings, logs=logs)
+        with ThreadPoolExecutor(os.cpu_count() if options.emulated else len(stage.steps)) as pool:
+            for outcome in pool.map(run_one, chosen):
+                print(f"{outcome.name}: {outcome.verdict}", flush=True)
+                outcomes.append(outcome)
     if not outcomes:
         parser.error(f"no step's name contains {options.only}")
-    report(outcomes, options.emulated)
-    return int(any(outcome.verdict.startswith("FAILED") for outcome in outcomes))
+    report(outcomes, options.emulated, logs)
+    return int(any(outcome.failed for outcome in outcomes))
 
 
 if __name__ == "__main__":
