@@ -52,23 +52,23 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
        .end_tokens = prepared->end_tokens,
        .call_id_seed = plan.calls ? CallIdSeed(first.seed(), choice, prompt) : 0});
 
-  Job job = {.prepared = prepared,
+  Job job = {.prepared = std::move(prepared),
              .prompt = prompt,
              .resume_tokens = std::move(resume_tokens),
              .sampler = std::move(sampler),
              .completion = std::move(completion),
-             .grammar = prepared->grammar ? &*prepared->grammar : nullptr,
              .required_fingerprint = request.fingerprint(),
              .allow_other_class = request.allow_other_class(),
              .first_response = std::move(first)};
-  if (!job.grammar && !prepared->rules->empty()) job.Constrain(nullptr);
+  if (job.prepared->grammar) job.grammar = &*job.prepared->grammar;
+  if (!job.grammar && !job.prepared->rules->empty()) job.Constrain(nullptr);
   if (request.has_speculate()) {
     job.speculation = request.speculate() ? v1::SPECULATION_ALWAYS : v1::SPECULATION_UNSPECIFIED;
   }
   if (model.options.ngram_drafts && job.speculation != v1::SPECULATION_UNSPECIFIED) {
     job.drafts.Add(std::make_shared<NgramDrafter>(job.prompt));
   }
-  job.max_tokens = prepared->max_tokens;
+  job.max_tokens = job.prepared->max_tokens;
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();
   // A client that resumes has had the prompt's scores: they come before the first token.
   const bool scores = request.logprobs().prompt() && job.resume_tokens.empty();

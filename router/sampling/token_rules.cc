@@ -83,7 +83,7 @@ class RuleState final : public GrammarState {
 size_t TokenRules::bytes() const {
   size_t bytes = allowed.capacity() * sizeof(TokenId) + early_bans.capacity() * sizeof(EarlyBan);
   for (const std::vector<TokenId>& sequence : banned_sequences) {
-    bytes += sizeof(sequence) + sequence.capacity() * sizeof(TokenId);
+    bytes += sizeof(std::vector<TokenId>) + sequence.capacity() * sizeof(TokenId);
   }
   return bytes;
 }

@@ -25,7 +25,7 @@ inline std::shared_ptr<Backend> OpenFlaggedDevice() {
 }
 
 template <class Work>
-double SecondsFor(Work work) {
+double SecondsFor(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -29,8 +29,8 @@ def probe(instruction: str, inputs: bytes) -> Floats | None:
 
 def multiply(instruction: str, operands: Operands) -> Floats | None:
     a, b, c = operands
-    halves = [(x.view(np.uint32) >> 16).astype(np.uint16) for x in (a, b)]
-    tiles = np.concatenate([x.reshape(len(c), -1).view(np.uint8) for x in (*halves, c)], 1)
+    halves = [(x.view(np.uint32) >> 16).astype(np.uint16).reshape(len(x), -1) for x in (a, b)]
+    tiles = np.concatenate([*halves, c.reshape(len(c), -1).view(np.uint16)], 1)
     results = probe(instruction, tiles.tobytes())
     return None if results is None else results.reshape(c.shape)
 
@@ -125,7 +125,8 @@ def record_ex2(folder: Path) -> None:
     show("ex2.approx against exact 2^x", f"at most {error.max():.2f} units in the last place")
     show("ex2.approx against rounded 2^x", share_equal(y[normal], exact.astype(np.float32)))
     # If so, one table of fractions serves every exponent.
-    show("ex2.approx(x - 3) against ex2.approx(x) / 8", share_equal(ex2(one_to_two - 3), above / 8))
+    scaled = share_equal(ex2(one_to_two - 3), above / np.float32(8))
+    show("ex2.approx(x - 3) against ex2.approx(x) / 8", scaled)
     if sampled[0] != 1 or y[~normal].any():
         raise ValueError("the kernels need ex2.approx to give exactly 1 at 0, and 0 below -126")
 

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slow
 
 # Long enough for the wide kernel.
 QUESTION = (
-    "I am planning a trip through Europe by train next summer, with my sister and two of her "
-    "friends, and we want to begin with the largest cities. What is the capital of France?"
+    "The capital of Germany is Berlin, the capital of Spain is Madrid, the capital of Italy is "
+    "Rome, and the capital of Portugal is Lisbon. What is the capital of France?"
 )
 
 

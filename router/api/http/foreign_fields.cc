@@ -178,7 +178,8 @@ class FieldTable {
   }
 
   static bool IsNeutral(std::string_view name, const Json& value, const UnsupportedFields& fields) {
-    const bool is_empty = value.is_string() ? value == "" : value.empty();
+    const bool is_empty =
+        value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
     // An empty object turns OpenAI's search on.
     if (is_empty) return name != "web_search_options";
     const Json neutral = Json::parse(fields.neutral);
