@@ -27,6 +27,12 @@ add_link_options(LINKER:--as-needed)
 set(CMAKE_BUILD_RPATH $ORIGIN/../lib)
 include_directories(${PROJECT_SOURCE_DIR})
 
+# Most of the time to compile a file goes to its headers and their templates, so the files of one
+# target are compiled as one. Their private names therefore must not clash.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+
 if(TANDEM_SANITIZE)
   include(tests/sanitizers.cmake)
 endif()
@@ -46,6 +52,9 @@ find_package(Protobuf CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(Boost CONFIG REQUIRED COMPONENTS process url)
+find_package(prometheus-cpp CONFIG REQUIRED)
 
 # tandem_library(NAME SOURCES files... DEPS targets...)
 function(tandem_library name)
@@ -71,6 +80,7 @@ add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(worker)
 add_subdirectory(router)
+add_subdirectory(deploy/cli)
 include(deploy/install.cmake)
 
 if(TANDEM_BUILD_TESTS)

@@ -4,7 +4,7 @@ name: tandem
 
 services:
   router:
-    build: {context: .., dockerfile: deploy/router.Dockerfile}
+    build: {context: .., dockerfile: deploy/docker/router.Dockerfile}
     command:
       - --model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --host=0.0.0.0
@@ -18,7 +18,7 @@ services:
     depends_on: [worker]
 
   worker:
-    build: {context: .., dockerfile: deploy/worker.Dockerfile, args: {CUDA: "0"}}
+    build: {context: .., dockerfile: deploy/docker/worker.Dockerfile, args: {CUDA: "0"}}
     command:
       - --model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --host=0.0.0.0

@@ -22,5 +22,6 @@ dependencies:
   - libutf8proc=2.11.3
   - cli11=2.7.2
   - libboost-devel=1.91.0
+  - prometheus-cpp=1.3.0
   - gtest=1.17.0
   - gmock=1.17.0

@@ -25,7 +25,7 @@ endif()
 install(PROGRAMS ${CMAKE_CURRENT_LIST_DIR}/tandem-ranks DESTINATION bin COMPONENT worker)
 
 # The engine, its CPU backend and the samplers, for find_package(Tandem).
-foreach(name contract support cpu engine samplers)
+foreach(name sampling files cpu engine samplers)
   add_library(Tandem::${name} ALIAS tandem_${name})
   set_target_properties(tandem_${name} PROPERTIES EXPORT_NAME ${name})
   # The headers' own arithmetic must keep its bits too.
@@ -36,9 +36,9 @@ foreach(name contract support cpu engine samplers)
   install(TARGETS tandem_${name} EXPORT Tandem ARCHIVE DESTINATION lib COMPONENT library
           INCLUDES DESTINATION include/tandem)
 endforeach()
-foreach(folder engine kernels proto/contract proto/support router/sampling)
+foreach(folder engine kernels proto/model_files proto/runtime proto/sampling router/sampling)
   install(DIRECTORY ${folder}/ DESTINATION include/tandem/${folder} COMPONENT library
-          FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE REGEX "/(cuda|training)$" EXCLUDE)
+          FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE REGEX "/cuda$" EXCLUDE)
 endforeach()
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(TandemConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

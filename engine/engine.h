@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 
 namespace tandem {
 

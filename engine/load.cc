@@ -11,7 +11,7 @@
 #include "engine/draft/dspark.h"
 #include "engine/models/architecture.h"
 #include "engine/probe.h"
-#include "proto/support/model_identity.h"
+#include "proto/model_files/model_identity.h"
 
 namespace tandem {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "engine/draft/dspark.h"
-#include "engine/state/paged_state.h"
+#include "engine/cache/paged_state.h"
 
 namespace tandem {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/paged_cache.h"
 #include "kernels/tensor.h"
-#include "proto/contract/row.h"
+#include "proto/sampling/row.h"
 
 namespace tandem {
 
@@ -76,7 +76,7 @@ class Backend {
   // Attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim].
   virtual void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) = 0;
 
-  // ProcessRow of proto/contract for each row, with the same bits.
+  // ProcessRow of proto/sampling for each row, with the same bits.
   virtual absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
                                                                   std::span<const RowJob> jobs) = 0;
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels/expert_ops.h"
-#include "proto/contract/portable_math.h"
+#include "proto/sampling/portable_math.h"
 
 namespace tandem {
 

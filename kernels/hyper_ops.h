@@ -7,7 +7,7 @@
 
 #include "kernels/paged_cache.h"
 #include "kernels/tensor.h"
-#include "proto/contract/host_device.h"
+#include "proto/sampling/host_device.h"
 
 namespace tandem {
 

@@ -18,25 +18,34 @@ function(tandem_proto name stem)
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 
-add_subdirectory(contract)
-
 tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
+tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
 tandem_proto(tandem_health_proto grpc/health/v1/health)
 
-find_package(OpenSSL REQUIRED)
-tandem_library(
-  tandem_support
-  SOURCES support/admin_server.cc support/files.cc support/hub_cache.cc support/json_parser.cc
-          support/logging.cc support/metrics.cc support/model_identity.cc support/model_location.cc
-          support/process.cc support/python_json.cc support/socket.cc support/tls.cc
-          support/weight_files.cc support/weight_hashes.cc
-  DEPS absl::crc32c absl::flat_hash_map absl::log_globals nlohmann_json::nlohmann_json OpenSSL::SSL)
-find_package(Boost CONFIG REQUIRED)
-target_link_libraries(tandem_support PRIVATE $<BUILD_INTERFACE:Boost::headers>)
-tandem_library(tandem_flags SOURCES support/flags.cc DEPS CLI11::CLI11)
-target_compile_definitions(tandem_flags PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+# What router and worker must compute alike. It depends on the standard library alone.
+file(GLOB sampling_sources CONFIGURE_DEPENDS sampling/*.cc)
+add_library(tandem_sampling STATIC ${sampling_sources})
+tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_sampling tandem_worker_proto)
 
-tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
-tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_contract tandem_worker_proto)
-tandem_library(tandem_serving SOURCES serving.cc
-  DEPS tandem_health_proto tandem_support gRPC::grpc++_reflection absl::log_globals absl::log_initialize)
+# All that the engine needs of this folder, beside the sampling.
+file(GLOB model_file_sources CONFIGURE_DEPENDS model_files/*.cc)
+list(FILTER model_file_sources EXCLUDE REGEX "/model_location\\.cc$")  # It starts `tandem pull`.
+tandem_library(tandem_files
+  SOURCES runtime/files.cc runtime/json_parser.cc ${model_file_sources}
+  DEPS absl::crc32c absl::flat_hash_map nlohmann_json::nlohmann_json OpenSSL::Crypto)
+target_link_libraries(tandem_files PRIVATE $<BUILD_INTERFACE:Boost::headers>)
+
+tandem_library(tandem_network SOURCES runtime/socket.cc runtime/tls.cc
+  DEPS tandem_files Boost::headers OpenSSL::SSL)
+
+tandem_library(tandem_runtime
+  SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/logging.cc
+          runtime/metrics.cc runtime/process.cc
+  DEPS absl::log_globals tandem_files tandem_network)
+
+tandem_library(tandem_flags SOURCES runtime/flags.cc DEPS CLI11::CLI11)
+target_compile_definitions(tandem_flags PUBLIC CLI11_COMPILE
+                           PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+
+tandem_library(tandem_serving SOURCES runtime/serving.cc
+  DEPS tandem_health_proto tandem_runtime gRPC::grpc++_reflection absl::log_initialize)

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "proto/contract/policy_state.h"
-#include "proto/contract/row.h"
+#include "proto/sampling/policy_state.h"
+#include "proto/sampling/row.h"
 #include "tandem/v1/worker.pb.h"
 
 namespace tandem {

@@ -1,14 +1,30 @@
-add_subdirectory(api)
-add_subdirectory(api/http)
-add_subdirectory(cli)
-add_subdirectory(cluster)
-add_subdirectory(generation)
 add_subdirectory(sampling)
 add_subdirectory(sampling/grammar)
 add_subdirectory(text/output)
 add_subdirectory(text/template)
 add_subdirectory(text/tokenizer)
 
+# What the APIs know of the rest of the router.
+set(inference_sources request/inference.cc request/memory_budget.cc request/memory_estimates.cc
+                      request/task_pool.cc)
+tandem_library(tandem_inference SOURCES ${inference_sources} DEPS tandem_inference_proto)
+
+file(GLOB_RECURSE generation_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+     cluster/*.cc dispatch/*.cc request/*.cc)
+list(REMOVE_ITEM generation_sources ${inference_sources})
+tandem_library(tandem_generation
+  SOURCES ${generation_sources} router.cc
+  DEPS absl::crc32c absl::flat_hash_map absl::flat_hash_set absl::node_hash_map tandem_grammar
+       tandem_inference tandem_output tandem_resolve_sampler tandem_runtime tandem_template
+       tandem_tokenizer tandem_wire)
+
+file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
+file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)
+tandem_library(tandem_http
+  SOURCES ${http_sources}
+  DEPS tandem_inference tandem_runtime tandem_tokenizer Boost::headers absl::cord
+       absl::flat_hash_map absl::random_random)
+
 tandem_program(tandem-router
-  SOURCES main.cc memory_setup.cc
-  DEPS tandem_cpu tandem_flags tandem_generation tandem_grpc_api tandem_http tandem_serving)
+  SOURCES ${grpc_sources} main.cc memory_setup.cc
+  DEPS tandem_cpu tandem_flags tandem_generation tandem_http tandem_serving)

@@ -2,11 +2,6 @@
 # sanitizer, so their headers must keep their usual names and layouts.
 
 add_compile_options(-O0 -gline-tables-only -fclang-abi-compat=17 -w)
-# Unoptimised, nearly all of the time goes to headers and their templates, so a target's files share
-# them. Two files of one target therefore cannot have private names that clash.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 # One vector target is enough: all have the same source, and each takes minutes to instrument.
 add_compile_definitions(NDEBUG_SANITIZER HWY_COMPILE_ONLY_STATIC)
 if(TANDEM_SANITIZE STREQUAL "address")
@@ -21,18 +16,17 @@ add_link_options(${sanitizers})
 
 # Runs once every target exists.
 function(tandem_tune_sanitized_targets)
-  set_target_properties(xgrammar PROPERTIES UNITY_BUILD OFF)
   target_compile_options(xgrammar PRIVATE -g0 -fno-sanitize=all)
   if(NOT TANDEM_SANITIZE STREQUAL "address")
     return()
   endif()
   # These hold the parsers, whose branches guide the fuzzers.
-  foreach(name contract engine generation grammar http output resolve_sampler scheduler support
+  foreach(name engine files generation grammar http output resolve_sampler sampling scheduler
                template tokenizer wire)
     target_compile_options(tandem_${name} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
   # The tests spend their time in these.
-  foreach(name contract cpu plain_backend template)
+  foreach(name cpu plain_backend sampling template)
     target_compile_options(tandem_${name} PRIVATE -O1)
   endforeach()
   set_source_files_properties(engine/checkpoint/synthetic.cc TARGET_DIRECTORY tandem_engine

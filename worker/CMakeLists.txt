@@ -1,8 +1,12 @@
 tandem_library(tandem_device SOURCES device.cc DEPS tandem_cpu tandem_cuda_loader)
-tandem_library(tandem_scheduler
-  SOURCES prefix_cache.cc prompt_pacer.cc row_reporter.cc scheduler.cc sequence.cc
-          speculation/guess.cc speculation/pass_costs.cc speculation/speculator.cc tenants.cc
-  DEPS tandem_engine tandem_wire)
+
+file(GLOB_RECURSE scheduler_sources CONFIGURE_DEPENDS scheduler/*.cc)
+tandem_library(tandem_scheduler SOURCES ${scheduler_sources} DEPS tandem_engine tandem_wire)
+
+file(GLOB rank_sources CONFIGURE_DEPENDS ranks/*.cc)
+tandem_library(tandem_ranks SOURCES ${rank_sources} DEPS tandem_engine tandem_network)
+
+file(GLOB service_sources CONFIGURE_DEPENDS service/*.cc)
 tandem_program(tandem-worker
-  SOURCES capture.cc main.cc plan.cc rank.cc replica_info.cc service.cc
-  DEPS tandem_device tandem_flags tandem_scheduler tandem_serving)
+  SOURCES capture.cc main.cc plan.cc run.cc ${service_sources}
+  DEPS tandem_device tandem_flags tandem_ranks tandem_scheduler tandem_serving)

@@ -6,13 +6,13 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
-#include "proto/serving.h"
-#include "proto/serving_flags.h"
-#include "proto/support/model_location.h"
+#include "proto/runtime/serving.h"
+#include "proto/runtime/serving_flags.h"
+#include "proto/model_files/model_location.h"
 #include "worker/capture.h"
 #include "worker/device.h"
 #include "worker/plan.h"
-#include "worker/rank.h"
+#include "worker/run.h"
 
 namespace tandem {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "engine/checkpoint/safetensors.h"
-#include "kernels/convert.h"
+#include "kernels/formats/convert.h"
 
 namespace tandem {
 namespace {

@@ -12,7 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "kernels/convert.h"
+#include "kernels/formats/convert.h"
 
 namespace tandem {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/checkpoint/checksum.h"
 #include "engine/checkpoint/int8.h"
-#include "kernels/convert.h"
+#include "kernels/formats/convert.h"
 
 namespace tandem {
 namespace {

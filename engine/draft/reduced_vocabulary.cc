@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
-#include "proto/contract/process_row.h"
+#include "proto/sampling/process_row.h"
 
 namespace tandem {
 namespace {

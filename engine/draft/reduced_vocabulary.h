@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/checkpoint/weight_loader.h"
-#include "proto/contract/row.h"
+#include "proto/sampling/row.h"
 
 namespace tandem {
 

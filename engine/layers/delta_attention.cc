@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/status/status_macros.h"
-#include "proto/contract/portable_math.h"
+#include "proto/sampling/portable_math.h"
 
 namespace tandem {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "engine/checkpoint/weight_loader.h"
-#include "engine/layers/communicator.h"
+#include "engine/parallel/communicator.h"
 #include "engine/layers/hyper_state.h"
 
 namespace tandem {

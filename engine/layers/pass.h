@@ -4,7 +4,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/log/check.h"
-#include "engine/layers/communicator.h"
+#include "engine/parallel/communicator.h"
 #include "kernels/backend.h"
 
 namespace tandem {

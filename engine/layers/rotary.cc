@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "proto/contract/portable_math.h"
+#include "proto/sampling/portable_math.h"
 
 namespace tandem {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/hyper_kernels.h"
-#include "proto/contract/portable_math.h"
+#include "proto/sampling/portable_math.h"
 
 namespace tandem::cpu {
 namespace {

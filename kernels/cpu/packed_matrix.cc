@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "kernels/convert.h"
+#include "kernels/formats/convert.h"
 
 namespace tandem::cpu {
 namespace {

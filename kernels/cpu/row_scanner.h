@@ -1,6 +1,6 @@
 #pragma once
 
-#include "proto/contract/process_row.h"
+#include "proto/sampling/process_row.h"
 
 namespace tandem::cpu {
 

@@ -12,7 +12,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "proto/contract/portable_math.h"
+#include "proto/sampling/portable_math.h"
 
 // Loops over a tile's registers must unroll fully, or the tile lives in memory.
 #define TANDEM_UNROLL _Pragma("GCC unroll 32")

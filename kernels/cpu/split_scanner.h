@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cpu/thread_pool.h"
-#include "proto/contract/process_row.h"
+#include "proto/sampling/process_row.h"
 
 namespace tandem::cpu {
 

@@ -26,7 +26,7 @@ target_compile_options(tandem_cuda PRIVATE -fmad=false --expt-relaxed-constexpr 
                        -Xfatbin=-compress-all
                        --Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
 set_target_properties(tandem_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
-                      CUDA_RUNTIME_LIBRARY Static
+                      CUDA_RUNTIME_LIBRARY Static UNITY_BUILD OFF
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_dependencies(programs tandem_cuda)
 

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/stream.h"
 #include "kernels/paged_cache.h"
-#include "proto/contract/host_device.h"
+#include "proto/sampling/host_device.h"
 
 namespace tandem {
 class ExpertOps;

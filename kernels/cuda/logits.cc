@@ -6,7 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/logits_kernel.h"
-#include "proto/contract/floors.h"
+#include "proto/sampling/floors.h"
 
 namespace tandem::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/context.h"
-#include "proto/contract/row.h"
+#include "proto/sampling/row.h"
 
 namespace tandem::cuda {
 

@@ -1,4 +1,4 @@
-// ProcessRow of proto/contract, with the same bits. Masses are integers and selections exact, so
+// ProcessRow of proto/sampling, with the same bits. Masses are integers and selections exact, so
 // the order in which threads meet tokens never shows.
 
 #include "kernels/cuda/logits_kernel.h"
@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/device.h"
-#include "proto/contract/floors.h"
+#include "proto/sampling/floors.h"
 
 namespace tandem::cuda {
 namespace {

@@ -3,7 +3,7 @@
 // What the logit kernel and the code that feeds it agree on.
 
 #include "kernels/cuda/context.h"
-#include "proto/contract/row.h"
+#include "proto/sampling/row.h"
 
 namespace tandem::cuda {
 

@@ -5,7 +5,7 @@
 #include <condition_variable>
 
 #include "absl/log/log.h"
-#include "proto/support/socket.h"
+#include "proto/runtime/socket.h"
 
 namespace tandem {
 namespace {

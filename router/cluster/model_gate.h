@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "proto/support/model_identity.h"
+#include "proto/model_files/model_identity.h"
 #include "tandem/v1/worker.pb.h"
 
 namespace tandem {

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <utility>
 
-#include "proto/serving.h"
+#include "proto/runtime/serving.h"
 #include "tandem/v1/worker.grpc.pb.h"
 
 namespace tandem {

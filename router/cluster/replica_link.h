@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "proto/support/tls.h"
+#include "proto/runtime/tls.h"
 #include "tandem/v1/worker.pb.h"
 
 namespace grpc {

@@ -9,7 +9,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/contract/sampling_settings.h"
+#include "proto/sampling/sampling_settings.h"
 #include "router/sampling/token_rules.h"
 
 namespace tandem {

@@ -6,8 +6,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/contract/portable_math.h"
-#include "proto/contract/process_row.h"
+#include "proto/sampling/portable_math.h"
+#include "proto/sampling/process_row.h"
 
 namespace tandem {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "proto/contract/policy_state.h"
+#include "proto/sampling/policy_state.h"
 
 namespace tandem {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/sampling/grammar/grammar.h"
 
 namespace tandem {

@@ -24,7 +24,7 @@ from harness.server import (
     request,
     serve,
 )
-from router.cli.mock_hub import NAME, MockHub
+from cli.mock_hub import NAME, MockHub
 
 READY, REFUSED = pb.REPLICA_STATE_READY, pb.REPLICA_STATE_REFUSED
 OTHER_WEIGHTS = "its weights have the hash"

@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 from harness.server import eventually
-from router.cli.mock_hub import NAME, MockHub
+from cli.mock_hub import NAME, MockHub
 
-STAND_IN = Path(__file__).resolve().parents[1] / "router/cli/stand_in.py"
+STAND_IN = Path(__file__).resolve().parents[1] / "deploy/cli/stand_in.py"
 PATIENCE = 60  # Seconds after which a test counts as hung.
 
 

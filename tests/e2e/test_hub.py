@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from router.cli.mock_hub import NAME, MockHub, blob_hash
+from cli.mock_hub import NAME, MockHub, blob_hash
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

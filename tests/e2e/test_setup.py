@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.protos import ROOT
-from router.cli.mock_hub import serving
+from cli.mock_hub import serving
 
 BASE_TOOLS = "basename bash cat chmod cut dirname flock mkdir mv rm sha256sum touch uname"
 INSTALLER = b"""#!/bin/sh

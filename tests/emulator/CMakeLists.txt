@@ -28,7 +28,9 @@ function(emulated_kernels name)
   add_library(${name} STATIC ${ARG_SOURCES})
   target_compile_options(${name} PRIVATE -fno-strict-aliasing ${ARG_OPTIONS})
   target_link_libraries(${name} PRIVATE absl::statusor emulated_primitives)
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  # Apart, as nvcc compiles them, and so that a planted fault can replace one.
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
+                        UNITY_BUILD OFF)
 endfunction()
 
 # emulated_module(NAME kernels...) is a twin of libtandem_cuda.so. The first kernels found win.

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "router/generation/served_model.h"
+#include "router/request/served_model.h"
 #include "tests/temporary_folder.h"
 
 namespace tandem {

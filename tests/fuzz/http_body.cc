@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "router/api/http/request_reader.h"
-#include "router/generation/job.h"
-#include "router/generation/memory_estimates.h"
+#include "router/api/openai/request_reader.h"
+#include "router/request/job.h"
+#include "router/request/memory_estimates.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_to_ebnf.h"
 #include "tests/fuzz/fuzz.h"

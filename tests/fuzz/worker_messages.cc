@@ -1,10 +1,10 @@
 // A router's orders as a worker obeys them, and a worker's reports as a router takes them.
 
-#include "router/generation/generation.h"
+#include "router/request/generation.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/status_helpers.h"
-#include "worker/scheduler.h"
+#include "worker/scheduler/scheduler.h"
 
 namespace tandem {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "kernels/convert.h"
+#include "kernels/formats/convert.h"
 #include "tests/status_helpers.h"
 
 namespace tandem {

@@ -1,12 +1,12 @@
-#include "proto/support/model_identity.h"
+#include "proto/model_files/model_identity.h"
 
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "proto/support/files.h"
-#include "proto/support/weight_hashes.h"
+#include "proto/runtime/files.h"
+#include "proto/model_files/weight_hashes.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
 

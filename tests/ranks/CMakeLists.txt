@@ -1,1 +1,1 @@
-tandem_test(ranks_test SOURCES ranks_test.cc DEPS tandem_tiny_engine)
+tandem_test(ranks_test SOURCES ranks_test.cc DEPS tandem_ranks tandem_tiny_engine)

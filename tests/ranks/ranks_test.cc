@@ -10,9 +10,9 @@
 #include <random>
 #include <thread>
 
-#include "engine/ranks/group_communicator.h"
-#include "engine/ranks/mirror.h"
-#include "engine/ranks/rendezvous.h"
+#include "worker/ranks/group_communicator.h"
+#include "worker/ranks/mirror.h"
+#include "worker/ranks/rendezvous.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"

@@ -1,10 +1,10 @@
-#include "worker/prompt_pacer.h"
+#include "worker/scheduler/prompt_pacer.h"
 
 #include <gtest/gtest.h>
 
 #include <climits>
 
-#include "worker/row_budget.h"
+#include "worker/scheduler/row_budget.h"
 
 namespace tandem {
 namespace {

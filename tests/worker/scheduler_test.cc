@@ -1,4 +1,4 @@
-#include "worker/scheduler.h"
+#include "worker/scheduler/scheduler.h"
 
 #include <gmock/gmock.h>
 

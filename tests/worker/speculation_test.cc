@@ -3,8 +3,8 @@
 #include <cmath>
 #include <random>
 
-#include "worker/speculation/guess.h"
-#include "worker/speculation/pass_costs.h"
+#include "worker/scheduler/speculation/guess.h"
+#include "worker/scheduler/speculation/pass_costs.h"
 
 namespace tandem {
 namespace {

@@ -11,7 +11,7 @@
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
 #include "tests/worker/opening.h"
-#include "worker/scheduler.h"
+#include "worker/scheduler/scheduler.h"
 
 namespace tandem {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "router/api/http/json_field.h"
+#include "router/api/openai/json_field.h"
 
 namespace tandem {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/strings/cord.h"
-#include "router/generation/inference.h"
-#include "router/generation/memory_budget.h"
+#include "router/request/inference.h"
+#include "router/request/memory_budget.h"
 
 namespace tandem {
 

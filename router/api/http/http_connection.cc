@@ -16,7 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "router/api/http/errors.h"
 #include "router/api/http/http_socket.h"
-#include "router/api/http/openai_api.h"
+#include "router/api/openai/openai_api.h"
 #include "router/api/http/request_body.h"
 
 namespace tandem {

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "proto/support/tls.h"
+#include "proto/runtime/tls.h"
 #include "router/api/origin_policy.h"
-#include "router/generation/inference.h"
+#include "router/request/inference.h"
 
 namespace tandem {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "proto/support/tls.h"
+#include "proto/runtime/tls.h"
 
 namespace tandem {
 

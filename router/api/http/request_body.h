@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "router/generation/memory_budget.h"
+#include "router/request/memory_budget.h"
 
 namespace tandem {
 

@@ -44,7 +44,7 @@ target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
 target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
                            XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
 
 install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojson/picojson.h
         DESTINATION share/tandem/licenses/xgrammar COMPONENT router)
@@ -54,7 +54,7 @@ tandem_library(tandem_grammar
           pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc regex_to_ebnf.cc
           schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc string_lengths.cc
           xgrammar_adapter.cc
-  DEPS tandem_support tandem_tokenizer)
+  DEPS tandem_files tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)
 target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:tandem_grammar>)  # For those functions.

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 
 namespace tandem {
 

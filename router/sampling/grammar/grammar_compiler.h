@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/sampling/grammar/grammar.h"
 #include "router/text/tokenizer/tokenizer.h"
 

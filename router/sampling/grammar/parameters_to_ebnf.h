@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 

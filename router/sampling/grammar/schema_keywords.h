@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 
 // What JSON Schema's keywords mean, apart from any grammar. A `path` is the JSON pointer of the
 // schema, for errors.

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 
 // The formats of JSON Schema's strings, and the ranges of its numbers.

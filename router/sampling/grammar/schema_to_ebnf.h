@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 

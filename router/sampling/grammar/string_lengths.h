@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/sampling/grammar/regex_syntax.h"
 
 // Enforces minLength and maxLength by counting. Spelled out in a grammar, a length would cost a

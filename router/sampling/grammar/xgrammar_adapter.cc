@@ -14,7 +14,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/sampling/grammar/mask_cache.h"
 #include "router/sampling/grammar/matcher_internals.h"
 #include "router/sampling/grammar/parameters_to_ebnf.h"

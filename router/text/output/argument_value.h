@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/text/output/json_nesting.h"
 
 namespace tandem {

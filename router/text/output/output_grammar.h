@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/sampling/grammar/grammar.h"
 #include "router/text/output/output_format.h"
 

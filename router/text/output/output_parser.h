@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/text/output/marker_finder.h"
 #include "router/text/output/output_format.h"
 #include "router/text/output/tool_format.h"

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/sampling/grammar/grammar.h"
 #include "router/text/output/output_format.h"
 #include "router/text/tokenizer/tokenizer.h"

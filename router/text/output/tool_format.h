@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/text/output/tools.h"
 
 namespace tandem {

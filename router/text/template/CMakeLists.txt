@@ -11,5 +11,5 @@ tandem_library(tandem_template
   SOURCES built_in_formats.cc chat_template.cc filters.cc format.cc interpreter.cc lexer.cc
           methods.cc number_text.cc operators.cc parser.cc patterns.cc predicates.cc
           python_strings.cc template_files.cc text.cc value.cc
-  DEPS tandem_support absl::cleanup absl::int128 ${UTF8PROC_LIBRARY})
+  DEPS tandem_files absl::cleanup absl::int128 ${UTF8PROC_LIBRARY})
 target_include_directories(tandem_template PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)

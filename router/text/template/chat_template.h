@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/text/marked_text.h"
 
 namespace tandem {

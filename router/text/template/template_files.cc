@@ -5,7 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/text/invalid.h"
 #include "router/text/template/budget.h"
 #include "router/text/template/built_in_formats.h"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/text/marked_text.h"
 
 namespace tandem {

@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 
 namespace tandem {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/text/tokenizer/tokenizer.h"
 
 namespace tandem {

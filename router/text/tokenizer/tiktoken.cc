@@ -10,7 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/contract/token.h"
+#include "proto/sampling/token.h"
 #include "router/text/marked_text.h"
 
 namespace tandem {

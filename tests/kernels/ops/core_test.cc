@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "proto/contract/policy_state.h"
+#include "proto/sampling/policy_state.h"
 #include "tests/kernels/harness.h"
 
 namespace tandem {

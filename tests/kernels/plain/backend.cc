@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/convert.h"
-#include "proto/contract/process_row.h"
+#include "kernels/formats/convert.h"
+#include "proto/sampling/process_row.h"
 #include "tests/kernels/plain/context.h"
 
 namespace tandem {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "router/api/http/reply_writer.h"
+#include "router/api/openai/reply_writer.h"
 #include "tests/router/api/http/server_fixture.h"
 #include "tests/router/api/http/test_client.h"
 

@@ -1,4 +1,4 @@
-#include "router/api/http/request_reader.h"
+#include "router/api/openai/request_reader.h"
 
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>

@@ -17,8 +17,8 @@
 
 #include "absl/log/check.h"
 #include "router/api/http/http_server.h"
-#include "router/generation/inference.h"
-#include "router/generation/task_pool.h"
+#include "router/request/inference.h"
+#include "router/request/task_pool.h"
 
 namespace tandem {
 

@@ -13,7 +13,7 @@
 #include <random>
 
 #include "absl/log/check.h"
-#include "proto/support/files.h"
+#include "proto/runtime/files.h"
 #include "router/sampling/grammar/grammar_compiler.h"
 #include "router/text/tokenizer/detokenizer.h"
 

@@ -1,0 +1,10 @@
+find_package(CURL REQUIRED)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER cli_sources EXCLUDE REGEX "/main\\.cc$")
+tandem_library(tandem_cli
+  SOURCES ${cli_sources}
+  DEPS tandem_health_proto tandem_inference_proto tandem_runtime CURL::libcurl OpenSSL::Crypto
+       utf8_range::utf8_validity)
+target_link_libraries(tandem_cli PRIVATE tandem_cpu)  # To count cores as a worker does.
+tandem_program(tandem SOURCES main.cc DEPS tandem_cli tandem_flags absl::log_initialize)

@@ -1,0 +1,260 @@
+#include "deploy/cli/converse.h"
+
+#include <unistd.h>
+#include <utf8_validity.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <iostream>
+#include <iterator>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "deploy/cli/client.h"
+
+namespace tandem {
+namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
+// For another router to go on with an answer, or the same one to come back.
+constexpr absl::Duration kResumeWithin = absl::Seconds(30);
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+
+absl::Status RequireUtf8(std::string_view text, std::string_view what) {
+  if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(what, " is not valid UTF-8"));
+}
+
+void AddMessage(v1::GenerateRequest& request, std::string_view role, std::string_view content) {
+  v1::Message& message = *request.mutable_chat()->add_messages();
+  message.set_role(role);
+  message.set_content(content);
+}
+
+// A request with everything but the user's words.
+absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) {
+  v1::GenerateRequest request;
+  if (options.system) {
+    RETURN_IF_ERROR(RequireUtf8(*options.system, "--system"));
+    AddMessage(request, "system", *options.system);
+  }
+  v1::Sampling& sampling = *request.mutable_sampling();
+  if (options.temperature) sampling.set_temperature(*options.temperature);
+  if (options.top_k) sampling.set_top_k(*options.top_k);
+  if (options.top_p) sampling.set_top_p(*options.top_p);
+  if (options.min_p) sampling.set_min_p(*options.min_p);
+  if (options.seed) sampling.set_seed(*options.seed);
+  if (options.max_tokens) request.mutable_stopping()->set_max_tokens(*options.max_tokens);
+  for (const std::string& stop : options.stop) {
+    RETURN_IF_ERROR(RequireUtf8(stop, "--stop"));
+    request.mutable_stopping()->add_stop_strings(stop);
+  }
+  return request;
+}
+
+// A proxy whose router has died resets the stream, which gRPC reports under several codes.
+// And a router that has just started may not have found a replica of the answer's class yet.
+bool IsBreak(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM") ||
+         (absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), "fingerprint"));
+}
+
+// Makes `request` ask for what follows `response`.
+void Advance(const v1::GenerateResponse& response, v1::GenerateRequest& request) {
+  if (response.has_seed()) request.mutable_sampling()->set_seed(response.seed());
+  // Another model or numeric class must not finish the answer.
+  if (!response.fingerprint().empty()) request.set_fingerprint(response.fingerprint());
+  if (response.has_unix_time()) request.mutable_chat()->set_unix_time(response.unix_time());
+  for (const v1::Token& token : response.tokens()) request.add_resume_tokens(token.id());
+}
+
+// The terminal on one side, and a server, perhaps a private one, on the other.
+class Conversation {
+ public:
+  static absl::StatusOr<std::unique_ptr<Conversation>> Open(const ConverseOptions& options) {
+    ServerOptions own = options.private_server;
+    std::filesystem::path folder;
+    if (!own.model.name.empty()) {
+      ASSIGN_OR_RETURN(folder, LocateModels(own));
+    }
+    auto self = std::make_unique<Conversation>();
+    self->addresses_ = absl::StrSplit(options.server, ',');
+    self->client_options_ = options.client;
+    if (!folder.empty()) {
+      ASSIGN_OR_RETURN(self->server_, LocalServer::Start(own, folder, self->interrupts_));
+      self->addresses_ = {self->server_->address()};
+      self->client_options_ = {};
+    }
+    RETURN_IF_ERROR(self->Connect());
+    return self;
+  }
+
+  // Prints the answer as it comes and collects it in `text`, also if it is cut short. If its router
+  // dies, it goes on through another.
+  absl::Status Answer(v1::GenerateRequest request, std::string& text) {
+    v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
+    absl::Status status = Stream(request, text, finish);
+    size_t untried = addresses_.size() - 1;
+    int resumed_at = 0;
+    for (absl::Time deadline = absl::InfinitePast(); IsBreak(status) && server_ == nullptr;) {
+      if (std::exchange(resumed_at, request.resume_tokens_size()) != request.resume_tokens_size()) {
+        deadline = absl::Now() + kResumeWithin;
+      }
+      if (absl::Now() > deadline && untried-- == 0) break;
+      std::ranges::rotate(addresses_, addresses_.begin() + 1);
+      status = Connect();
+      if (status.ok()) status = Stream(request, text, finish);
+      if (IsBreak(status)) interrupts_.Wait({}, kRetryInterval);
+      if (!Check().ok()) status = Check();
+    }
+    if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << '\n' << std::flush;
+    if (finish == v1::FINISH_REASON_LENGTH && !request.stopping().has_max_tokens()) {
+      std::cerr << "warning: the answer stopped at the end of the model's context\n";
+    }
+    return status;
+  }
+
+  // The next line of standard input, or nothing at its end.
+  absl::StatusOr<std::optional<std::string>> ReadLine() {
+    while (input_.find('\n') == std::string::npos) {
+      RETURN_IF_ERROR(Check());
+      if (!interrupts_.Wait({STDIN_FILENO}, kPollInterval)) continue;
+      char buffer[4096];
+      const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
+      if (count < 0) return absl::ErrnoToStatus(errno, "cannot read standard input");
+      if (count == 0 && input_.empty()) return std::nullopt;
+      input_ += count == 0 ? "\n" : std::string_view(buffer, count);
+    }
+    std::string line = input_.substr(0, input_.find('\n'));
+    input_.erase(0, line.size() + 1);
+    absl::StripTrailingAsciiWhitespace(&line);
+    return line;
+  }
+
+  // Whether the pending signal is Ctrl-C, which is then forgotten.
+  bool TakeCtrlC() {
+    if (interrupts_.Pending() != SIGINT) return false;
+    interrupts_.Clear();
+    return true;
+  }
+
+ private:
+  // To the first that answers, which then leads the list.
+  absl::Status Connect() {
+    for (size_t left = addresses_.size();;
+         std::ranges::rotate(addresses_, addresses_.begin() + 1)) {
+      absl::StatusOr<std::unique_ptr<Client>> client =
+          Client::Connect(addresses_[0], client_options_);
+      if (client.ok()) {
+        client_ = *std::move(client);
+        return absl::OkStatus();
+      }
+      if (--left == 0 || !IsBreak(client.status())) return client.status();
+    }
+  }
+
+  absl::Status Stream(v1::GenerateRequest& request, std::string& text, v1::FinishReason& finish) {
+    absl::Status status;
+    const auto print = [&](const v1::GenerateResponse& response) {
+      Advance(response, request);
+      text += response.text();
+      finish = response.finish_reason();
+      if (!(std::cout << response.text() << std::flush)) {
+        status.Update(absl::ErrnoToStatus(errno, "cannot write the answer"));
+      }
+    };
+    client_->Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
+    while (client_->open_streams() > 0) {
+      client_->Poll(kPollInterval);
+      status.Update(Check());
+      if (!status.ok()) client_->CancelAll();
+    }
+    return status;
+  }
+
+  absl::Status Check() {
+    return server_ != nullptr ? server_->Watch(absl::ZeroDuration()) : interrupts_.Check();
+  }
+
+  Interrupts interrupts_;
+  std::unique_ptr<LocalServer> server_;
+  std::vector<std::string> addresses_;
+  ClientOptions client_options_;
+  std::unique_ptr<Client> client_;
+  std::string input_;  // Read, but not yet returned by ReadLine.
+};
+
+std::string ReadPrompt(bool raw) {
+  if (isatty(STDIN_FILENO) == 1) std::cerr << "Type the prompt, then Ctrl-D on a new line.\n";
+  std::string prompt(std::istreambuf_iterator<char>(std::cin), {});
+  if (prompt.starts_with("\xEF\xBB\xBF")) prompt.erase(0, 3);
+  if (!raw) absl::StripTrailingAsciiWhitespace(&prompt);
+  return prompt;
+}
+
+// Whether another message might succeed where this one failed.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
+         absl::IsResourceExhausted(status);
+}
+
+}  // namespace
+
+absl::Status Generate(const ConverseOptions& options, std::optional<std::string> prompt, bool raw) {
+  ASSIGN_OR_RETURN(v1::GenerateRequest request, BaseRequest(options));
+  if (!prompt) prompt = ReadPrompt(raw);
+  if (prompt->empty()) {
+    return absl::InvalidArgumentError(
+        "the prompt is empty; give it as an argument or on standard input");
+  }
+  RETURN_IF_ERROR(RequireUtf8(*prompt, "the prompt"));
+  if (raw) {
+    request.set_text(*prompt);
+  } else {
+    AddMessage(request, "user", *prompt);
+  }
+  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  std::string answer;
+  return conversation->Answer(request, answer);
+}
+
+absl::Status Chat(const ConverseOptions& options) {
+  ASSIGN_OR_RETURN(const v1::GenerateRequest base, BaseRequest(options));
+  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  const bool interactive = isatty(STDIN_FILENO) == 1;
+  if (interactive) std::cerr << "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.\n";
+  v1::GenerateRequest history = base;
+  for (;;) {
+    if (interactive) std::cerr << "\n> ";
+    const absl::StatusOr<std::optional<std::string>> input = conversation->ReadLine();
+    if (!input.ok() || !input->has_value()) {
+      if (interactive) std::cerr << '\n';
+      return input.status();
+    }
+    const std::string& line = **input;
+    if (line == "/clear") history = base;
+    if (line == "/clear" || line.empty()) continue;
+
+    v1::GenerateRequest request = history;
+    AddMessage(request, "user", line);
+    std::string answer;
+    absl::Status status = RequireUtf8(line, "the message");
+    if (status.ok()) status = conversation->Answer(request, answer);
+    if (status.ok() || (interactive && conversation->TakeCtrlC())) {
+      AddMessage(request, "assistant", answer);
+      history = std::move(request);
+    } else if (interactive && IsRefusal(status)) {
+      std::cerr << "error: " << status.message() << '\n';
+    } else {
+      return status;
+    }
+  }
+}
+
+}  // namespace tandem

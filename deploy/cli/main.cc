@@ -1,0 +1,257 @@
+// The `tandem` program: its flags, and the choice of a command.
+
+#include <cstdlib>
+#include <iostream>
+#include <limits>
+
+#include "absl/log/initialize.h"
+#include "absl/status/status_macros.h"
+#include "proto/runtime/flags.h"
+#include "proto/model_files/hub_cache.h"
+#include "deploy/cli/bench.h"
+#include "deploy/cli/converse.h"
+#include "deploy/cli/pull.h"
+#include "deploy/cli/serve.h"
+#include "deploy/cli/status.h"
+
+namespace tandem {
+namespace {
+
+constexpr char kDefaultServer[] = "127.0.0.1:50051";
+constexpr char kModelHelp[] = "A Hugging Face folder, or a hub name such as Qwen/Qwen3-0.6B";
+constexpr char kServingGroup[] = "Serving the model";
+constexpr int kInterruptedExit = 130;
+
+CLI::Validator Between(int min, int max) { return CLI::Range(min, max).description(""); }
+CLI::Validator Count() { return Between(1, std::numeric_limits<int>::max()); }
+CLI::Validator Port() { return Between(0, 65535); }
+
+void AddRevision(CLI::App& command, ModelReference& model) {
+  command.add_option("--revision", model.revision, "Branch, tag or commit of a hub model")
+      ->capture_default_str();
+}
+
+void AddServerAddress(CLI::App& command, std::string& address, ClientOptions& client) {
+  address = kDefaultServer;
+  command.add_option("--server", address, "A router's gRPC address")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  command.add_option("--api-key", client.api_key,
+                     "The server's key; its variable hides it from ps");
+  command.add_flag("--tls", client.tls, "Use TLS, and trust the system's authorities");
+  command.add_option("--tls-ca", client.tls_authority, "Use TLS, and trust this PEM file")
+      ->type_name("FILE");
+}
+
+// The flags that `serve` shares with the private server of `generate` and `chat`.
+void AddServingFlags(CLI::App& command, ServerOptions& options) {
+  command.option_defaults()->group(kServingGroup);
+  AddRevision(command, options.model);
+  command
+      .add_option("--chat-template", options.router_flags["--chat-template"],
+                  "A Jinja file to use instead of the model's own template")
+      ->type_name("FILE")
+      ->transform([](const std::string& path) { return ExpandHome(path).string(); });
+  command.add_flag("--allow-special-tokens", options.allow_special_tokens,
+                   "Read special tokens in messages as such, not as text");
+  command.add_option("--tensor-parallel", options.ranks, "Workers that share each replica's model")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command
+      .add_option("--draft", options.draft,
+                  "Speculate with ngram, a DSpark drafter, or a small model of the same vocabulary")
+      ->type_name("ngram|MODEL");
+  const auto worker_flag = [&](const char* flag, const char* type, const char* help) {
+    return command.add_option(flag, options.worker_flags[flag], help)->type_name(type);
+  };
+  worker_flag("--device", "NAME", "auto, cpu or cuda");
+  worker_flag("--gpu-memory-fraction", "X", "The share of a GPU's memory that may be in use")
+      ->check(CLI::Range(0.01, 1.0).description(""));
+  worker_flag("--cuda-module", "FILE", "The CUDA backend's library");
+  worker_flag("--dtype", "NAME", "auto, float32 or bfloat16");
+  worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
+  worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
+      ->check(Count());
+  worker_flag("--context", "N", "Most tokens in one sequence")->check(Count());
+  worker_flag("--cache-tokens", "N", "Most tokens in each worker's cache")->check(Count());
+  worker_flag("--max-sequences", "N", "Most sequences at once, for a model with fixed state")
+      ->check(Count());
+  worker_flag("--max-batch-tokens", "N", "Most tokens in one forward pass")->check(Count());
+}
+
+CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
+  CLI::App* command = app.add_subcommand("serve", "Run a router and workers on this machine");
+  command->add_option("MODEL", options.model.name, kModelHelp)->required();
+  command->add_option("--host", options.host, "Address to listen on")->capture_default_str();
+  command->add_option("--port", options.port, "gRPC port; 0 picks a free one")
+      ->check(Port())
+      ->capture_default_str();
+  command
+      ->add_option("--http-port", options.router_flags["--http-port"],
+                   "HTTP port; 0 picks a free one")
+      ->type_name("INT")
+      ->check(Port());
+  command->add_option("--replicas", options.replicas, "Copies of the model")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command->add_option("--served-model-name", options.served_model_name,
+                      "What clients call the model; MODEL by default");
+  const auto router_flag = [&](const char* flag, const char* type, const char* help) {
+    command->add_option(flag, options.router_flags[flag], help)->type_name(type);
+  };
+  router_flag("--tls-cert", "FILE", "A PEM certificate chain, for TLS on both ports");
+  router_flag("--tls-key", "FILE", "Its key");
+  router_flag("--api-keys-file", "FILE", "Let in only these keys, one on each line");
+  router_flag("--allowed-origins", "LIST", "Web pages that may call this server; * for all");
+  router_flag("--allowed-hosts", "LIST", "More names that a server on loopback answers to");
+  router_flag("--memory-budget-mib", "N", "The memory that all requests may take");
+  router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics");
+  router_flag("--max-queue", "N", "Most requests that wait for each replica");
+  router_flag("--max-connections", "N", "Most clients on each port");
+  router_flag("--idle-seconds", "N", "How long a connection without a request is kept");
+  router_flag("--log-format", "NAME", "text, or json, which gives a line for each request");
+  AddServingFlags(*command, options);
+  return command;
+}
+
+CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, ConverseOptions& options) {
+  CLI::App* command = app.add_subcommand(name, help);
+  AddServerAddress(*command, options.server, options.client);
+  command
+      ->add_option("--model", options.private_server.model.name,
+                   "Start a private server for this folder or hub name, instead of --server")
+      ->type_name("MODEL");
+  command->add_option("--system", options.system, "The system message");
+  command->option_defaults()->group("Sampling (the server decides what is not given)");
+  command->add_option("--max-tokens", options.max_tokens, "Most tokens in an answer")
+      ->check(Count());
+  command->add_option("--temperature", options.temperature, "0 is greedy");
+  command->add_option("--top-k", options.top_k, "Keep the K likeliest tokens");
+  command->add_option("--top-p", options.top_p, "Keep the likeliest tokens that add up to P");
+  command->add_option("--min-p", options.min_p, "Keep tokens at least P times the likeliest");
+  command->add_option("--seed", options.seed, "The same seed gives the same answer");
+  // Bound to a vector, CLI11 would read a value such as "[INST]" as a list.
+  const CLI::callback_t set_stop = [&options](const CLI::results_t& values) {
+    options.stop = values;
+    return true;
+  };
+  command->add_option("--stop", set_stop, "End before this text; may be repeated")
+      ->type_name("TEXT")
+      ->take_all();
+  AddServingFlags(*command, options.private_server);
+  return command;
+}
+
+CLI::App* AddBench(CLI::App& app, BenchOptions& options) {
+  CLI::App* command = app.add_subcommand("bench", "Measure a server's throughput and latency");
+  AddServerAddress(*command, options.server, options.client);
+  command->option_defaults()->always_capture_default();
+  command->add_option("--streams", options.streams, "Requests in flight at once")
+      ->check(Between(1, 100'000));
+  command->add_option("--requests", options.requests, "Requests in all; 4 a stream by default")
+      ->check(Count());
+  command->add_option("--prompt-tokens", options.prompt_tokens, "Random tokens in each prompt")
+      ->check(Between(1, 1 << 24));
+  command->add_option("--output-tokens", options.output_tokens, "Tokens in each answer")
+      ->check(Count());
+  command->add_option("--seed", options.seed, "Of the prompts; random by default");
+  command->add_flag("--json", options.json, "Print the results as JSON");
+  return command;
+}
+
+std::vector<std::string> VariablesOf(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) {
+    for (const CLI::Option* option : command->get_options()) names.push_back(option->get_envname());
+  }
+  return names;
+}
+
+bool OnCommandLine(const CLI::Option& option) {
+  return option.count() > 0 && FirstVariable({option.get_envname().c_str()}) != option.results()[0];
+}
+
+// Settles between --server and --model. A flag beats the other one's variable.
+absl::Status ChooseServer(const CLI::App& command, ConverseOptions& options) {
+  const CLI::Option& server = *command.get_option("--server");
+  const CLI::Option& model = *command.get_option("--model");
+  ServerOptions& own = options.private_server;
+  if (server.count() > 0 && model.count() > 0) {
+    if (OnCommandLine(server) == OnCommandLine(model)) {
+      return absl::InvalidArgumentError("give either --server or --model, not both");
+    }
+    if (OnCommandLine(server)) own.model.name.clear();
+  }
+  for (const CLI::Option* option : command.get_options()) {
+    if (own.model.name.empty() && option->get_group() == kServingGroup && OnCommandLine(*option)) {
+      return absl::InvalidArgumentError(option->get_name() +
+                                        " needs --model; a running server has its own settings");
+    }
+  }
+  own.port = 0;
+  own.router_flags["--http-port"] = "0";
+  return absl::OkStatus();
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Tandem, an inference server for language models.", "tandem");
+  app.require_subcommand(0, 1);
+
+  ServerOptions serve_options;
+  const CLI::App* serve = AddServe(app, serve_options);
+
+  ConverseOptions converse;
+  std::optional<std::string> prompt;
+  bool raw = false;
+  CLI::App* generate = AddConverse(app, "generate", "Stream the answer to one prompt", converse);
+  generate->option_defaults()->group("OPTIONS");
+  generate->add_option("PROMPT", prompt, "Read from standard input if absent");
+  generate->add_flag("--raw", raw, "Continue the prompt as plain text, with no chat template")
+      ->excludes("--system");
+  const CLI::App* chat = AddConverse(app, "chat", "Hold a conversation", converse);
+
+  BenchOptions bench_options;
+  const CLI::App* bench = AddBench(app, bench_options);
+
+  std::string asked;
+  ClientOptions asker;
+  bool as_json = false;
+  CLI::App* report = app.add_subcommand("status", "Show a router's load and its replicas");
+  AddServerAddress(*report, asked, asker);
+  report->add_flag("--json", as_json, "Print it as JSON");
+
+  ModelReference pulled;
+  bool text_only = false;
+  CLI::App* pull = app.add_subcommand("pull", "Download a model and print its folder");
+  pull->add_option("MODEL", pulled.name, "A hub name such as Qwen/Qwen3-0.6B")->required();
+  AddRevision(*pull, pulled);
+  pull->add_flag("--text-only", text_only, "Leave out the weights, which a router does not need");
+
+  if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return 2;
+  }
+  serve_options.own_variables = converse.private_server.own_variables = VariablesOf(app);
+
+  const absl::Status status = [&]() -> absl::Status {
+    if (*serve) return Serve(serve_options);
+    if (*bench) return Bench(bench_options);
+    if (*report) return PrintStatus(asked, asker, as_json);
+    if (*pull) return Pull(pulled, text_only ? ModelFiles::kText : ModelFiles::kAll);
+    RETURN_IF_ERROR(ChooseServer(*chat ? *chat : *generate, converse));
+    return *chat ? Chat(converse) : Generate(converse, prompt, raw);
+  }();
+  if (status.ok()) return EXIT_SUCCESS;
+  if (IsInterruption(status)) return kInterruptedExit;
+  std::cerr << "error: " << status.message() << '\n';
+  return EXIT_FAILURE;
+}
+
+}  // namespace
+}  // namespace tandem
+
+int main(int argc, char** argv) {
+  absl::InitializeLog();
+  return tandem::Main(argc, argv);
+}

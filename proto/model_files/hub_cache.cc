@@ -1,0 +1,186 @@
+#include "proto/model_files/hub_cache.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "proto/runtime/files.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Folders of listings. Ours have the same format, but lack what huggingface_hub needs to download.
+constexpr char kTheirListings[] = "trees";
+constexpr char kOurListings[] = ".listings";
+
+// A name that stays inside the folder that it is appended to.
+bool IsFileName(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
+}
+
+bool IsFile(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+absl::Status RequireFile(const fs::path& snapshot, std::string_view name) {
+  if (IsFile(snapshot / name)) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat(snapshot.string(), " lacks ", name));
+}
+
+}  // namespace
+
+std::optional<std::string> FirstVariable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return std::nullopt;
+}
+
+fs::path ExpandHome(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t slash = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, slash - 1);
+  if (const auto home = FirstVariable({"HOME"}); home && user.empty()) {
+    return *home + path.substr(slash);
+  }
+  const passwd* entry = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
+  return entry == nullptr ? path : entry->pw_dir + path.substr(slash);
+}
+
+fs::path HubHome() {
+  if (const auto home = FirstVariable({"HF_HOME"})) return ExpandHome(*home);
+  return ExpandHome(FirstVariable({"XDG_CACHE_HOME"}).value_or("~/.cache")) / "huggingface";
+}
+
+bool HubIsOffline() {
+  const std::string value =
+      absl::AsciiStrToLower(FirstVariable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or(""));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+bool IsHubName(std::string_view name) {
+  const std::vector<std::string_view> parts = absl::StrSplit(name, '/');
+  return parts.size() <= 2 && std::ranges::all_of(parts, [](std::string_view part) {
+           return !part.empty() && part.front() != '.' && part.front() != '-' &&
+                  !absl::StrContains(part, "--") && std::ranges::all_of(part, [](char c) {
+                    return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
+                  });
+         });
+}
+
+bool IsHash(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
+  ASSIGN_OR_RETURN(const std::set<std::string> names, ReadWeightsIndex(index));
+  for (const std::string& name : names) {
+    if (!IsFileName(name) || !name.ends_with(".safetensors")) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(index.string(), " names \"", absl::CHexEscape(name),
+                       "\", which is not a safetensors file beside it"));
+    }
+  }
+  return std::vector<std::string>(names.begin(), names.end());
+}
+
+std::optional<ListedFiles> ReadHubListing(const fs::path& snapshot) {
+  const fs::path model = snapshot.parent_path().parent_path();
+  const std::string commit = snapshot.filename();
+  if (!IsHash(commit, 40)) return std::nullopt;
+  for (const char* folder : {kOurListings, kTheirListings}) {
+    const absl::StatusOr<Json> listing = ReadJsonObject(model / folder / (commit + ".json"));
+    if (!listing.ok() || listing->value("format_version", Json()) != 1) continue;
+    if (!listing->contains("files")) continue;
+    ListedFiles files;
+    for (const auto& [name, file] : listing->at("files").items()) {
+      const auto sha256 = file.find("lfs_sha256");
+      const bool large = sha256 != file.end() && sha256->is_string();
+      files[name] = large ? sha256->get<std::string>() : "";
+    }
+    return files;
+  }
+  return std::nullopt;
+}
+
+std::string FormatHubListing(const ListedFiles& files) {
+  nlohmann::json entries = nlohmann::json::object();
+  for (const auto& [name, sha256] : files) entries[name]["lfs_sha256"] = sha256;
+  return nlohmann::json{{"format_version", 1}, {"files", entries}}.dump();
+}
+
+absl::StatusOr<HubCache> HubCache::Of(const ModelReference& model) {
+  if (!IsHubName(model.name)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("\"", model.name, "\" is not a hub name such as Qwen/Qwen3-0.6B"));
+  }
+  for (const std::string_view part : absl::StrSplit(model.revision, '/')) {
+    if (!IsFileName(part)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--revision \"", model.revision, "\" is not a branch, tag or commit"));
+    }
+  }
+  const auto chosen = FirstVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
+  std::error_code error;
+  const fs::path root = fs::absolute(chosen ? ExpandHome(*chosen) : HubHome() / "hub", error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the Hugging Face cache");
+  return HubCache(root / ("models--" + absl::StrReplaceAll(model.name, {{"/", "--"}})),
+                  model.revision);
+}
+
+fs::path HubCache::Lock(std::string_view hash) const {
+  return folder_.parent_path() / ".locks" / folder_.filename() / absl::StrCat(hash, ".lock");
+}
+
+fs::path HubCache::Listing(std::string_view commit) const {
+  return folder_ / kOurListings / absl::StrCat(commit, ".json");
+}
+
+std::optional<std::string> HubCache::Commit() const {
+  std::string commit = revision_;
+  if (!IsHash(commit, 40)) commit = absl::StripAsciiWhitespace(ReadTextFile(Ref()).value_or(""));
+  return IsHash(commit, 40) ? std::optional(commit) : std::nullopt;
+}
+
+absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
+  const std::optional<std::string> commit = Commit();
+  if (!commit) {
+    return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
+  }
+  fs::path snapshot = Snapshot(*commit);
+  const bool tiktoken = IsFile(snapshot / kTiktokenFile);
+  for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
+    RETURN_IF_ERROR(RequireFile(snapshot, name));
+  }
+  if (files == ModelFiles::kText || IsFile(snapshot / kSingleWeightsFile)) return snapshot;
+  if (!IsFile(snapshot / kWeightsIndexFile)) return RequireFile(snapshot, kSingleWeightsFile);
+  ASSIGN_OR_RETURN(const auto shards, ReadShardNames(snapshot / kWeightsIndexFile));
+  for (const std::string& shard : shards) RETURN_IF_ERROR(RequireFile(snapshot, shard));
+  return snapshot;
+}
+
+bool HubCache::KnowsOptionalFiles(const fs::path& snapshot) const {
+  const std::optional<ListedFiles> listing = ReadHubListing(snapshot);
+  return std::ranges::all_of(kOptionalTextFiles, [&](std::string_view name) {
+    if (listing && !listing->contains(name)) return true;
+    return IsFile(snapshot / name) || IsFile(Absent(snapshot.filename().string()) / name);
+  });
+}
+
+}  // namespace tandem

@@ -1,0 +1,139 @@
+#include "proto/runtime/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kCannotExecute = 127;
+
+// Runs between fork and exec, where only async-signal-safe calls are allowed.
+[[noreturn]] void BecomeChild(pid_t parent, int output, bool own_group, char** argv, char** envp) {
+  // The second test catches a parent that died before the first call.
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kCannotExecute);
+  if (own_group) {
+    setpgid(0, 0);
+    signal(SIGTTOU, SIG_IGN);  // Lets a background group write to a terminal set to `tostop`.
+  }
+  signal(SIGPIPE, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  dup2(output, STDOUT_FILENO);
+  close(STDIN_FILENO);
+  open("/dev/null", O_RDONLY);
+  execve(argv[0], argv, envp);
+  _exit(kCannotExecute);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Command& command) {
+  std::error_code error;
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the running program");
+  std::vector<std::string> words = {self.parent_path() / command.program};
+  if (access(words[0].c_str(), X_OK) != 0) {
+    return absl::ErrnoToStatus(
+        errno,
+        absl::StrCat("cannot run ", words[0], ", which belongs beside ", self.filename().string()));
+  }
+  words.insert(words.end(), command.arguments.begin(), command.arguments.end());
+  std::vector<char*> argv(words.size() + 1);
+  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+  std::vector<char*> envp;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (std::ranges::count(command.hidden_variables, name) == 0) envp.push_back(*entry);
+  }
+  envp.push_back(nullptr);
+
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
+  signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, it would discard the child's exit code.
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid == 0) BecomeChild(parent, ends[1], command.own_group, argv.data(), envp.data());
+  const int fork_error = errno;
+  close(ends[1]);
+  if (pid < 0) {
+    close(ends[0]);
+    return absl::ErrnoToStatus(fork_error, absl::StrCat("cannot start ", command.program));
+  }
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return std::unique_ptr<ChildProcess>(new ChildProcess(command.program, pid, ends[0]));
+}
+
+ChildProcess::~ChildProcess() {
+  Signal(SIGKILL);
+  Reap(0);
+  if (output_ >= 0) close(output_);
+}
+
+std::vector<std::string> ChildProcess::ReadLines() {
+  std::vector<std::string> lines;
+  if (output_ < 0) return lines;
+  char buffer[1 << 16];  // All that a pipe holds.
+  const ssize_t count = read(output_, buffer, sizeof(buffer));
+  if (count == 0) close(std::exchange(output_, -1));
+  for (ssize_t i = 0; i < count; ++i) {
+    if (buffer[i] == '\n') {
+      lines.push_back(std::exchange(partial_line_, {}));
+    } else {
+      partial_line_ += buffer[i];
+    }
+  }
+  return lines;
+}
+
+void ChildProcess::Signal(int signal) {
+  if (!end_) kill(pid_, signal);
+}
+
+std::optional<absl::Status> ChildProcess::Ended() {
+  Reap(WNOHANG);
+  return end_;
+}
+
+absl::Status ChildProcess::Wait() {
+  while (output_ >= 0) {
+    pollfd ready{.fd = output_, .events = POLLIN};
+    poll(&ready, 1, -1);
+    ReadLines();
+  }
+  Reap(0);
+  return *end_;
+}
+
+void ChildProcess::Reap(int options) {
+  if (end_) return;
+  int status = 0;
+  const pid_t result = TEMP_FAILURE_RETRY(waitpid(pid_, &status, options));
+  if (result == 0) return;
+  if (result < 0) {
+    end_ = absl::ErrnoToStatus(errno, absl::StrCat("cannot wait for ", program_));
+  } else if (WIFSIGNALED(status)) {
+    end_ = absl::AbortedError(absl::StrCat(program_, " was ended by signal ", WTERMSIG(status),
+                                           " (", strsignal(WTERMSIG(status)), ")"));
+  } else if (WEXITSTATUS(status) != 0) {
+    end_ = absl::UnknownError(absl::StrCat(program_, " exited with code ", WEXITSTATUS(status)));
+  } else {
+    end_ = absl::OkStatus();
+  }
+}
+
+}  // namespace tandem

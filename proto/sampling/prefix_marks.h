@@ -1,0 +1,47 @@
+#pragma once
+
+// Hashes by which a worker tells routers what it has cached. They only steer requests: the cache
+// itself compares tokens.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "proto/sampling/token.h"
+
+namespace tandem {
+
+// Follows a prefix. It gives a mark every 16 tokens at first, and later 16 for each doubling.
+class PrefixMarker {
+ public:
+  PrefixMarker() = default;
+  explicit PrefixMarker(std::string_view tenant) {
+    for (const char byte : tenant) Mix(static_cast<uint8_t>(byte));
+  }
+
+  // Returns the marks that end among these tokens.
+  std::vector<uint64_t> Extend(std::span<const TokenId> tokens) {
+    std::vector<uint64_t> marks;
+    for (const TokenId token : tokens) {
+      Mix(token);
+      ++length_;
+      const uint32_t step = std::max(16U, std::bit_floor(length_) / 16);
+      if ((length_ & (step - 1)) == 0) marks.push_back(hash_);
+    }
+    return marks;
+  }
+
+ private:
+  void Mix(uint64_t value) {
+    hash_ = (hash_ + value + 1) * 0x9e3779b97f4a7c15;
+    hash_ ^= hash_ >> 29;
+  }
+
+  uint64_t hash_ = 0;
+  uint32_t length_ = 0;
+};
+
+}  // namespace tandem

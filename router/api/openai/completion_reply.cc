@@ -1,0 +1,302 @@
+#include "router/api/openai/completion_reply.h"
+
+#include <algorithm>
+#include <atomic>
+#include <ctime>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/random/random.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "router/api/openai/choice_feed.h"
+#include "router/api/http/errors.h"
+#include "router/api/openai/reply_writer.h"
+#include "router/request/memory_budget.h"
+#include "router/request/memory_estimates.h"
+
+namespace tandem {
+namespace {
+
+// JavaScript rounds larger integers, and its clients must be able to send a seed back.
+constexpr uint64_t kRandomSeedLimit = uint64_t{1} << 53;
+// A body up to this size is parsed on the thread that brings it.
+constexpr size_t kQuickBodyBytes = size_t{16} << 10;
+// A stream waits for its last prompt only until this much of it is ready.
+constexpr size_t kMaxBytesBeforeStream = size_t{4} << 20;
+// More than a pass over a full window of choices brings.
+constexpr size_t kUsualMailboxBytes = size_t{2} << 20;
+// For the connection and the names of fields, and for what is kept about each choice.
+constexpr size_t kBytesPerRequest = size_t{24} << 10;
+constexpr size_t kBytesPerChoice = 1024;
+
+uint64_t RandomBits() {
+  thread_local absl::BitGen generator;
+  return absl::Uniform<uint64_t>(generator);
+}
+
+struct ParsedRequest : CompletionRequest {
+  MemoryLease lease;
+};
+
+absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(Endpoint endpoint, HttpRequest http) {
+  MemoryLease lease(http.caller.memory);
+  RETURN_IF_ERROR(lease.Resize(BytesToParseJson(http.body), "the parsed body"));
+  ASSIGN_OR_RETURN(CompletionRequest request,
+                   ReadCompletionRequest(endpoint, http.body, std::time(nullptr),
+                                         RandomBits() % kRandomSeedLimit));
+  size_t bytes = kBytesPerRequest + BytesHeldBy(request.settings);
+  for (const v1::GenerateRequest& prompt : request.prompts) {
+    bytes += BytesHeldBy(prompt) + kBytesPerChoice * request.reply.choices_per_prompt;
+  }
+  RETURN_IF_ERROR(lease.Resize(bytes, "the prompts"));
+  return std::make_shared<const ParsedRequest>(std::move(request), std::move(lease));
+}
+
+// Works only in its connection's turn.
+class CompletionReply final : public PendingReply,
+                              public std::enable_shared_from_this<CompletionReply> {
+ public:
+  CompletionReply(Caller caller, Inference& inference, Exchange& exchange)
+      : caller_(std::move(caller)), inference_(inference), exchange_(exchange) {
+    caller_.class_pin = std::make_shared<ClassPin>();
+  }
+
+  ~CompletionReply() override { CancelAll(); }
+
+  void Read(Endpoint endpoint, HttpRequest http) {
+    if (http.body.size() <= kQuickBodyBytes) return Start(Parse(endpoint, std::move(http)));
+    inference_.Offload(caller_,
+                       [endpoint, http = std::move(http), remote = Remote(*this)]() mutable {
+                         if (remote.is_gone()) return;
+                         auto request = Parse(endpoint, std::move(http));
+                         remote.Post([request](CompletionReply& self) { self.Start(request); });
+                       });
+  }
+
+ private:
+  // Reaches a reply from the router's threads, if it still wants to hear.
+  class Remote {
+   public:
+    explicit Remote(CompletionReply& reply)
+        : reply_(reply.weak_from_this()), mailbox_(reply.exchange_.mailbox()) {}
+
+    template <class Task>
+    void Post(Task task) const {
+      mailbox_->Post([weak = reply_, task = std::move(task)]() mutable {
+        const std::shared_ptr<CompletionReply> reply = weak.lock();
+        if (reply && !reply->failed_) task(*reply);
+      });
+    }
+    bool is_gone() const { return reply_.expired(); }
+    size_t backlog() const { return mailbox_->backlog(); }
+
+   private:
+    std::weak_ptr<CompletionReply> reply_;
+    std::shared_ptr<Mailbox> mailbox_;
+  };
+
+  class Sink final : public ResponseSink {
+   public:
+    Sink(CompletionReply& reply, int choice)
+        : ResponseSink(reply.caller_),
+          remote_(reply),
+          in_mailbox_(reply.in_mailbox_),
+          choice_(choice) {}
+
+    void OnResponse(v1::GenerateResponse response) override {
+      MemoryLease lease(caller().memory, MemoryUse::kReply);
+      const absl::Status room = lease.Resize(BytesOfLogprobs(response), "the reply");
+      if (!room.ok()) return remote_.Post([room](CompletionReply& self) { self.Fail(room); });
+      *in_mailbox_ += lease.bytes();
+      remote_.Post([choice = choice_, piece = std::move(response),
+                    lease = std::move(lease)](CompletionReply& self) mutable {
+        *self.in_mailbox_ -= lease.bytes();
+        self.OnPiece(choice, std::move(piece));
+      });
+    }
+    void OnDone(absl::Status status) override {
+      remote_.Post(
+          [choice = choice_, status](CompletionReply& self) { self.OnEnd(choice, status); });
+    }
+    // Log probabilities can come faster than they are written. Then generation pauses, as it does
+    // for a slow client.
+    size_t backlog() const override {
+      const size_t waiting = *in_mailbox_;
+      return remote_.backlog() + waiting - std::min(waiting, kUsualMailboxBytes);
+    }
+
+   private:
+    static size_t BytesOfLogprobs(const v1::GenerateResponse& response) {
+      constexpr size_t kEntryBytes = 128;
+      size_t entries = 0;
+      for (const v1::Token& token : response.tokens()) entries += token.top_size();
+      for (const v1::Token& token : response.prompt_logprobs()) entries += 1 + token.top_size();
+      return entries * kEntryBytes;
+    }
+
+    Remote remote_;
+    std::shared_ptr<std::atomic<size_t>> in_mailbox_;
+    int choice_;
+  };
+
+  struct Prompt {
+    std::shared_ptr<ChoiceSource> source;
+    int running = 0;  // Of its choices.
+    int finished = 0;
+    bool answered = false;  // So it can no longer be refused.
+  };
+
+  struct Choice {
+    CancelFunction cancel;    // Set while it runs.
+    bool begun = false;       // It has sent a piece.
+    bool has_output = false;  // A token or the end has come, and so everything about the prompt.
+  };
+
+  const ReplyOptions& options() const { return request_->reply; }
+  int PromptOf(int choice) const { return choice / options().choices_per_prompt; }
+
+  void Start(const absl::StatusOr<std::shared_ptr<const ParsedRequest>>& request) {
+    if (!request.ok()) return exchange_.Reply(ErrorReply(request.status()));
+    request_ = *request;
+    prompts_.resize(request_->prompts.size());
+    choices_.resize(prompts_.size() * options().choices_per_prompt);
+    unanswered_ = prompts_.size();
+    const char* prefix = options().endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-";
+    writer_.emplace(options(), prompts_.size(),
+                    absl::StrCat(prefix, absl::Hex(RandomBits(), absl::kZeroPad16)),
+                    inference_.GetModel().name());
+    feed_.emplace(choices_.size(), choices_.size() > 1 ? inference_.ChoicesAtOnce() : 1);
+    Feed();
+  }
+
+  void Feed() {
+    while (const std::optional<int> choice = feed_->Next()) {
+      Prompt& prompt = prompts_[PromptOf(*choice)];
+      if (!prompt.source) {
+        prompt.source = inference_.Share({request_, &request_->prompts[PromptOf(*choice)]},
+                                         {request_, &request_->settings});
+      }
+      ++prompt.running;
+      choices_[*choice].cancel = prompt.source->Generate(*choice % options().choices_per_prompt,
+                                                         std::make_shared<Sink>(*this, *choice));
+      caller_.is_follow_up = true;
+    }
+  }
+
+  Echo EchoOf(int prompt) const {
+    const v1::GenerateRequest& request = request_->prompts[prompt];
+    Echo echo;
+    if (request.has_tokens() || options().logprobs) {
+      for (const TokenId token : prompts_[prompt].source->tokens()) {
+        echo.pieces.push_back(inference_.Piece(token));
+      }
+    }
+    echo.text = request.has_tokens() ? JoinAsUtf8(echo.pieces) : request.text();
+    return echo;
+  }
+
+  void OnPiece(int index, v1::GenerateResponse piece) {
+    Choice& choice = choices_[index];
+    if (!std::exchange(choice.begun, true) && options().echo) {
+      writer_->AddEcho(index, EchoOf(PromptOf(index)));
+    }
+    choice.has_output |=
+        !piece.tokens().empty() || piece.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
+    writer_->Add(index, std::move(piece));
+    if (choice.has_output && !std::exchange(prompts_[PromptOf(index)].answered, true))
+      --unanswered_;
+    if (streaming_) {
+      Send(index);
+    } else if (options().stream && choice.has_output) {
+      StartStreamIfDue();
+    }
+    const absl::Status room =
+        reply_lease_.Resize(writer_->bytes() + mailbox_->backlog() + 1, "the reply");
+    if (!room.ok()) Fail(room);
+  }
+
+  // A stream begins once no prompt can be refused any more, so that a refusal has its own status.
+  void StartStreamIfDue() {
+    if (unanswered_ > 0 && writer_->bytes() < kMaxBytesBeforeStream) return;
+    streaming_ = true;
+    for (int choice = 0; choice < std::ssize(choices_); ++choice) Send(choice);
+  }
+
+  void Send(int choice) {
+    if (!choices_[choice].has_output) return;
+    if (auto chunk = writer_->TakeChunk(choice)) exchange_.SendEvent(*std::move(chunk));
+  }
+
+  void OnEnd(int index, const absl::Status& status) {
+    Prompt& prompt = prompts_[PromptOf(index)];
+    --prompt.running;
+    choices_[index].cancel = nullptr;
+    if (status.ok()) {
+      feed_->Finish();
+      if (++prompt.finished == options().choices_per_prompt) prompt.source = nullptr;
+    } else if (IsLackOfRoom(status) && !choices_[index].begun && feed_->PutBack(index)) {
+      if (prompt.running == 0) prompt.source = nullptr;  // Others need its memory meanwhile.
+    } else {
+      return Fail(status);
+    }
+    feed_->done() ? Finish() : Feed();
+  }
+
+  void Finish() {
+    if (!streaming_) return exchange_.ReplyWithJson(writer_->TakeWhole());
+    if (options().stream_usage) exchange_.SendEvent(writer_->UsageChunk());
+    exchange_.SendEvent(absl::Cord("[DONE]"));
+    exchange_.EndEvents();
+  }
+
+  void Fail(const absl::Status& error) {
+    failed_ = true;
+    CancelAll();
+    writer_.reset();
+    reply_lease_.Resize(mailbox_->backlog(), "the reply").IgnoreError();
+    const HttpReply reply = ErrorReply(RenameFields(error, request_->field_names));
+    if (!streaming_) return exchange_.Reply(reply);
+    exchange_.SendEvent(absl::Cord(reply.json));
+    exchange_.EndEvents();
+  }
+
+  void CancelAll() {
+    for (Choice& choice : choices_) {
+      if (choice.cancel) std::exchange(choice.cancel, nullptr)();
+    }
+  }
+
+  Caller caller_;
+  Inference& inference_;
+  Exchange& exchange_;
+  const std::shared_ptr<Mailbox> mailbox_ = exchange_.mailbox();
+  // The bytes of the pieces that have been posted to it.
+  const std::shared_ptr<std::atomic<size_t>> in_mailbox_ = std::make_shared<std::atomic<size_t>>(0);
+  // For what is being written and what waits for the client, which has taken all of it by the time
+  // that this is destroyed.
+  MemoryLease reply_lease_{caller_.memory, MemoryUse::kReply};
+
+  // These are set once the body has been parsed.
+  std::shared_ptr<const ParsedRequest> request_;
+  std::optional<ReplyWriter> writer_;
+  std::optional<ChoiceFeed> feed_;
+  std::vector<Prompt> prompts_;
+  std::vector<Choice> choices_;
+  size_t unanswered_ = 0;  // Of the prompts.
+  bool streaming_ = false;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<PendingReply> StartCompletion(Endpoint endpoint, HttpRequest request,
+                                              Inference& inference, Exchange& exchange) {
+  auto reply = std::make_shared<CompletionReply>(request.caller, inference, exchange);
+  reply->Read(endpoint, std::move(request));
+  return reply;
+}
+
+}  // namespace tandem

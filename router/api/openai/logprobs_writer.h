@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/cord.h"
+#include "router/api/openai/request_reader.h"
+#include "tandem/v1/inference.pb.h"
+
+namespace tandem {
+
+// A prompt, as a reply repeats it.
+struct Echo {
+  std::string text;
+  std::vector<std::string_view> pieces;  // Of its tokens. Needed only with log probabilities.
+};
+
+// Follows where in a text, counted in characters, each of its tokens begins.
+class TextOffsets {
+ public:
+  explicit TextOffsets(size_t start = 0) : characters_(start) {}
+
+  // A token that begins inside a character gets that character's offset.
+  size_t Add(std::string_view piece);
+
+ private:
+  size_t characters_;
+  std::string uncounted_;
+};
+
+// A JSON array that is kept as text, which takes a tenth of the memory of a tree.
+class JsonArrayText {
+ public:
+  // `items` is the JSON of one or more.
+  void Add(std::string_view items);
+  // Moves the array to the end of `json`, and starts an empty one.
+  void MoveTo(absl::Cord& json);
+  size_t bytes() const { return items_.size(); }
+
+ private:
+  absl::Cord items_;
+};
+
+// Writes the `logprobs` object of one choice, as its tokens come.
+class LogprobsWriter {
+ public:
+  explicit LogprobsWriter(Endpoint endpoint) : endpoint_(endpoint) {}
+
+  // Comes first. The pieces must then bring scores for all of its tokens but the first.
+  void AddEcho(const Echo& echo);
+  void Add(const v1::GenerateResponse& piece);
+  // Moves the object for the tokens since the last call to the end of `json`.
+  void MoveTo(absl::Cord& json);
+  size_t bytes() const;
+
+ private:
+  void AddChatEntry(const v1::Token& token);
+  void AddScore(const v1::Token& token);
+
+  Endpoint endpoint_;
+  JsonArrayText content_;  // For a chat. The rest are the parallel arrays of /v1/completions.
+  JsonArrayText tokens_;
+  JsonArrayText token_logprobs_;
+  JsonArrayText top_logprobs_;
+  JsonArrayText text_offset_;
+  TextOffsets offsets_;
+};
+
+// The pieces in a row, with U+FFFD for whatever is not UTF-8.
+std::string JoinAsUtf8(const std::vector<std::string_view>& pieces);
+
+}  // namespace tandem

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "router/request/served_model.h"
+#include "router/text/output/output_format.h"
+#include "tandem/v1/inference.pb.h"
+
+namespace tandem {
+
+struct ChatPrompt {
+  MarkedText text;
+  int64_t unix_time = 0;  // What the template saw.
+  OutputPlan output;
+};
+
+// Renders a conversation with the model's template, and plans how to read the reply. For a request
+// that `resumes`, a prompt that shows the time must be given it.
+absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
+                                           bool resumes = false);
+
+}  // namespace tandem

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "router/request/inference.h"
+#include "router/request/job.h"
+
+namespace tandem {
+
+// The truth about one running request. It checks a worker's rows, draws and commits each token, and
+// can open the sequence anew on any replica at any point. One thread at a time, but for the
+// methods that say otherwise.
+class Generation {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Generation(Job job, const ServedModel& model, ResponseSink& sink, Clock::time_point arrival);
+
+  // These are thread-safe.
+  // The client is not reading, and earns no credit.
+  bool blocked() const;
+  bool masked() const { return job_.constrained != nullptr; }
+  const std::string& required_fingerprint() const { return job_.required_fingerprint; }
+  bool allows_other_class() const { return job_.allow_other_class; }
+  std::span<const uint64_t> prompt_marks() const { return job_.prompt_marks; }
+  // Fails, naming the limit, if the replica has no room for the request with so much output.
+  absl::Status CheckFits(const v1::ReplicaInfo& replica, int output_length) const;
+
+  // The last response has been sent.
+  bool finished() const { return finished_; }
+  // Whether its worker has stopped, or soon will, unless NextStep is called.
+  bool short_of_credit() const;
+  v1::Usage usage() const;
+  void set_migrations(int migrations) { migrations_ = migrations; }
+
+  // Goes on from the committed tokens on a replica that fits. If nothing is left to compute, it
+  // finishes instead.
+  std::optional<v1::OpenOrder> Open(const v1::ReplicaInfo& replica, const std::string& fingerprint);
+
+  // Returns whether the worker's sequence is still in step. If not, it must be opened again.
+  absl::StatusOr<bool> Consume(const v1::Report& report);
+  // Finds the tokens that are allowed next, unless that is known or all are. It may take long.
+  absl::Status ComputeMask();
+  // The credit, the mask and the draft that the worker does not have yet.
+  std::optional<v1::StepOrder> NextStep();
+
+ private:
+  const std::vector<TokenId>& output() const { return job_.sampler->state().output(); }
+  int output_length() const { return static_cast<int>(output().size()); }
+  int prompt_length() const { return static_cast<int>(job_.prompt.size()); }
+  // The state that the next row under the policy is cut with.
+  const PolicyState& next_state() const;
+  int NextRow() const;
+  int WantedCredit() const;
+  void EnterClass(const std::string& fingerprint);
+
+  absl::StatusOr<ProcessedRow> Check(const v1::Row& wire) const;
+  void ScorePrompt(const ProcessedRow& row);
+  absl::Status Rescore(const ProcessedRow& row);
+  absl::StatusOr<bool> Commit(const ProcessedRow& row, const v1::Row& wire);
+  void Describe(const Candidate& candidate, const ProcessedRow& row, v1::Token& token) const;
+  void FinishIfNothingIsLeft();
+  void Emit();
+
+  Job job_;
+  const ServedModel& model_;
+  ResponseSink& sink_;
+  const Clock::time_point arrival_;
+  v1::GenerateResponse response_;  // Being filled.
+  std::string fingerprint_;
+  bool has_rows_in_class_ = false;
+  std::vector<std::string> earlier_fingerprints_;
+  int next_scored_;  // A prompt position.
+  int limit_ = 0;    // On the output's length, with the current replica.
+  int credit_ = 0;
+  int candidates_ = kDefaultCandidates;
+  std::vector<uint32_t> mask_;  // For the next token, once it is known.
+  bool mask_sent_ = false;
+  std::optional<uint32_t> cached_tokens_;
+  int drafted_ = 0;
+  int accepted_ = 0;
+  int migrations_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace tandem

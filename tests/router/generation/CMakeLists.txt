@@ -1,2 +1,0 @@
-tandem_test(drafting_test SOURCES drafting_test.cc turn_pool_test.cc DEPS tandem_drafting)
-tandem_test(sharing_test SOURCES memory_estimates_test.cc sharing_test.cc DEPS tandem_inference)

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "engine/load.h"
+#include "proto/model_files/model_identity.h"
+#include "tandem/v1/worker.pb.h"
+
+namespace tandem {
+
+// What a replica tells each router first. Call it once, since it draws the process's id.
+v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity& identity);
+
+}  // namespace tandem
