@@ -1,2 +1,5 @@
+find_package(Crc32c CONFIG REQUIRED)
+
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS *.cc)
-tandem_library(tandem_engine SOURCES ${engine_sources} DEPS tandem_sampling tandem_files absl::crc32c)
+tandem_library(tandem_engine SOURCES ${engine_sources}
+  DEPS tandem_files tandem_sampling absl::crc32c Crc32c::crc32c)

@@ -1,5 +1,7 @@
 #include "engine/checkpoint/weight_loader.h"
 
+#include <crc32c/crc32c.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -7,7 +9,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "engine/checkpoint/checksum.h"
 #include "engine/checkpoint/int8.h"
 #include "kernels/formats/convert.h"
 
@@ -226,7 +227,9 @@ void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int firs
 
 void WeightLoader::AddToChecksum(std::span<const std::byte> bytes) {
   if (!options_.checksum) return;
-  checksum_ = ExtendChecksum(checksum_, bytes);
+  // The prebuilt Abseil's CRC-32C does not use the processor's instruction, and would slow a start.
+  checksum_ =
+      crc32c::Extend(checksum_, reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
 }
 
 }  // namespace tandem

@@ -1,6 +1,5 @@
 #include <gmock/gmock.h>
 
-#include "engine/checkpoint/checksum.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/random_mixes.h"
 #include "tests/engine/tiny_engine.h"
@@ -68,15 +67,6 @@ TEST(Engine, BoundsTheCacheByFreeMemory) {
   EXPECT_EQ(Must(LoadTinyEngine()).engine->info().cache_tokens, 16 * kTinyContext);
   EXPECT_THAT(ErrorOf(LoadTinyEngine({.limits = {.cache_tokens = INT32_MAX - 16}})),
               HasSubstr("--cache-tokens"));
-}
-
-TEST(Checksum, IsCrc32cWhereverTheBytesAreCut) {
-  const std::string_view text = "The weights of a model, or any other bytes";
-  const auto bytes = std::as_bytes(std::span(text));
-  for (size_t cut = 0; cut <= bytes.size(); ++cut) {
-    EXPECT_EQ(ExtendChecksum(ExtendChecksum(0, bytes.first(cut)), bytes.subspan(cut)),
-              static_cast<uint32_t>(absl::ComputeCrc32c(text)));
-  }
 }
 
 }  // namespace
