@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/hyper_ops.h"
+#include "kernels/ops/hyper_connections.h"
 
 namespace tandem {
 namespace {

@@ -1,7 +1,7 @@
 #include "engine/layers/attention.h"
 
 #include "absl/status/status_macros.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "engine/layers/linear.h"
 #include "engine/layers/rms_norm.h"
-#include "kernels/recurrent_ops.h"
+#include "kernels/ops/delta_attention.h"
 
 namespace tandem {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "kernels/recurrent_ops.h"
+#include "kernels/ops/delta_attention.h"
 
 namespace tandem {
 

@@ -8,7 +8,7 @@
 #include "engine/checkpoint/config.h"
 #include "engine/layers/gated_mlp.h"
 #include "engine/layers/rms_norm.h"
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 
 namespace tandem {
 

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "engine/checkpoint/weight_loader.h"
 #include "engine/layers/pass.h"
-#include "kernels/hyper_ops.h"
+#include "kernels/ops/hyper_connections.h"
 
 namespace tandem {
 

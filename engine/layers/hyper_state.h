@@ -5,8 +5,8 @@
 #include <cstddef>
 
 #include "engine/layers/pass.h"
-#include "kernels/hyper_ops.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/hyper_connections.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem {
 

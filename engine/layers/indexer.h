@@ -3,7 +3,7 @@
 #include <string>
 
 #include "engine/layers/linear.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem {
 

@@ -8,7 +8,7 @@
 #include "engine/layers/indexer.h"
 #include "engine/layers/linear.h"
 #include "engine/layers/rms_norm.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem {
 

@@ -11,7 +11,7 @@
 #include <span>
 
 #include "kernels/cpu/simd-inl.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {

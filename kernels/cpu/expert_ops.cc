@@ -1,4 +1,4 @@
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/hyper_kernels.h"
 #include "kernels/cpu/matmul.h"
-#include "kernels/expert_math.h"
+#include "kernels/ops/routing_math.h"
 
 namespace tandem::cpu {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/cpu/hyper_kernels.h"
 
-#include "kernels/hyper_ops.h"
+#include "kernels/ops/hyper_connections.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/hyper_kernels.cc"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem::cpu {
 

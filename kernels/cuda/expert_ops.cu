@@ -1,12 +1,12 @@
 // Routing and the products of a mixture of experts. The host never learns what was chosen: grids
 // are sized for the worst case, and the blocks that are not needed leave at once.
 
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 
 #include <algorithm>
 
 #include "kernels/cuda/product_tiles.h"
-#include "kernels/expert_math.h"
+#include "kernels/ops/routing_math.h"
 
 namespace tandem::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/device.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem::cuda {
 

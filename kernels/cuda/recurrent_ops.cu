@@ -1,4 +1,4 @@
-#include "kernels/recurrent_ops.h"
+#include "kernels/ops/delta_attention.h"
 
 #include <algorithm>
 

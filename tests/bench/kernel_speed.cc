@@ -15,7 +15,7 @@
 
 #include "absl/flags/parse.h"
 #include "absl/strings/str_split.h"
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 #include "tests/bench/device_flags.h"
 
 namespace tandem {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/random_matrix.h"
 

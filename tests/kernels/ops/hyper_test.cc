@@ -4,8 +4,8 @@
 #include <bit>
 #include <functional>
 
-#include "kernels/hyper_ops.h"
-#include "kernels/latent_ops.h"
+#include "kernels/ops/hyper_connections.h"
+#include "kernels/ops/latent_attention.h"
 #include "tests/kernels/harness.h"
 
 namespace tandem {

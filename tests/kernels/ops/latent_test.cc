@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 #include "tests/kernels/harness.h"
 
 namespace tandem {

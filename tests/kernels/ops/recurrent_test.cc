@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "kernels/recurrent_ops.h"
+#include "kernels/ops/delta_attention.h"
 #include "tests/kernels/harness.h"
 
 namespace tandem {

@@ -1,4 +1,4 @@
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "kernels/hyper_ops.h"
+#include "kernels/ops/hyper_connections.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "kernels/latent_ops.h"
+#include "kernels/ops/latent_attention.h"
 
 #include <algorithm>
 #include <cmath>

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "kernels/expert_ops.h"
+#include "kernels/ops/experts.h"
 #include "proto/sampling/portable_math.h"
 
 namespace tandem {
