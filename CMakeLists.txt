@@ -32,6 +32,8 @@ include_directories(${PROJECT_SOURCE_DIR})
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+# GCC takes those files for headers, in which a private type would be a fault.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 
 if(TANDEM_SANITIZE)
   include(tests/sanitizers.cmake)

@@ -7,8 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "engine/draft/dspark.h"
 #include "engine/cache/paged_state.h"
+#include "engine/draft/dspark.h"
 
 namespace tandem {
 namespace {

@@ -9,14 +9,14 @@
 #include <string>
 
 #include "absl/status/status_macros.h"
+#include "proto/model_files/model_location.h"
+#include "proto/runtime/admin_server.h"
 #include "proto/runtime/serving.h"
 #include "proto/runtime/serving_flags.h"
-#include "proto/runtime/admin_server.h"
-#include "proto/model_files/model_location.h"
 #include "router/api/grpc/grpc_service.h"
 #include "router/api/http/http_server.h"
-#include "router/router.h"
 #include "router/memory_setup.h"
+#include "router/router.h"
 
 namespace tandem {
 namespace {

@@ -3,11 +3,11 @@
 #include <cstddef>
 #include <memory>
 
-#include "router/request/api_keys.h"
 #include "router/dispatch/dispatcher.h"
+#include "router/dispatch/preparer.h"
+#include "router/request/api_keys.h"
 #include "router/request/inference.h"
 #include "router/request/memory_budget.h"
-#include "router/dispatch/preparer.h"
 #include "router/request/served_model.h"
 
 namespace tandem {

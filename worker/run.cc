@@ -12,10 +12,10 @@
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "proto/runtime/admin_server.h"
+#include "proto/runtime/serving.h"
 #include "worker/ranks/group_communicator.h"
 #include "worker/ranks/mirror.h"
-#include "proto/runtime/serving.h"
-#include "proto/runtime/admin_server.h"
 #include "worker/service/service.h"
 
 namespace tandem {

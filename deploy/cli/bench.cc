@@ -10,9 +10,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "proto/runtime/files.h"
 #include "deploy/cli/client.h"
 #include "deploy/cli/latency.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

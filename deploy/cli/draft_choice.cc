@@ -5,8 +5,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "deploy/cli/pull.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/hub_cache.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/model_files/model_location.h"
 #include "deploy/cli/http.h"
+#include "proto/model_files/model_location.h"
 
 namespace tandem {
 

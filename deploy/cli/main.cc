@@ -6,13 +6,13 @@
 
 #include "absl/log/initialize.h"
 #include "absl/status/status_macros.h"
-#include "proto/runtime/flags.h"
-#include "proto/model_files/hub_cache.h"
 #include "deploy/cli/bench.h"
 #include "deploy/cli/converse.h"
 #include "deploy/cli/pull.h"
 #include "deploy/cli/serve.h"
 #include "deploy/cli/status.h"
+#include "proto/model_files/hub_cache.h"
+#include "proto/runtime/flags.h"
 
 namespace tandem {
 namespace {

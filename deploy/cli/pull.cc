@@ -17,10 +17,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "proto/model_files/hub_cache.h"
-#include "proto/model_files/weight_hashes.h"
 #include "deploy/cli/hub.h"
 #include "deploy/cli/progress_bar.h"
+#include "proto/model_files/hub_cache.h"
+#include "proto/model_files/weight_hashes.h"
 
 namespace tandem {
 namespace {

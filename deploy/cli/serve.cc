@@ -10,10 +10,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "kernels/cpu/host.h"
-#include "proto/model_files/model_identity.h"
 #include "deploy/cli/client.h"
 #include "deploy/cli/pull.h"
+#include "kernels/cpu/host.h"
+#include "proto/model_files/model_identity.h"
 
 namespace tandem {
 namespace {

@@ -9,10 +9,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "proto/model_files/model_location.h"
-#include "proto/runtime/process.h"
 #include "deploy/cli/draft_choice.h"
 #include "deploy/cli/interrupts.h"
+#include "proto/model_files/model_location.h"
+#include "proto/runtime/process.h"
 
 namespace tandem {
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from deploy.drafter_training import corpus
 from deploy.drafter_training.drafter import Drafter, configure
 from deploy.drafter_training.prompts import draw_prompts
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXTS_PER_STEP = 4
 ANCHORS_PER_TEXT = 32

@@ -6,9 +6,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "engine/cache/slot_pool.h"
 #include "engine/layers/pass.h"
 #include "engine/memory_plan.h"
-#include "engine/cache/slot_pool.h"
 
 namespace tandem {
 

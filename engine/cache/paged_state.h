@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/engine.h"
 #include "engine/cache/fixed_store.h"
 #include "engine/cache/page_pool.h"
+#include "engine/engine.h"
 
 namespace tandem {
 

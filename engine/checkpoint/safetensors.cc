@@ -13,9 +13,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/other_formats.h"
 #include "proto/model_files/weight_files.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "engine/checkpoint/weight_loader.h"
-#include "engine/parallel/communicator.h"
 #include "engine/layers/hyper_state.h"
+#include "engine/parallel/communicator.h"
 
 namespace tandem {
 

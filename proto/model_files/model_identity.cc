@@ -10,10 +10,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/weight_files.h"
 #include "proto/model_files/weight_hashes.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

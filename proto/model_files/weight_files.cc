@@ -5,8 +5,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/other_formats.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 

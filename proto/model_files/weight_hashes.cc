@@ -23,8 +23,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/hub_cache.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/hub_cache.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {

@@ -15,11 +15,11 @@
 #include "router/cluster/placement.h"
 #include "router/cluster/replica_set.h"
 #include "router/dispatch/class_pins.h"
-#include "router/request/drafting/draft_workers.h"
 #include "router/dispatch/key_shares.h"
 #include "router/dispatch/ledger.h"
 #include "router/dispatch/turn_pool.h"
 #include "router/dispatch/waiting_calls.h"
+#include "router/request/drafting/draft_workers.h"
 
 namespace tandem {
 

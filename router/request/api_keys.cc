@@ -15,7 +15,7 @@
 namespace tandem {
 namespace {
 
-constexpr std::string_view kScheme = "Bearer ";
+constexpr std::string_view kBearerScheme = "Bearer ";
 
 std::string Digest(std::string_view key) {
   std::string digest(SHA256_DIGEST_LENGTH, '\0');
@@ -75,8 +75,9 @@ absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file) {
 
 std::optional<std::string> ApiKeys::TenantOf(std::string_view authorization) const {
   if (!required()) return "";
-  if (!absl::StartsWithIgnoreCase(authorization, kScheme)) return std::nullopt;
-  std::string tenant = Digest(absl::StripAsciiWhitespace(authorization.substr(kScheme.size())));
+  if (!absl::StartsWithIgnoreCase(authorization, kBearerScheme)) return std::nullopt;
+  std::string tenant =
+      Digest(absl::StripAsciiWhitespace(authorization.substr(kBearerScheme.size())));
   return tenants_.contains(tenant) ? std::optional(std::move(tenant)) : std::nullopt;
 }
 

@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "proto/sampling/sampling_settings.h"
 #include "proto/model_files/model_identity.h"
+#include "proto/sampling/sampling_settings.h"
 #include "router/sampling/checkpoint_defaults.h"
 #include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
+from cli.mock_hub import NAME, MockHub
 from cluster.test_failover import LONG, held, workers_of
 from harness import quantize, tiny
 from harness.protos import pb, pb_grpc
@@ -24,7 +25,6 @@ from harness.server import (
     request,
     serve,
 )
-from cli.mock_hub import NAME, MockHub
 
 READY, REFUSED = pb.REPLICA_STATE_READY, pb.REPLICA_STATE_REFUSED
 OTHER_WEIGHTS = "its weights have the hash"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.protos import ROOT
 from cli.mock_hub import serving
+from harness.protos import ROOT
 
 BASE_TOOLS = "basename bash cat chmod cut dirname flock mkdir mv rm sha256sum touch uname"
 INSTALLER = b"""#!/bin/sh

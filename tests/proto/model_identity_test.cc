@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "proto/runtime/files.h"
 #include "proto/model_files/weight_hashes.h"
+#include "proto/runtime/files.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
 

@@ -10,12 +10,12 @@
 #include <random>
 #include <thread>
 
-#include "worker/ranks/group_communicator.h"
-#include "worker/ranks/mirror.h"
-#include "worker/ranks/rendezvous.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
+#include "worker/ranks/group_communicator.h"
+#include "worker/ranks/mirror.h"
+#include "worker/ranks/rendezvous.h"
 
 namespace tandem {
 namespace {

@@ -11,8 +11,8 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "worker/ranks/rendezvous.h"
 #include "kernels/transport.h"
+#include "worker/ranks/rendezvous.h"
 
 namespace tandem {
 namespace {

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/ranks/link.h"
 #include "kernels/backend.h"
+#include "worker/ranks/link.h"
 
 namespace tandem {
 

@@ -16,8 +16,8 @@
 #include "absl/strings/str_cat.h"
 #include "router/api/http/errors.h"
 #include "router/api/http/http_socket.h"
-#include "router/api/openai/openai_api.h"
 #include "router/api/http/request_body.h"
+#include "router/api/openai/openai_api.h"
 
 namespace tandem {
 namespace {

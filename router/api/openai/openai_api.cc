@@ -7,8 +7,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "router/api/openai/completion_reply.h"
 #include "router/api/http/errors.h"
+#include "router/api/openai/completion_reply.h"
 #include "router/api/openai/json_field.h"
 
 namespace tandem {

@@ -33,18 +33,21 @@ insert_in_parser("return StateEqualForParsing()(s.second, state_)"
                  "if (--parser_work_left < 0) return true;")
 insert_in_parser("if (ref_id != state.rule_id) {" "if (--parser_work_left < 0) break;")
 file(CONFIGURE OUTPUT ${counting_parser} CONTENT "@source@" @ONLY)
-set_source_files_properties(${counting_parser} PROPERTIES INCLUDE_DIRECTORIES ${xgrammar}/cpp)
 list(REMOVE_ITEM xgrammar_sources ${parser})
 
 add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser})
 target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
                            ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
+target_include_directories(xgrammar PRIVATE ${xgrammar}/cpp)
 # XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define. Our files that include its
 # inner headers need the same settings.
 target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
                            XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+# It has a private name that another of the files has too.
+set_source_files_properties(${xgrammar}/cpp/converter_ext/minimax_m3.cc PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON)
 
 install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojson/picojson.h
         DESTINATION share/tandem/licenses/xgrammar COMPONENT router)

@@ -5,8 +5,8 @@
 #include "absl/log/log.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/hub_cache.h"
+#include "proto/runtime/files.h"
 #include "router/text/template/budget.h"
 #include "router/text/template/python_strings.h"
 

@@ -8,8 +8,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "proto/runtime/files.h"
 #include "proto/model_files/python_json.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {
