@@ -30,6 +30,8 @@ def test_metrics_and_status_add_up(tiny_model):
         message = request("a" * 40, 10, sampling=letters, speculate=True)
         usages = [router.generate(message).usage for _ in range(2)]
         router.refusal(request(""))
+        # A request gives its memory back a moment after its reply.
+        eventually(lambda: scrape(router.admin)["tandem_memory_held_bytes"] == 0)
         metrics = scrape(router.admin)
         assert metrics == scrape(router.url) | {
             key: metrics[key] for key in metrics if "cache_us" in key
@@ -42,6 +44,7 @@ def test_metrics_and_status_add_up(tiny_model):
             "tandem_completion_tokens_total": 20,
             "tandem_accepted_tokens_total": sum(usage.accepted_tokens for usage in usages),
             "tandem_migrations_total": 0,
+            "tandem_memory_held_bytes": 0,
             "tandem_first_token_seconds_count": 2,
             'tandem_request_seconds_bucket{le="+Inf"}': 2,
             "vllm:num_requests_running": 0,
