@@ -10,3 +10,9 @@ lint:
   ignore:
     # gRPC fixed these names.
     - grpc/health
+breaking:
+  use:
+    - FILE
+  ignore:
+    # It is internal, and has a version number instead.
+    - tandem/v1/worker.proto

@@ -72,7 +72,7 @@ void Declare(CLI::App& app, Flags& flags) {
                            "How long a request waits while no worker is ready");
   ServingFlags::AddSeconds(app, "--slow-client-seconds", dispatch.slow_client_limit,
                            "How long a client may leave its stream unread");
-  ServingFlags::AddSeconds(app, "--worker-timeout-seconds", dispatch.silence_limit,
+  ServingFlags::AddSeconds(app, "--worker-timeout-seconds", dispatch.worker_timeout,
                            "How long a frozen or unreachable worker keeps its requests");
   app.add_option("--max-queue", dispatch.max_queue, "The most requests that wait for each replica")
       ->capture_default_str()
@@ -165,9 +165,6 @@ int main(int argc, char** argv) {
   tandem::Flags flags;
   tandem::Declare(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
-  if (app.count("--worker-timeout-seconds") > 0) {
-    flags.dispatch.worker_timeout = flags.dispatch.silence_limit;
-  }
   tandem::InitLogging(flags.serving.log_format == "json");
   return tandem::ExitCode(tandem::Serve(std::move(flags)));
 }

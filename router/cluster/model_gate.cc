@@ -34,10 +34,9 @@ std::string Shown(const std::string& value) {
 }  // namespace
 
 absl::Status ModelGate::Admit(const v1::ReplicaInfo& replica) {
-  // A worker always names its weights. A test's stand-in has none.
-  if (replica.weights_hash().empty()) return absl::OkStatus();
-  if (replica.settings().empty()) {
-    return absl::FailedPreconditionError("it is too old to name its model; upgrade it");
+  if (replica.weights_hash().empty() || replica.settings().empty()) {
+    return absl::FailedPreconditionError(
+        "it does not name its model: its greeting lacks the weights' hash or the settings");
   }
   RETURN_IF_ERROR(CheckSettings(replica));
   RETURN_IF_ERROR(CheckWeights(replica));

@@ -16,11 +16,11 @@ namespace tandem {
 // What a router knows of one replica.
 struct Replica {
   // It serves, but should get no new work.
-  bool leaving() const { return !listed || pulse.draining(); }
+  bool leaving() const { return !listed || heartbeat.draining(); }
   // These count the work of all routers. This one's own is known at once, and the rest by the
-  // pulse.
-  int64_t load() const { return std::ssize(owners) + pulse.others(); }
-  int64_t queue() const { return unstarted + int64_t{pulse.others_waiting()}; }
+  // heartbeat.
+  int64_t load() const { return std::ssize(owners) + heartbeat.others(); }
+  int64_t queue() const { return unstarted + int64_t{heartbeat.others_waiting()}; }
 
   std::vector<uint64_t> SortedOwners() const {
     std::vector<uint64_t> sorted(owners.size());
@@ -48,7 +48,7 @@ struct Replica {
   std::string fingerprint;
   uint64_t process_id = 0;  // From its last `info`.
   std::string refusal;      // Why it is not used, though it answers.
-  v1::Pulse pulse;
+  v1::Heartbeat heartbeat;
   int silent_ticks = 0;
   absl::flat_hash_set<uint64_t> marks;             // Of the prefixes that it has cached.
   absl::flat_hash_map<uint64_t, uint64_t> owners;  // Of this router's sequences there.

@@ -21,12 +21,6 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Lin
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);  // The time that one attempt gets.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // A frozen worker keeps its connection open, but answers no ping.
-  const int half = std::chrono::milliseconds(options.ping_timeout).count() / 2;
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, half);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", half);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A proxy named in the environment is for downloads, not for workers.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (options.tls == nullptr) {
@@ -48,8 +42,6 @@ class ReplicaLink::Stream
     stub_.async()->Session(&context_, this);
     AddHold();  // Writes start outside of reactions.
     StartRead(&response_);
-    in_flight_.set_watch(true);
-    StartWrite(&in_flight_);
   }
 
   void Cancel() {
@@ -127,7 +119,7 @@ class ReplicaLink::Stream
   v1::SessionResponse response_;
   v1::SessionRequest in_flight_;
   v1::SessionRequest pending_;
-  bool writing_ = true;
+  bool writing_ = false;
   int unlocked_writes_ = 0;  // Calls of WriteUnlocked that are due or running.
   bool ended_ = false;
   std::atomic<bool> cancelled_ = false;

@@ -18,7 +18,6 @@ class Channel;
 namespace tandem {
 
 struct LinkOptions {
-  std::chrono::seconds ping_timeout{20};
   std::shared_ptr<const TlsIdentity> tls;
 };
 

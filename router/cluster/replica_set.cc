@@ -4,20 +4,28 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
 
 namespace tandem {
 namespace {
 
 // A refused replica is asked again this often: it may have been replaced.
 constexpr int kTicksPerRetry = 40;
+// A replica that has not introduced itself gets a new connection this often, in case the old one
+// was cut off without a word.
+constexpr int kTicksToAwaitGreeting = 200;
+
+absl::Status CheckProtocolVersion(const v1::ReplicaInfo& info) {
+  const uint32_t theirs = info.protocol_version();
+  const uint32_t ours = v1::PROTOCOL_VERSION_CURRENT;
+  if (theirs == ours) return absl::OkStatus();
+  const std::string fact = theirs == 0 ? "it names no protocol version"
+                                       : absl::StrCat("it speaks protocol version ", theirs);
+  return absl::FailedPreconditionError(absl::StrCat(fact, ", and this router speaks version ", ours,
+                                                    "; run routers and workers of one release"));
+}
 
 }  // namespace
-
-absl::Status CheckTenants(const v1::ReplicaInfo& info, bool has_tenants) {
-  if (!has_tenants || info.separates_tenants()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "it would share its prefix cache among API keys; upgrade it");
-}
 
 ReplicaSet::ReplicaSet(const std::vector<std::string>& targets, LinkOptions options,
                        std::chrono::milliseconds silence_limit, std::mutex& mutex,
@@ -80,10 +88,11 @@ void ReplicaSet::Reconcile() {
 // Silence is counted in ticks, so time in which this process was itself stopped does not count.
 void ReplicaSet::Watch(Replica& replica) {
   if (!replica.info) {
-    if (!replica.refusal.empty() && ticks_ % kTicksPerRetry == 0) replica.link->Reset();
+    const int period = replica.refusal.empty() ? kTicksToAwaitGreeting : kTicksPerRetry;
+    if (ticks_ % period == 0) replica.link->Reset();
     return;
   }
-  const bool silent = replica.info->pulses() && ++replica.silent_ticks > silence_ticks_;
+  const bool silent = ++replica.silent_ticks > silence_ticks_;
   // Hanging up tells a draining worker that this router has all that it needs.
   if (!silent && !(replica.leaving() && replica.owners.empty())) return;
   replica.link->Reset();
@@ -98,9 +107,9 @@ void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
   if (!replica.info) return;
   for (const uint64_t mark : response.evicted_marks()) replica.marks.erase(mark);
   replica.marks.insert(response.cached_marks().begin(), response.cached_marks().end());
-  if (response.has_pulse()) {
+  if (response.has_heartbeat()) {
     const bool was_leaving = replica.leaving();
-    replica.pulse = response.pulse();
+    replica.heartbeat = response.heartbeat();
     if (replica.leaving() != was_leaving) handlers_.on_change(replica);
   }
   for (const uint64_t sequence : response.left_passes()) replica.in_passes.erase(sequence);
@@ -115,7 +124,9 @@ void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
 }
 
 void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
-  const std::string refusal(handlers_.admit(info).message());
+  absl::Status verdict = CheckProtocolVersion(info);
+  if (verdict.ok()) verdict = handlers_.admit(info);
+  const std::string refusal(verdict.message());
   if (std::exchange(replica.refusal, refusal) != refusal && !refusal.empty()) {
     LOG(ERROR) << "refused the worker at " << replica.address << ": " << refusal;
   }
@@ -125,7 +136,7 @@ void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
   replica.info->clear_settings();
   replica.info->clear_weight_files();
   replica.process_id = info.process_id();
-  replica.pulse.Clear();
+  replica.heartbeat.Clear();
   handlers_.on_change(replica);
 }
 

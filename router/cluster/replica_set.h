@@ -12,9 +12,6 @@
 
 namespace tandem {
 
-// Fails if a router has API keys and the replica is too old to keep their caches apart.
-absl::Status CheckTenants(const v1::ReplicaInfo& info, bool has_tenants);
-
 // Keeps a stream to every replica that discovery finds, and knows which of them are alive.
 class ReplicaSet {
  public:
@@ -29,11 +26,11 @@ class ReplicaSet {
     // It may take the report's contents.
     std::function<void(uint64_t owner, v1::Report&)> on_report;
     // Its sequences are gone. This must close them all. It has `died` if its stream broke while its
-    // pulse still came, as when a process ends; one that is paused or cut off goes silent first.
+    // heartbeat still came, as when a process ends; one that is paused or cut off goes silent first.
     std::function<void(Replica&, bool died)> on_lost;
   };
 
-  // `mutex` guards the replicas. A replica whose pulse stops for `silence_limit` is lost.
+  // `mutex` guards the replicas. A replica whose heartbeat stops for `silence_limit` is lost.
   ReplicaSet(const std::vector<std::string>& targets, LinkOptions options,
              std::chrono::milliseconds silence_limit, std::mutex& mutex, Handlers handlers);
   ~ReplicaSet() { Close(); }

@@ -49,11 +49,11 @@ Dispatcher::Dispatcher(const ServedModel& model, DispatcherOptions options)
       plain_pool_(std::clamp(Cores() / 2, 2, 4), std::bind_front(&Dispatcher::RunTurn, this)),
       grammar_pool_(std::clamp(Cores(), 2, 8), std::bind_front(&Dispatcher::RunTurn, this)),
       slow_pool_(std::clamp(Cores() / 4, 1, 4), std::bind_front(&Dispatcher::RunTurn, this)) {
-  const LinkOptions link = {options_.worker_timeout, options_.cluster_tls};
+  const LinkOptions link = {options_.cluster_tls};
   draft_workers_ = std::make_unique<DraftWorkers>(
-      options_.draft_workers, link, options_.silence_limit, model.vocab_size, options_.has_tenants);
+      options_.draft_workers, link, options_.worker_timeout, model.vocab_size);
   replicas_ = std::make_unique<ReplicaSet>(
-      options_.workers, link, options_.silence_limit, mutex_,
+      options_.workers, link, options_.worker_timeout, mutex_,
       ReplicaSet::Handlers{
           .admit = std::bind_front(&Dispatcher::Admit, this),
           .on_change = std::bind_front(&Dispatcher::OnChange, this),
@@ -215,8 +215,7 @@ absl::Status Dispatcher::Admit(const v1::ReplicaInfo& info) {
         absl::StrCat("it serves another model: it has ", info.vocab_size(),
                      " tokens and this router's has ", model_.vocab_size));
   }
-  absl::Status status = CheckTenants(info, options_.has_tenants);
-  return status.ok() ? gate_.Admit(info) : status;
+  return gate_.Admit(info);
 }
 
 void Dispatcher::OnChange(Replica& replica) {

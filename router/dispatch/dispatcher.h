@@ -31,10 +31,8 @@ struct DispatcherOptions {
   std::chrono::seconds replica_wait{30};
   // How long a client may leave its stream unread.
   std::chrono::seconds slow_client_limit{60};
-  // How long a worker's connection may leave pings unanswered.
-  std::chrono::seconds worker_timeout{20};
-  // How long a worker that sends pulses may send nothing.
-  std::chrono::seconds silence_limit{3};
+  // How long a worker may send nothing, not even a heartbeat.
+  std::chrono::seconds worker_timeout{3};
   std::vector<std::string> draft_workers;
   std::shared_ptr<const TlsIdentity> cluster_tls;
   int max_queue = 1024;  // For each replica, and for the requests that have none.

@@ -83,7 +83,7 @@ void Ledger::Describe(const std::list<Replica>& replicas, v1::GetStatusResponse&
     entry.set_queued_requests(replica.queue());
     entry.set_running_requests(replica.load() - replica.queue());
     entry.set_cache_tokens(replica.info->cache_tokens());
-    entry.set_held_tokens(replica.pulse.held_tokens());
+    entry.set_held_tokens(replica.heartbeat.held_tokens());
   }
 }
 

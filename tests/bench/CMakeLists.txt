@@ -11,4 +11,4 @@ add_executable(layer_speed layer_speed.cc)
 target_link_libraries(layer_speed PRIVATE tandem_cpu tandem_engine absl::flags absl::flags_parse)
 
 add_executable(scripted_workers scripted_workers.cc)
-target_link_libraries(scripted_workers PRIVATE tandem_worker_proto absl::flags absl::flags_parse)
+target_link_libraries(scripted_workers PRIVATE tandem_files tandem_worker_proto absl::flags absl::flags_parse)

@@ -139,7 +139,7 @@ def carry(model: Path, count: int, step_ms: int) -> str:
     own, *others = cores = sorted(os.sched_getaffinity(0))
     vocab_size = json.loads((model / "config.json").read_text())["vocab_size"]
     command = [str(BUILD / "testbin/scripted_workers"), f"--replicas={count}"]
-    command += [f"--step_ms={step_ms}", f"--vocab_size={vocab_size}"]
+    command += [f"--model={model}", f"--step_ms={step_ms}", f"--vocab_size={vocab_size}"]
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores)
         os.sched_setaffinity(0, others)

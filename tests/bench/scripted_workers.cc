@@ -13,9 +13,12 @@
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/log/check.h"
 #include "absl/strings/str_join.h"
+#include "proto/model_files/model_identity.h"
 #include "tandem/v1/worker.grpc.pb.h"
 
+ABSL_FLAG(std::string, model, "", "The folder of the router's model.");
 ABSL_FLAG(int, replicas, 1, "How many ports to serve.");
 ABSL_FLAG(int, vocab_size, 49152, "The router's.");
 ABSL_FLAG(int, step_ms, 100, "The time of a step.");
@@ -31,7 +34,7 @@ struct Sequence {
 
 class Script {
  public:
-  void Obey(const v1::SessionRequest& request) {
+  void Apply(const v1::SessionRequest& request) {
     const std::lock_guard lock(mutex_);
     for (const v1::Order& order : request.orders()) {
       const v1::OpenOrder& open = order.open();
@@ -60,6 +63,7 @@ class Script {
                                    absl::GetFlag(FLAGS_vocab_size));
       row.set_bound(-INFINITY);
     }
+    if (response.reports().empty()) response.mutable_heartbeat();
     return response;
   }
 
@@ -68,26 +72,36 @@ class Script {
   std::map<uint64_t, Sequence> sequences_;
 };
 
+v1::SessionResponse Greeting() {
+  const absl::StatusOr<ModelIdentity> identity = ModelIdentity::Of(absl::GetFlag(FLAGS_model));
+  CHECK_OK(identity.status());
+  v1::SessionResponse greeting;
+  v1::ReplicaInfo& info = *greeting.mutable_replica();
+  info.set_protocol_version(v1::PROTOCOL_VERSION_CURRENT);
+  info.set_weights_hash(identity->weights);
+  info.mutable_settings()->insert(identity->settings.begin(), identity->settings.end());
+  info.set_vocab_size(absl::GetFlag(FLAGS_vocab_size));
+  info.set_context_length(1 << 20);
+  info.set_cache_tokens(1 << 30);
+  return greeting;
+}
+
 class Service : public v1::WorkerService::Service {
   grpc::Status Session(
       grpc::ServerContext* /*context*/,
       grpc::ServerReaderWriter<v1::SessionResponse, v1::SessionRequest>* stream) override {
-    v1::SessionResponse greeting;
-    greeting.mutable_replica()->set_vocab_size(absl::GetFlag(FLAGS_vocab_size));
-    greeting.mutable_replica()->set_context_length(1 << 20);
-    greeting.mutable_replica()->set_cache_tokens(1 << 30);
-    stream->Write(greeting);
+    static const v1::SessionResponse kGreeting = Greeting();
+    stream->Write(kGreeting);
     Script script;
     const std::jthread stepper([&](const std::stop_token& stop) {
       const std::chrono::milliseconds period(absl::GetFlag(FLAGS_step_ms));
       for (auto next = std::chrono::steady_clock::now(); !stop.stop_requested();) {
         next = std::max(next + period, std::chrono::steady_clock::now());
         std::this_thread::sleep_until(next);
-        if (const v1::SessionResponse step = script.Step(); step.reports_size() > 0)
-          stream->Write(step);
+        stream->Write(script.Step());
       }
     });
-    for (v1::SessionRequest request; stream->Read(&request);) script.Obey(request);
+    for (v1::SessionRequest request; stream->Read(&request);) script.Apply(request);
     return grpc::Status::OK;
   }
 };

@@ -14,7 +14,7 @@ import pytest
 from e2e.scripted_worker import ScriptedWorker
 from harness import quantize, tiny
 from harness.network import seeing
-from harness.protos import pb
+from harness.protos import pb, worker_pb
 from harness.server import Router, Worker, eventually, request, route
 
 
@@ -91,7 +91,7 @@ def test_a_replica_with_another_model_is_refused(change, reason, tiny_model, tin
 
 class Mute(ScriptedWorker):
     def Session(self, requests, context):
-        return super().Session((message for message in requests if message.watch), context)
+        return super().Session((message for message in requests if not message.orders), context)
 
 
 @pytest.mark.parametrize("flag", ["--max-queue", "--max-requests"])
@@ -107,11 +107,43 @@ def test_overload_is_refused_at_once(flag, tiny_model):
         assert router.status().queued_requests == 3
 
 
-def test_the_first_release_of_the_worker_protocol_still_works(tiny_model):
-    """The scripted worker knows nothing of pulses, marks or tenants."""
-    with ScriptedWorker(tiny.VOCAB_SIZE) as worker:
-        worker.script = list(b"old")
-        with route(tiny_model, [worker], "--worker-timeout-seconds", 1) as router:
-            time.sleep(2)
-            assert router.generate(request("a", 3)).text == "old"
-        assert len(worker.opens) == 1
+class Counting(ScriptedWorker):
+    sessions = 0
+
+    def Session(self, requests, context):
+        self.sessions += 1
+        return super().Session(requests, context)
+
+
+@pytest.mark.parametrize("version", [0, worker_pb.PROTOCOL_VERSION_CURRENT + 1])
+def test_a_worker_of_another_protocol_version_is_left_alone(version, tiny_model, tmp_path):
+    why = f"it speaks protocol version {version}" if version else "it names no protocol version"
+    log = tmp_path / "log"
+    with (
+        Counting(tiny.VOCAB_SIZE) as other,
+        ScriptedWorker(tiny.VOCAB_SIZE) as ours,
+        log.open("w") as stderr,
+    ):
+        other.info.protocol_version = version
+        ours.script = list(b"new")
+        with Router(tiny_model, [other, ours], stderr=stderr) as router:
+            eventually(lambda: other.sessions >= 3 and router.model().ready_replicas)
+            assert [router.generate(request("a", 3)).text for _ in range(4)] == ["new"] * 4
+            refused = router.status().replicas[0]
+            assert refused.state == pb.REPLICA_STATE_REFUSED
+            assert why in refused.refusal and "of one release" in refused.refusal
+            assert not other.opens and log.read_text().count(why) == 1
+
+            other.info.protocol_version = worker_pb.PROTOCOL_VERSION_CURRENT
+            eventually(lambda: router.model().ready_replicas == 2)
+
+
+@pytest.mark.parametrize("field", ["weights_hash", "settings"])
+def test_a_worker_that_does_not_name_its_model_is_refused(field, tiny_model):
+    class Nameless(ScriptedWorker):
+        def Session(self, requests, context):
+            self.info.ClearField(field)
+            return super().Session(requests, context)
+
+    with Nameless(tiny.VOCAB_SIZE) as worker, Router(tiny_model, [worker]) as router:
+        assert "does not name its model" in eventually(lambda: router.status().replicas[0].refusal)

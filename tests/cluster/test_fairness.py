@@ -29,7 +29,8 @@ def start(router, message, key):
 def test_a_key_that_fills_a_limit_does_not_shut_out_another(limit, tiny_model, keys):
     flag = "--max-queue" if limit == "no replica" else limit
     with Mute(tiny.VOCAB_SIZE) as worker:
-        worker.info.separates_tenants = limit != "no replica"
+        if limit == "no replica":
+            worker.info.ClearField("protocol_version")
         with Router(tiny_model, [worker], flag, 8, *keys) as router:
             eventually(lambda: status(router).replicas[0].state != pb.REPLICA_STATE_UNREACHABLE)
             calls = []

@@ -222,13 +222,6 @@ def test_logs_name_requests_and_quote_none(guarded):
     assert [by_id[name]["code"] for name in ("bad-1", "last")] == ["NOT_FOUND", "UNAUTHENTICATED"]
 
 
-def test_keys_need_workers_that_keep_caches_apart(tiny_model, keys_file):
-    flags = ["--api-keys-file", keys_file]
-    with ScriptedWorker(tiny.VOCAB_SIZE) as old, Router(tiny_model, [old], *flags) as router:
-        ask = lambda: router.stub.GetStatus(pb.GetStatusRequest(), metadata=bearer(KEYS[0]))  # noqa: E731
-        assert "upgrade it" in eventually(lambda: ask().replicas[0].refusal)
-
-
 def test_mutual_tls_joins_a_router_and_four_ranks(tiny_model, ours, theirs):
     message = request(list(range(250)) * 2, 20, sampling={"seed": 1}, logprobs={"prompt": True})
     with Worker(tiny_model, ranks=4) as plain, route(tiny_model, [plain]) as router:
@@ -240,17 +233,21 @@ def test_mutual_tls_joins_a_router_and_four_ranks(tiny_model, ours, theirs):
     ):
         assert bits(router.generate(message)) == bits(expected)
 
-        def load(*identity):
-            name = [("grpc.ssl_target_name_override", "tandem")]
-            channel = secure_channel(worker.address, ours, *identity, options=name)
-            return code_of(
-                worker_grpc.WorkerServiceStub(channel).GetLoad, worker_pb.GetLoadRequest()
-            )
+        def greeting(channel):
+            session = worker_grpc.WorkerServiceStub(channel).Session(iter([]))
+            try:
+                assert next(session).replica.vocab_size == tiny.VOCAB_SIZE
+            except grpc.RpcError as error:
+                return error.code()
+            return grpc.StatusCode.OK
 
-        assert load(*ours.issue("router")) == grpc.StatusCode.OK
-        assert load() == load(*theirs.issue("tandem")) == grpc.StatusCode.UNAVAILABLE
-        with pytest.raises(grpc.RpcError):
-            worker.load()
+        def connect(*identity):
+            name = [("grpc.ssl_target_name_override", "tandem")]
+            return greeting(secure_channel(worker.address, ours, *identity, options=name))
+
+        assert connect(*ours.issue("router")) == grpc.StatusCode.OK
+        assert connect() == connect(*theirs.issue("tandem")) == grpc.StatusCode.UNAVAILABLE
+        assert greeting(worker.channel) == grpc.StatusCode.UNAVAILABLE
 
 
 def test_a_router_trusts_only_its_own_authoritys_workers(tiny_model, tiny_server, ours, theirs):

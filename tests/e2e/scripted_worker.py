@@ -1,11 +1,16 @@
 """A worker that emits chosen tokens, for testing a real router."""
 
+import json
 import math
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from harness.protos import worker_grpc, worker_pb
+from harness.protos import ROOT, worker_grpc, worker_pb
+
+# For a router of scripted workers, which send no heartbeats.
+NO_WORKER_TIMEOUT = ["--worker-timeout-seconds", 86400]
 
 
 class ScriptedWorker(worker_grpc.WorkerServiceServicer):
@@ -23,14 +28,16 @@ class ScriptedWorker(worker_grpc.WorkerServiceServicer):
         self.emitted = 0
         self.edit = lambda report: None
         self.info = worker_pb.ReplicaInfo(
+            protocol_version=worker_pb.PROTOCOL_VERSION_CURRENT,
             architecture="Scripted",
             vocab_size=vocab_size,
             context_length=context_length,
             cache_tokens=context_length,
             numeric_class="scripted",
+            weights_hash="scripted",
+            settings={"vocab_size": str(vocab_size)},
         )
-        pings = [("grpc.http2.min_ping_interval_without_data_ms", 100)]
-        self.server = grpc.server(ThreadPoolExecutor(4), options=pings)
+        self.server = grpc.server(ThreadPoolExecutor(4))
         worker_grpc.add_WorkerServiceServicer_to_server(self, self.server)
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
@@ -40,6 +47,16 @@ class ScriptedWorker(worker_grpc.WorkerServiceServicer):
 
     def __exit__(self, *_):
         self.server.stop(0).wait()
+
+    def stand_in_for(self, folder):
+        """Names the model in `folder` as its own. Returns the flags that its router needs."""
+        driver = ROOT / "build" / "testbin" / "model_identity_driver"
+        identity = json.loads(subprocess.check_output([driver, folder]))
+        self.info.weights_hash = identity["weights"] or "scripted"
+        self.info.settings.clear()
+        self.info.settings.update(identity["settings"])
+        self.info.weight_files.update(identity["files"])
+        return NO_WORKER_TIMEOUT
 
     def Session(self, requests, context):
         yield worker_pb.SessionResponse(replica=self.info)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from transformers import AutoModelForCausalLM
 
-from e2e.scripted_worker import ScriptedWorker
+from e2e.scripted_worker import NO_WORKER_TIMEOUT, ScriptedWorker
 from harness import cuda, dspark, tiny
 from harness.protos import ROOT, pb
 from harness.server import BIN, Program, Worker, bits, eventually, ids, request, route
@@ -163,7 +163,8 @@ def test_blocks_are_promoted_unless_mirostat_forbids(policy, opens, tiny_model, 
     plain = tiny_server.generate(make(policy, False, 28, prompt="a"))
     with ScriptedWorker(tiny.VOCAB_SIZE) as helper:
         helper.script = ids(plain)
-        with route(tiny_model, [tiny_server.worker], "--draft-workers", helper.address) as router:
+        flags = ["--draft-workers", helper.address, *NO_WORKER_TIMEOUT]
+        with route(tiny_model, [tiny_server.worker], *flags) as router:
             eventually(lambda: router.generate(make(policy, True, 4, prompt="a")) and helper.opens)
             helper.opens.clear()
             assert bits(router.generate(make(policy, True, 28, prompt="a"))) == bits(plain)

@@ -15,16 +15,15 @@ void Obey(const v1::SessionRequest& request) {
   Scheduler scheduler(*kEngine, inbox, [](SessionId, const v1::SessionResponse&) {});
   for (const v1::Order& order : request.orders()) {
     v1::SessionRequest one;
-    one.set_watch(request.watch());
     *one.add_orders() = order;
     inbox.Post({1, one});
     for (int step = 0; step < 2; ++step) scheduler.Step();
   }
   inbox.Post({1, std::nullopt});
   while (scheduler.Step()) continue;
-  const v1::GetLoadResponse load = scheduler.load();
-  CHECK_EQ(load.running_sequences() + load.waiting_sequences(), 0);
-  CHECK_EQ(load.free_tokens() + load.prefix_tokens(), load.cache_tokens());
+  const SchedulerLoad load = scheduler.load();
+  CHECK_EQ(load.running + load.waiting, 0);
+  CHECK_EQ(load.free_tokens + load.prefix_tokens, load.cache_tokens);
 }
 
 struct CheckingSink : ResponseSink {

@@ -1,14 +1,16 @@
 """Real router and worker processes on free loopback ports."""
 
+import http.client
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
-from harness.protos import ROOT, pb, pb_grpc, worker_grpc, worker_pb
+from harness.protos import ROOT, pb, pb_grpc
 
 BIN = ROOT / "build" / "bin"
 TIMEOUT = 300
@@ -122,6 +124,19 @@ def rank_flags(rank, ranks, leader):
     return ["--tensor-parallel", ranks, "--rank", rank, "--leader", leader]
 
 
+@dataclass
+class Load:
+    """What a worker's metrics say of its sequences, its cache and its work so far."""
+
+    running_sequences: int
+    waiting_sequences: int
+    free_tokens: int
+    prefix_tokens: int
+    cache_tokens: int
+    passes: int
+    preemptions: int
+
+
 class Worker(Program):
     """A replica. `ranks` lists its processes in order, from this one on.
 
@@ -132,6 +147,8 @@ class Worker(Program):
         flags = ["tandem-worker", "--model", model, "--port", port, *flags]
         if "--device" not in flags:
             flags += ["--device", "cpu"]
+        if "--admin-port" not in flags:
+            flags += ["--admin-port", 0]
         self.ranks = [self]
         if ranks == 1:
             super().__init__(*flags, **launch(0))
@@ -164,8 +181,24 @@ class Worker(Program):
                 follower.process.wait(60)
 
     def load(self):
-        stub = worker_grpc.WorkerServiceStub(self.channel)
-        return stub.GetLoad(worker_pb.GetLoadRequest(), timeout=TIMEOUT)
+        admin = http.client.HTTPConnection(self.admin.removeprefix("http://"), timeout=TIMEOUT)
+        with closing(admin):
+            admin.request("GET", "/metrics")
+            lines = admin.getresponse().read().decode().splitlines()
+        samples = dict(line.split() for line in lines if line.startswith("tandem_"))
+
+        def metric(name):
+            return int(float(samples[f"tandem_{name}"]))
+
+        return Load(
+            running_sequences=metric("running_requests"),
+            waiting_sequences=metric("queued_requests"),
+            free_tokens=metric("free_tokens"),
+            prefix_tokens=metric("prefix_tokens"),
+            cache_tokens=metric("cache_tokens"),
+            passes=metric("passes_total"),
+            preemptions=metric("preemptions_total"),
+        )
 
     def idle(self):
         """Whether it has no sequence, and holds no page outside its prefix cache."""
@@ -181,6 +214,11 @@ class Router(Program):
         addresses = ",".join(worker.address for worker in workers)
         ports = ["--port", 0, "--http-port", 0]
         flags = ["--model", model, "--workers", addresses, *ports, *flags]
+        for worker in workers:
+            if hasattr(worker, "stand_in_for"):  # It is scripted.
+                name, value = worker.stand_in_for(model)
+                if name not in flags:
+                    flags += [name, value]
         super().__init__("tandem-router", *flags, **launch)
         self.worker = workers[0]
         self.stub = pb_grpc.InferenceServiceStub(self.channel)

@@ -1,2 +1,5 @@
 tandem_test(sampling_test SOURCES sampling_test.cc DEPS tandem_sampling)
 tandem_test(model_identity_test SOURCES model_identity_test.cc DEPS tandem_files)
+
+add_executable(model_identity_driver model_identity_driver.cc)
+target_link_libraries(model_identity_driver PRIVATE tandem_files)

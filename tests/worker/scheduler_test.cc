@@ -63,10 +63,10 @@ class Bench {
   void Run(int steps = 100'000) {
     while (steps-- > 0 && scheduler_.Step()) continue;
   }
-  v1::GetLoadResponse load() const { return scheduler_.load(); }
+  SchedulerLoad load() const { return scheduler_.load(); }
   bool idle() const {
-    return load().running_sequences() + load().waiting_sequences() == 0 &&
-           load().free_tokens() + load().prefix_tokens() == load().cache_tokens();
+    return load().running + load().waiting == 0 &&
+           load().free_tokens + load().prefix_tokens == load().cache_tokens;
   }
 
  private:
@@ -152,7 +152,7 @@ TEST(Scheduler, RandomTrafficOnASmallCacheGivesEachItsOwnAnswer) {
       ASSERT_EQ(request->rows, Alone(open));
     }
     EXPECT_TRUE(bench.idle());
-    EXPECT_EQ(bench.load().preemptions() > 0, batch > 1);
+    EXPECT_EQ(bench.load().preemptions > 0, batch > 1);
   }
 }
 
@@ -301,13 +301,13 @@ TEST(Scheduler, APromptsBlocksAreSharedBeforeItEnds) {
   for (size_t at = 0; at < prompt.size(); ++at) prompt[at] = at % 23;
   bench.Start(Opening(prompt, 1));
   bench.Run(14);
-  EXPECT_EQ(bench.load().prefix_tokens(), 64);
+  EXPECT_EQ(bench.load().prefix_tokens, 64);
   prompt.resize(66);
   const Bench::Request& second = bench.Start(Opening(prompt, 1));
   bench.Run();
   EXPECT_EQ(second.cached_tokens, 64);
   EXPECT_EQ(second.rows, Alone(Opening(prompt, 1)));
-  EXPECT_EQ(bench.load().prefix_tokens(), 96);
+  EXPECT_EQ(bench.load().prefix_tokens, 96);
 }
 
 TEST(Scheduler, PreemptsTheYoungestButAStalledOneFirst) {
@@ -430,7 +430,7 @@ TEST(Scheduler, SequencesDieWithTheirSession) {
   Bench bench({.cache_tokens = 64});
   for (int i = 0; i < 4; ++i) bench.Start(Opening(std::vector<TokenId>(20, i), 40));
   bench.Run(3);
-  EXPECT_EQ(bench.load().waiting_sequences(), 2);
+  EXPECT_EQ(bench.load().waiting, 2);
   bench.EndSession();
   bench.Run(1);
   EXPECT_TRUE(bench.idle());

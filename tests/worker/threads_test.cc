@@ -73,7 +73,7 @@ TEST(Scheduler, ServesSessionsThatPostAndHangUpFromTheirOwnThreads) {
       std::future<std::string> whole = answers[session][request].whole.get_future();
       inbox.Post({session, RequestToOpen(request)});
       while (whole.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
-        EXPECT_LE(scheduler.load().free_tokens(), engine->info().cache_tokens);
+        EXPECT_LE(scheduler.load().free_tokens, engine->info().cache_tokens);
         EXPECT_LE(scheduler.census().all.sequences, kSessions * (kRequests + 1));
         std::ignore = engine->progress() + scheduler.in_step();
       }

@@ -77,7 +77,7 @@ bool Scheduler::Step() {
   return busy;
 }
 
-v1::GetLoadResponse Scheduler::load() const {
+SchedulerLoad Scheduler::load() const {
   const std::lock_guard lock(load_mutex_);
   return load_;
 }
@@ -91,7 +91,7 @@ bool Scheduler::Receive() {
   const std::vector<Inbox::Letter> letters = inbox_.TakeAll();
   for (const auto& [session, request] : letters) {
     if (request) {
-      if (request->watch()) Watch(session);
+      if (!watchers_.contains(session)) Watch(session);
       for (const v1::Order& order : request->orders()) Obey(session, order);
       continue;
     }
@@ -476,13 +476,13 @@ void Scheduler::Publish() {
 
   const std::lock_guard lock(load_mutex_);
   census_ = std::move(census);
-  load_.set_running_sequences(running_.size());
-  load_.set_waiting_sequences(waiting_);
-  load_.set_free_tokens(engine_.free_tokens());
-  load_.set_prefix_tokens(prefixes_.tokens());
-  load_.set_cache_tokens(info.cache_tokens);
-  load_.set_passes(passes_);
-  load_.set_preemptions(preemptions_);
+  load_.running = running_.size();
+  load_.waiting = waiting_;
+  load_.free_tokens = engine_.free_tokens();
+  load_.prefix_tokens = prefixes_.tokens();
+  load_.cache_tokens = info.cache_tokens;
+  load_.passes = passes_;
+  load_.preemptions = preemptions_;
 }
 
 }  // namespace tandem

@@ -20,6 +20,19 @@
 
 namespace tandem {
 
+struct SchedulerLoad {
+  int running = 0;
+  int waiting = 0;
+  // Cache positions that nothing holds, and those in the prefix cache. When the worker is idle they
+  // add up to the whole cache.
+  int free_tokens = 0;
+  int prefix_tokens = 0;
+  int cache_tokens = 0;
+  // Since the worker started.
+  uint64_t passes = 0;
+  uint64_t preemptions = 0;
+};
+
 // Merges the sequences of all routers into forward passes: a row for each that is decoding, then
 // chunks of prompts. API keys take turns. Within a key it admits the oldest first, but short
 // prompts may pass long ones. When the cache runs out it drops a sequence and says so, and the
@@ -50,7 +63,7 @@ class Scheduler {
   bool Step();
 
   // These are thread-safe.
-  v1::GetLoadResponse load() const;
+  SchedulerLoad load() const;
   Census census() const;
   bool in_step() const { return in_step_; }
 
@@ -106,7 +119,7 @@ class Scheduler {
   uint64_t preemptions_ = 0;
 
   mutable std::mutex load_mutex_;
-  v1::GetLoadResponse load_;
+  SchedulerLoad load_;
   Census census_;
 };
 

@@ -29,6 +29,7 @@ v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity&
       << "serving a context of " << context << " tokens, not " << info.context_length
       << ", since the cache holds " << info.cache_tokens << " (see --cache-tokens and --context)";
   v1::ReplicaInfo replica;
+  replica.set_protocol_version(v1::PROTOCOL_VERSION_CURRENT);
   replica.set_architecture(info.architecture);
   replica.set_vocab_size(info.vocab_size);
   replica.set_context_length(context);
@@ -40,8 +41,6 @@ v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity&
   replica.mutable_weight_files()->insert(identity.files.begin(), identity.files.end());
   std::random_device random;
   replica.set_process_id(std::uniform_int_distribution<uint64_t>(1)(random));
-  replica.set_pulses(true);
-  replica.set_separates_tenants(true);
   return replica;
 }
 

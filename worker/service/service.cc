@@ -1,6 +1,5 @@
 #include "worker/service/service.h"
 
-#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <utility>
@@ -12,47 +11,51 @@
 namespace tandem {
 namespace {
 
-constexpr std::chrono::milliseconds kBeatPeriod(100);
-// Routers too old to hang up get this long to read their last reports.
-constexpr int kIdleBeatsToLeave = 20;
-constexpr size_t kLongQueue = 64;
+constexpr std::chrono::milliseconds kHeartbeatPeriod(100);
+// A router with this many responses unsent is not reading, and gets no more heartbeats.
+constexpr size_t kMaxQueueForHeartbeat = 64;
 
-class Refusal : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
+class RefusedSession : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
  public:
-  Refusal() { Finish({grpc::StatusCode::UNAVAILABLE, "the replica takes no new work"}); }
+  RefusedSession() { Finish({grpc::StatusCode::UNAVAILABLE, "the replica takes no new work"}); }
   void OnDone() override { delete this; }
 };
 
 }  // namespace
 
-// Deletes itself when gRPC is done with it. Credit bounds what its queue can hold.
-class WorkerService::Stream
+// The gRPC stream of one session. It deletes itself when gRPC is done with it. Its queue cannot grow
+// without bound, since a sequence stops when the router grants it no more credit.
+class WorkerService::SessionStream
     : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
  public:
-  Stream(WorkerService& service, grpc::CallbackServerContext& context, SessionId id)
+  SessionStream(WorkerService& service, grpc::CallbackServerContext& context, SessionId id)
       : service_(service), context_(context), id_(id) {
+    // The scheduler answers a session's first request by telling it what is cached.
+    service_.inbox_.Post({id_, v1::SessionRequest()});
     StartRead(&request_);
   }
 
   void Cancel() { context_.TryCancel(); }
-  // One that is not reading gets few. The service's mutex must be held.
-  bool wants_pulse() const { return watching_ && queue_.size() < kLongQueue; }
 
-  // The service's mutex must be held.
+  // The service's mutex must be held for these two.
+  bool wants_heartbeat() const {
+    service_.mutex_.AssumeHeld();
+    return queue_.size() < kMaxQueueForHeartbeat;
+  }
   void Write(v1::SessionResponse response) {
+    service_.mutex_.AssumeHeld();
     queue_.push_back(std::move(response));
     if (queue_.size() == 1) StartWrite(&queue_.front());
   }
 
   void OnReadDone(bool ok) override {
     if (ok) {
-      if (request_.watch()) watching_ = true;
       service_.inbox_.Post({id_, std::exchange(request_, {})});
       StartRead(&request_);
       return;
     }
     service_.inbox_.Post({id_, std::nullopt});
-    const std::lock_guard lock(service_.mutex_);
+    const MutexLock lock(service_.mutex_);
     service_.streams_.erase(id_);
     ended_ = true;
     if (queue_.empty()) Finish(grpc::Status::OK);
@@ -60,7 +63,7 @@ class WorkerService::Stream
 
   // A failed write fails the pending read too.
   void OnWriteDone(bool /*ok*/) override {
-    const std::lock_guard lock(service_.mutex_);
+    const MutexLock lock(service_.mutex_);
     queue_.pop_front();
     if (ended_) {
       Finish(grpc::Status::OK);
@@ -76,79 +79,79 @@ class WorkerService::Stream
   grpc::CallbackServerContext& context_;
   const SessionId id_;
   v1::SessionRequest request_;
-  std::deque<v1::SessionResponse> queue_;  // The first is being written.
-  std::atomic<bool> watching_ = false;
-  bool ended_ = false;
+  // The first response is being written.
+  std::deque<v1::SessionResponse> queue_ ABSL_GUARDED_BY(service_.mutex_);
+  bool ended_ ABSL_GUARDED_BY(service_.mutex_) = false;
 };
 
 WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
     : engine_(*loaded.engine),
       backend_(loaded.engine->backend()),
       options_(std::move(options)),
-      stall_watch_(options_.stall_limit / kBeatPeriod),
+      stall_watch_(options_.stall_limit / kHeartbeatPeriod),
       scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
                  /*paces_prompts=*/true) {
   *greeting_.mutable_replica() = DescribeReplica(loaded, options_.identity);
-  thread_ = std::thread([this] { scheduler_.Run(); });
-  heart_ = std::jthread([this](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(kBeatPeriod)) Beat();
+  scheduler_thread_ = std::thread([this] { scheduler_.Run(); });
+  ticker_ = std::jthread([this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kHeartbeatPeriod)) Tick();
   });
 }
 
 WorkerService::~WorkerService() {
   inbox_.Close();
-  thread_.join();
+  scheduler_thread_.join();
 }
 
 void WorkerService::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   for (const auto& [session, stream] : streams_) stream->Cancel();
 }
 
 void WorkerService::Drain() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   draining_ = true;
 }
 
 bool WorkerService::drained() const {
-  const std::lock_guard lock(mutex_);
-  return streams_.empty() || idle_beats_ >= kIdleBeatsToLeave;
+  const MutexLock lock(mutex_);
+  return streams_.empty();
 }
 
 bool WorkerService::accepting() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !closed_ && !draining_ && !stall_watch_.stalled();
 }
 
 bool WorkerService::stalled() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return stall_watch_.stalled();
 }
 
 std::string WorkerService::Metrics() const {
-  const v1::GetLoadResponse load = scheduler_.load();
+  const SchedulerLoad load = scheduler_.load();
   MetricsPage page;
-  page.AddLoad(load.running_sequences(), load.waiting_sequences(),
-               static_cast<double>(scheduler_.census().held_tokens) / load.cache_tokens());
-  page.Gauge("tandem_cache_tokens", "The size of the cache.", load.cache_tokens());
-  page.Gauge("tandem_prefix_tokens", "Positions in the prefix cache.", load.prefix_tokens());
-  page.Counter("tandem_passes_total", "Forward passes.", load.passes());
-  page.Counter("tandem_preemptions_total", "Sequences dropped for room.", load.preemptions());
+  page.AddLoad(load.running, load.waiting,
+               static_cast<double>(scheduler_.census().held_tokens) / load.cache_tokens);
+  page.Gauge("tandem_cache_tokens", "The size of the cache.", load.cache_tokens);
+  page.Gauge("tandem_free_tokens", "Positions that nothing holds.", load.free_tokens);
+  page.Gauge("tandem_prefix_tokens", "Positions in the prefix cache.", load.prefix_tokens);
+  page.Counter("tandem_passes_total", "Forward passes.", load.passes);
+  page.Counter("tandem_preemptions_total", "Sequences dropped for room.", load.preemptions);
   return page.text();
 }
 
-void WorkerService::Beat() {
+void WorkerService::Tick() {
   if (const absl::Status health = backend_.health(); !health.ok()) {
     Close();
     return options_.on_device_failure(health);
   }
   const Scheduler::Census census = scheduler_.census();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const bool was_stalled = stall_watch_.stalled();
-  stall_watch_.Beat(scheduler_.in_step(), engine_.progress() + census.steps);
-  idle_beats_ = draining_ && census.all.sequences == 0 ? idle_beats_ + 1 : 0;
-  if (stall_watch_.hopeless()) {
+  stall_watch_.Tick(scheduler_.in_step(), engine_.progress() + census.steps);
+  if (stall_watch_.needs_restart()) {
     LOG(ERROR) << "a pass is stuck for good; exiting (see --stall-seconds)";
     std::_Exit(1);
   }
@@ -160,43 +163,34 @@ void WorkerService::Beat() {
     return;
   }
   for (const auto& [session, stream] : streams_) {
-    if (!stream->wants_pulse()) continue;
+    if (!stream->wants_heartbeat()) continue;
     const auto found = census.by_session.find(session);
     const Scheduler::Count own =
         found != census.by_session.end() ? found->second : Scheduler::Count();
     v1::SessionResponse response;
-    v1::Pulse& pulse = *response.mutable_pulse();
-    pulse.set_others(census.all.sequences - own.sequences);
-    pulse.set_others_waiting(census.all.waiting - own.waiting);
-    pulse.set_held_tokens(census.held_tokens);
-    pulse.set_draining(draining_);
+    v1::Heartbeat& heartbeat = *response.mutable_heartbeat();
+    heartbeat.set_others(census.all.sequences - own.sequences);
+    heartbeat.set_others_waiting(census.all.waiting - own.waiting);
+    heartbeat.set_held_tokens(census.held_tokens);
+    heartbeat.set_draining(draining_);
     stream->Write(std::move(response));
   }
 }
 
 grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse>* WorkerService::Session(
     grpc::CallbackServerContext* context) {
-  const std::lock_guard lock(mutex_);
-  if (closed_ || draining_ || stall_watch_.stalled()) return new Refusal;
-  auto* stream = new Stream(*this, *context, ++last_session_);
+  const MutexLock lock(mutex_);
+  if (closed_ || draining_ || stall_watch_.stalled()) return new RefusedSession;
+  auto* stream = new SessionStream(*this, *context, ++last_session_);
   streams_[last_session_] = stream;
   stream->Write(greeting_);
   return stream;
 }
 
-grpc::ServerUnaryReactor* WorkerService::GetLoad(grpc::CallbackServerContext* context,
-                                                 const v1::GetLoadRequest* /*request*/,
-                                                 v1::GetLoadResponse* response) {
-  *response = scheduler_.load();
-  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-  reactor->Finish(grpc::Status::OK);
-  return reactor;
-}
-
 void WorkerService::Send(SessionId session, v1::SessionResponse response) {
   // A device's failure is no fault of the requests, which another replica can still serve.
   if (!options_.sound() || !backend_.health().ok()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = streams_.find(session);
   if (found != streams_.end()) found->second->Write(std::move(response));
 }

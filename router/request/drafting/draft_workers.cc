@@ -166,9 +166,8 @@ class DraftWorkers::ModelDrafter : public Drafter {
 };
 
 DraftWorkers::DraftWorkers(const std::vector<std::string>& targets, const LinkOptions& link,
-                           std::chrono::seconds silence_limit, int vocab_size, bool has_tenants)
+                           std::chrono::seconds silence_limit, int vocab_size)
     : vocab_size_(vocab_size),
-      has_tenants_(has_tenants),
       balance_(kMostCredit),
       workers_(
           targets, link, silence_limit, mutex_,
@@ -191,8 +190,7 @@ absl::Status DraftWorkers::Admit(const v1::ReplicaInfo& info) {
                                                       info.vocab_size(), "; the target's is ",
                                                       vocab_size_));
   }
-  absl::Status status = CheckTenants(info, has_tenants_);
-  return status.ok() ? gate_.Admit(info) : status;
+  return gate_.Admit(info);
 }
 
 void DraftWorkers::Abandon(Replica& worker) {

@@ -21,7 +21,7 @@ namespace tandem {
 class DraftWorkers {
  public:
   DraftWorkers(const std::vector<std::string>& targets, const LinkOptions& link,
-               std::chrono::seconds silence_limit, int vocab_size, bool has_tenants);
+               std::chrono::seconds silence_limit, int vocab_size);
   // The drafters must be gone.
   ~DraftWorkers() { workers_.Close(); }
 
@@ -39,7 +39,6 @@ class DraftWorkers {
   void Abandon(Replica& worker);
 
   const int vocab_size_;
-  const bool has_tenants_;
   std::mutex mutex_;  // Guards what follows, and the drafters.
   ModelGate gate_{{}, " (to draft with them, start the router again)"};
   std::unordered_map<uint64_t, ModelDrafter*> drafters_;  // By sequence.

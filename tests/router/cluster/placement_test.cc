@@ -17,7 +17,7 @@ class Placement : public testing::Test {
     Replica& replica = replicas.emplace_back(address);
     replica.info.emplace();
     replica.fingerprint = fingerprint;
-    replica.pulse.set_others(load);
+    replica.heartbeat.set_others(load);
     return replica;
   }
 
@@ -38,13 +38,13 @@ TEST_F(Placement, APrefixOutweighsSomeLoadButNotAny) {
   EXPECT_EQ(Chosen(), "idle");
   cached.marks = {1, 2};
   EXPECT_EQ(Chosen(), "cached");
-  cached.pulse.set_others(20);
+  cached.heartbeat.set_others(20);
   EXPECT_EQ(Chosen(), "idle");
 }
 
 TEST_F(Placement, AStreamKeepsItsClassEvenOnAReplicaThatIsLeaving) {
   Add("other", 0, "another class");
-  Add("same", 99).pulse.set_draining(true);
+  Add("same", 99).heartbeat.set_draining(true);
   demand.last_fingerprint = "class";
   EXPECT_EQ(Chosen(), "same");
   demand.avoid_leaving = true;
