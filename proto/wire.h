@@ -1,6 +1,6 @@
 #pragma once
 
-// Between the sampling contract's types and the worker protocol's messages.
+// Conversions between the types in sampling/ and the messages of worker.proto.
 
 #include <span>
 #include <string>
@@ -21,8 +21,8 @@ ProcessedRow FromWire(const v1::Row& row);
 std::string MaskToWire(std::span<const uint32_t> mask);
 std::vector<uint32_t> MaskFromWire(const std::string& words);
 
-// An order to go on from `committed`, with the policy in `state`. It has no limit and no credit
-// yet.
+// An order to go on from `committed`, with the policy in `state`. The caller must add its
+// max_tokens and its credit.
 v1::OpenOrder Opening(std::span<const TokenId> prompt, std::span<const TokenId> committed,
                       const PolicyState& state);
 

@@ -5,13 +5,13 @@ add_subdirectory(text/template)
 add_subdirectory(text/tokenizer)
 
 # What the APIs know of the rest of the router.
-set(inference_sources request/inference.cc request/memory_budget.cc request/memory_estimates.cc
-                      request/task_pool.cc)
-tandem_library(tandem_inference SOURCES ${inference_sources} DEPS tandem_inference_proto)
+set(inference_sources request/inference.cc request/memory_budget.cc request/memory_estimates.cc)
+tandem_library(tandem_inference SOURCES ${inference_sources} DEPS absl::flat_hash_map tandem_inference_proto)
 
 file(GLOB_RECURSE generation_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
      cluster/*.cc dispatch/*.cc request/*.cc)
-list(REMOVE_ITEM generation_sources ${inference_sources})
+# The link to workers is compiled with the program, whose other files read gRPC's headers too.
+list(REMOVE_ITEM generation_sources ${inference_sources} cluster/grpc_link.cc)
 tandem_library(tandem_generation
   SOURCES ${generation_sources} router.cc
   DEPS absl::crc32c absl::flat_hash_map absl::flat_hash_set absl::node_hash_map tandem_grammar
@@ -26,5 +26,5 @@ tandem_library(tandem_http
        absl::flat_hash_map absl::random_random)
 
 tandem_program(tandem-router
-  SOURCES ${grpc_sources} main.cc memory_setup.cc
+  SOURCES ${grpc_sources} cluster/grpc_link.cc main.cc memory_setup.cc
   DEPS tandem_cpu tandem_flags tandem_generation tandem_http tandem_serving)

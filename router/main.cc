@@ -15,6 +15,7 @@
 #include "proto/runtime/serving_flags.h"
 #include "router/api/grpc/grpc_service.h"
 #include "router/api/http/http_server.h"
+#include "router/cluster/grpc_link.h"
 #include "router/memory_setup.h"
 #include "router/router.h"
 
@@ -68,16 +69,18 @@ void Declare(CLI::App& app, Flags& flags) {
   DispatcherOptions& dispatch = flags.dispatch;
   app.add_option("--weights-hash", dispatch.weights_hash,
                  "Use replicas whose weights have this hash, whatever the model's files say");
-  ServingFlags::AddSeconds(app, "--replica-wait-seconds", dispatch.replica_wait,
+  ServingFlags::AddSeconds(app, "--replica-wait-seconds", dispatch.time_limits.replica_wait,
                            "How long a request waits while no worker is ready");
-  ServingFlags::AddSeconds(app, "--slow-client-seconds", dispatch.slow_client_limit,
+  ServingFlags::AddSeconds(app, "--slow-client-seconds", dispatch.time_limits.slow_client,
                            "How long a client may leave its stream unread");
   ServingFlags::AddSeconds(app, "--worker-timeout-seconds", dispatch.worker_timeout,
                            "How long a frozen or unreachable worker keeps its requests");
-  app.add_option("--max-queue", dispatch.max_queue, "The most requests that wait for each replica")
+  app.add_option("--max-queue", dispatch.admission.max_queue,
+                 "The most requests that wait for each replica")
       ->capture_default_str()
       ->check(CLI::PositiveNumber);
-  app.add_option("--max-requests", dispatch.max_requests, "The most requests in this router")
+  app.add_option("--max-requests", dispatch.admission.max_requests,
+                 "The most requests in this router")
       ->capture_default_str()
       ->check(CLI::PositiveNumber);
   app.add_option("--max-connections", flags.max_connections, "The most clients on each port")
@@ -115,11 +118,12 @@ absl::Status Serve(Flags flags) {
   TuneAllocator();
   RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(const auto tls, TlsIdentity::Load(flags.tls, "--tls-"));
-  ASSIGN_OR_RETURN(flags.dispatch.cluster_tls,
+  ASSIGN_OR_RETURN(const auto cluster_tls,
                    TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
   ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(flags.api_keys_file));
-  flags.dispatch.has_tenants = keys.required();
-  // A page that rebinds its name has neither a key nor a certificate for that name.
+  flags.dispatch.admission.has_api_keys = keys.required();
+  // A web page that uses DNS rebinding has neither an API key nor a certificate for its name, so
+  // the Host field needs checking only when the router has neither.
   flags.origins.checks_host = !keys.required() && !tls && IsLoopback(flags.host);
   ASSIGN_OR_RETURN(const OriginPolicy origins, OriginPolicy::Make(flags.origins));
   ASSIGN_OR_RETURN(const auto admin, AdminServer::Start(flags.host, flags.serving.admin_port));
@@ -127,8 +131,9 @@ absl::Status Serve(Flags flags) {
   ASSIGN_OR_RETURN(const ServedModel model, ServedModel::Load(folder, flags.served));
   ASSIGN_OR_RETURN(const size_t memory_bytes, ChooseMemoryBudget(flags.memory_mib));
   std::atomic<bool> ready_now = false;
-  Dispatcher dispatcher(model, flags.dispatch);
-  Router router(model, dispatcher, {std::move(keys), memory_bytes, flags.dispatch.max_queue});
+  Dispatcher dispatcher(model, flags.dispatch, {.new_link = GrpcLinks(cluster_tls)});
+  Router router(model, dispatcher,
+                {std::move(keys), memory_bytes, flags.dispatch.admission.max_queue});
   const HttpLimits limits = {
       .idle_time = flags.idle_time, .connections = flags.max_connections, .origins = origins};
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,

@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kMaxRequestIdBytes = 128;
 constexpr int kMaxChoicesPerReplica = 256;  // Of one request. They keep any worker busy.
 
-// The client's own, if that is safe in a header and in a log.
+// The id that the client gave, if it is safe in a header and in a log, and else a random one.
 std::string RequestId(std::string_view given) {
   const auto plain = [](char c) {
     return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';

@@ -16,7 +16,7 @@ struct RouterOptions {
   ApiKeys keys;
   // For all that requests make the router hold. Half is set aside for grammars.
   size_t memory_bytes = size_t{4} << 30;
-  int max_queue = DispatcherOptions().max_queue;
+  int max_queue = AdmissionLimits().max_queue;
 };
 
 // Identifies callers, and has their requests prepared and dispatched. The model and the dispatcher
@@ -47,6 +47,7 @@ class Router : public Inference {
   Dispatcher& dispatcher_;
   const RouterOptions options_;
   const std::shared_ptr<MemoryBudget> budget_;
+  // Each caller holds a copy until its reply has been sent.
   const std::shared_ptr<const void> ticket_ = std::make_shared<char>();
   Preparer preparer_;  // Its tasks use the rest until it is destroyed.
 };

@@ -10,27 +10,28 @@
 namespace tandem {
 namespace {
 
-constexpr std::string_view kScheme = "dns:///";
-constexpr std::chrono::seconds kPeriod(1);
+constexpr std::string_view kDnsScheme = "dns:///";
+constexpr std::chrono::seconds kLookUpPeriod(1);
 
-bool IsName(const std::string& target) { return target.starts_with(kScheme); }
+bool IsDnsName(const std::string& target) { return target.starts_with(kDnsScheme); }
 
 }  // namespace
 
 Discovery::Discovery(const std::vector<std::string>& targets, Resolver resolve) {
   for (const std::string& target : targets) {
-    found_.push_back(IsName(target) ? std::vector<std::string>() : std::vector{target});
+    found_.push_back(IsDnsName(target) ? std::vector<std::string>() : std::vector{target});
   }
-  if (std::ranges::none_of(targets, IsName)) return;
+  if (std::ranges::none_of(targets, IsDnsName)) return;
   thread_ = std::jthread([this, targets, resolve = std::move(resolve)](
                              const std::stop_token& stop) { Follow(stop, targets, resolve); });
 }
 
 std::vector<std::string> Discovery::addresses() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::string> all;
-  for (const std::vector<std::string>& some : found_)
+  for (const std::vector<std::string>& some : found_) {
     all.insert(all.end(), some.begin(), some.end());
+  }
   return all;
 }
 
@@ -48,21 +49,21 @@ std::vector<std::string> Discovery::ResolveByDns(const std::string& name_and_por
 
 void Discovery::Follow(const std::stop_token& stop, const std::vector<std::string>& targets,
                        const Resolver& resolve) {
-  std::condition_variable_any never;
+  std::condition_variable_any sleep;  // Only `stop` ends a wait on it early.
   while (!stop.stop_requested()) {
     for (size_t i = 0; i < targets.size(); ++i) {
-      if (!IsName(targets[i])) continue;
-      std::vector<std::string> addresses = resolve(targets[i].substr(kScheme.size()));
+      if (!IsDnsName(targets[i])) continue;
+      std::vector<std::string> addresses = resolve(targets[i].substr(kDnsScheme.size()));
       std::ranges::sort(addresses);
       if (addresses.empty()) {
         LOG_EVERY_N_SEC(WARNING, 30) << targets[i] << " has no address";
         continue;
       }
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       found_[i] = std::move(addresses);
     }
-    std::unique_lock lock(mutex_);
-    never.wait_for(lock, stop, kPeriod, [] { return false; });
+    const MutexLock lock(mutex_);
+    sleep.wait_for(mutex_, stop, kLookUpPeriod, [] { return false; });
   }
 }
 

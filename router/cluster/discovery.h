@@ -1,15 +1,16 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "proto/runtime/mutex.h"
+
 namespace tandem {
 
 // Turns a list of HOST:PORT and dns:///NAME:PORT into the addresses of replicas. Each address of a
-// name is one replica, and a thread looks names up again and again. Thread-safe.
+// name is one replica, and a thread looks the names up every second. Thread-safe.
 class Discovery {
  public:
   // Gives no addresses if the look-up fails.
@@ -26,8 +27,8 @@ class Discovery {
   void Follow(const std::stop_token& stop, const std::vector<std::string>& targets,
               const Resolver& resolve);
 
-  mutable std::mutex mutex_;
-  std::vector<std::vector<std::string>> found_;  // For each target.
+  mutable Mutex mutex_;
+  std::vector<std::vector<std::string>> found_ ABSL_GUARDED_BY(mutex_);  // For each target.
   std::jthread thread_;
 };
 

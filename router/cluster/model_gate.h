@@ -9,11 +9,11 @@
 
 namespace tandem {
 
-// Lets in the replicas of one model. What it is not told of that model it learns from the first
-// replica that it lets in, and never forgets. One thread at a time.
+// Admits only replicas that serve one and the same model. Whatever part of that model's identity it
+// is not given, it takes from the first replica that it admits. One thread at a time.
 class ModelGate {
  public:
-  // Any part of `known` may be empty. `way_out` ends the refusal of other weights.
+  // Any part of `known` may be empty. `way_out` is advice, appended to a refusal of other weights.
   ModelGate(ModelIdentity known, std::string way_out)
       : model_(std::move(known)), way_out_(std::move(way_out)) {}
 

@@ -13,12 +13,15 @@
 
 namespace tandem {
 
-// What a router knows of one replica.
+// What a router knows of one replica. The mutex of its ReplicaSet guards it.
 struct Replica {
-  // It serves, but should get no new work.
+  bool ready() const { return info.has_value(); }
+  // It drains, or has left DNS. It still serves, but should get no new work.
   bool leaving() const { return !listed || heartbeat.draining(); }
-  // These count the work of all routers. This one's own is known at once, and the rest by the
-  // heartbeat.
+  bool takes_new_work() const { return ready() && !leaving(); }
+
+  // All its sequences, and those that it has not started. This router's own are known at once, and
+  // those of other routers from the last heartbeat.
   int64_t load() const { return std::ssize(owners) + heartbeat.others(); }
   int64_t queue() const { return unstarted + int64_t{heartbeat.others_waiting()}; }
 
@@ -43,23 +46,26 @@ struct Replica {
 
   std::string address;
   std::unique_ptr<ReplicaLink> link;
-  bool listed = true;
-  std::optional<v1::ReplicaInfo> info;  // Set while it is ready.
-  std::string fingerprint;
-  uint64_t process_id = 0;  // From its last `info`.
-  std::string refusal;      // Why it is not used, though it answers.
-  v1::Heartbeat heartbeat;
-  int silent_ticks = 0;
-  absl::flat_hash_set<uint64_t> marks;             // Of the prefixes that it has cached.
-  absl::flat_hash_map<uint64_t, uint64_t> owners;  // Of this router's sequences there.
+  bool listed = true;                   // Discovery still finds it.
+  std::optional<v1::ReplicaInfo> info;  // Its greeting, while it is connected and admitted.
+  std::string fingerprint;              // Of its numeric class.
+  uint64_t process_id = 0;              // From its last `info`.
+  std::string refusal;                  // Why it is not used, though it answers.
+  v1::Heartbeat heartbeat;              // The last one.
+  int silent_ticks = 0;                 // Since it last sent anything.
+  // The hashes of the prefixes that it has cached (see PrefixMarker).
+  absl::flat_hash_set<uint64_t> marks;
 
-  // Of those sequences.
-  int unstarted = 0;
-  int64_t replay_tokens = 0;  // In replays that have given no row yet.
+  // This router's sequences there, each with the id of the call or the drafter that owns it.
+  absl::flat_hash_map<uint64_t, uint64_t> owners;
+  // Those that have rows in its current passes. They get the blame if it dies.
   absl::flat_hash_set<uint64_t> in_passes;
-  int suspects = 0;  // All are of `suspect_group`.
-  uint64_t suspect_group = 0;
-  double recent = 0;  // Placements, fading.
+  int unstarted = 0;           // How many have sent no report yet.
+  int64_t replay_tokens = 0;   // The tokens of those that migrated here and have sent no row yet.
+  int suspects = 0;            // How many are in quarantine. While any is, no others are added.
+  uint64_t suspect_group = 0;  // The group that those belong to.
+  // A count of the calls placed here, which decays with each placement anywhere.
+  double recent_placements = 0;
 };
 
 }  // namespace tandem

@@ -11,8 +11,8 @@ namespace {
 
 // A refused replica is asked again this often: it may have been replaced.
 constexpr int kTicksPerRetry = 40;
-// A replica that has not introduced itself gets a new connection this often, in case the old one
-// was cut off without a word.
+// A replica that has sent no greeting gets a new connection this often, in case the old one
+// was cut off with no notice.
 constexpr int kTicksToAwaitGreeting = 200;
 
 absl::Status CheckProtocolVersion(const v1::ReplicaInfo& info) {
@@ -27,84 +27,96 @@ absl::Status CheckProtocolVersion(const v1::ReplicaInfo& info) {
 
 }  // namespace
 
-ReplicaSet::ReplicaSet(const std::vector<std::string>& targets, LinkOptions options,
-                       std::chrono::milliseconds silence_limit, std::mutex& mutex,
-                       Handlers handlers)
+ReplicaSet::ReplicaSet(const std::vector<std::string>& targets, LinkFactory new_link,
+                       std::chrono::milliseconds timeout, Mutex& mutex, Handlers handlers)
     : discovery_(targets),
-      options_(std::move(options)),
-      silence_ticks_(silence_limit / kTickPeriod),
+      new_link_(std::move(new_link)),
+      timeout_ticks_(timeout / kTickPeriod),
       mutex_(mutex),
       handlers_(std::move(handlers)) {
-  Reconcile();
+  const MutexLock lock(mutex_);
+  FollowDiscovery();
 }
 
+// Here and in Tick, links are destroyed with the mutex free, since they wait for their handlers.
 void ReplicaSet::Close() {
+  std::vector<std::unique_ptr<ReplicaLink>> links;
   {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
+    const MutexLock lock(mutex_);
+    closed_ = true;
+    for (Replica& replica : replicas_) links.push_back(std::move(replica.link));
   }
-  for (Replica& replica : replicas_) replica.link = nullptr;
+  links.clear();
 }
 
 void ReplicaSet::Tick() {
-  std::list<Replica> gone;
+  std::list<Replica> removed;
+  std::vector<ReplicaLink*> links;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ++ticks_;
-    Reconcile();
+    FollowDiscovery();
     for (auto next = replicas_.begin(); next != replicas_.end();) {
       const auto replica = next++;
-      Watch(*replica);
-      if (!replica->listed && !replica->info) gone.splice(gone.end(), replicas_, replica);
+      CheckSession(*replica);
+      if (replica->listed || replica->ready()) {
+        links.push_back(replica->link.get());
+      } else {
+        removed.splice(removed.end(), replicas_, replica);
+      }
     }
   }
-  for (Replica& replica : gone) replica.link = nullptr;
-  for (const Replica& replica : replicas_) replica.link->Connect();
+  for (Replica& replica : removed) replica.link = nullptr;
+  for (ReplicaLink* link : links) link->Connect();
 }
 
-void ReplicaSet::Reconcile() {
-  const std::vector<std::string> addresses = discovery_.addresses();
-  if (addresses == std::exchange(addresses_, addresses)) return;
-  std::set<std::string> missing(addresses.begin(), addresses.end());
+void ReplicaSet::FollowDiscovery() {
+  std::vector<std::string> addresses = discovery_.addresses();
+  if (addresses == addresses_) return;
+  addresses_ = std::move(addresses);
+  std::set<std::string> unknown(addresses_.begin(), addresses_.end());
   for (Replica& replica : replicas_) {
-    const bool listed = missing.erase(replica.address) > 0;
-    if (std::exchange(replica.listed, listed) != listed && replica.info)
-      handlers_.on_change(replica);
+    const bool was_listed = replica.listed;
+    replica.listed = unknown.erase(replica.address) > 0;
+    if (replica.listed != was_listed && replica.ready()) handlers_.on_change(replica);
   }
-  for (const std::string& address : addresses) {
-    if (missing.erase(address) == 0) continue;
-    Replica& replica = replicas_.emplace_back(address);
-    const auto on_lost = [this, &replica](const absl::Status& why) {
-      const std::lock_guard lock(mutex_);
-      Lose(replica, why.message(), /*died=*/replica.silent_ticks < silence_ticks_ / 3);
-    };
-    replica.link = std::make_unique<ReplicaLink>(
-        address, options_,
-        ReplicaLink::Handlers{std::bind_front(&ReplicaSet::OnResponse, this, std::ref(replica)),
-                              on_lost});
+  for (const std::string& address : addresses_) {
+    if (unknown.erase(address) > 0) Add(address);
   }
+}
+
+void ReplicaSet::Add(const std::string& address) {
+  Replica& replica = replicas_.emplace_back(address);
+  replica.link = new_link_(
+      address, {.on_response = std::bind_front(&ReplicaSet::OnResponse, this, std::ref(replica)),
+                .on_lost = std::bind_front(&ReplicaSet::OnSessionEnded, this, std::ref(replica))});
 }
 
 // Silence is counted in ticks, so time in which this process was itself stopped does not count.
-void ReplicaSet::Watch(Replica& replica) {
-  if (!replica.info) {
+void ReplicaSet::CheckSession(Replica& replica) {
+  if (!replica.ready()) {
     const int period = replica.refusal.empty() ? kTicksToAwaitGreeting : kTicksPerRetry;
     if (ticks_ % period == 0) replica.link->Reset();
     return;
   }
-  const bool silent = ++replica.silent_ticks > silence_ticks_;
-  // Hanging up tells a draining worker that this router has all that it needs.
-  if (!silent && !(replica.leaving() && replica.owners.empty())) return;
+  ++replica.silent_ticks;
+  const bool silent = replica.silent_ticks > timeout_ticks_;
+  // Ending the session tells a draining worker that this router has all that it needs.
+  const bool done_with = replica.leaving() && replica.owners.empty();
+  if (!silent && !done_with) return;
   replica.link->Reset();
-  Lose(replica, silent ? "it has gone silent (see --worker-timeout-seconds)" : "", /*died=*/false);
+  const char* why = silent ? "it has gone silent (see --worker-timeout-seconds)" : "";
+  MarkLost(replica, why, /*died=*/false);
 }
 
 void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
-  const std::lock_guard lock(mutex_);
-  if (closing_) return;
+  const MutexLock lock(mutex_);
+  if (closed_) return;
   replica.silent_ticks = 0;
-  if (response.has_replica() && !replica.info && replica.listed) Greet(replica, response.replica());
-  if (!replica.info) return;
+  if (response.has_replica() && !replica.ready() && replica.listed) {
+    OnGreeting(replica, response.replica());
+  }
+  if (!replica.ready()) return;
   for (const uint64_t mark : response.evicted_marks()) replica.marks.erase(mark);
   replica.marks.insert(response.cached_marks().begin(), response.cached_marks().end());
   if (response.has_heartbeat()) {
@@ -123,16 +135,22 @@ void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
   }
 }
 
-void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
+void ReplicaSet::OnSessionEnded(Replica& replica, const absl::Status& why) {
+  const MutexLock lock(mutex_);
+  const bool was_heard_lately = replica.silent_ticks < timeout_ticks_ / 3;
+  MarkLost(replica, why.message(), /*died=*/was_heard_lately);
+}
+
+void ReplicaSet::OnGreeting(Replica& replica, const v1::ReplicaInfo& info) {
   absl::Status verdict = CheckProtocolVersion(info);
   if (verdict.ok()) verdict = handlers_.admit(info);
-  const std::string refusal(verdict.message());
-  if (std::exchange(replica.refusal, refusal) != refusal && !refusal.empty()) {
-    LOG(ERROR) << "refused the worker at " << replica.address << ": " << refusal;
-  }
-  if (!refusal.empty()) return;
+  // A refused replica is asked again and again, but each reason is logged once.
+  LOG_IF(ERROR, !verdict.ok() && verdict.message() != replica.refusal)
+      << "refused the worker at " << replica.address << ": " << verdict.message();
+  replica.refusal = verdict.message();
+  if (!verdict.ok()) return;
   replica.info = info;
-  // They may be large, and the rest is copied for each sequence.
+  // These two may be large, and `info` is copied for each sequence.
   replica.info->clear_settings();
   replica.info->clear_weight_files();
   replica.process_id = info.process_id();
@@ -140,11 +158,11 @@ void ReplicaSet::Greet(Replica& replica, const v1::ReplicaInfo& info) {
   handlers_.on_change(replica);
 }
 
-void ReplicaSet::Lose(Replica& replica, std::string_view why, bool died) {
-  if (!std::exchange(replica.info, std::nullopt) || closing_) return;
-  if (!replica.leaving() || !replica.owners.empty()) {
-    LOG(WARNING) << "lost the worker at " << replica.address << ": " << why;
-  }
+void ReplicaSet::MarkLost(Replica& replica, std::string_view why, bool died) {
+  if (!replica.ready() || closed_) return;
+  replica.info.reset();
+  const bool expected = replica.leaving() && replica.owners.empty();
+  LOG_IF(WARNING, !expected) << "lost the worker at " << replica.address << ": " << why;
   handlers_.on_lost(replica, died);
   replica.marks.clear();
 }

@@ -7,57 +7,68 @@
 #include <vector>
 
 #include "router/cluster/replica.h"
+#include "router/dispatch/clock.h"
 #include "router/dispatch/turn.h"
 
 namespace tandem {
 
-// What speaks for a request being the one that kills its workers.
+// Later calls have greater ids.
+using CallId = uint64_t;
+
+// The evidence that a request is the one that crashes its workers (see Quarantine).
 struct Suspicion {
   std::vector<uint64_t> deaths;  // The ids of the processes that died with it in their pass.
-  int deaths_beside = 0;         // Of those that had it, but not in their pass.
-  int cleared_at = 0;            // With this many tokens of output, all is forgotten.
-  uint64_t group = 0;            // Unless 0, it shares passes only within this group.
+  int deaths_outside_pass = 0;   // Of processes that had it, but not in their pass.
+  int cleared_at = 0;            // Once its output has this many tokens, the evidence is dropped.
+  uint64_t group = 0;            // Unless 0, it shares passes only with this group of suspects.
 };
 
-// A request's place in the dispatcher, whose mutex guards all of it but the runner's state.
+// One choice of a request, from its arrival to its end. The dispatcher's mutex guards all of it but
+// the inside of `runner`, which belongs to the call's current turn.
 struct Call : std::enable_shared_from_this<Call> {
-  using Clock = Generation::Clock;
-
   const Caller& caller() const { return sink->caller(); }
   const Generation& generation() const { return runner->generation(); }
 
-  uint64_t id = 0;
+  // These never change.
+  CallId id = 0;
   std::shared_ptr<ResponseSink> sink;
-  Clock::time_point arrival;
-  uint64_t key = 0;  // A hash of its tenant.
+  DispatchTime arrival;
+  uint64_t key = 0;  // A hash of its tenant, which stands for its API key.
 
+  // Its turns.
   std::optional<TurnRunner> runner;  // Unset while its job is being prepared.
-  Progress progress;                 // After its last turn.
-  TurnInput input;                   // For its next.
-  bool has_turn = false;             // One is running or waits in a pool.
-  bool wants_turn = false;           // Something has happened since that one began.
-  std::optional<absl::Status> end;   // Once set, its next turn is its last.
+  Progress progress;                 // As of its last turn.
+  TurnInput input;                   // For its next turn.
+  bool has_turn = false;             // A turn is running, or waits for a thread.
+  bool wants_turn = false;           // Something has happened since that turn began.
+  std::optional<absl::Status> end;   // Once this is set, its next turn is its last.
 
+  // Admission.
+  bool queued = false;  // It is prepared, and no worker has started it yet.
+
+  // Placement.
   std::shared_ptr<ClassPin> class_pin;  // Never null.
-  std::string fingerprint;              // Of its last replica; empty until it has had one.
+  bool was_placed = false;              // It has, or once had, a replica.
+  std::string fingerprint;              // Of its last replica.
   bool has_rows = false;                // A worker has computed a part of its answer.
-  bool queued = false;                  // It is prepared, and no worker has started it yet.
-
-  Replica* replica = nullptr;  // Null while no worker has it.
-  uint64_t sequence = 0;
-  // What it counts for on that replica.
-  bool unstarted = false;
-  int64_t replay_tokens = 0;
-  bool holds_replica = false;
-
-  bool moving = false;  // Its stream is stalled until it has been replayed.
+  bool migrating = false;  // It left a replica in mid-answer, and has had no row since.
   int migrations = 0;
-  Suspicion suspicion;
+  Replica* replica = nullptr;  // Null while no worker has it.
+  uint64_t sequence = 0;       // Its id on that replica.
+  bool unstarted = false;      // It is counted in the replica's `unstarted`.
+  int64_t replay_tokens = 0;   // Its part of the replica's `replay_tokens`.
 
-  Clock::time_point last_placed;
-  Clock::time_point last_reading;
-  std::optional<Clock::time_point> first_token;
-  Clock::time_point last_token;
+  // Quarantine.
+  Suspicion suspicion;
+  bool isolated = false;  // It is counted in the replica's `suspects`.
+
+  // Time limits.
+  DispatchTime waiting_since;  // Since when no replica could have taken it.
+  DispatchTime last_read;      // When its client was last seen to keep up.
+
+  // Metrics.
+  std::optional<DispatchTime> first_token;
+  DispatchTime last_token;
 };
 
 }  // namespace tandem

@@ -7,9 +7,10 @@
 
 namespace tandem {
 
-// Sets the requests' ClassPins. A pin is set when the first of its calls is placed, so that the
-// others follow. It becomes final with the first row; if they all lose their replicas before that,
-// nothing binds the request, and it is free again. One thread at a time.
+// Keeps all calls of a request in one numeric class. Their ClassPin is set when the first of them
+// is placed, so that the others follow, and becomes final with the first row. If they all lose
+// their replicas before that row, the pin is cleared, and any class will do again. One thread at a
+// time.
 class ClassPins {
  public:
   void OnPlaced(ClassPin& pin, const std::string& fingerprint) {
@@ -28,7 +29,8 @@ class ClassPins {
   void MakeFinal(const ClassPin& pin) { placed_calls_.erase(&pin); }
 
  private:
-  absl::flat_hash_map<const ClassPin*, int> placed_calls_;  // Of the pins that are not final.
+  // For each pin that is set but not final, how many of its calls have a replica.
+  absl::flat_hash_map<const ClassPin*, int> placed_calls_;
 };
 
 }  // namespace tandem

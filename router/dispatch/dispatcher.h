@@ -4,130 +4,124 @@
 #include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "proto/runtime/mutex.h"
 #include "router/cluster/model_gate.h"
-#include "router/cluster/placement.h"
 #include "router/cluster/replica_set.h"
-#include "router/dispatch/class_pins.h"
-#include "router/dispatch/key_shares.h"
-#include "router/dispatch/ledger.h"
-#include "router/dispatch/turn_pool.h"
-#include "router/dispatch/waiting_calls.h"
+#include "router/dispatch/admission.h"
+#include "router/dispatch/call_table.h"
+#include "router/dispatch/dispatch_metrics.h"
+#include "router/dispatch/placer.h"
+#include "router/dispatch/quarantine.h"
+#include "router/dispatch/readiness.h"
+#include "router/dispatch/time_limits.h"
 #include "router/request/drafting/draft_workers.h"
 
 namespace tandem {
 
 struct DispatcherOptions {
   std::vector<std::string> workers;  // HOST:PORT of a replica, or dns:///NAME:PORT of several.
+  std::vector<std::string> draft_workers;
   // If not empty, the replicas' weights must have this hash, in place of the model's own.
   std::string weights_hash;
-  // How long a request waits while no replica can take it.
-  std::chrono::seconds replica_wait{30};
-  // How long a client may leave its stream unread.
-  std::chrono::seconds slow_client_limit{60};
   // How long a worker may send nothing, not even a heartbeat.
   std::chrono::seconds worker_timeout{3};
-  std::vector<std::string> draft_workers;
-  std::shared_ptr<const TlsIdentity> cluster_tls;
-  int max_queue = 1024;  // For each replica, and for the requests that have none.
-  int max_requests = 65536;
-  bool has_tenants = false;
+  AdmissionLimits admission;
+  TimeLimits time_limits;
 };
 
-// Places generations on replicas and carries orders and reports between them. Preemption, a drain,
-// a lost replica and a row with too few candidates all end the same way: the generation is placed
-// again. Its mutex guards only that bookkeeping; a request's own work, and every call of its sink,
-// runs in turns (see turn.h). Thread-safe.
+// The network, the time and the threads that a dispatcher uses. Tests put fakes in their place.
+struct DispatcherEnvironment {
+  LinkFactory new_link;
+  DispatchClock clock = [] { return std::chrono::steady_clock::now(); };
+  std::function<std::unique_ptr<TurnExecutor>(const TurnExecutor::RunTurn&)> new_executor =
+      NewTurnPools;
+};
+
+// Connects calls with replicas. It takes events from clients, workers, turns and a timer, and under
+// one mutex passes each to the parts that it concerns:
+//
+//   CallTable        the calls, their turns and their ends
+//   Admission        the limits on requests and queues
+//   Placer           waiting for a replica, placement and migration
+//   Quarantine       finding a request that crashes workers
+//   TimeLimits       how long a call may wait for a replica or for its client
+//   Readiness        whether the router takes requests
+//   DispatchMetrics  totals, latencies and the request log
+//
+// The mutex guards only that bookkeeping. A request's own work, and every call of its sink, runs in
+// turns with no lock held (see turn.h). Thread-safe.
 class Dispatcher {
  public:
-  using CallId = uint64_t;
-
-  Dispatcher(const ServedModel& model, DispatcherOptions options);
+  // `model` must outlive the dispatcher.
+  Dispatcher(const ServedModel& model, DispatcherOptions options,
+             DispatcherEnvironment environment);
   ~Dispatcher();
 
-  // Connects to the replicas. `on_ready` is told whether it takes requests, whenever that may
-  // change.
-  void Start(std::function<void(bool)> on_ready);
+  // Starts a thread that calls Tick. `on_ready` is told whether the router takes requests, whenever
+  // that may have changed, with the mutex held.
+  void Start(std::function<void(bool)> on_ready) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Connects to replicas, applies the time limits and places the calls that wait. Only a test that
+  // does not call Start calls this.
+  void Tick() ABSL_LOCKS_EXCLUDED(mutex_);
   // Takes no more requests.
-  void Drain();
+  void Drain() ABSL_LOCKS_EXCLUDED(mutex_);
   // Ends every call, waits until their sinks know, and calls `on_ready` no more.
-  void Stop();
+  void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // A call can be ended from here on, while its job is still being prepared.
-  CallId Register(std::shared_ptr<ResponseSink> sink);
-  // Fails if the call that `tenant` has just registered cannot be served, which needs no look at
-  // it.
-  absl::Status CheckRoom(const std::string& tenant = "") const;
-  bool IsLive(CallId id) const;
-  void Run(CallId id, Job job);
-  // Does nothing if the call has ended. Its sink is told a moment later, on another thread.
-  void End(CallId id, const absl::Status& status);
+  // Adds a call. It can be ended from here on, while its job is still being prepared.
+  CallId Register(std::shared_ptr<ResponseSink> sink) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Fails if there is no room for the call that `tenant` has just registered. That is known before
+  // any work is spent on preparing it.
+  absl::Status CheckRoom(const std::string& tenant) const ABSL_LOCKS_EXCLUDED(mutex_);
+  bool IsLive(CallId id) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // These two do nothing if the call has ended.
+  void Run(CallId id, Job job) ABSL_LOCKS_EXCLUDED(mutex_);
+  // The call's sink is told a moment later, on another thread.
+  void End(CallId id, const absl::Status& status) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // While no replica is ready, the context is the last one that was known.
-  v1::GetModelResponse GetModel() const;
-  v1::GetStatusResponse GetStatus() const;
-  std::string Metrics() const;
+  // While no replica is ready, the context length is the last one that was known.
+  v1::GetModelResponse GetModel() const ABSL_LOCKS_EXCLUDED(mutex_);
+  v1::GetStatusResponse GetStatus() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // In Prometheus's text format.
+  std::string Metrics() const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
-  using Clock = Generation::Clock;
-  using CallPool = TurnPool<std::shared_ptr<Call>>;
+  ReplicaSet::Handlers ReplicaHandlers();
+  absl::Status AdmitReplica(const v1::ReplicaInfo& info) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnReplicaChanged(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnReplicaLost(Replica& replica, bool died) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnReport(Call& call, v1::Report& report) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnDraftTokens(CallId id) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  void Tick();
-  void RunTurn(std::shared_ptr<Call> call);
+  void RunTurn(std::shared_ptr<Call> call) ABSL_LOCKS_EXCLUDED(mutex_);
+  void RunLastTurn(std::shared_ptr<Call> call) ABSL_LOCKS_EXCLUDED(mutex_);
+  // These may end the call.
+  void ApplyTurn(Call& call, TurnResult& result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckClient(Call& call, DispatchTime now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndCall(Call& call, const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // These need the mutex. Those that take a call may end it.
-  absl::Status Admit(const v1::ReplicaInfo& info);
-  void OnChange(Replica& replica);
-  void OnLost(Replica& replica, bool died);
-  void OnReport(Call& call, v1::Report report);
-  void RequestTurn(Call& call);
-  void Apply(Call& call, TurnResult& result);
-  Choice Choose(const Call& call, bool leaving_for_its_class);
-  // As a WaitingCalls::Placer.
-  bool Place(Call& call);
-  void PlaceWaiting();
-  void Open(Call& call, Replica& replica);
-  void MoveOff(Replica& replica);
-  void Watch(Call& call, Clock::time_point now);
-  void Detach(Call& call);
-  void Requeue(Call& call);
-  void CountMigration(Call& call);
-  void Finish(Call& call, const absl::Status& status);
-  // Whether a full queue must take the call all the same.
-  bool HasShareOfQueue(const Call& call) const;
-  void PublishReplicas();
-  v1::GetStatusResponse Status() const;
+  void UpdateReadiness() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  v1::GetStatusResponse DescribeStatus() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ServedModel& model_;
   const DispatcherOptions options_;
-  mutable std::mutex mutex_;
-  std::function<void(bool)> on_ready_;
-  Ledger ledger_;
-  ModelGate gate_;
-  std::unique_ptr<DraftWorkers> draft_workers_;
-  std::unique_ptr<ReplicaSet> replicas_;
-  std::set<std::string> classes_;  // The fingerprints of the replicas that take requests.
-  uint32_t context_length_ = 0;    // The longest among them.
-  absl::flat_hash_map<CallId, std::shared_ptr<Call>> calls_;
-  int ending_calls_ = 0;  // They have left `calls_`, and their sinks do not know yet.
-  std::condition_variable all_ended_;
-  WaitingCalls waiting_;
-  ClassPins class_pins_;
-  KeyShares call_shares_;
-  KeyShares queue_shares_;
-  bool draining_ = false;
-  uint64_t last_id_ = 0;  // Of calls, sequences and groups of suspects alike.
-  // A grammar can make a token cost anything, so those that have one cannot take the threads of
-  // those that have none, nor the slow ones those of the rest.
-  CallPool plain_pool_;
-  CallPool grammar_pool_;
-  CallPool slow_pool_;
+  const DispatcherEnvironment environment_;
+  mutable Mutex mutex_;
+  std::condition_variable last_turn_ended_;
+  DraftWorkers draft_workers_;  // Its mutex may be held when ours is taken, but not the reverse.
+  ReplicaSet replicas_;
+  const std::unique_ptr<TurnExecutor> executor_;
+  ModelGate gate_ ABSL_GUARDED_BY(mutex_);
+  CallTable calls_ ABSL_GUARDED_BY(mutex_);
+  Admission admission_ ABSL_GUARDED_BY(mutex_);
+  Placer placer_ ABSL_GUARDED_BY(mutex_);
+  Quarantine quarantine_ ABSL_GUARDED_BY(mutex_);
+  Readiness readiness_ ABSL_GUARDED_BY(mutex_);
+  DispatchMetrics metrics_ ABSL_GUARDED_BY(mutex_);
   std::jthread ticker_;
 };
 

@@ -17,7 +17,8 @@ class KeyShares {
     if (--counts_.at(key) == 0) counts_.erase(key);
   }
 
-  // A lone key's share is half, since other routers may have other keys.
+  // A share is the limit divided by the keys that hold anything. A lone key's share is half, since
+  // other routers may have other keys.
   bool WithinShare(uint64_t key, int limit) const {
     const int share = std::max(1, limit / std::max(2, static_cast<int>(counts_.size())));
     const auto found = counts_.find(key);

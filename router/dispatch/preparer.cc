@@ -1,12 +1,12 @@
 #include "router/dispatch/preparer.h"
 
 #include <algorithm>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "proto/runtime/mutex.h"
 #include "proto/sampling/prefix_marks.h"
 #include "router/request/memory_budget.h"
 #include "router/request/memory_estimates.h"
@@ -15,7 +15,7 @@
 namespace tandem {
 namespace {
 
-// A request that holds less is prepared within milliseconds.
+// A request that holds less memory than this is prepared within milliseconds.
 constexpr size_t kSmallWorkBytes = size_t{128} << 10;
 constexpr int kLargeWorkNiceness = 10;
 
@@ -33,7 +33,8 @@ struct Growth {
   size_t BytesAfter(size_t tokens) const {
     constexpr size_t kIdTextAndPenalty = 96;
     constexpr size_t kNgramIndex = 200;
-    // A matcher's history, as far as the grammars' own part of the budget does not count it.
+    // Bytes for each of the first tokens in a grammar matcher's history. The grammars' own part of
+    // the budget counts the rest.
     constexpr size_t kHistory = 1024;
     constexpr size_t kTokensOfHistory = 1024;
     return tokens * (kIdTextAndPenalty + (has_drafts ? kNgramIndex : 0)) +
@@ -49,7 +50,7 @@ Growth GrowthOf(const Job& job) { return {!job.drafts.empty(), job.grammar != nu
 // What a job holds when it starts.
 size_t BytesOfJob(const Job& job, int vocab_size) {
   constexpr size_t kMatcherBytes = size_t{64} << 10;
-  constexpr size_t kMasks = 4;  // Of a bit for each token: being made, kept, and on its way.
+  constexpr size_t kMasks = 4;  // Copies of a mask: being made, kept, and being sent.
   size_t bytes = kBytesPerCall + job.bytes() + kBytesPerPromptToken * job.prompt.size();
   bytes += GrowthOf(job).BytesAfter(job.resume_tokens.size());
   if (job.grammar || job.constrained) bytes += kMatcherBytes + kMasks * vocab_size / 8;
@@ -73,7 +74,7 @@ absl::Status CheckResumable(const Job& job, const v1::GetModelResponse& served) 
 
 // The leases of one choice. They are set before its job runs, and last as long as the job does.
 struct ChoiceLeases {
-  Dispatcher::CallId id = 0;
+  CallId id = 0;
   std::shared_ptr<const MemoryLease> prompt;
   MemoryLease job;
   Growth growth;
@@ -82,7 +83,7 @@ struct ChoiceLeases {
 // Passes a completion on, and counts the memory by which its job grows.
 class MeteredSink final : public ResponseSink {
  public:
-  using EndCall = std::function<void(Dispatcher::CallId, absl::Status)>;
+  using EndCall = std::function<void(CallId, absl::Status)>;
 
   MeteredSink(std::shared_ptr<ResponseSink> sink, std::shared_ptr<const ChoiceLeases> leases,
               EndCall end_call)
@@ -111,13 +112,14 @@ class MeteredSink final : public ResponseSink {
 }  // namespace
 
 struct Preparer::PendingChoice {
-  Dispatcher::CallId id = 0;
+  CallId id = 0;
   uint32_t index = 0;
   Caller caller;  // Without its ticket, so that work for a cancelled call holds up no drain.
   std::shared_ptr<ChoiceLeases> leases = std::make_shared<ChoiceLeases>();
 };
 
-// The first choice to come has the prompt prepared, and those that come meanwhile wait with it.
+// One prompt and its choices. The first choice starts the prompt's preparation, and those that come
+// before it is done wait for it too.
 class Preparer::Source final : public ChoiceSource, public std::enable_shared_from_this<Source> {
  public:
   Source(Preparer& preparer, Inference::SharedRequest prompt, Inference::SharedRequest settings)
@@ -125,12 +127,12 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
 
   CancelFunction Generate(uint32_t index, std::shared_ptr<ResponseSink> sink) override {
     const auto end_soon = [refusals = preparer_.refusals_, &dispatcher = dispatcher_](
-                              Dispatcher::CallId id, absl::Status status) {
+                              CallId id, absl::Status status) {
       refusals->Post([&dispatcher, id, status = std::move(status)] { dispatcher.End(id, status); });
     };
     PendingChoice choice = {.index = index, .caller = sink->caller()};
     choice.caller.ticket = nullptr;
-    const Dispatcher::CallId id = dispatcher_.Register(
+    const CallId id = dispatcher_.Register(
         std::make_shared<MeteredSink>(std::move(sink), choice.leases, end_soon));
     choice.id = choice.leases->id = id;
     if (const absl::Status refusal = CheckAdmission(choice.caller); refusal.ok()) {
@@ -147,11 +149,12 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
   absl::Status CheckAdmission(const Caller& caller) const {
     RETURN_IF_ERROR(caller.access);
     const absl::Status room = dispatcher_.CheckRoom(caller.tenant);
+    // A draining router still takes the later calls of a request that has begun.
     return caller.is_follow_up && absl::IsUnavailable(room) ? absl::OkStatus() : room;
   }
 
   void Enqueue(PendingChoice choice) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (is_prepared_) return StartSoon(choice);
     waiting_.push_back(std::move(choice));
     if (waiting_.size() > 1) return;
@@ -162,10 +165,12 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
   void Prepare(const Caller& caller) {
     if (DropIfUnwanted()) return;
     const absl::Status status = MakePrepared(caller);
-    std::unique_lock lock(mutex_);
-    const std::vector<PendingChoice> choices = std::exchange(waiting_, {});
-    is_prepared_ = status.ok();
-    lock.unlock();
+    std::vector<PendingChoice> choices;
+    {
+      const MutexLock lock(mutex_);
+      choices.swap(waiting_);
+      is_prepared_ = status.ok();
+    }
     for (const PendingChoice& choice : choices) {
       if (!status.ok()) {
         dispatcher_.End(choice.id, status);
@@ -177,9 +182,9 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
     }
   }
 
-  // Returns whether every choice that waits has been cancelled.
+  // If every choice that waits has been cancelled, forgets them and returns true.
   bool DropIfUnwanted() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto is_live = [&](const PendingChoice& choice) { return dispatcher_.IsLive(choice.id); };
     if (std::ranges::none_of(waiting_, is_live)) waiting_.clear();
     return waiting_.empty();
@@ -237,9 +242,10 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
   const Inference::SharedRequest prompt_;
   const Inference::SharedRequest settings_;
 
-  std::mutex mutex_;                    // Guards the next two.
-  std::vector<PendingChoice> waiting_;  // Not empty while Prepare waits or runs.
-  bool is_prepared_ = false;
+  Mutex mutex_;
+  // Not empty while Prepare is queued or running.
+  std::vector<PendingChoice> waiting_ ABSL_GUARDED_BY(mutex_);
+  bool is_prepared_ ABSL_GUARDED_BY(mutex_) = false;
 
   // These never change once is_prepared_ is set.
   MemoryLease merged_lease_;

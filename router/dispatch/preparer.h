@@ -32,7 +32,8 @@ class Preparer {
 
   const ServedModel& model_;
   Dispatcher& dispatcher_;
-  // Ends calls, which must not wait behind the work that there is too much of. Sinks share it.
+  // Ends refused calls on a thread of its own, so that under overload a refusal is still prompt.
+  // The sinks of running calls share ownership of it.
   const std::shared_ptr<TaskPool> refusals_ = std::make_shared<TaskPool>(1);
   // Large requests have threads of their own, so that no small one waits for them.
   TaskPool small_work_;

@@ -10,9 +10,9 @@ namespace {
 
 // An ordinary grammar takes well under a millisecond for a token.
 constexpr double kSlowTurnSeconds = 0.004;
-constexpr double kWeightOfLastTurn = 0.25;
+constexpr double kWeightOfLastTurn = 0.25;  // In the moving average.
 
-// Unlike the clock on the wall, it does not blame a request for a busy machine.
+// Unlike wall time, this does not grow because the machine is busy with other work.
 double ThreadCpuSeconds() {
   timespec time = {};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -34,7 +34,8 @@ TurnResult TurnRunner::Run(const TurnInput& input) {
   const absl::Status status = Advance(input, result);
   if (!status.ok() || generation_.finished()) result.end = status;
   if (generation_.masked()) {
-    mean_cpu_seconds_ += kWeightOfLastTurn * (ThreadCpuSeconds() - start - mean_cpu_seconds_);
+    const double seconds = ThreadCpuSeconds() - start;
+    mean_cpu_seconds_ += kWeightOfLastTurn * (seconds - mean_cpu_seconds_);
   }
   result.progress = progress();
   return result;
@@ -63,6 +64,7 @@ void TurnRunner::Open(const NewSequence& sequence, TurnResult& result) {
   std::optional<v1::OpenOrder> open = generation_.Open(sequence.replica, sequence.fingerprint);
   if (!open) return;
   sequence_ = sequence.id;
+  open->set_age_micros((clock_() - arrival_) / std::chrono::microseconds(1));
   open->set_tenant(tenant_);
   open->set_suspect_group(sequence.suspect_group);
   open->set_alone_until(sequence.alone_until);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "router/dispatch/clock.h"
 #include "router/request/generation.h"
 
 namespace tandem {
@@ -13,7 +14,7 @@ namespace tandem {
 // orders. The request chooses what that costs, so it runs on a pool's thread with no lock held. The
 // dispatcher gathers a turn's input and applies its result, and gives a call one turn at a time.
 
-// The order to open a sequence, less what only the generation knows.
+// The dispatcher's part of the order that opens a sequence. The generation adds the rest.
 struct NewSequence {
   uint64_t id = 0;
   v1::ReplicaInfo replica;
@@ -25,7 +26,7 @@ struct NewSequence {
 struct TurnInput {
   std::vector<v1::Report> reports;  // All are older than `new_sequence`.
   std::optional<NewSequence> new_sequence;
-  int migrations = 0;  // So far.
+  int migrations = 0;  // The call's total so far.
 };
 
 // What the dispatcher may know of a generation between its turns.
@@ -35,23 +36,26 @@ struct Progress {
 
   v1::Usage usage;
   bool short_of_credit = false;
-  bool slow = false;  // Its last turns took much time.
+  bool slow = false;  // Its last few turns took much CPU time.
 };
 
 struct TurnResult {
   std::optional<absl::Status> end;
-  uint64_t lost_sequence = 0;      // It fell out of step, and must be opened again.
-  std::optional<v1::Order> order;  // It is void if its sequence was closed meanwhile.
+  uint64_t lost_sequence = 0;      // Unless 0, it was dropped or fell out of step.
+  std::optional<v1::Order> order;  // Not to be sent if its sequence was closed meanwhile.
   bool wants_turn = false;
   Progress progress;
 };
 
-// A generation, and what one turn leaves for the next. One thread at a time.
+// Runs the turns of one call's generation. One thread at a time.
 class TurnRunner {
  public:
-  TurnRunner(Job job, const ServedModel& model, ResponseSink& sink,
-             Generation::Clock::time_point arrival)
-      : generation_(std::move(job), model, sink, arrival), tenant_(sink.caller().tenant) {}
+  TurnRunner(Job job, const ServedModel& model, ResponseSink& sink, const DispatchClock& clock,
+             DispatchTime arrival)
+      : generation_(std::move(job), model, sink),
+        tenant_(sink.caller().tenant),
+        clock_(clock),
+        arrival_(arrival) {}
 
   // During a turn, others may call only the methods that are marked thread-safe.
   const Generation& generation() const { return generation_; }
@@ -65,6 +69,8 @@ class TurnRunner {
 
   Generation generation_;
   const std::string& tenant_;
+  const DispatchClock& clock_;
+  const DispatchTime arrival_;
   uint64_t sequence_ = 0;        // The one whose reports count; 0 is none.
   double mean_cpu_seconds_ = 0;  // Of the last few turns, if it has masks.
 };

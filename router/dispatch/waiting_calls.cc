@@ -32,12 +32,12 @@ bool WaitingCalls::held_back() const {
   return std::ranges::any_of(queues_, [](const auto& queue) { return queue.second.held_back; });
 }
 
-void WaitingCalls::PlaceOne(Call& call, Placer place) {
+void WaitingCalls::PlaceOne(Call& call, TryPlace place) {
   const QueueId id = QueueOf(call);
   if (!queues_.at(id).held_back && !place(call)) queues_.at(id).held_back = true;
 }
 
-void WaitingCalls::PlaceAll(Placer place) {
+void WaitingCalls::PlaceAll(TryPlace place) {
   struct Cursor {
     QueueId queue;
     uint64_t last_call = 0;

@@ -16,7 +16,7 @@ class WaitingCalls {
  public:
   // Tries to place a call, and may remove it. Returns false if it must wait for a replica to be
   // free, and with it the rest of its queue.
-  using Placer = absl::FunctionRef<bool(Call&)>;
+  using TryPlace = absl::FunctionRef<bool(Call&)>;
 
   size_t size() const { return size_; }
   bool Contains(const Call& call) const;
@@ -24,19 +24,21 @@ class WaitingCalls {
   // Does nothing if it is not here.
   void Remove(const Call& call);
 
-  // Offers a call that is here, unless an older one of its queue must wait.
-  void PlaceOne(Call& call, Placer place);
-  void PlaceAll(Placer place);
+  // Tries to place a call that is here, unless its queue is held back.
+  void PlaceOne(Call& call, TryPlace place);
+  // Tries every call, taking one from each queue in turn.
+  void PlaceAll(TryPlace place);
   // Whether a call waits for a replica to be free.
   bool held_back() const;
 
  private:
-  using QueueId = std::pair<uint64_t, uint64_t>;  // A group of suspects or 0, and else a key.
+  // (group, 0) for a group of suspects, and (0, key) for an API key's other calls.
+  using QueueId = std::pair<uint64_t, uint64_t>;
 
   struct Queue {
-    std::map<uint64_t, Call*> calls;
-    bool held_back = false;
-    uint64_t last_served = 0;
+    std::map<CallId, Call*> calls;
+    bool held_back = false;    // One of its calls waits for a replica to be free.
+    uint64_t last_served = 0;  // The value of `removals_` when a call last left it.
   };
 
   static QueueId QueueOf(const Call& call);

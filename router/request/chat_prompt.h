@@ -15,8 +15,8 @@ struct ChatPrompt {
   OutputPlan output;
 };
 
-// Renders a conversation with the model's template, and plans how to read the reply. For a request
-// that `resumes`, a prompt that shows the time must be given it.
+// Renders a conversation with the model's template, and plans how to read the reply. If the request
+// `resumes` an output and the template shows the time, it fails unless `chat` has a unix_time.
 absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
                                            bool resumes = false);
 

@@ -17,11 +17,11 @@ namespace tandem {
 class Completion {
  public:
   struct Options {
-    bool starts_text = false;   // As for a Detokenizer.
+    bool starts_text = false;   // The output begins a text (see Detokenizer).
     bool keep_special = false;  // Special tokens count as their text.
     std::shared_ptr<const StopTable> stops;
     bool keep_stop = false;   // The stop string or end token that ends the output is in the text.
-    uint32_t min_tokens = 0;  // A stop string that one of so many first tokens completes is text.
+    uint32_t min_tokens = 0;  // Until the output is longer than this, stop strings are plain text.
     std::vector<TokenId> end_tokens;
     uint64_t call_id_seed = 0;
   };

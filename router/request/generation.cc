@@ -26,16 +26,14 @@ absl::Status BadRow(std::string_view what) {
 
 }  // namespace
 
-Generation::Generation(Job job, const ServedModel& model, ResponseSink& sink,
-                       Clock::time_point arrival)
+Generation::Generation(Job job, const ServedModel& model, ResponseSink& sink)
     : job_(std::move(job)),
       model_(model),
       sink_(sink),
-      arrival_(arrival),
       response_(std::move(job_.first_response)),
       next_scored_(job_.first_scored) {}
 
-bool Generation::blocked() const { return sink_.backlog() > kMaxBacklogBytes; }
+bool Generation::client_is_behind() const { return sink_.backlog() > kMaxBacklogBytes; }
 
 bool Generation::short_of_credit() const {
   return credit_ < limit_ && credit_ - output_length() <= kRunAhead / 2;
@@ -69,10 +67,10 @@ absl::Status Generation::CheckFits(const v1::ReplicaInfo& replica, int output_le
 
 void Generation::EnterClass(const std::string& fingerprint) {
   if (fingerprint == fingerprint_) return;
-  if (std::exchange(has_rows_in_class_, false) &&
-      std::ranges::count(earlier_fingerprints_, fingerprint_) == 0) {
+  if (has_rows_in_class_ && std::ranges::count(earlier_fingerprints_, fingerprint_) == 0) {
     earlier_fingerprints_.push_back(fingerprint_);
   }
+  has_rows_in_class_ = false;
   fingerprint_ = fingerprint;
   response_.set_fingerprint(fingerprint);
   response_.mutable_earlier_fingerprints()->Assign(earlier_fingerprints_.begin(),
@@ -88,7 +86,6 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   if (finished_) return std::nullopt;
 
   v1::OpenOrder order = Opening(job_.prompt, output(), next_state());
-  order.set_age_micros((Clock::now() - arrival_) / std::chrono::microseconds(1));
   order.set_max_tokens(limit_);
   const std::vector<TokenId>& end_tokens = job_.completion.end_tokens();
   order.mutable_end_tokens()->Add(end_tokens.begin(), end_tokens.end());
@@ -109,10 +106,10 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   return order;
 }
 
-// A request that insists on drafts gets credit for one pass at a time, together with its draft.
+// A request that always speculates gets credit for one pass at a time, together with its draft.
 int Generation::WantedCredit() const {
   const int length = output().size();
-  if (blocked()) return credit_;
+  if (client_is_behind()) return credit_;
   if (job_.speculation == v1::SPECULATION_ALWAYS && !job_.drafts.empty()) {
     const bool waits = job_.drafts.worth_waiting() || (job_.constrained && mask_.empty());
     return waits ? credit_ : std::min(limit_, length + 1);
@@ -130,7 +127,8 @@ std::optional<v1::StepOrder> Generation::NextStep() {
   const bool send_mask = !mask_.empty() && !mask_sent_;
   if (credit <= credit_ && !send_mask && !draft) return std::nullopt;
   v1::StepOrder step;
-  step.set_credit(credit_ = std::max(credit_, credit));
+  credit_ = std::max(credit_, credit);
+  step.set_credit(credit_);
   if (draft) *step.mutable_draft() = *std::move(draft);
   if (send_mask) {
     v1::Mask& mask = *step.add_masks();
@@ -188,10 +186,11 @@ absl::StatusOr<ProcessedRow> Generation::Check(const v1::Row& wire) const {
   if (std::bit_cast<uint64_t>(wire.mu()) != std::bit_cast<uint64_t>(next_state().mu())) {
     return BadRow("another mu than the router's");
   }
+  // A row for a token that is known already, in the prompt or resumed, must score that token.
   const int index = NextRow() - prompt_length();
-  if (index < static_cast<int>(output().size()) &&
-      wire.candidates(0).id() != (index < 0 ? job_.prompt[NextRow()] : output()[index])) {
-    return BadRow("the score of another token");
+  if (index < output_length()) {
+    const TokenId known = index < 0 ? job_.prompt[NextRow()] : output()[index];
+    if (wire.candidates(0).id() != known) return BadRow("the score of another token");
   }
   return FromWire(wire);
 }
@@ -222,6 +221,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   if (job_.constrained && !mask_sent_) return BadRow("no mask");
   const std::optional<Candidate> drawn = job_.sampler->SampleProcessed(row);
   if (!drawn) {
+    // The winner may be among the tokens that were left out, so the row is asked for again.
     if (candidates_ >= model_.vocab_size) return BadRow("no winner");
     candidates_ = std::min(4 * candidates_, model_.vocab_size);
     return false;

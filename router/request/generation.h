@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,18 +10,17 @@
 
 namespace tandem {
 
-// The truth about one running request. It checks a worker's rows, draws and commits each token, and
-// can open the sequence anew on any replica at any point. One thread at a time, but for the
-// methods that say otherwise.
+// The authoritative state of one running choice. It checks a worker's rows, draws and commits each
+// token, and can open the sequence anew on any replica at any point. One thread at a time, but for
+// the methods that say otherwise.
 class Generation {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  Generation(Job job, const ServedModel& model, ResponseSink& sink, Clock::time_point arrival);
+  Generation(Job job, const ServedModel& model, ResponseSink& sink);
 
   // These are thread-safe.
-  // The client is not reading, and earns no credit.
-  bool blocked() const;
+  // Whether so much output waits for the client that the worker gets no more credit.
+  bool client_is_behind() const;
+  // Whether a grammar or token rules make each token need a mask.
   bool masked() const { return job_.constrained != nullptr; }
   const std::string& required_fingerprint() const { return job_.required_fingerprint; }
   bool allows_other_class() const { return job_.allow_other_class; }
@@ -52,8 +50,9 @@ class Generation {
   const std::vector<TokenId>& output() const { return job_.sampler->state().output(); }
   int output_length() const { return static_cast<int>(output().size()); }
   int prompt_length() const { return static_cast<int>(job_.prompt.size()); }
-  // The state that the next row under the policy is cut with.
+  // The sampling state that the worker must have used for the next output row.
   const PolicyState& next_state() const;
+  // The position, in prompt and output together, that the next row must have.
   int NextRow() const;
   int WantedCredit() const;
   void EnterClass(const std::string& fingerprint);
@@ -61,6 +60,7 @@ class Generation {
   absl::StatusOr<ProcessedRow> Check(const v1::Row& wire) const;
   void ScorePrompt(const ProcessedRow& row);
   absl::Status Rescore(const ProcessedRow& row);
+  // Returns whether the worker drew the same token, and so is still in step.
   absl::StatusOr<bool> Commit(const ProcessedRow& row, const v1::Row& wire);
   void Describe(const Candidate& candidate, const ProcessedRow& row, v1::Token& token) const;
   void FinishIfNothingIsLeft();
@@ -69,16 +69,15 @@ class Generation {
   Job job_;
   const ServedModel& model_;
   ResponseSink& sink_;
-  const Clock::time_point arrival_;
   v1::GenerateResponse response_;  // Being filled.
   std::string fingerprint_;
   bool has_rows_in_class_ = false;
   std::vector<std::string> earlier_fingerprints_;
-  int next_scored_;  // A prompt position.
-  int limit_ = 0;    // On the output's length, with the current replica.
-  int credit_ = 0;
-  int candidates_ = kDefaultCandidates;
-  std::vector<uint32_t> mask_;  // For the next token, once it is known.
+  int next_scored_;                      // The next prompt position to get a log probability.
+  int limit_ = 0;                        // On the output's length, with the current replica.
+  int credit_ = 0;                       // The output length up to which the worker may run ahead.
+  int candidates_ = kDefaultCandidates;  // For each row. Raised if they prove too few to draw from.
+  std::vector<uint32_t> mask_;           // For the next token, once it is known.
   bool mask_sent_ = false;
   std::optional<uint32_t> cached_tokens_;
   int drafted_ = 0;

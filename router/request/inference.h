@@ -29,7 +29,7 @@ struct ClassPin {
 struct Caller {
   absl::Status access;  // Nothing may be done for it unless this is OK.
   std::string request_id;
-  std::string tenant;
+  std::string tenant;  // A digest of its API key; empty if the router has no keys.
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
   // A draining router waits until no copy is left, so keep one until the reply has been sent.
   std::shared_ptr<const void> ticket;

@@ -76,19 +76,13 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
   return job;
 }
 
-absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request, const ServedModel& model) {
-  ASSIGN_OR_RETURN(std::shared_ptr<const PreparedPrompt> prepared,
-                   PreparedPrompt::Make(request, model, /*context_length=*/0));
-  return Prepare(request, std::move(prepared), request.choice(), model);
-}
-
 size_t Job::bytes() const {
   // Generous estimates for the hash tables of the penalties and of the n-gram drafter.
   constexpr size_t kPenaltyBytesPerToken = 64;
   constexpr size_t kNgramBytesPerToken = 200;
   const SamplingSettings& settings = sampler->state().settings();
   const bool counts_prompt = settings.penalties.include_prompt && settings.penalties.repeat != 1;
-  // A request that insists on drafts may be given an n-gram drafter later.
+  // A request that always speculates may be given an n-gram drafter later.
   const bool indexes_prompt = !drafts.empty() || speculation == v1::SPECULATION_ALWAYS;
   const size_t per_token =
       (counts_prompt ? kPenaltyBytesPerToken : 0) + (indexes_prompt ? kNgramBytesPerToken : 0);
@@ -105,7 +99,8 @@ size_t Job::bytes() const {
 void Job::Constrain(std::unique_ptr<GrammarState> state) {
   if (state) state = completion.markers().AllowIn(std::move(state));
   state = ApplyTokenRules(prepared->rules, std::move(state));
-  sampler = constrained = std::make_shared<ConstrainedSampler>(sampler->Clone(), std::move(state));
+  constrained = std::make_shared<ConstrainedSampler>(sampler->Clone(), std::move(state));
+  sampler = constrained;
 }
 
 absl::Status Job::GrammarError(const absl::Status& error) const {

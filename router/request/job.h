@@ -26,8 +26,6 @@ struct Job {
   static absl::StatusOr<Job> Prepare(const v1::GenerateRequest& request,
                                      std::shared_ptr<const PreparedPrompt> prepared,
                                      uint32_t choice, const ServedModel& model);
-  // Both steps, for the request's own `choice` and a context that is not known.
-  static absl::StatusOr<Job> Prepare(const v1::GenerateRequest& request, const ServedModel& model);
 
   // About how much memory this holds before any output, beside what `prepared` does.
   size_t bytes() const;
@@ -36,7 +34,8 @@ struct Job {
   void Constrain(std::unique_ptr<GrammarState> state);
   // An error from compiling `grammar`, with the field that caused it.
   absl::Status GrammarError(const absl::Status& error) const;
-  // Replays resume_tokens through the sampler, the grammar and the completion. It comes last.
+  // Replays resume_tokens through the sampler, the grammar and the completion. Call it after
+  // Constrain.
   absl::Status Resume();
 
   std::shared_ptr<const PreparedPrompt> prepared;
@@ -53,7 +52,7 @@ struct Job {
   bool allow_other_class = false;
   v1::Speculation speculation = v1::SPECULATION_AUTO;
   DraftFeed drafts;
-  std::vector<uint64_t> prompt_marks;
+  std::vector<uint64_t> prompt_marks;  // Hashes of the prompt's prefixes, for placement.
 
   // What the first response starts from. It has a finish reason if resume_tokens were the whole
   // output.

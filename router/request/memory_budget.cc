@@ -11,7 +11,8 @@ namespace {
 
 // Leases are multiples of this, so that most tokens of a reply need no lock.
 constexpr size_t kLeaseUnit = 2048;
-// A request that holds more is large. Once under way, it must also hold a sixteenth of the budget.
+// A request that holds more than this is large. A reply under way is large only if it also holds
+// more than a sixteenth of the budget.
 constexpr size_t kLargeRequestBytes = size_t{1} << 20;
 constexpr std::string_view kOverBudgetPayload = "tandem/over-budget";
 
@@ -35,7 +36,7 @@ std::shared_ptr<MemoryAccount> MemoryBudget::Open(std::string tenant) {
 
 absl::Status MemoryBudget::Take(MemoryAccount& account, size_t bytes, MemoryUse use,
                                 std::string_view what) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const size_t wanted = account.held_ + bytes;
   const bool is_new = use == MemoryUse::kNewWork;
   const bool is_large = wanted > std::max(kLargeRequestBytes, is_new ? 0 : capacity_ / 16);
@@ -43,6 +44,7 @@ absl::Status MemoryBudget::Take(MemoryAccount& account, size_t bytes, MemoryUse 
   const size_t ceiling = capacity_ - (is_new ? eighth : 0) - (is_large ? eighth : 0);
   // A small reply goes on even if its key is over its share, which shrinks as other keys come.
   const bool leaves_a_share = !account.tenant_.empty() && (is_new || is_large);
+  // The most that this tenant may hold in all.
   const auto allowance = [&](size_t used_by_others) {
     const size_t left = ceiling - std::min(ceiling, used_by_others);
     return leaves_a_share ? left - left / 4 : left;
@@ -63,7 +65,7 @@ absl::Status MemoryBudget::Take(MemoryAccount& account, size_t bytes, MemoryUse 
 }
 
 void MemoryBudget::GiveBack(MemoryAccount& account, size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   used_by_tenant_[account.tenant_] -= bytes;
   used_ -= bytes;
   account.held_ -= bytes;

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "proto/runtime/mutex.h"
 
 namespace tandem {
 
@@ -42,10 +42,11 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   void GiveBack(MemoryAccount& account, size_t bytes);
 
   const size_t capacity_;
-  std::mutex mutex_;  // Held to change any count, an account's too.
+  Mutex
+      mutex_;  // The atomic counts, an account's too, change only under it but are read without it.
   std::atomic<size_t> used_ = 0;
   std::atomic<uint64_t> refusals_ = 0;
-  std::map<std::string, size_t> used_by_tenant_;
+  std::map<std::string, size_t> used_by_tenant_ ABSL_GUARDED_BY(mutex_);
 };
 
 // What one request holds of the budget, through any number of leases. Thread-safe.

@@ -42,7 +42,7 @@ absl::StatusOr<std::optional<size_t>> TokensToKeep(const v1::GenerateRequest& re
   return context_length - output;
 }
 
-// Without the tokenizer's own tokens round it.
+// The prompt's tokens, without the special ones that the tokenizer adds, such as BOS.
 absl::StatusOr<std::vector<TokenId>> BareTokens(const v1::GenerateRequest& request,
                                                 const MarkedText& chat, const ServedModel& model,
                                                 uint32_t context_length) {

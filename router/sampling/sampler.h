@@ -9,7 +9,7 @@
 
 namespace tandem {
 
-// A request's sampling policy, and the truth about its state. One thread at a time.
+// A request's sampling policy, with the authoritative copy of its state. One thread at a time.
 class Sampler {
  public:
   virtual ~Sampler() = default;

@@ -15,10 +15,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
 from harness.certificates import Authority
-from harness.protos import pb, pb_grpc, worker_grpc, worker_pb
+from harness.protos import pb, pb_grpc, worker_grpc
 from harness.refusals import failure
 from harness.server import (
     BIN,

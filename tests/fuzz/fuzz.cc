@@ -1,6 +1,7 @@
 #include "tests/fuzz/fuzz.h"
 
 #include "absl/log/globals.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "tests/status_helpers.h"
 
@@ -31,6 +32,11 @@ const ServedModel& ByteModel() {
     return model;
   }();
   return kModel;
+}
+
+absl::StatusOr<Job> PrepareJob(const v1::GenerateRequest& request) {
+  ASSIGN_OR_RETURN(auto prepared, PreparedPrompt::Make(request, ByteModel(), /*context_length=*/0));
+  return Job::Prepare(request, std::move(prepared), request.choice(), ByteModel());
 }
 
 }  // namespace tandem

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "router/request/job.h"
 #include "router/request/served_model.h"
 #include "tests/temporary_folder.h"
 
@@ -15,5 +16,8 @@ const TemporaryFolder& Scratch();
 
 // Ids below 256 are bytes. Its template shows tools.
 const ServedModel& ByteModel();
+
+// Prepares the request's own `choice` for ByteModel, with a context that is not known.
+absl::StatusOr<Job> PrepareJob(const v1::GenerateRequest& request);
 
 }  // namespace tandem

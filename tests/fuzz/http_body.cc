@@ -21,7 +21,7 @@ void Fuzz(std::string_view input) {
       prompt.MergeFrom(request->settings);
       // What reaches a worker or a gRPC client must be a valid message.
       CHECK(v1::GenerateRequest().ParseFromString(prompt.SerializeAsString()));
-      absl::StatusOr<Job> job = Job::Prepare(prompt, ByteModel());
+      absl::StatusOr<Job> job = PrepareJob(prompt);
       if (job.ok()) std::ignore = job->Resume();
     }
     const v1::Constraint& constraint = request->settings.constraint();

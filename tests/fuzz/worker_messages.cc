@@ -43,7 +43,7 @@ void Take(const v1::SessionResponse& response, bool mirostat) {
   request.mutable_logprobs()->set_prompt(true);
   request.mutable_stopping()->add_stop_strings("ba");
   CheckingSink sink;
-  Generation generation(Must(Job::Prepare(request, ByteModel())), ByteModel(), sink, {});
+  Generation generation(Must(PrepareJob(request)), ByteModel(), sink);
   if (!generation.CheckFits(response.replica(), 0).ok()) return;
   generation.Open(response.replica(), "class");
   for (const v1::Report& report : response.reports()) {

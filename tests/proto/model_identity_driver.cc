@@ -10,7 +10,6 @@ int main(int argc, char** argv) {
   QCHECK_EQ(argc, 2) << "usage: model_identity_driver FOLDER";
   const absl::StatusOr<tandem::ModelIdentity> identity = tandem::ModelIdentity::Of(argv[1]);
   QCHECK_OK(identity.status());
-  std::cout << nlohmann::json{{"weights", identity->weights},
-                              {"settings", identity->settings},
-                              {"files", identity->files}};
+  std::cout << nlohmann::json{
+      {"weights", identity->weights}, {"settings", identity->settings}, {"files", identity->files}};
 }

@@ -23,8 +23,8 @@ class RefusedSession : public grpc::ServerBidiReactor<v1::SessionRequest, v1::Se
 
 }  // namespace
 
-// The gRPC stream of one session. It deletes itself when gRPC is done with it. Its queue cannot grow
-// without bound, since a sequence stops when the router grants it no more credit.
+// The gRPC stream of one session. It deletes itself when gRPC is done with it. Its queue cannot
+// grow without bound, since a sequence stops when the router grants it no more credit.
 class WorkerService::SessionStream
     : public grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse> {
  public:

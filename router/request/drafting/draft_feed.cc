@@ -6,10 +6,12 @@
 namespace tandem {
 namespace {
 
-// What the worker has must last for two of its longest rounds, less the one that is under way.
+// No new draft is sent while the worker's last one has this many good tokens left. That is enough
+// for about two of its longest verifications.
 constexpr int kEnoughAhead = 20;
-// A guess that fits fewer tokens than this gives way to the next drafter's.
-constexpr int kTellingMatch = 4;
+// A proposal that matches fewer committed tokens than this gives way to the next drafter's.
+constexpr int kConvincingMatch = 4;
+// A drafter that has once taken this long is not waited for again.
 constexpr std::chrono::milliseconds kLongestWait(500);
 
 }  // namespace
@@ -22,7 +24,7 @@ std::optional<v1::Draft> DraftFeed::Next(const Sampler& sampler,
   for (const std::shared_ptr<Drafter>& drafter : drafters_) {
     Proposal proposal = drafter->Propose(sampler, limit);
     more_coming |= proposal.more_coming;
-    if (!proposal.tokens.empty() && (best.tokens.empty() || best.matched < kTellingMatch)) {
+    if (!proposal.tokens.empty() && (best.tokens.empty() || best.matched < kConvincingMatch)) {
       best = std::move(proposal);
       source = drafter.get();
     }
@@ -43,9 +45,10 @@ std::optional<v1::Draft> DraftFeed::Next(const Sampler& sampler,
 
 bool DraftFeed::AddsNothing(const Proposal& proposal, const std::vector<TokenId>& output) const {
   const auto& sent = sent_.tokens();
+  // `ahead` is where the part of the last draft begins that lies beyond the output.
   const auto [ahead, last] =
       std::mismatch(sent.begin(), sent.end(), output.begin() + sent_.first(), output.end());
-  if (last != output.end()) return false;
+  if (last != output.end()) return false;  // The last draft was wrong, or is used up.
   const int shared =
       std::mismatch(ahead, sent.end(), proposal.tokens.begin(), proposal.tokens.end()).first -
       ahead;

@@ -27,7 +27,7 @@ class DraftFeed {
   // sampler, if that has a grammar.
   std::optional<v1::Draft> Next(const Sampler& sampler, const ConstrainedSampler* constrained,
                                 int limit);
-  // Whether a drafter is working on the place of the last call, and has not been slow before.
+  // Whether, at the last Next, a drafter had more tokens coming, and none has been slow before.
   bool worth_waiting() const { return waiting_since_ && !slow_; }
 
  private:
@@ -37,8 +37,8 @@ class DraftFeed {
   void NoteWait(bool waiting);
 
   std::vector<std::shared_ptr<Drafter>> drafters_;
-  v1::Draft sent_;  // Before the grammar cut it.
-  Drafter* source_ = nullptr;
+  v1::Draft sent_;             // The last draft, before the grammar shortened it.
+  Drafter* source_ = nullptr;  // Who proposed it.
   std::optional<Clock::time_point> waiting_since_;
   bool slow_ = false;
 };

@@ -12,7 +12,7 @@ namespace tandem {
 struct Proposal {
   std::vector<TokenId> tokens;  // What may follow the committed output.
   int matched = 0;              // How many of the last committed tokens fit this guess too.
-  bool more_coming = false;     // It would soon be longer.
+  bool more_coming = false;     // The drafter is still working, and will soon have more tokens.
 };
 
 // Guesses how one request goes on. A wrong guess costs time and nothing else. One thread at a

@@ -22,6 +22,7 @@ class NgramDrafter : public Drafter {
   static constexpr std::array kLengths = {8, 4, 3, 2, 1};
 
   void Append(TokenId token);
+  // A hash of the `length` tokens before `end`.
   uint64_t Key(int end, int length) const;
   // How many tokens before `end` equal the last ones.
   int Agreement(int end) const;
@@ -29,9 +30,10 @@ class NgramDrafter : public Drafter {
 
   std::vector<TokenId> tokens_;
   size_t prompt_length_;
-  // Where each run of one of kLengths last ended, short of the very end.
+  // By the hash of an n-gram: the index just past its last occurrence that has a token after it.
   absl::flat_hash_map<uint64_t, int> ends_;
-  int source_ = 0;  // Of the next token of the passage that is being followed; 0 is none.
+  // The index of the next token of the earlier passage that the output is copying; 0 for none.
+  int source_ = 0;
 };
 
 }  // namespace tandem

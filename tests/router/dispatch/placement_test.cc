@@ -1,4 +1,4 @@
-#include "router/cluster/placement.h"
+#include "router/dispatch/placement.h"
 
 #include <gmock/gmock.h>
 
@@ -22,7 +22,7 @@ class Placement : public testing::Test {
   }
 
   std::string Chosen() {
-    const Choice choice = ChooseReplica(replicas, demand);
+    const PlacementResult choice = ChooseReplica(replicas, demand);
     return choice.replica != nullptr ? choice.replica->address
                                      : absl::StatusCodeToString(choice.refusal.code());
   }
@@ -45,7 +45,7 @@ TEST_F(Placement, APrefixOutweighsSomeLoadButNotAny) {
 TEST_F(Placement, AStreamKeepsItsClassEvenOnAReplicaThatIsLeaving) {
   Add("other", 0, "another class");
   Add("same", 99).heartbeat.set_draining(true);
-  demand.last_fingerprint = "class";
+  demand.preferred_fingerprint = "class";
   EXPECT_EQ(Chosen(), "same");
   demand.avoid_leaving = true;
   EXPECT_EQ(Chosen(), "other");

@@ -11,32 +11,34 @@
 
 namespace tandem {
 
-// What a request needs of a replica.
+// What a call needs of a replica.
 struct Demand {
-  std::span<const uint64_t> marks;    // Of its prompt.
-  std::string_view last_fingerprint;  // The class that it prefers, if any.
-  std::string_view required_fingerprint;
+  std::span<const uint64_t> marks;         // The hashes of its prompt's prefixes, shortest first.
+  std::string_view preferred_fingerprint;  // Empty if it has no numeric class yet.
+  std::string_view required_fingerprint;   // Empty if it may run in any class.
   // Fails, naming the limit, if the request is too large for a replica.
   absl::FunctionRef<absl::Status(const v1::ReplicaInfo&)> check_fit;
   int64_t max_queue = 0;  // 0 if it may join a queue of any length.
-  // If it is moving, and its stream waits for them to be computed again.
+  // For a call that migrates: the tokens that must be computed again before its answer goes on.
   int64_t replay_tokens = 0;
   // Unless 0, it may be what crashed its last replicas, and shares one only with this group.
   uint64_t suspect_group = 0;
-  bool avoid_leaving = false;
+  bool avoid_leaving = false;  // It must not go to a replica that is leaving.
 };
 
-struct Choice {
+struct PlacementResult {
   Replica* replica = nullptr;
-  // Without a replica: OK if one will do once its replays or its suspects are through.
+  // Why there is no replica. OK means that one will do once it has finished with its replays or its
+  // suspects.
   absl::Status refusal;
 };
 
 // The replica with the longest cached prefix, among those that are not much busier than the least
 // busy one. It stays within the request's numeric class if that has a replica.
-Choice ChooseReplica(std::list<Replica>& replicas, const Demand& demand);
+PlacementResult ChooseReplica(std::list<Replica>& replicas, const Demand& demand);
 
-// Load alone would send requests that come one at a time all to one replica, and one cache.
+// Makes a placement count as load for a while. Otherwise requests that come one at a time would all
+// go to one replica, and use only its cache.
 void CountPlacement(std::list<Replica>& replicas, Replica& chosen);
 
 }  // namespace tandem

@@ -1,4 +1,4 @@
-#include "router/cluster/placement.h"
+#include "router/dispatch/placement.h"
 
 #include <algorithm>
 #include <tuple>
@@ -9,20 +9,21 @@
 namespace tandem {
 namespace {
 
-// A replica's own streams slow down while it replays those of a dead one, so each router gives it
-// only so much at a time.
+// A replica's own sequences slow down while it replays those of a dead one, so each router gives it
+// only so many tokens to replay at a time.
 constexpr int64_t kMaxReplayTokens = 8192;
-// A cached prefix is worth this much more load, as a factor and then in sequences.
+// For the sake of a cached prefix, a call may go to a replica whose load is up to
+// kLoadFactor * (the least load) + kLoadSlack sequences.
 constexpr double kLoadFactor = 1.25;
 constexpr double kLoadSlack = 6;
-// Placements for each replica that are remembered.
-constexpr double kMemory = 16;
+// About this many placements for each replica count as recent.
+constexpr double kRememberedPlacements = 16;
 
-double Burden(const Replica* replica) {
-  return static_cast<double>(replica->load()) + replica->recent;
+double EffectiveLoad(const Replica* replica) {
+  return static_cast<double>(replica->load()) + replica->recent_placements;
 }
 
-// A cache drops a prefix's end first, so its marks are those up to some point.
+// A cache evicts the end of a prefix first, so the cached marks come first and can be bisected.
 int CachedMarks(const Replica& replica, std::span<const uint64_t> marks) {
   const auto cached = [&](uint64_t mark) { return replica.marks.contains(mark); };
   return static_cast<int>(std::ranges::partition_point(marks, cached) - marks.begin());
@@ -43,39 +44,42 @@ bool MustWait(const Replica* replica, const Demand& demand) {
   return taken || replays_full;
 }
 
-Replica* Best(const std::vector<Replica*>& fit, const Demand& demand) {
-  Replica* best = std::ranges::min(fit, {}, Burden);
+Replica* BestReplica(const std::vector<Replica*>& fit, const Demand& demand) {
+  Replica* best = std::ranges::min(fit, {}, EffectiveLoad);
   if (demand.suspect_group != 0) {
     // A group stays together, so that it takes one replica from the others and not all.
     const auto has_group = [](const Replica* replica) { return replica->suspects > 0; };
     const auto found = std::ranges::find_if(fit, has_group);
     return found != fit.end() ? *found : best;
   }
-  const double bearable = kLoadFactor * Burden(best) + kLoadSlack;
+  const double max_load = kLoadFactor * EffectiveLoad(best) + kLoadSlack;
+  // Tuples compare in order: not overloaded, then the longest prefix, then the least load.
   const auto cost = [&](const Replica* replica) {
-    return std::tuple(Burden(replica) > bearable, -CachedMarks(*replica, demand.marks),
-                      Burden(replica));
+    return std::tuple(EffectiveLoad(replica) > max_load, -CachedMarks(*replica, demand.marks),
+                      EffectiveLoad(replica));
   };
   return std::ranges::min(fit, {}, cost);
 }
 
 }  // namespace
 
-Choice ChooseReplica(std::list<Replica>& replicas, const Demand& demand) {
+PlacementResult ChooseReplica(std::list<Replica>& replicas, const Demand& demand) {
   std::vector<Replica*> fit;
   absl::Status refusal = absl::UnavailableError("no worker is ready");
   for (Replica& replica : replicas) {
-    if (!replica.info || (demand.avoid_leaving && replica.leaving())) continue;
+    if (!replica.ready() || (demand.avoid_leaving && replica.leaving())) continue;
     const absl::Status usable = CheckUsable(replica, demand);
     if (usable.ok()) fit.push_back(&replica);
+    // Of several refusals, one that blames the request tells its client the most.
     if (!usable.ok() && !absl::IsInvalidArgument(refusal)) refusal = usable;
   }
   if (fit.empty()) return {.refusal = refusal};
 
+  // Narrows the choice to the wanted replicas, if there are any.
   const auto prefer = [&](auto wanted) {
     if (std::ranges::any_of(fit, wanted)) std::erase_if(fit, std::not_fn(wanted));
   };
-  prefer([&](const Replica* one) { return one->fingerprint == demand.last_fingerprint; });
+  prefer([&](const Replica* one) { return one->fingerprint == demand.preferred_fingerprint; });
   prefer([](const Replica* one) { return !one->leaving(); });
   if (demand.max_queue > 0) {
     std::erase_if(fit, [&](const Replica* one) { return one->queue() >= demand.max_queue; });
@@ -86,13 +90,13 @@ Choice ChooseReplica(std::list<Replica>& replicas, const Demand& demand) {
                              demand.max_queue, " requests (see --max-queue)"))};
   }
   std::erase_if(fit, [&](const Replica* one) { return MustWait(one, demand); });
-  return {.replica = fit.empty() ? nullptr : Best(fit, demand)};
+  return {.replica = fit.empty() ? nullptr : BestReplica(fit, demand)};
 }
 
 void CountPlacement(std::list<Replica>& replicas, Replica& chosen) {
-  const double fading = 1 - 1 / (kMemory * static_cast<double>(replicas.size()));
-  for (Replica& replica : replicas) replica.recent *= fading;
-  chosen.recent += 1;
+  const double decay = 1 - 1 / (kRememberedPlacements * static_cast<double>(replicas.size()));
+  for (Replica& replica : replicas) replica.recent_placements *= decay;
+  chosen.recent_placements += 1;
 }
 
 }  // namespace tandem

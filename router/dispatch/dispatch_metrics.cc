@@ -1,4 +1,4 @@
-#include "router/dispatch/ledger.h"
+#include "router/dispatch/dispatch_metrics.h"
 
 #include <future>
 #include <nlohmann/json.hpp>
@@ -10,25 +10,26 @@
 namespace tandem {
 namespace {
 
-double Seconds(Call::Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+double Seconds(DispatchTime::duration time) { return std::chrono::duration<double>(time).count(); }
 
 v1::ReplicaState StateOf(const Replica& replica) {
-  if (replica.info) return replica.leaving() ? v1::REPLICA_STATE_DRAINING : v1::REPLICA_STATE_READY;
+  if (replica.ready())
+    return replica.leaving() ? v1::REPLICA_STATE_DRAINING : v1::REPLICA_STATE_READY;
   return replica.refusal.empty() ? v1::REPLICA_STATE_UNREACHABLE : v1::REPLICA_STATE_REFUSED;
 }
 
 }  // namespace
 
-Ledger::~Ledger() {
+DispatchMetrics::~DispatchMetrics() {
   std::promise<void> written;
   log_writer_.Post([&] { written.set_value(); });
   written.get_future().wait();
   log_writer_.Stop();
 }
 
-void Ledger::CountTokens(Call& call, int tokens) {
+void DispatchMetrics::CountTokens(Call& call, int tokens) {
   if (tokens == 0) return;
-  const Call::Clock::time_point now = Call::Clock::now();
+  const DispatchTime now = clock_();
   output_tokens_ += tokens;
   if (call.first_token) {
     between_tokens_.Observe(Seconds(now - call.last_token) / tokens, tokens);
@@ -39,10 +40,10 @@ void Ledger::CountTokens(Call& call, int tokens) {
   call.last_token = now;
 }
 
-void Ledger::CountEnd(const Call& call, const absl::Status& status) {
+void DispatchMetrics::CountEnd(const Call& call, const absl::Status& status) {
   const v1::Usage& usage = call.progress.usage;
   ++requests_[status.code()];
-  if (status.ok()) duration_.Observe(Seconds(Call::Clock::now() - call.arrival));
+  if (status.ok()) duration_.Observe(Seconds(clock_() - call.arrival));
   if (status.ok() || call.first_token) {
     prompt_tokens_ += usage.prompt_tokens();
     cached_tokens_ += usage.cached_tokens();
@@ -52,10 +53,10 @@ void Ledger::CountEnd(const Call& call, const absl::Status& status) {
   if (LogsAsJson()) Log(call, status, usage);
 }
 
-void Ledger::Log(const Call& call, const absl::Status& status, const v1::Usage& usage) {
+void DispatchMetrics::Log(const Call& call, const absl::Status& status, const v1::Usage& usage) {
   Json fields = {{"request_id", call.caller().request_id},
                  {"code", absl::StatusCodeToString(status.code())},
-                 {"seconds", Seconds(Call::Clock::now() - call.arrival)},
+                 {"seconds", Seconds(clock_() - call.arrival)},
                  {"prompt_tokens", usage.prompt_tokens()},
                  {"cached_tokens", usage.cached_tokens()},
                  {"completion_tokens", usage.completion_tokens()},
@@ -66,8 +67,13 @@ void Ledger::Log(const Call& call, const absl::Status& status, const v1::Usage& 
   log_writer_.Post([fields = std::move(fields)] { LogEvent("request", fields); });
 }
 
-void Ledger::Describe(const std::list<Replica>& replicas, v1::GetStatusResponse& status) const {
-  status.set_migrations(migrations_);
+v1::GetStatusResponse DispatchMetrics::Describe(const std::list<Replica>& replicas,
+                                                size_t calls) const {
+  size_t running = 0;
+  for (const Replica& replica : replicas) running += replica.owners.size() - replica.unstarted;
+  v1::GetStatusResponse status;
+  status.set_running_requests(running);
+  status.set_queued_requests(calls - running);
   status.set_prompt_tokens(prompt_tokens_);
   status.set_cached_tokens(cached_tokens_);
   status.set_completion_tokens(output_tokens_);
@@ -78,16 +84,17 @@ void Ledger::Describe(const std::list<Replica>& replicas, v1::GetStatusResponse&
     entry.set_address(replica.address);
     entry.set_state(StateOf(replica));
     entry.set_refusal(replica.refusal);
-    if (!replica.info) continue;
+    if (!replica.ready()) continue;
     entry.set_fingerprint(replica.fingerprint);
     entry.set_queued_requests(replica.queue());
     entry.set_running_requests(replica.load() - replica.queue());
     entry.set_cache_tokens(replica.info->cache_tokens());
     entry.set_held_tokens(replica.heartbeat.held_tokens());
   }
+  return status;
 }
 
-std::string Ledger::Metrics(const v1::GetStatusResponse& status) const {
+std::string DispatchMetrics::Page(const v1::GetStatusResponse& status) const {
   MetricsPage page;
   double held = 0;
   double room = 0;
@@ -115,7 +122,8 @@ std::string Ledger::Metrics(const v1::GetStatusResponse& status) const {
   page.Counter("tandem_completion_tokens_total", "Tokens committed.", output_tokens_);
   page.Counter("tandem_drafted_tokens_total", "Draft tokens verified.", drafted_tokens_);
   page.Counter("tandem_accepted_tokens_total", "Those that were right.", accepted_tokens_);
-  page.Counter("tandem_migrations_total", "Moves of requests between replicas.", migrations_);
+  page.Counter("tandem_migrations_total", "Moves of requests between replicas.",
+               status.migrations());
   page.Add("tandem_first_token_seconds", "From arrival to the first token.", first_token_);
   page.Add("tandem_between_tokens_seconds", "From one token to the next.", between_tokens_);
   page.Add("tandem_request_seconds", "From arrival to the end, if that was OK.", duration_);

@@ -1,4 +1,4 @@
-#include "router/dispatch/turn_pool.h"
+#include "router/request/fair_pool.h"
 
 #include <gtest/gtest.h>
 
@@ -8,12 +8,12 @@
 namespace tandem {
 namespace {
 
-TEST(TurnPool, KeysTakeTurnsAndSoDoTheRequestsOfAKey) {
+TEST(FairPool, KeysTakeTurnsAndSoDoTheRequestsOfAKey) {
   std::promise<void> started;
   std::promise<void> go;
   std::promise<void> done;
   std::string order;
-  TurnPool<char> pool(1, [&](char item) {
+  FairPool<char> pool(1, [&](char item) {
     if (item == '-') {
       started.set_value();
       return go.get_future().wait();
