@@ -17,7 +17,7 @@
 
 namespace tandem {
 
-class MemoryAccount;
+class RequestAccount;
 
 // The numeric class that all choices and prompts of one request run in. Only the dispatcher touches
 // it, under its lock.
@@ -33,8 +33,8 @@ struct Caller {
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
   // A draining router waits until no copy is left, so keep one until the reply has been sent.
   std::shared_ptr<const void> ticket;
-  std::shared_ptr<ClassPin> class_pin;    // Null for a lone call.
-  std::shared_ptr<MemoryAccount> memory;  // The request's part of the budget. Null means no limit.
+  std::shared_ptr<ClassPin> class_pin;     // Null for a lone call.
+  std::shared_ptr<RequestAccount> memory;  // The request's part of the budget. Null means no limit.
   // The call is a later part of a request that has begun, so a draining router still takes it.
   bool is_follow_up = false;
 };

@@ -30,11 +30,11 @@ absl::Status TooLarge(std::string_view what, size_t wanted, size_t limit, Memory
 
 }  // namespace
 
-std::shared_ptr<MemoryAccount> MemoryBudget::Open(std::string tenant) {
-  return std::make_shared<MemoryAccount>(shared_from_this(), std::move(tenant));
+std::shared_ptr<RequestAccount> MemoryBudget::Open(std::string tenant) {
+  return std::make_shared<RequestAccount>(shared_from_this(), std::move(tenant));
 }
 
-absl::Status MemoryBudget::Take(MemoryAccount& account, size_t bytes, MemoryUse use,
+absl::Status MemoryBudget::Take(RequestAccount& account, size_t bytes, MemoryUse use,
                                 std::string_view what) {
   const MutexLock lock(mutex_);
   const size_t wanted = account.held_ + bytes;
@@ -64,7 +64,7 @@ absl::Status MemoryBudget::Take(MemoryAccount& account, size_t bytes, MemoryUse 
                    "; try again later (see --memory-budget-mib)"));
 }
 
-void MemoryBudget::GiveBack(MemoryAccount& account, size_t bytes) {
+void MemoryBudget::GiveBack(RequestAccount& account, size_t bytes) {
   const MutexLock lock(mutex_);
   used_by_tenant_[account.tenant_] -= bytes;
   used_ -= bytes;

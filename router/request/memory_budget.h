@@ -13,7 +13,7 @@
 
 namespace tandem {
 
-class MemoryAccount;
+class RequestAccount;
 
 // Work that has not begun is refused before a reply that is under way.
 enum class MemoryUse { kNewWork, kReply };
@@ -29,7 +29,7 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   explicit MemoryBudget(size_t capacity) : capacity_(capacity) {}
 
   // For one request. The tenant is empty if the router has no API keys.
-  std::shared_ptr<MemoryAccount> Open(std::string tenant);
+  std::shared_ptr<RequestAccount> Open(std::string tenant);
 
   size_t capacity() const { return capacity_; }
   size_t used() const { return used_; }
@@ -38,8 +38,8 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
  private:
   friend class MemoryLease;
 
-  absl::Status Take(MemoryAccount& account, size_t bytes, MemoryUse use, std::string_view what);
-  void GiveBack(MemoryAccount& account, size_t bytes);
+  absl::Status Take(RequestAccount& account, size_t bytes, MemoryUse use, std::string_view what);
+  void GiveBack(RequestAccount& account, size_t bytes);
 
   const size_t capacity_;
   Mutex
@@ -50,9 +50,9 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
 };
 
 // What one request holds of the budget, through any number of leases. Thread-safe.
-class MemoryAccount {
+class RequestAccount {
  public:
-  MemoryAccount(std::shared_ptr<MemoryBudget> budget, std::string tenant)
+  RequestAccount(std::shared_ptr<MemoryBudget> budget, std::string tenant)
       : budget_(std::move(budget)), tenant_(std::move(tenant)) {}
 
   size_t held() const { return held_; }
@@ -71,7 +71,7 @@ class MemoryLease {
  public:
   MemoryLease() = default;
   // With a null account every size is granted.
-  explicit MemoryLease(std::shared_ptr<MemoryAccount> account, MemoryUse use = MemoryUse::kNewWork)
+  explicit MemoryLease(std::shared_ptr<RequestAccount> account, MemoryUse use = MemoryUse::kNewWork)
       : account_(std::move(account)), use_(use) {}
   MemoryLease(MemoryLease&& other) noexcept { *this = std::move(other); }
   MemoryLease& operator=(MemoryLease&& other) noexcept;
@@ -86,7 +86,7 @@ class MemoryLease {
   size_t bytes() const { return bytes_; }
 
  private:
-  std::shared_ptr<MemoryAccount> account_;
+  std::shared_ptr<RequestAccount> account_;
   MemoryUse use_ = MemoryUse::kNewWork;
   size_t bytes_ = 0;
 };
