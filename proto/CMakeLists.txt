@@ -20,6 +20,7 @@ endfunction()
 
 tandem_proto(tandem_inference_proto tandem/v1/inference SERVICE)
 tandem_proto(tandem_worker_proto tandem/v1/worker SERVICE)
+tandem_proto(tandem_ranks_proto tandem/v1/ranks)
 tandem_proto(tandem_health_proto grpc/health/v1/health)
 
 # What router and worker must compute alike. It depends on the standard library alone.
@@ -35,7 +36,7 @@ tandem_library(tandem_files
   DEPS absl::crc32c absl::flat_hash_map nlohmann_json::nlohmann_json OpenSSL::Crypto)
 target_link_libraries(tandem_files PRIVATE $<BUILD_INTERFACE:Boost::headers>)
 
-tandem_library(tandem_network SOURCES runtime/socket.cc runtime/tls.cc
+tandem_library(tandem_network SOURCES runtime/host_port.cc runtime/socket.cc runtime/tls.cc
   DEPS tandem_files Boost::headers OpenSSL::SSL)
 
 tandem_library(tandem_runtime

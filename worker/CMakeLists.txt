@@ -4,7 +4,8 @@ file(GLOB_RECURSE scheduler_sources CONFIGURE_DEPENDS scheduler/*.cc)
 tandem_library(tandem_scheduler SOURCES ${scheduler_sources} DEPS tandem_engine tandem_wire)
 
 file(GLOB rank_sources CONFIGURE_DEPENDS ranks/*.cc)
-tandem_library(tandem_ranks SOURCES ${rank_sources} DEPS tandem_engine tandem_network)
+tandem_library(tandem_ranks SOURCES ${rank_sources}
+  DEPS tandem_engine tandem_network tandem_ranks_proto Boost::headers OpenSSL::SSL)
 
 file(GLOB service_sources CONFIGURE_DEPENDS service/*.cc)
 tandem_program(tandem-worker

@@ -12,17 +12,13 @@
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "proto/runtime/admin_server.h"
-#include "proto/runtime/serving.h"
-#include "worker/ranks/group_communicator.h"
+#include "engine/parallel/group_communicator.h"
 #include "worker/ranks/mirror.h"
 #include "worker/service/service.h"
 
 namespace tandem {
 namespace {
 
-// Raise it whenever what ranks say to each other changes.
-constexpr int kProtocolVersion = 3;
 // How long the leader of a failed group stays, so that health checks can see why it goes.
 constexpr std::chrono::seconds kUnhealthyFor(2);
 
@@ -140,16 +136,18 @@ absl::Status CheckIdentified(const Rank& rank, const std::filesystem::path& fold
                    " changed, or could not be read, while loading; start again"));
 }
 
-absl::StatusOr<std::vector<Link>> FormGroup(const RankOptions& options, const Terms& terms) {
-  const Endpoint leader = *Endpoint::Parse(options.leader);
-  if (options.rank > 0) {
-    std::vector<Link> links(options.size);
-    ASSIGN_OR_RETURN(links[0], JoinLeader(leader, options.rank, terms, options.tls.get()));
-    return links;
-  }
-  ASSIGN_OR_RETURN(const Socket door, Socket::Listen(leader), _ << "see --leader");
-  std::cout << "leading on " << door.local().ToString() << '\n' << std::flush;
-  return AwaitFollowers(door, options.size, terms, options.tls.get());
+absl::StatusOr<std::unique_ptr<RankGroup>> FormGroup(const RankOptions& options, Terms terms) {
+  const auto announce = [](const HostPort& address) {
+    std::cout << "leading on " << address.ToString() << '\n' << std::flush;
+  };
+  const std::chrono::milliseconds timeout(static_cast<int>(1000 * options.timeout_seconds));
+  return RankGroup::Form({.rank = options.rank,
+                          .size = options.size,
+                          .leader = *HostPort::Parse(options.leader),
+                          .terms = std::move(terms),
+                          .timeout = timeout,
+                          .tls = options.tls,
+                          .on_listening = announce});
 }
 
 absl::Status RunInGroup(const Rank& rank, const std::filesystem::path& folder,
@@ -175,7 +173,7 @@ absl::Status RankOptions::Check() const {
   }
   if (rank == 0 && port < 0) return absl::InvalidArgumentError("--port is required");
   if (size == 1) return absl::OkStatus();
-  const std::optional<Endpoint> endpoint = Endpoint::Parse(leader);
+  const std::optional<HostPort> endpoint = HostPort::Parse(leader);
   if (endpoint && (rank == 0 || endpoint->port > 0)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "--leader is '", leader, "'; it must be the HOST:PORT where rank 0 waits for the others"));
@@ -204,7 +202,7 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
   terms["--tensor-parallel"] = absl::StrCat(options.size);
   terms["--rank-timeout-seconds"] = absl::StrCat(options.timeout_seconds);
   terms["the device's numeric class"] = backend->numeric_class();
-  terms["the protocol's version"] = absl::StrCat(kProtocolVersion);
+  terms["the protocol's version"] = absl::StrCat(kRankProtocolVersion);
   ASSIGN_OR_RETURN(rank.identity, Identify(folder, load));
   terms["the model's hash"] = rank.identity.hash();
   terms["--draft"] = "not given";
@@ -212,14 +210,10 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
     ASSIGN_OR_RETURN(const ModelIdentity drafter, Identify(load.draft, load));
     terms["--draft"] = drafter.hash();
   }
-  ASSIGN_OR_RETURN(std::vector<Link> links, FormGroup(options, terms));
-
-  RankGroup group(options.rank, std::move(links),
-                  std::chrono::milliseconds(static_cast<int>(1000 * options.timeout_seconds)),
-                  options.tls);
-  Supervisor supervisor(group);
+  ASSIGN_OR_RETURN(const std::unique_ptr<RankGroup> group, FormGroup(options, std::move(terms)));
+  Supervisor supervisor(*group);
   const absl::Status status = RunInGroup(rank, folder, backend, std::move(load), supervisor);
-  if (!status.ok()) group.Fail(status);
+  if (!status.ok()) group->Fail(status);
   return status;
 }
 

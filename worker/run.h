@@ -8,7 +8,8 @@
 
 #include "absl/status/status.h"
 #include "engine/load.h"
-#include "worker/ranks/rendezvous.h"
+#include "proto/runtime/tls.h"
+#include "worker/ranks/terms.h"
 
 namespace tandem {
 

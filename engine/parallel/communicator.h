@@ -37,6 +37,11 @@ class Communicator {
     return absl::OkStatus();
   }
 
+  // Replaces `values`, which is one row, with the first rank's, bit for bit.
+  virtual absl::Status CopyFromLeader(Backend& /*backend*/, Tensor /*values*/) {
+    return absl::OkStatus();
+  }
+
   // Every rank's `value`, in rank order. For agreeing at start, not for use in a pass.
   virtual absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) {
     return std::vector{value};

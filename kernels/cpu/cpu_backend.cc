@@ -13,6 +13,7 @@
 #include "kernels/cpu/row_ops.h"
 #include "kernels/cpu/row_scanner.h"
 #include "kernels/cpu/split_scanner.h"
+#include "kernels/transport.h"
 
 namespace tandem {
 namespace cpu {
@@ -132,7 +133,7 @@ class CpuBackend : public Backend {
   RecurrentOps& recurrent() override { return *recurrent_; }
 
   absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) override {
-    return cpu::Connect(context_, setup);
+    return setup.connect_host_transport();
   }
 
  private:

@@ -63,16 +63,26 @@ absl::StatusOr<std::shared_ptr<const TlsIdentity>> TlsIdentity::Load(const TlsFi
   return identity;
 }
 
+ssl_st* TlsIdentity::NewServerSession() const {
+  SSL* session = SSL_new(context_.get());
+  CHECK(session != nullptr) << TakeError();
+  SSL_set_accept_state(session);
+  return session;
+}
+
+ssl_st* TlsIdentity::NewClientSession() const {
+  SSL* session = SSL_new(context_.get());
+  CHECK(session != nullptr) << TakeError();
+  SSL_set_connect_state(session);
+  CHECK_EQ(SSL_set1_host(session, kClusterName), 1);
+  return session;
+}
+
 ByteStream::ByteStream(int socket, const TlsIdentity* identity, Side side) : socket_(socket) {
   if (identity == nullptr) return;
-  tls_ = {SSL_new(identity->context_.get()), SSL_free};
-  CHECK(tls_ != nullptr && SSL_set_fd(tls_.get(), socket) == 1) << TakeError();
-  if (side == Side::kServer) {
-    SSL_set_accept_state(tls_.get());
-  } else {
-    SSL_set_connect_state(tls_.get());
-    CHECK_EQ(SSL_set1_host(tls_.get(), kClusterName), 1);
-  }
+  tls_ = {side == Side::kServer ? identity->NewServerSession() : identity->NewClientSession(),
+          SSL_free};
+  CHECK_EQ(SSL_set_fd(tls_.get(), socket), 1) << TakeError();
 }
 
 ssize_t ByteStream::Send(std::span<const std::byte> bytes) {

@@ -35,9 +35,12 @@ class TlsIdentity {
   // The contents of the files.
   const TlsFiles& pem() const { return pem_; }
 
- private:
-  friend class ByteStream;
+  // OpenSSL's state for one new connection, which the caller owns. A client accepts only a server
+  // whose certificate names kClusterName.
+  ssl_st* NewServerSession() const;
+  ssl_st* NewClientSession() const;
 
+ private:
   TlsFiles pem_;
   std::shared_ptr<ssl_ctx_st> context_;
 };

@@ -5,7 +5,7 @@
 #include <condition_variable>
 
 #include "absl/log/log.h"
-#include "proto/runtime/socket.h"
+#include "proto/runtime/host_port.h"
 
 namespace tandem {
 namespace {
@@ -36,14 +36,14 @@ std::vector<std::string> Discovery::addresses() const {
 }
 
 std::vector<std::string> Discovery::ResolveByDns(const std::string& name_and_port) {
-  const std::optional<Endpoint> name = Endpoint::Parse(name_and_port);
+  const std::optional<HostPort> name = HostPort::Parse(name_and_port);
   if (!name) return {};
-  std::vector<Endpoint> endpoints = name->Resolve().value_or(std::vector<Endpoint>());
+  std::vector<HostPort> endpoints = name->Resolve().value_or(std::vector<HostPort>());
   // A host with both kinds of address is still one replica.
-  const auto is_v6 = [](const Endpoint& at) { return at.host.find(':') != std::string::npos; };
+  const auto is_v6 = [](const HostPort& at) { return at.host.find(':') != std::string::npos; };
   if (!std::ranges::all_of(endpoints, is_v6)) std::erase_if(endpoints, is_v6);
   std::vector<std::string> addresses(endpoints.size());
-  std::ranges::transform(endpoints, addresses.begin(), &Endpoint::ToString);
+  std::ranges::transform(endpoints, addresses.begin(), &HostPort::ToString);
   return addresses;
 }
 

@@ -4,12 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <functional>
+#include <future>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "engine/parallel/group_communicator.h"
+#include "worker/ranks/mirror.h"
+#include "worker/ranks/rank_group.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
@@ -36,16 +41,18 @@ struct GroupOptions {
 };
 
 void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& body) {
-  const Socket door = Must(Socket::Listen({"127.0.0.1", 0}));
-  const auto run = [&](int rank) {
-    std::vector<Link> links(options.size);
-    if (rank == 0) {
-      links = Must(AwaitFollowers(door, options.size, {}));
-    } else {
-      links[0] = Must(JoinLeader(door.local(), rank, {}));
-    }
+  std::promise<HostPort> listening;
+  const std::shared_future<HostPort> leader = listening.get_future();
+  const auto announce = [&](const HostPort& address) { listening.set_value(address); };
+  const auto run = [&, leader](int rank) {
     const std::unique_ptr<Backend> backend = NewCpuBackend(Precision::kFloat32, 1);
-    RankGroup group(rank, std::move(links), options.timeout);
+    const std::unique_ptr<RankGroup> formed =
+        Must(RankGroup::Form({.rank = rank,
+                              .size = options.size,
+                              .leader = rank == 0 ? HostPort{"127.0.0.1", 0} : leader.get(),
+                              .timeout = options.timeout,
+                              .on_listening = announce}));
+    RankGroup& group = *formed;
     Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.sizes))};
     body(own);
     group.Exchange("done").IgnoreError();  // The first to leave ends the group.
@@ -119,6 +126,21 @@ TEST(CommunicatorTest, JoinsColumnsThatDoNotDivide) {
   });
 }
 
+TEST(CommunicatorTest, CopiesTheLeadersBits) {
+  // Counting up from here gives signalling NaNs, which any arithmetic would change.
+  constexpr uint32_t kFirstBits = 0x7f800001;
+  OnEachRank({3, {.buffer = 512}}, [](Rank& own) {
+    for (const int count : {1, 160, 512}) {
+      std::vector<float> values(count);
+      for (int i = 0; i < count; ++i) {
+        values[i] = own.ranks->rank() == 0 ? std::bit_cast<float>(kFirstBits + i) : 1;
+      }
+      ASSERT_EQ(ErrorOf(own.ranks->CopyFromLeader(own.backend, {values.data(), 1, count})), "");
+      for (int i = 0; i < count; ++i) ASSERT_EQ(std::bit_cast<uint32_t>(values[i]), kFirstBits + i);
+    }
+  });
+}
+
 TEST(RankGroupTest, WaitsForASlowRankButNotForAStuckOne) {
   OnEachRank({.timeout = 500ms}, [](Rank& own) {
     float value = 1;
@@ -144,6 +166,65 @@ TEST(RankGroupTest, OneFailureFreesEveryRankAndTellsItWhy) {
       EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
     }
     EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("no disk"));
+  });
+}
+
+TEST(RankGroupTest, WorkArrivesInOrderEvenIfSocketsCannotHoldIt) {
+  const std::vector<std::string> sent = {"first", "", std::string(1 << 24, 'x'), "last"};
+  OnEachRank({.size = 3}, [&](Rank& own) {
+    for (const std::string& work : sent) {
+      if (own.group.rank() == 0) {
+        EXPECT_EQ(ErrorOf(own.group.SendWork(work)), "");
+      } else {
+        EXPECT_TRUE(Must(own.group.ReceiveWork()) == work);
+      }
+    }
+  });
+}
+
+TEST(RankGroupTest, AwaitWorkEndsWithWorkOrTheGroupOrItsLimit) {
+  OnEachRank({}, [](Rank& own) {
+    if (own.group.rank() == 0) {
+      Must(own.group.Exchange("no work so far"));
+      EXPECT_EQ(ErrorOf(own.group.SendWork("a step")), "");
+      Must(own.group.Exchange("received"));
+      own.group.Stop();
+      return;
+    }
+    EXPECT_FALSE(own.group.AwaitWork(0ms));
+    EXPECT_FALSE(own.group.AwaitWork(5ms));
+    Must(own.group.Exchange("no work so far"));
+    EXPECT_TRUE(own.group.AwaitWork(60'000ms));
+    EXPECT_TRUE(own.group.AwaitWork(0ms));
+    EXPECT_EQ(Must(own.group.ReceiveWork()), "a step");
+    own.group.Exchange("received").IgnoreError();
+    EXPECT_TRUE(own.group.AwaitWork(60'000ms));
+    EXPECT_EQ(own.group.ReceiveWork().status(), absl::CancelledError("rank 0 was stopped"));
+  });
+}
+
+TEST(RankGroupTest, AMessageOfTheWrongKindEndsTheGroup) {
+  OnEachRank({}, [](Rank& own) {
+    if (own.group.rank() == 0) {
+      own.group.SendWork("a step").IgnoreError();
+    } else {
+      EXPECT_NE(ErrorOf(own.group.Exchange("a value")), "");
+    }
+    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("rank 0 is out of step"));
+  });
+}
+
+TEST(RankGroupTest, TheLeaderIsNotIntactOnceAFollowerHasFailed) {
+  std::promise<void> failed;
+  OnEachRank({}, [&](Rank& own) {
+    own.group.Exchange("all have connected").IgnoreError();
+    if (own.group.rank() == 1) {
+      own.group.Fail(absl::InternalError("no disk"));
+      failed.set_value();
+    } else {
+      failed.get_future().wait();
+      EXPECT_FALSE(own.group.Intact());
+    }
   });
 }
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -73,11 +74,13 @@ def test_the_leader_outlasts_wrong_ranks_and_strangers(model, tmp_path):
         door = leader.await_line("leading on ")
         assert "see --leader" in failure(start(model, *rank_flags(0, 4, door)))
 
-        def header(kind, size):
-            return b"tndm" + struct.pack("=IQ", kind, size)
+        def header(size):
+            return b"tndm" + struct.pack(">I", size)
 
         noise = [b"", b"GET / HTTP/1.1\r\n\r\n", random.Random(0).randbytes(9999), b"tnd"]
-        frames = [header(0, 1 << 60), header(0, 9) + b"1", header(0, 1) + b"1", header(99, 0)]
+        # Too long, cut short, not a message, an empty one, and a hello without terms.
+        frames = [header(1 << 31), header(9) + b"1", header(1) + b"1", header(0)]
+        frames.append(header(4) + b"\x0a\x02\x08\x01")
         for words in noise + frames:
             stranger = stack.enter_context(socket.create_connection(door.split(":")))
             stranger.sendall(words)
@@ -164,6 +167,18 @@ def test_an_idle_group_that_loses_a_rank_is_unhealthy_and_ends(model, number, ca
             error = worker.ranks[rank].process.communicate(timeout=TIMEOUT)[1]
             assert worker.ranks[rank].process.returncode == 1
             assert "rank 2 is lost" in error and cause in error
+
+
+def test_a_group_that_is_paused_as_a_whole_goes_on(model):
+    with Worker(model, *IMPATIENT, ranks=2) as worker, route(model, [worker]) as router:
+        message = request("a", 8, sampling={"seed": 1})
+        expected = router.generate(message)
+        for rank in worker.ranks:
+            rank.process.send_signal(signal.SIGSTOP)
+        time.sleep(2)  # Twice the timeout.
+        for rank in worker.ranks:
+            rank.process.send_signal(signal.SIGCONT)
+        assert bits(router.generate(message)) == bits(expected)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -1,243 +1,238 @@
 #include "worker/ranks/rank_group.h"
 
-#include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <algorithm>
 #include <random>
+#include <thread>
 #include <utility>
 
-#include "absl/log/check.h"
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/transport.h"
 #include "worker/ranks/rendezvous.h"
+#include "worker/ranks/socket_transport.h"
+#include "worker/ranks/transfers.h"
+#include "worker/ranks/watchdog.h"
 
 namespace tandem {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Welcome = v1::RankMessage::Welcome;
 
-constexpr int kBeatsPerTimeout = 10;
-// A rank whose process runs may be slow rather than stuck, so a pass waits longer for it.
-constexpr int kTimeoutsPerStall = 6;
-constexpr size_t kMaxFrameBytes = size_t{1} << 30;
+// Long enough for another host to pull an image.
+constexpr std::chrono::minutes kJoinWithin(30);
+constexpr std::chrono::milliseconds kRedialPeriod(100);
+constexpr int kLogPeriodSeconds = 10;
+// A rank that sends heartbeats may be slow rather than stuck, so a pass waits longer for it.
+constexpr int kTimeoutsPerPatience = 6;
+
+// Dials until the leader gives an answer. It need not have started yet.
+absl::StatusOr<Welcome> DialLeader(Peers& peers, const HostPort& leader, const RankIdentity& self) {
+  const auto deadline = std::chrono::steady_clock::now() + kJoinWithin;
+  const auto in_time = [&] { return std::chrono::steady_clock::now() < deadline; };
+  const auto keep_waiting = [&](int /*awaited_rank*/) {
+    return in_time() ? absl::OkStatus() : absl::UnavailableError("other ranks are missing");
+  };
+  while (true) {
+    absl::StatusOr<Welcome> welcome = DialRank(peers, 0, leader, self, keep_waiting);
+    if (welcome.ok()) return welcome;
+    const std::string_view why = welcome.status().message();
+    if (!absl::IsUnavailable(welcome.status()) || !in_time()) {
+      return absl::Status(welcome.status().code(),
+                          absl::StrCat("cannot join the leader at ", leader.ToString(), ": ", why));
+    }
+    LOG_EVERY_N_SEC(INFO, kLogPeriodSeconds) << "waiting for the leader: " << why;
+    std::this_thread::sleep_for(kRedialPeriod);
+  }
+}
+
+// A KeepWaiting for ranks that have joined. Their heartbeats bound the wait.
+auto UntilTheEnd(Watchdog& watchdog) {
+  return [&watchdog](int /*awaited_rank*/) { return watchdog.status(); };
+}
+
+// This side's numeric address.
+std::string LocalHost(RankConnection& connection) {
+  boost::system::error_code ignored;  // The watchdog notices a broken connection.
+  return ToHostPort(connection.socket().local_endpoint(ignored)).host;
+}
 
 }  // namespace
 
-RankGroup::RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout,
-                     std::shared_ptr<const TlsIdentity> tls)
-    : rank_(rank),
-      timeout_(timeout),
-      tls_(std::move(tls)),
-      wake_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
-  PCHECK(wake_ >= 0);
-  peers_ = std::vector<Peer>(links.size());
-  for (int peer = 0; peer < size(); ++peer) peers_[peer].link = std::move(links[peer]);
-  watcher_ = std::thread([this] { Watch(); });
+absl::StatusOr<std::unique_ptr<RankGroup>> RankGroup::Form(Options options) {
+  std::unique_ptr<RankGroup> group(new RankGroup(std::move(options)));
+  const absl::Status status = group->rank() == 0 ? group->AcceptFollowers() : group->JoinLeader();
+  if (!status.ok()) {
+    if (group->watchdog_ != nullptr) group->Fail(status);
+    return status;
+  }
+  RETURN_IF_ERROR(group->watchdog_->OnEnd([work = group->work_.get()] { work->Abort(); }));
+  return group;
 }
 
+RankGroup::RankGroup(Options options) : options_(std::move(options)) {}
+
 RankGroup::~RankGroup() {
-  Stop();
-  watcher_.join();
-  close(wake_);
+  // Its thread may still be aborting the other members.
+  if (watchdog_ != nullptr) watchdog_->Join();
+}
+
+absl::Status RankGroup::AcceptFollowers() {
+  auto heartbeat_peers = std::make_unique<Peers>(size());
+  auto work_peers = std::make_unique<Peers>(size());
+  ASSIGN_OR_RETURN(auto acceptor, ListenForRanks(*heartbeat_peers, options_.leader),
+                   _ << "see --leader");
+  const HostPort address = ToHostPort(acceptor.local_endpoint());
+  ASSIGN_OR_RETURN(auto work_acceptor, ListenForRanks(*work_peers, {address.host, 0}));
+  options_.on_listening(address);
+
+  group_id_ = std::random_device()();
+  Welcome welcome;
+  welcome.set_group_id(group_id_);
+  welcome.set_work_port(work_acceptor.local_endpoint().port());
+  const auto deadline = std::chrono::steady_clock::now() + kJoinWithin;
+  const auto keep_waiting = [&](int missing) {
+    LOG_EVERY_N_SEC(INFO, kLogPeriodSeconds) << "waiting for rank " << missing << " of " << size();
+    if (std::chrono::steady_clock::now() < deadline) return absl::OkStatus();
+    return absl::DeadlineExceededError(
+        absl::StrCat("rank ", missing, " has not joined in ", kJoinWithin.count(), " minutes"));
+  };
+  const RankIdentity self = {rank(), options_.terms, options_.tls.get()};
+  RETURN_IF_ERROR(AcceptRanks(*heartbeat_peers, std::move(acceptor), self, welcome, keep_waiting));
+  own_host_ = LocalHost(*heartbeat_peers->connections.back());
+  watchdog_ = std::make_unique<Watchdog>(rank(), std::move(heartbeat_peers), options_.timeout);
+
+  RETURN_IF_ERROR(AcceptRanks(*work_peers, std::move(work_acceptor), MemberIdentity(), {},
+                              UntilTheEnd(*watchdog_)));
+  work_ = std::make_unique<Transfers>(std::move(work_peers), *watchdog_);
+  return absl::OkStatus();
+}
+
+absl::Status RankGroup::JoinLeader() {
+  auto heartbeat_peers = std::make_unique<Peers>(size());
+  const RankIdentity self = {rank(), options_.terms, options_.tls.get()};
+  ASSIGN_OR_RETURN(const Welcome welcome, DialLeader(*heartbeat_peers, options_.leader, self));
+  group_id_ = welcome.group_id();
+  RankConnection& leader = *heartbeat_peers->connections[0];
+  own_host_ = LocalHost(leader);
+  boost::system::error_code error;
+  const HostPort work_address = {ToHostPort(leader.socket().remote_endpoint(error)).host,
+                                 welcome.work_port()};
+  if (error) return absl::UnavailableError("rank 0 is lost: it closed its connection");
+  watchdog_ = std::make_unique<Watchdog>(rank(), std::move(heartbeat_peers), options_.timeout);
+
+  auto work_peers = std::make_unique<Peers>(size());
+  RETURN_IF_ERROR(
+      DialRank(*work_peers, 0, work_address, MemberIdentity(), UntilTheEnd(*watchdog_)).status())
+          .SetPrepend()
+      << "cannot connect to rank 0: ";
+  work_ = std::make_unique<Transfers>(std::move(work_peers), *watchdog_);
+  return absl::OkStatus();
+}
+
+RankIdentity RankGroup::MemberIdentity() const {
+  return {rank(), {{"the group", absl::StrCat(group_id_)}}, options_.tls.get()};
 }
 
 absl::StatusOr<std::vector<std::string>> RankGroup::Exchange(std::string_view value) {
-  std::unique_lock lock(mutex_);
-  std::vector<std::string> values(size());
-  if (rank_ == 0) {
-    values[0] = value;
+  RETURN_IF_ERROR(watchdog_->status());
+  v1::RankMessage all;
+  if (rank() == 0) {
+    std::vector<v1::RankMessage> parts(size());
+    for (int peer = 1; peer < size(); ++peer) work_->Receive(peer, parts[peer]);
+    RETURN_IF_ERROR(work_->Finish());
+    all.mutable_exchange()->add_values(value);
+    for (int peer = 1; peer < size(); ++peer) {
+      if (parts[peer].exchange().values_size() != 1) return OutOfStep(peer);
+      all.mutable_exchange()->add_values(parts[peer].exchange().values(0));
+    }
+    for (int peer = 1; peer < size(); ++peer) work_->Send(peer, all);
+    RETURN_IF_ERROR(work_->Finish());
   } else {
-    Broadcast(FrameKind::kExchange, value);
+    v1::RankMessage own;
+    own.mutable_exchange()->add_values(value);
+    work_->Send(0, own);
+    ASSIGN_OR_RETURN(all, ReceiveFromLeader());
+    if (all.exchange().values_size() != size()) return OutOfStep(0);
   }
-  for (int rank = rank_ == 0 ? 1 : 0; rank < size(); ++rank) {
-    ASSIGN_OR_RETURN(values[rank], Take(lock, rank_ == 0 ? rank : 0, FrameKind::kExchange));
-  }
-  if (rank_ == 0) {
-    for (const std::string& each : values) Broadcast(FrameKind::kExchange, each);
-  }
-  return values;
+  return std::vector<std::string>(all.exchange().values().begin(), all.exchange().values().end());
 }
 
 absl::StatusOr<std::shared_ptr<Transport>> RankGroup::Connect(Backend& backend) {
-  const auto send = [this](int rank, auto bytes) { return mesh_[rank].stream().Send(bytes); };
-  const auto receive = [this](int rank, auto bytes) { return mesh_[rank].stream().Receive(bytes); };
-  ASSIGN_OR_RETURN(std::shared_ptr<Transport> transport,
-                   backend.Connect({.rank = rank_,
-                                    .size = size(),
-                                    .patience = kTimeoutsPerStall * timeout_,
-                                    .exchange = std::bind_front(&RankGroup::Exchange, this),
-                                    .open_sockets = std::bind_front(&RankGroup::OpenSockets, this),
-                                    .send = send,
-                                    .receive = receive,
-                                    .fail = std::bind_front(&RankGroup::Fail, this)}));
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(end_);
-  transport_ = transport;
-  return transport;
+  const TransportSetup setup = {
+      .rank = rank(),
+      .size = size(),
+      .patience = kTimeoutsPerPatience * options_.timeout,
+      .exchange = [this](std::string_view value) { return Exchange(value); },
+      .connect_host_transport = [this] { return ConnectSocketTransport(); },
+      .fail = [this](const absl::Status& why) { Fail(why); }};
+  ASSIGN_OR_RETURN(transport_, backend.Connect(setup));
+  RETURN_IF_ERROR(watchdog_->OnEnd([this] { transport_->Abort(); }));
+  return transport_;
 }
 
-// Each rank dials those before it, at the address by which they are linked to the group.
-absl::StatusOr<std::vector<int>> RankGroup::OpenSockets() {
-  const std::string host = peers_[rank_ == 0 ? size() - 1 : 0].link.socket().local().host;
-  ASSIGN_OR_RETURN(const Socket door, Socket::Listen({host, 0}));
-  // Tells this group's ranks from those of an earlier one that had the same ports.
-  ASSIGN_OR_RETURN(const auto names, Exchange(absl::StrCat(std::random_device()())));
-  const Terms terms = {{"the group", names[0]}};
-  ASSIGN_OR_RETURN(const auto doors, Exchange(door.local().ToString()));
-
-  std::vector<Link> earlier;
-  for (int rank = 0; rank < rank_; ++rank) {
-    ASSIGN_OR_RETURN(Socket socket,
-                     Socket::Dial(Endpoint::Parse(doors[rank]).value_or(Endpoint{}), timeout_));
-    SendHello(earlier.emplace_back(std::move(socket), tls_.get()), rank_, terms);
-    RETURN_IF_ERROR(earlier.back().FinishSending(kTimeoutsPerStall * timeout_));
+// Each rank dials the ranks before it, in order, and then accepts those after it.
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectSocketTransport() {
+  auto peers = std::make_unique<Peers>(size());
+  ASSIGN_OR_RETURN(auto acceptor, ListenForRanks(*peers, {own_host_, 0}));
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
+                   Exchange(ToHostPort(acceptor.local_endpoint()).ToString()));
+  const RankIdentity self = MemberIdentity();
+  const auto keep_waiting = UntilTheEnd(*watchdog_);
+  for (int peer = 0; peer < rank(); ++peer) {
+    const std::optional<HostPort> address = HostPort::Parse(addresses[peer]);
+    if (!address) return OutOfStep(peer);
+    RETURN_IF_ERROR(DialRank(*peers, peer, *address, self, keep_waiting).status()).SetPrepend()
+ << "cannot connect to rank " << peer << ": ";
   }
-  const auto keep_waiting = [&](int /*missing*/) {
-    const std::lock_guard lock(mutex_);
-    return end_;
-  };
-  ASSIGN_OR_RETURN(mesh_, AdmitRanks(door, rank_ + 1, size(), terms, keep_waiting, tls_.get()));
-  std::ranges::move(earlier, mesh_.begin());
-  // No rank may send values while another still reads its sockets as links.
-  RETURN_IF_ERROR(Exchange("").status());
-  std::vector<int> sockets(size());
-  std::ranges::transform(mesh_, sockets.begin(), [](Link& link) { return link.socket().fd(); });
-  return sockets;
+  RETURN_IF_ERROR(AcceptRanks(*peers, std::move(acceptor), self, {}, keep_waiting));
+  return NewSocketTransport(rank(), std::move(peers), *watchdog_,
+                            kTimeoutsPerPatience * options_.timeout);
 }
 
 absl::Status RankGroup::SendWork(std::string_view work) {
-  const std::lock_guard lock(mutex_);
-  Broadcast(FrameKind::kWork, work);
-  return end_;
+  RETURN_IF_ERROR(watchdog_->status());
+  v1::RankMessage message;
+  message.set_work(work);
+  for (int peer = 1; peer < size(); ++peer) work_->Send(peer, message);
+  return work_->Finish();
 }
 
 absl::StatusOr<std::string> RankGroup::ReceiveWork() {
-  std::unique_lock lock(mutex_);
-  return Take(lock, 0, FrameKind::kWork);
+  RETURN_IF_ERROR(watchdog_->status());
+  ASSIGN_OR_RETURN(v1::RankMessage message, ReceiveFromLeader());
+  if (!message.has_work()) return OutOfStep(0);
+  return std::move(*message.mutable_work());
 }
 
-void RankGroup::Fail(const absl::Status& why) {
-  const std::lock_guard lock(mutex_);
-  End(absl::UnavailableError(absl::StrCat("rank ", rank_, ": ", why.message())));
+bool RankGroup::AwaitWork(std::chrono::milliseconds limit) {
+  if (!watchdog_->status().ok()) return true;
+  StartReceiving();
+  return work_->ReadyWithin(limit);
 }
 
-void RankGroup::Stop() {
-  const std::lock_guard lock(mutex_);
-  End(absl::CancelledError(absl::StrCat("rank ", rank_, " was stopped")),
-      rank_ == 0 ? FrameKind::kStop : FrameKind::kFailure);
+void RankGroup::StartReceiving() {
+  if (from_leader_ != nullptr) return;
+  from_leader_ = std::make_unique<v1::RankMessage>();
+  work_->Receive(0, *from_leader_);
 }
 
-void RankGroup::AskToDrain() {
-  const std::lock_guard lock(mutex_);
-  Broadcast(FrameKind::kDrain);
+absl::StatusOr<v1::RankMessage> RankGroup::ReceiveFromLeader() {
+  StartReceiving();
+  RETURN_IF_ERROR(work_->Finish());
+  const std::unique_ptr<v1::RankMessage> message = std::exchange(from_leader_, nullptr);
+  return std::move(*message);
 }
 
-absl::Status RankGroup::AwaitEnd() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !end_.ok(); });
-  return end_;
+absl::Status RankGroup::OutOfStep(int rank) {
+  watchdog_->Fail(absl::StrCat("rank ", rank, " is out of step"));
+  return watchdog_->status();
 }
 
-bool RankGroup::Intact() {
-  const std::lock_guard lock(mutex_);
-  std::vector<pollfd> hang_ups(size());
-  std::ranges::transform(peers_, hang_ups.begin(), [](const Peer& peer) {
-    return pollfd{.fd = peer.link.socket().fd(), .events = POLLRDHUP};
-  });
-  return end_.ok() && TEMP_FAILURE_RETRY(poll(hang_ups.data(), hang_ups.size(), 0)) == 0;
-}
-
-void RankGroup::Broadcast(FrameKind kind, std::string_view payload) {
-  if (!end_.ok()) return;
-  for (Peer& peer : peers_) {
-    if (peer.link.open()) peer.link.Send(kind, payload);
-    if (peer.link.backlogged()) eventfd_write(wake_, 1);
-  }
-}
-
-absl::StatusOr<std::string> RankGroup::Take(std::unique_lock<std::mutex>& lock, int from,
-                                            FrameKind kind) {
-  std::deque<Frame>& inbox = peers_[from].inbox;
-  changed_.wait(lock, [&] { return !end_.ok() || !inbox.empty(); });
-  if (end_.ok() && inbox.front().kind != kind) Lose(from, "it is out of step");
-  RETURN_IF_ERROR(end_);
-  std::string payload = std::move(inbox.front().payload);
-  inbox.pop_front();
-  return payload;
-}
-
-void RankGroup::End(const absl::Status& why, FrameKind last_word) {
-  if (!end_.ok()) return;
-  Broadcast(last_word, why.message());
-  for (const Peer& peer : peers_) {
-    if (peer.link.open()) shutdown(peer.link.socket().fd(), SHUT_WR);
-  }
-  end_ = why;
-  changed_.notify_all();
-  eventfd_write(wake_, 1);
-}
-
-void RankGroup::Lose(int rank, std::string_view why) {
-  End(absl::UnavailableError(absl::StrCat("rank ", rank, " is lost: ", why)));
-}
-
-void RankGroup::Listen(int rank) {
-  Peer& peer = peers_[rank];
-  while (end_.ok()) {
-    absl::StatusOr<std::optional<Frame>> received = peer.link.Receive(kMaxFrameBytes);
-    if (!received.ok()) return Lose(rank, received.status().message());
-    if (!received->has_value()) return;
-    Frame& frame = **received;
-    peer.silence = {};
-    if (frame.kind == FrameKind::kFailure) return End(absl::UnavailableError(frame.payload));
-    if (frame.kind == FrameKind::kStop) return End(absl::CancelledError(frame.payload));
-    if (frame.kind == FrameKind::kDrain) drain_asked_ = true;
-    if (frame.kind == FrameKind::kHeartbeat || frame.kind == FrameKind::kDrain) continue;
-    peer.inbox.push_back(std::move(frame));
-    changed_.notify_all();
-  }
-}
-
-// Silence is counted in this rank's own beats, so time in which it was itself stopped is not held
-// against the others.
-void RankGroup::Beat() {
-  Broadcast(FrameKind::kHeartbeat);
-  for (int rank = 0; rank < size(); ++rank) {
-    Peer& peer = peers_[rank];
-    if (!peer.link.open()) continue;
-    if (peer.silence >= timeout_) {
-      Lose(rank, absl::StrCat("it has been silent for ", timeout_.count() / 1e3,
-                              " s (see --rank-timeout-seconds)"));
-    }
-    peer.silence += timeout_ / kBeatsPerTimeout;
-  }
-}
-
-void RankGroup::Watch() {
-  std::vector<pollfd> events(size() + 1, {.fd = wake_, .events = POLLIN});
-  Clock::time_point next_beat = Clock::now();
-  std::unique_lock lock(mutex_);
-  while (end_.ok()) {
-    std::ranges::transform(peers_, events.begin(), [](Peer& peer) { return peer.link.events(); });
-    lock.unlock();
-    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next_beat - Clock::now());
-    poll(events.data(), events.size(), std::max<int>(wait.count(), 0));
-    eventfd_t wakes = 0;
-    if (events.back().revents != 0) eventfd_read(wake_, &wakes);
-    lock.lock();
-    for (int rank = 0; rank < size(); ++rank) {
-      if (events[rank].revents != 0) Listen(rank);
-    }
-    if (Clock::now() < next_beat) continue;
-    Beat();
-    next_beat = Clock::now() + timeout_ / kBeatsPerTimeout;
-  }
-  Transport* const transport = transport_.get();
-  lock.unlock();
-  if (transport != nullptr) transport->Abort();
-}
+void RankGroup::Fail(const absl::Status& why) { watchdog_->Fail(why.message()); }
+void RankGroup::Stop() { watchdog_->Stop(); }
+void RankGroup::AskToDrain() { watchdog_->AskToDrain(); }
+bool RankGroup::drain_asked() const { return watchdog_->drain_asked(); }
+absl::Status RankGroup::AwaitEnd() { return watchdog_->AwaitEnd(); }
+bool RankGroup::Intact() { return watchdog_->Intact(); }
 
 }  // namespace tandem

@@ -1,92 +1,110 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <deque>
+#include <cstdint>
+#include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
-#include "worker/ranks/link.h"
+#include "engine/parallel/group_communicator.h"
+#include "proto/runtime/host_port.h"
+#include "proto/runtime/tls.h"
+#include "worker/ranks/terms.h"
 
 namespace tandem {
 
-// One process's place among the ranks of a replica. The first rank, the leader, has a link to each
-// of the others. A thread of the group's own sends heartbeats and listens for them, so a rank that
-// is merely busy never looks lost. The first failure on any rank ends the group on all, for good.
-class RankGroup {
+// Declared only, which keeps Asio's headers from the users of this one.
+class Transfers;
+class Watchdog;
+struct RankIdentity;
+namespace v1 {
+class RankMessage;
+}
+
+// One process's place among the ranks of a replica. Rank 0 is the leader and the others are
+// followers. The first failure on any rank ends the group on all of them, for good.
+//
+// | Connection | Between                  | Carries                      | Used by             |
+// |------------|--------------------------|------------------------------|---------------------|
+// | Heartbeat  | Leader and each follower | Heartbeats, drain, the end   | Watchdog's thread   |
+// | Work       | Leader and each follower | SendWork and Exchange        | The caller's thread |
+// | Data       | Each pair of CPU ranks   | The tensors of the transport | The caller's thread |
+class RankGroup final : public ProcessGroup {
  public:
-  // `links` is indexed by rank. A rank that is silent for `timeout` is lost.
-  RankGroup(int rank, std::vector<Link> links, std::chrono::milliseconds timeout,
-            std::shared_ptr<const TlsIdentity> tls = nullptr);
-  ~RankGroup();
+  struct Options {
+    int rank = 0;
+    int size = 2;
+    HostPort leader;  // Where the leader waits for the followers.
+    Terms terms;
+    // A rank that is silent for this long is lost.
+    std::chrono::milliseconds timeout{10'000};
+    std::shared_ptr<const TlsIdentity> tls;  // Null means no TLS.
+    // Called on the leader with the address at which it has begun to wait.
+    std::function<void(const HostPort&)> on_listening = [](const HostPort&) {};
+  };
 
-  int rank() const { return rank_; }
-  int size() const { return static_cast<int>(peers_.size()); }
+  // Returns once all ranks have joined. They may start in any order.
+  static absl::StatusOr<std::unique_ptr<RankGroup>> Form(Options options);
 
-  // These are for one thread at a time, and fail once the group has ended.
+  // Stops the group.
+  ~RankGroup() override;
 
-  // Every rank's `value`, in rank order.
-  absl::StatusOr<std::vector<std::string>> Exchange(std::string_view value);
-  // Joins the ranks' backends, once. The result is aborted when the group ends, and must not
-  // outlive it. The backend must.
-  absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend);
-  // From the leader to all others. It does not wait for them.
+  int rank() const override { return options_.rank; }
+  int size() const override { return options_.size; }
+
+  // The next five are for one thread at a time, and fail once the group has ended.
+
+  absl::StatusOr<std::vector<std::string>> Exchange(std::string_view value) override;
+  // The result is aborted when the group ends.
+  absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend) override;
+  // Sends `work` from the leader to all followers. It waits for a follower only while that one's
+  // socket is full.
   absl::Status SendWork(std::string_view work);
   absl::StatusOr<std::string> ReceiveWork();
+  // Returns true once ReceiveWork would not wait, because work has come or the group has ended.
+  // Returns false if that takes longer than `limit`.
+  bool AwaitWork(std::chrono::milliseconds limit);
 
-  // These are thread-safe.
+  // The rest are thread-safe.
 
-  // Ends the group and tells the others `why`, unless it has ended.
+  // Ends the group and tells the other ranks `why`, unless it has ended.
   void Fail(const absl::Status& why);
   // Ends the group with Cancelled. The others take that for a failure unless this is the leader.
   void Stop();
-  // From any other rank to the leader, which then says `drain_asked`.
+  // Called on a follower. It makes `drain_asked` true on the leader.
   void AskToDrain();
-  bool drain_asked() const { return drain_asked_; }
+  bool drain_asked() const;
   // Waits for the group to end, and returns why it did.
   absl::Status AwaitEnd();
-  // Whether no rank has left. A rank leaves before it aborts its transport, so results that were
-  // computed before this returns true are sound.
+  // Whether no rank has left. A rank hangs up before it aborts its transport, so results that were
+  // computed before this returns true can be trusted.
   bool Intact();
 
  private:
-  struct Peer {
-    Link link;
-    std::deque<Frame> inbox;
-    std::chrono::milliseconds silence{0};
-  };
+  explicit RankGroup(Options options);
 
-  // These need the mutex.
-  void Broadcast(FrameKind kind, std::string_view payload = {});
-  absl::StatusOr<std::string> Take(std::unique_lock<std::mutex>& lock, int from, FrameKind kind);
-  void End(const absl::Status& why, FrameKind last_word = FrameKind::kFailure);
-  void Lose(int rank, std::string_view why);
-  void Listen(int rank);
-  void Beat();
+  absl::Status AcceptFollowers();
+  absl::Status JoinLeader();
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectSocketTransport();
+  // What this rank says on the connections that follow the first.
+  RankIdentity MemberIdentity() const;
+  // Begins to receive the leader's next message into `from_leader_`, unless that has begun.
+  void StartReceiving();
+  absl::StatusOr<v1::RankMessage> ReceiveFromLeader();
+  // Ends the group because `rank` sent another kind of message than was due, and returns the cause.
+  absl::Status OutOfStep(int rank);
 
-  void Watch();
-  absl::StatusOr<std::vector<int>> OpenSockets();
-
-  const int rank_;
-  const std::chrono::milliseconds timeout_;
-  const std::shared_ptr<const TlsIdentity> tls_;
-  std::atomic<bool> drain_asked_ = false;
-  const int wake_;  // An eventfd that ends the watcher's poll.
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<Peer> peers_;
-  absl::Status end_;        // OK until the group ends.
-  std::vector<Link> mesh_;  // Lent to the transport.
-  // Held here so that the watcher is never its last owner.
+  const Options options_;
+  uint64_t group_id_ = 0;
+  std::string own_host_;  // The numeric address by which the other ranks reach this one.
+  std::unique_ptr<Watchdog> watchdog_;
+  std::unique_ptr<Transfers> work_;
+  std::unique_ptr<v1::RankMessage> from_leader_;  // Null unless it is being received.
+  // Held here so that the watchdog can abort it at any time.
   std::shared_ptr<Transport> transport_;
-  std::thread watcher_;
 };
 
 }  // namespace tandem

@@ -1,0 +1,95 @@
+#include "worker/ranks/transfers.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+// Ranks do equal work, so most waits are shorter than going to sleep and being woken.
+constexpr std::chrono::microseconds kSpinTime(100);
+// Patience is used up in this many sleeps, and not by the clock. However long this process is
+// paused, that costs only one of them.
+constexpr int kSleepsPerPatience = 50;
+// How long the watchdog is given to learn why a connection broke.
+constexpr std::chrono::seconds kWaitForCause(2);
+constexpr size_t kMaxMessageBytes = size_t{1} << 30;
+
+}  // namespace
+
+Transfers::Transfers(std::unique_ptr<Peers> peers, Watchdog& watchdog)
+    : peers_(std::move(peers)), watchdog_(watchdog) {}
+
+void Transfers::Write(int rank, std::span<const std::byte> bytes) {
+  if (!aborted()) peers_->connections[rank]->Write(bytes, Track(rank));
+}
+
+void Transfers::Read(int rank, std::span<std::byte> bytes) {
+  if (!aborted()) peers_->connections[rank]->Read(bytes, Track(rank));
+}
+
+void Transfers::Send(int rank, const v1::RankMessage& message) {
+  if (!aborted()) peers_->connections[rank]->Send(message, Track(rank));
+}
+
+void Transfers::Receive(int rank, v1::RankMessage& message) {
+  if (aborted()) return;
+  auto store = [&message, done = Track(rank)](absl::StatusOr<v1::RankMessage> received) mutable {
+    done(received.status());
+    if (received.ok()) message = *std::move(received);
+  };
+  peers_->connections[rank]->Receive(kMaxMessageBytes, std::move(store));
+}
+
+RankConnection::Done Transfers::Track(int rank) {
+  unfinished_.push_back(rank);
+  return [this, rank](const absl::Status& status) {
+    unfinished_.erase(std::ranges::find(unfinished_, rank));
+    if (status.ok()) return;
+    broken_ = absl::StrCat("the connection to rank ", rank, " broke: ", status.message());
+  };
+}
+
+absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience) {
+  boost::asio::io_context& loop = peers_->loop;
+  const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
+  while (waiting() && std::chrono::steady_clock::now() < spin_end) loop.poll_one();
+
+  int idle_sleeps = 0;
+  while (waiting() && idle_sleeps < kSleepsPerPatience) {
+    const size_t events =
+        patience ? loop.run_one_for(*patience / kSleepsPerPatience) : loop.run_one();
+    if (events == 0) ++idle_sleeps;
+  }
+
+  if (aborted()) return EndGroup("its transport was aborted");
+  if (!broken_.empty()) {
+    // The other rank may only have left a group that failed for another reason. That reason is then
+    // on its way, and is the one to report.
+    watchdog_.AwaitEndFor(kWaitForCause).IgnoreError();
+    return EndGroup(broken_);
+  }
+  if (!unfinished_.empty()) {
+    return EndGroup(absl::StrCat("rank ", unfinished_.front(), " kept a pass waiting for ",
+                                 patience->count(), " ms"));
+  }
+  return absl::OkStatus();
+}
+
+bool Transfers::ReadyWithin(std::chrono::milliseconds time) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  peers_->loop.poll();  // Takes what has come, even if `time` is zero.
+  while (waiting() && peers_->loop.run_one_until(deadline) > 0) continue;
+  return !waiting();
+}
+
+absl::Status Transfers::EndGroup(std::string_view why) {
+  // The unfinished transfers point into the caller's memory, so the loop must never run again.
+  Abort();
+  watchdog_.Fail(why);
+  return watchdog_.status();
+}
+
+}  // namespace tandem

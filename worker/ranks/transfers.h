@@ -1,0 +1,57 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "worker/ranks/peers.h"
+#include "worker/ranks/watchdog.h"
+
+namespace tandem {
+
+// Moves bytes or messages to and from several ranks at once, on the calling thread. No other thread
+// has to wake, which matters since a pass waits for each transfer. Sending and receiving go on side
+// by side, so no size of message can deadlock.
+//
+// Start at most one send and one receive for each rank, and then call Finish. What is given to a
+// call must stay valid until Finish returns. One thread at a time, except for Abort.
+class Transfers {
+ public:
+  // `watchdog` must outlive this.
+  Transfers(std::unique_ptr<Peers> peers, Watchdog& watchdog);
+
+  void Write(int rank, std::span<const std::byte> bytes);
+  void Read(int rank, std::span<std::byte> bytes);
+  void Send(int rank, const v1::RankMessage& message);
+  void Receive(int rank, v1::RankMessage& message);
+
+  // Waits for all that was started, for at most `patience` if that is given. Any failure ends the
+  // group, and the result is then the cause of its end.
+  absl::Status Finish(std::optional<std::chrono::milliseconds> patience = std::nullopt);
+
+  // Whether Finish has nothing to wait for, after waiting at most `time` for that.
+  bool ReadyWithin(std::chrono::milliseconds time);
+
+  // Fails the Finish in progress and all later ones.
+  void Abort() { peers_->loop.stop(); }
+
+ private:
+  bool aborted() const { return peers_->loop.stopped(); }
+  bool waiting() const { return !unfinished_.empty() && broken_.empty() && !aborted(); }
+  // Notes that a transfer with `rank` has started, and returns the callback for its end.
+  RankConnection::Done Track(int rank);
+  absl::Status EndGroup(std::string_view why);
+
+  const std::unique_ptr<Peers> peers_;
+  Watchdog& watchdog_;
+  std::vector<int> unfinished_;  // The rank of each transfer in progress.
+  std::string broken_;           // Says which connection broke, if one has.
+};
+
+}  // namespace tandem
