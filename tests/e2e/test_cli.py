@@ -177,10 +177,9 @@ def physical_cores():
     """Those that this process may use, within its container's quota."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if (files := [Path("/sys/fs/cgroup", name) for name in names])[0].exists():
-            quota, period = " ".join(file.read_text() for file in files).split()
-            cores = min(cores, int(quota) // int(period)) if quota.isdigit() else cores
+    if (limit := Path("/sys/fs/cgroup/cpu.max")).exists():
+        quota, period = limit.read_text().split()
+        cores = min(cores, int(quota) // int(period)) if quota.isdigit() else cores
     return cores
 
 

@@ -37,17 +37,14 @@ TEST(Host, ObeysTheLimitsOfEveryGroupAboveIt) {
   EXPECT_EQ(AvailableCores(root.path()), 1);
 }
 
-TEST(Host, FindsItsGroupWhereOnlyAPartOfVersionOneIsMounted) {
+TEST(Host, FindsItsGroupWhereOnlyAPartOfTheTreeIsMounted) {
   const TemporaryFolder root;
   root.Write("proc/meminfo", "MemAvailable: 8000 kB\n");
-  root.Write("proc/self/cgroup", "5:cpu,cpuacct:/docker/abc/job\n4:memory:/docker/abc/job\n0::/\n");
-  root.Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n");
+  root.Write("proc/self/cgroup", "0::/docker/abc/job\n");
+  root.Write("sys/fs/cgroup/memory.max", "9000\n");
   EXPECT_EQ(AvailableMemory(root.path()), 9000);
-  root.Write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "2000\n");
+  root.Write("sys/fs/cgroup/job/memory.max", "2000\n");
   EXPECT_EQ(AvailableMemory(root.path()), 2000);
-  root.Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000\n");
-  root.Write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
-  EXPECT_EQ(AvailableCores(root.path()), 1);
 }
 
 TEST(Host, ObeysUlimit) {
