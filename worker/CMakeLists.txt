@@ -9,5 +9,6 @@ tandem_library(tandem_ranks SOURCES ${rank_sources}
 
 file(GLOB service_sources CONFIGURE_DEPENDS service/*.cc)
 tandem_program(tandem-worker
-  SOURCES capture.cc main.cc plan.cc run.cc ${service_sources}
+  SOURCES capture.cc follow.cc identify.cc main.cc plan.cc rank_options.cc run.cc serve.cc
+          supervisor.cc ${service_sources}
   DEPS tandem_device tandem_flags tandem_ranks tandem_scheduler tandem_serving)

@@ -35,7 +35,7 @@ struct Flags {
   double plan_gib = 0;
 };
 
-void Declare(CLI::App& app, Flags& flags) {
+void DeclareFlags(CLI::App& app, Flags& flags) {
   const CLI::Range tokens(1, 1 << 26);
   app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name")->required();
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
@@ -87,7 +87,8 @@ void Declare(CLI::App& app, Flags& flags) {
   CLI::Option* capture_tokens =
       app.add_option("--capture-tokens", flags.capture.tokens, "The token ids to capture over")
           ->delimiter(',');
-  capture->needs(capture_tokens->needs(capture));
+  capture->needs(capture_tokens);
+  capture_tokens->needs(capture);
   app.add_option("--capture-anchors", flags.capture.anchors,
                  "The position among them at which each round starts (default: the last)")
       ->delimiter(',')
@@ -112,7 +113,7 @@ void Declare(CLI::App& app, Flags& flags) {
       ->capture_default_str()
       ->check(CLI::Range(0.1, 86400.0));
   ServingFlags::AddSeconds(app, "--stall-seconds", flags.ranks.stall_limit,
-                           "How long a pass may make no progress before its streams are moved");
+                           "How long a pass may make no progress before its requests are moved");
   flags.serving.Declare(app);
 }
 
@@ -181,9 +182,9 @@ absl::Status Run(const Flags& flags) {
 int main(int argc, char** argv) {
   CLI::App app("Holds a model's weights and cache, and returns processed logits to routers.");
   tandem::Flags flags;
-  tandem::Declare(app, flags);
+  tandem::DeclareFlags(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
-  if (!flags.capture.folder.empty()) flags.ranks.port = 0;
+  if (!flags.capture.folder.empty()) flags.ranks.port = 0;  // A capture needs no --port.
   if (const absl::Status usage = flags.ranks.Check(); !usage.ok() && !flags.plan) {
     std::cerr << "error: " << usage.message() << " (see --help)\n";
     return tandem::kUsageError;

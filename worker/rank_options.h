@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "engine/engine.h"
+#include "proto/runtime/tls.h"
+
+namespace tandem {
+
+// How one worker process runs. A worker without tensor parallelism is rank 0 of a group of one.
+struct RankOptions {
+  int size = 1;
+  int rank = 0;
+  std::string leader;  // HOST:PORT, where rank 0 waits for the others.
+  double timeout_seconds = 10;
+  // Where rank 0 serves routers.
+  std::string host = "127.0.0.1";
+  int port = -1;
+  int admin_port = -1;
+  std::shared_ptr<const TlsIdentity> tls;
+  std::chrono::seconds stall_limit{3};
+  std::chrono::seconds drain_limit{300};
+  // If set, rank 0 does this and ends, in place of serving.
+  std::function<absl::Status(Engine&)> task;
+
+  // Whether the options fit together. An error names the flags.
+  absl::Status Check() const;
+};
+
+}  // namespace tandem
