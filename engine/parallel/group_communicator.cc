@@ -127,7 +127,7 @@ class GroupCommunicator : public Communicator {
 
   ProcessGroup& group_;
   const CommunicatorSizes sizes_;
-  const int max_part_;                 // The most values that come from one rank at once.
+  const int max_part_;             // The most values that come from one rank at once.
   std::unique_ptr<Buffer> parts_;  // [ranks, max_part_]
   std::unique_ptr<Buffer> slice_;  // [max_part_]
   std::shared_ptr<Transport> transport_;

@@ -13,14 +13,11 @@
 #include <thread>
 
 #include "engine/parallel/group_communicator.h"
-#include "worker/ranks/mirror.h"
-#include "worker/ranks/rank_group.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
-#include "worker/ranks/group_communicator.h"
 #include "worker/ranks/mirror.h"
-#include "worker/ranks/rendezvous.h"
+#include "worker/ranks/rank_group.h"
 
 namespace tandem {
 namespace {

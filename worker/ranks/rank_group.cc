@@ -182,7 +182,7 @@ absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectSocketTransport() {
     const std::optional<HostPort> address = HostPort::Parse(addresses[peer]);
     if (!address) return OutOfStep(peer);
     RETURN_IF_ERROR(DialRank(*peers, peer, *address, self, keep_waiting).status()).SetPrepend()
- << "cannot connect to rank " << peer << ": ";
+        << "cannot connect to rank " << peer << ": ";
   }
   RETURN_IF_ERROR(AcceptRanks(*peers, std::move(acceptor), self, {}, keep_waiting));
   return NewSocketTransport(rank(), std::move(peers), *watchdog_,

@@ -40,12 +40,12 @@ class Admission : public std::enable_shared_from_this<Admission> {
       : peers_(peers), acceptor_(std::move(acceptor)), self_(std::move(self)) {}
 
   void AcceptNext() {
-    acceptor_.async_accept([this, keep_alive = shared_from_this()](const error_code& error,
-                                                                   tcp::socket socket) {
-      if (!acceptor_.is_open()) return;
-      if (!error) AwaitHello(std::make_shared<RankConnection>(std::move(socket)));
-      AcceptNext();
-    });
+    acceptor_.async_accept(
+        [this, keep_alive = shared_from_this()](const error_code& error, tcp::socket socket) {
+          if (!acceptor_.is_open()) return;
+          if (!error) AwaitHello(std::make_shared<RankConnection>(std::move(socket)));
+          AcceptNext();
+        });
   }
 
   std::optional<int> FirstMissingRank() {

@@ -13,7 +13,10 @@ class SocketTransport : public Transport {
  public:
   SocketTransport(int rank, std::unique_ptr<Peers> peers, Watchdog& watchdog,
                   std::chrono::milliseconds patience)
-      : rank_(rank), size_(peers->size()), patience_(patience), transfers_(std::move(peers), watchdog) {}
+      : rank_(rank),
+        size_(peers->size()),
+        patience_(patience),
+        transfers_(std::move(peers), watchdog) {}
 
   absl::Status AllGather(Tensor in, Tensor out) override {
     for (int peer = 0; peer < size_; ++peer) Swap(peer, in, out.Rows(peer, 1));
