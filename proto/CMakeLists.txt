@@ -40,9 +40,14 @@ tandem_library(tandem_network SOURCES runtime/host_port.cc runtime/socket.cc run
   DEPS tandem_files Boost::headers OpenSSL::SSL)
 
 tandem_library(tandem_runtime
-  SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/logging.cc
-          runtime/metrics.cc runtime/process.cc
+  SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/listen_on.cc
+          runtime/logging.cc runtime/metrics.cc runtime/process.cc
   DEPS absl::log_globals tandem_files tandem_network)
+target_link_libraries(tandem_runtime PRIVATE Boost::process prometheus-cpp::core)
+# Children are only polled and waited for. That takes no signal handler and no pidfd, which some
+# sandboxes lack, and leaves Asio nothing to do between fork and exec.
+target_compile_definitions(tandem_runtime PRIVATE BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK
+                           BOOST_PROCESS_V2_DISABLE_PIDFD_OPEN BOOST_PROCESS_V2_DISABLE_SIGNALSET)
 
 tandem_library(tandem_flags SOURCES runtime/flags.cc DEPS CLI11::CLI11)
 target_compile_definitions(tandem_flags PUBLIC CLI11_COMPILE

@@ -1,102 +1,163 @@
 #include "proto/runtime/admin_server.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-
-#include <array>
-#include <cerrno>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/empty_body.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <boost/beast/http/write.hpp>
+#include <chrono>
+#include <deque>
 #include <iostream>
-#include <list>
-#include <vector>
+#include <string_view>
+#include <thread>
+#include <tuple>
+#include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "proto/runtime/listen_on.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kPollMilliseconds = 50;
-constexpr size_t kMaxRequestBytes = 1 << 14;
-constexpr size_t kMaxVisitors = 64;  // More push the oldest out.
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+using AdminReply = http::response<http::string_body>;
 
-struct Visitor {
-  Socket socket;
-  std::string request;
-  std::string reply;  // What is left of it.
+constexpr uint32_t kMaxHeaderBytes = 1 << 14;
+// A further connection closes the oldest, so clients that send nothing cannot keep a probe out.
+constexpr size_t kMaxConnections = 64;
+constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
+
+// Carries one request and its reply. The handler of the operation in progress owns it.
+struct AdminConnection {
+  explicit AdminConnection(tcp::socket accepted) : socket(std::move(accepted)) {
+    parser.header_limit(kMaxHeaderBytes);
+  }
+
+  tcp::socket socket;
+  boost::beast::flat_buffer input;
+  http::request_parser<http::empty_body> parser;
+  AdminReply reply;
 };
 
-std::string Reply(std::string_view status, std::string_view body) {
-  return absl::StrCat("HTTP/1.1 ", status, "\r\nContent-Type: text/plain; version=0.0.4\r\n",
-                      "Content-Length: ", body.size(), "\r\nConnection: close\r\n\r\n", body);
+AdminReply TextReply(http::status status, std::string text) {
+  AdminReply reply(status, /*version=*/11, std::move(text));
+  reply.set(http::field::content_type, "text/plain; version=0.0.4");
+  reply.keep_alive(false);
+  reply.prepare_payload();
+  return reply;
 }
 
-std::string Verdict(bool well) {
-  return well ? Reply("200 OK", "ok\n") : Reply("503 Service Unavailable", "no\n");
+AdminReply ProbeReply(bool passes) {
+  return passes ? TextReply(http::status::ok, "ok\n")
+                : TextReply(http::status::service_unavailable, "no\n");
 }
 
 }  // namespace
 
+// Accepts and answers connections, all on one thread.
+class AdminServer::Listener {
+ public:
+  explicit Listener(AdminServer& server) : server_(server) {}
+  ~Listener() { context_.stop(); }
+
+  absl::StatusOr<tcp::endpoint> Listen(const std::string& host, int port) {
+    RETURN_IF_ERROR(ListenOn(acceptor_, host, port, "--admin-port"));
+    const tcp::endpoint address = acceptor_.local_endpoint();
+    Accept();
+    thread_ = std::jthread([this] { context_.run(); });
+    return address;
+  }
+
+ private:
+  void Accept() {
+    acceptor_.async_accept([this](error_code error, tcp::socket socket) {
+      if (error) return RetryAccept();
+      const auto connection = std::make_shared<AdminConnection>(std::move(socket));
+      MakeRoom();
+      connections_.push_back(connection);
+      Serve(connection);
+      Accept();
+    });
+  }
+
+  // Out of file descriptors, accepting again at once would spin.
+  void RetryAccept() {
+    retry_timer_.expires_after(kAcceptRetryTime);
+    retry_timer_.async_wait([this](error_code /*error*/) { Accept(); });
+  }
+
+  void MakeRoom() {
+    std::erase_if(connections_, [](const auto& connection) { return connection.expired(); });
+    if (connections_.size() < kMaxConnections) return;
+    error_code ignored;
+    std::ignore = connections_.front().lock()->socket.close(ignored);
+    connections_.pop_front();
+  }
+
+  void Serve(const std::shared_ptr<AdminConnection>& connection) {
+    const auto answer = [this, connection](error_code error, size_t /*bytes*/) {
+      if (error) return;
+      connection->reply = Answer(connection->parser.get());
+      http::async_write(connection->socket, connection->reply,
+                        [connection](error_code /*error*/, size_t /*bytes*/) {});
+    };
+    http::async_read_header(connection->socket, connection->input, connection->parser, answer);
+  }
+
+  AdminReply Answer(const http::request_header<>& request) {
+    if (request.method() != http::verb::get) {
+      return TextReply(http::status::method_not_allowed, "use GET\n");
+    }
+    const std::string_view target = request.target();
+    const std::string_view path = target.substr(0, target.find('?'));
+    const MutexLock lock(server_.mutex_);
+    const bool started = server_.probes_.has_value();
+    if (path == "/startupz") return ProbeReply(started);
+    if (path == "/readyz") return ProbeReply(started && server_.probes_->ready());
+    if (path == "/livez") return ProbeReply(!started || server_.probes_->live());
+    if (path == "/metrics") {
+      return TextReply(http::status::ok, started ? server_.probes_->metrics() : "");
+    }
+    return TextReply(http::status::not_found,
+                     "the paths are /startupz, /readyz, /livez and /metrics\n");
+  }
+
+  AdminServer& server_;
+  asio::io_context context_{1};
+  tcp::acceptor acceptor_{context_};
+  asio::steady_timer retry_timer_{context_};
+  std::deque<std::weak_ptr<AdminConnection>> connections_;  // Oldest first.
+  std::jthread thread_;
+};
+
+AdminServer::AdminServer() = default;
+
+AdminServer::~AdminServer() = default;
+
 absl::StatusOr<std::unique_ptr<AdminServer>> AdminServer::Start(const std::string& host, int port) {
-  auto server = std::make_unique<AdminServer>();
+  std::unique_ptr<AdminServer> server(new AdminServer);
   if (port < 0) return server;
-  const std::string bare(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-  ASSIGN_OR_RETURN(server->door_, Socket::Listen({bare, port}), _ << "see --admin-port");
-  std::cout << "admin on " << server->door_.local().ToString() << '\n' << std::flush;
-  server->thread_ = std::jthread(std::bind_front(&AdminServer::Serve, server.get()));
+  server->listener_ = std::make_unique<Listener>(*server);
+  ASSIGN_OR_RETURN(const tcp::endpoint address, server->listener_->Listen(host, port));
+  server->port_ = address.port();
+  std::cout << "admin on " << address << '\n' << std::flush;
   return server;
 }
 
-std::shared_ptr<void> AdminServer::Attach(Vitals vitals) {
-  const std::lock_guard lock(mutex_);
-  vitals_ = std::move(vitals);
-  return {this, [](AdminServer* self) {
-            const std::lock_guard inner(self->mutex_);
-            self->vitals_.reset();
-          }};
-}
-
-void AdminServer::Serve(const std::stop_token& stop) {
-  // Returns whether the visit is over.
-  const auto attend = [&](Visitor& visitor) {
-    if (visitor.reply.empty()) {
-      std::array<char, 4096> bytes;
-      const ssize_t count = recv(visitor.socket.fd(), bytes.data(), bytes.size(), 0);
-      if (count <= 0) return count == 0 || errno != EAGAIN;
-      visitor.request.append(bytes.data(), count);
-      if (!absl::StrContains(visitor.request, "\r\n\r\n")) {
-        return visitor.request.size() > kMaxRequestBytes;
-      }
-      visitor.reply = Answer(visitor.request);
-    }
-    const ssize_t sent =
-        send(visitor.socket.fd(), visitor.reply.data(), visitor.reply.size(), MSG_NOSIGNAL);
-    return sent < 0 ? errno != EAGAIN : visitor.reply.erase(0, sent).empty();
+std::shared_ptr<void> AdminServer::Attach(Probes probes) {
+  const auto detach = [](AdminServer* server) {
+    const MutexLock lock(server->mutex_);
+    server->probes_.reset();
   };
-  std::list<Visitor> visitors;
-  while (!stop.stop_requested()) {
-    std::vector<pollfd> events = {{.fd = door_.fd(), .events = POLLIN}};
-    for (const Visitor& visitor : visitors) {
-      events.push_back(
-          {visitor.socket.fd(), visitor.reply.empty() ? short{POLLIN} : short{POLLOUT}});
-    }
-    poll(events.data(), events.size(), kPollMilliseconds);
-    if (std::optional<Socket> socket = door_.Accept()) visitors.push_back({*std::move(socket)});
-    visitors.remove_if(attend);
-    if (visitors.size() > kMaxVisitors) visitors.pop_front();
-  }
-}
-
-std::string AdminServer::Answer(std::string_view request) {
-  if (!absl::ConsumePrefix(&request, "GET ")) return Reply("405 Method Not Allowed", "use GET\n");
-  const std::string_view path = request.substr(0, request.find_first_of(" ?"));
-  const std::lock_guard lock(mutex_);
-  if (path == "/startupz") return Verdict(vitals_.has_value());
-  if (path == "/readyz") return Verdict(vitals_ && vitals_->ready());
-  if (path == "/livez") return Verdict(!vitals_ || vitals_->live());
-  if (path == "/metrics") return Reply("200 OK", vitals_ ? vitals_->metrics() : "");
-  return Reply("404 Not Found", "the paths are /startupz, /readyz, /livez and /metrics\n");
+  std::shared_ptr<void> attachment(this, detach);
+  const MutexLock lock(mutex_);
+  probes_ = std::move(probes);
+  return attachment;
 }
 
 }  // namespace tandem

@@ -2,41 +2,46 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <string>
-#include <string_view>
-#include <thread>
 
 #include "absl/status/statusor.h"
-#include "proto/runtime/socket.h"
+#include "proto/runtime/mutex.h"
 
 namespace tandem {
 
-// Answers /startupz, /readyz, /livez and /metrics in plain HTTP. Kubernetes' probes carry neither
-// a certificate nor a key, so they get a port of their own, which tells nothing of any request.
+// Answers /startupz, /readyz, /livez and /metrics in plain HTTP, on a thread of its own.
+// Kubernetes' probes carry neither a certificate nor an API key, so they get a separate port, which
+// reveals nothing about any request.
 class AdminServer {
  public:
-  // Called on the server's thread.
-  struct Vitals {
+  // What the server asks the program. These are called on the server's thread.
+  struct Probes {
     std::function<bool()> ready = [] { return true; };
     std::function<bool()> live = [] { return true; };
     std::function<std::string()> metrics = [] { return std::string(); };
   };
 
-  // Prints where it listens. With a negative port it does nothing.
+  // Prints where it listens. Port 0 picks a free one, and with a negative port it serves nothing.
   static absl::StatusOr<std::unique_ptr<AdminServer>> Start(const std::string& host, int port);
+  ~AdminServer();
 
-  // While the result lives the program counts as started. Before and after, it is only live.
-  [[nodiscard]] std::shared_ptr<void> Attach(Vitals vitals);
+  // While the result lives, the program counts as started and `probes` give the answers. Before and
+  // after, it is live, but neither started nor ready.
+  [[nodiscard]] std::shared_ptr<void> Attach(Probes probes);
+
+  // The port that it listens on, or -1.
+  int port() const { return port_; }
 
  private:
-  void Serve(const std::stop_token& stop);
-  std::string Answer(std::string_view request);
+  class Listener;
 
-  Socket door_;
-  std::mutex mutex_;
-  std::optional<Vitals> vitals_;
-  std::jthread thread_;
+  AdminServer();
+
+  Mutex mutex_;
+  std::optional<Probes> probes_ ABSL_GUARDED_BY(mutex_);
+  int port_ = -1;
+  std::unique_ptr<Listener> listener_;  // Last, since its thread uses the members above.
 };
 
 }  // namespace tandem

@@ -1,40 +1,61 @@
 #include "proto/runtime/metrics.h"
 
-#include <algorithm>
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include <algorithm>
+#include <limits>
 
 namespace tandem {
+namespace {
+
+using prometheus::MetricFamily;
+using prometheus::MetricType;
+
+// Adds a metric to the family called `name`, which it creates if need be.
+prometheus::ClientMetric& AddMetric(std::vector<MetricFamily>& families, MetricType type,
+                                    std::string_view name, std::string_view help,
+                                    MetricsPage::Labels labels) {
+  auto family = std::ranges::find(families, name, &MetricFamily::name);
+  if (family == families.end()) {
+    family = families.insert(family, {std::string(name), std::string(help), type});
+  }
+  prometheus::ClientMetric& metric = family->metric.emplace_back();
+  for (const auto& [label, value] : labels) {
+    metric.label.push_back({std::string(label), std::string(value)});
+  }
+  return metric;
+}
+
+}  // namespace
 
 void Histogram::Observe(double seconds, int times) {
   counts_[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()] += times;
   sum_ += seconds * times;
 }
 
+MetricsPage::MetricsPage() = default;
+
+MetricsPage::~MetricsPage() = default;
+
 void MetricsPage::Counter(std::string_view name, std::string_view help, double value,
-                          std::string_view labels) {
-  Declare(name, "counter", help);
-  Sample(name, labels, value);
+                          Labels labels) {
+  AddMetric(families_, MetricType::Counter, name, help, labels).counter.value = value;
 }
 
-void MetricsPage::Gauge(std::string_view name, std::string_view help, double value,
-                        std::string_view labels) {
-  Declare(name, "gauge", help);
-  Sample(name, labels, value);
+void MetricsPage::Gauge(std::string_view name, std::string_view help, double value, Labels labels) {
+  AddMetric(families_, MetricType::Gauge, name, help, labels).gauge.value = value;
 }
 
 void MetricsPage::Add(std::string_view name, std::string_view help, const Histogram& histogram) {
-  Declare(name, "histogram", help);
-  uint64_t count = 0;
+  auto& metric = AddMetric(families_, MetricType::Histogram, name, help, {}).histogram;
+  metric.sample_sum = histogram.sum_;
   for (size_t i = 0; i < histogram.counts_.size(); ++i) {
-    const std::string bound =
-        i < Histogram::kBounds.size() ? absl::StrCat(Histogram::kBounds[i]) : "+Inf";
-    count += histogram.counts_[i];
-    Sample(absl::StrCat(name, "_bucket"), absl::StrCat("le=\"", bound, "\""), count);
+    const double bound = i < Histogram::kBounds.size() ? Histogram::kBounds[i]
+                                                       : std::numeric_limits<double>::infinity();
+    metric.sample_count += histogram.counts_[i];
+    metric.bucket.push_back({.cumulative_count = metric.sample_count, .upper_bound = bound});
   }
-  Sample(absl::StrCat(name, "_sum"), "", histogram.sum_);
-  Sample(absl::StrCat(name, "_count"), "", count);
 }
 
 void MetricsPage::AddLoad(uint64_t running, uint64_t waiting, double cache_use) {
@@ -42,22 +63,13 @@ void MetricsPage::AddLoad(uint64_t running, uint64_t waiting, double cache_use) 
     Gauge(name, "Requests that hold a place in a worker's cache.", running);
   }
   for (const char* name : {"tandem_queued_requests", "vllm:num_requests_waiting"}) {
-    Gauge(name, "Requests that wait for one.", waiting);
+    Gauge(name, "Requests that wait for a place in a worker's cache.", waiting);
   }
   for (const char* name : {"tandem_cache_use_ratio", "vllm:kv_cache_usage_perc"}) {
     Gauge(name, "The share of the cache that running requests hold, from 0 to 1.", cache_use);
   }
 }
 
-void MetricsPage::Declare(std::string_view name, std::string_view type, std::string_view help) {
-  if (family_ == name) return;
-  family_ = name;
-  absl::StrAppend(&text_, "# HELP ", name, " ", help, "\n# TYPE ", name, " ", type, "\n");
-}
-
-void MetricsPage::Sample(std::string_view name, std::string_view labels, double value) {
-  absl::StrAppend(&text_, name, labels.empty() ? "" : absl::StrCat("{", labels, "}"),
-                  absl::StrFormat(" %.15g\n", value));
-}
+std::string MetricsPage::text() const { return prometheus::TextSerializer().Serialize(families_); }
 
 }  // namespace tandem

@@ -96,11 +96,6 @@ void Listener::AnnounceAndServe(const Drain& drain) const {
 }
 
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes, const TlsIdentity* tls, bool pings) {
-  return Listen(host, port, service, ListenOptions{max_request_bytes, tls, pings});
-}
-
-absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
                                 const ListenOptions& options) {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::EnableDefaultHealthCheckService(true);

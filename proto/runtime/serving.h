@@ -59,8 +59,5 @@ struct ListenOptions {
 // Serves `service` with gRPC's health and reflection services.
 absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
                                 const ListenOptions& options);
-absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service& service,
-                                int max_request_bytes, const TlsIdentity* tls = nullptr,
-                                bool pings = false);
 
 }  // namespace tandem

@@ -115,7 +115,7 @@ std::string DispatchMetrics::Page(const v1::GetStatusResponse& status) const {
   page.Gauge("tandem_refused_replicas", "Replicas that answer, but are not used.", refused);
   for (const auto& [code, count] : requests_) {
     page.Counter("tandem_requests_total", "Requests that have ended, by gRPC status.", count,
-                 absl::StrCat("code=\"", absl::StatusCodeToString(code), "\""));
+                 {{"code", absl::StatusCodeToString(code)}});
   }
   page.Counter("tandem_prompt_tokens_total", "Prompt tokens that were served.", prompt_tokens_);
   page.Counter("tandem_cached_tokens_total", "Those found in a prefix cache.", cached_tokens_);

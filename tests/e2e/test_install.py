@@ -37,6 +37,7 @@ def test_the_archive_is_small_and_has_its_licences(unpacked):
     packages = " ".join(folder.name for folder in unpacked.glob("share/tandem/licenses/*"))
     for name in ("libgrpc", "libabseil", "libhwy", "libcurl", "openssl", "cli11", "xgrammar"):
         assert name in packages
+    assert "libboost" in packages and "prometheus-cpp" in packages
     assert "Version 3" in (unpacked / "share/tandem/licenses/GPL-3.0/COPYING3").read_text()
 
 
