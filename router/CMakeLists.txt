@@ -22,7 +22,7 @@ file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
 file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)
 tandem_library(tandem_http
   SOURCES ${http_sources}
-  DEPS tandem_inference tandem_runtime tandem_tokenizer Boost::headers absl::cord
+  DEPS tandem_inference tandem_runtime tandem_tokenizer Boost::url absl::cord
        absl::flat_hash_map absl::random_random)
 
 tandem_program(tandem-router

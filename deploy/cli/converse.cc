@@ -22,7 +22,7 @@ namespace tandem {
 namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
-// For another router to go on with an answer, or the same one to come back.
+// How long to wait for another router to go on with an answer, or for the same one to come back.
 constexpr absl::Duration kResumeWithin = absl::Seconds(30);
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
 
@@ -58,11 +58,10 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
   return request;
 }
 
-// A proxy whose router has died resets the stream, which gRPC reports under several codes.
-// And a router that has just started may not have found a replica of the answer's class yet.
-bool IsBreak(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM") ||
-         (absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), "fingerprint"));
+// Whether another try, perhaps at another router, may succeed. A proxy whose router has died resets
+// the gRPC stream, which gRPC reports under several codes.
+bool IsLostConnection(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM");
 }
 
 // Makes `request` ask for what follows `response`.
@@ -100,17 +99,23 @@ class Conversation {
   absl::Status Answer(v1::GenerateRequest request, std::string& text) {
     v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
     absl::Status status = Stream(request, text, finish);
+    // Routers are tried until a deadline, which each new token moves, and then once more each.
     size_t untried = addresses_.size() - 1;
-    int resumed_at = 0;
-    for (absl::Time deadline = absl::InfinitePast(); IsBreak(status) && server_ == nullptr;) {
-      if (std::exchange(resumed_at, request.resume_tokens_size()) != request.resume_tokens_size()) {
+    int tokens_seen = 0;
+    absl::Time deadline = absl::InfinitePast();
+    while (IsLostConnection(status) && server_ == nullptr) {
+      if (request.resume_tokens_size() != tokens_seen) {
+        tokens_seen = request.resume_tokens_size();
         deadline = absl::Now() + kResumeWithin;
       }
-      if (absl::Now() > deadline && untried-- == 0) break;
+      if (absl::Now() > deadline) {
+        if (untried == 0) break;
+        --untried;
+      }
       std::ranges::rotate(addresses_, addresses_.begin() + 1);
       status = Connect();
       if (status.ok()) status = Stream(request, text, finish);
-      if (IsBreak(status)) interrupts_.Wait({}, kRetryInterval);
+      if (IsLostConnection(status)) interrupts_.Wait({}, kRetryInterval);
       if (!Check().ok()) status = Check();
     }
     if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << '\n' << std::flush;
@@ -145,7 +150,7 @@ class Conversation {
   }
 
  private:
-  // To the first that answers, which then leads the list.
+  // Connects to the first address that answers, and moves it to the front of the list.
   absl::Status Connect() {
     for (size_t left = addresses_.size();;
          std::ranges::rotate(addresses_, addresses_.begin() + 1)) {
@@ -155,13 +160,15 @@ class Conversation {
         client_ = *std::move(client);
         return absl::OkStatus();
       }
-      if (--left == 0 || !IsBreak(client.status())) return client.status();
+      if (--left == 0 || !IsLostConnection(client.status())) return client.status();
     }
   }
 
   absl::Status Stream(v1::GenerateRequest& request, std::string& text, v1::FinishReason& finish) {
     absl::Status status;
+    bool answered = false;
     const auto print = [&](const v1::GenerateResponse& response) {
+      answered = true;
       Advance(response, request);
       text += response.text();
       finish = response.finish_reason();
@@ -174,6 +181,11 @@ class Conversation {
       client_->Poll(kPollInterval);
       status.Update(Check());
       if (!status.ok()) client_->CancelAll();
+    }
+    // A router refuses a fingerprint that none of its ready replicas has. One that has just started
+    // may find such a replica soon.
+    if (absl::IsFailedPrecondition(status) && !answered && !request.fingerprint().empty()) {
+      return absl::UnavailableError(status.message());
     }
     return status;
   }

@@ -1,10 +1,11 @@
 #include "router/api/origin_policy.h"
 
 #include <arpa/inet.h>
-#include <netdb.h>
 
 #include <algorithm>
 #include <array>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -22,7 +23,7 @@ std::string Quoted(std::string_view text) {
   return absl::StrCat("\"", absl::CHexEscape(text.substr(0, 200)), "\"");
 }
 
-// As a browser writes it: in lower case, without a final slash or the scheme's own port.
+// An origin as a browser writes it: in lower case, without a final slash or the scheme's own port.
 std::string NormalOrigin(std::string_view given) {
   const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(given));
   std::string_view origin = lower;
@@ -38,7 +39,7 @@ std::string_view AuthorityOf(std::string_view origin) {
   return at == origin.npos ? "" : origin.substr(at + kAfterScheme.size());
 }
 
-// Of HOST or HOST:PORT, in lower case. An IPv6 address keeps its brackets.
+// The name in HOST or HOST:PORT, in lower case. An IPv6 address keeps its brackets.
 std::string NameOf(std::string_view host) {
   const size_t end = host.starts_with('[') ? host.find(']') + 1 : host.find(':');
   return absl::AsciiStrToLower(absl::StripSuffix(host.substr(0, end), "."));
@@ -113,21 +114,14 @@ absl::Status OriginPolicy::Check(const Provenance& request) const {
 }
 
 bool IsLoopback(const std::string& host) {
-  const std::string bare(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-  addrinfo* found = nullptr;
-  if (getaddrinfo(bare.c_str(), nullptr, nullptr, &found) != 0) return false;
-  bool is_loopback = true;
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    if (entry->ai_family == AF_INET) {
-      const in_addr address = reinterpret_cast<const sockaddr_in*>(entry->ai_addr)->sin_addr;
-      is_loopback &= ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    } else {
-      const in6_addr address = reinterpret_cast<const sockaddr_in6*>(entry->ai_addr)->sin6_addr;
-      is_loopback &= IN6_IS_ADDR_LOOPBACK(&address);
-    }
-  }
-  freeaddrinfo(found);
-  return is_loopback;
+  const std::string_view without_brackets = absl::StripSuffix(absl::StripPrefix(host, "["), "]");
+  boost::asio::io_context context;
+  boost::asio::ip::tcp::resolver resolver(context);
+  boost::system::error_code error;
+  const auto found = resolver.resolve(without_brackets, /*service=*/"0",
+                                      boost::asio::ip::tcp::resolver::numeric_service, error);
+  const auto is_loopback = [](const auto& entry) { return entry.endpoint().address().is_loopback(); };
+  return !error && std::all_of(found.begin(), found.end(), is_loopback);
 }
 
 }  // namespace tandem

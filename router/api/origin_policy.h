@@ -28,7 +28,7 @@ class OriginPolicy {
     bool checks_host = false;
   };
 
-  // Refuses every other origin, and no host.
+  // The default policy refuses pages of other origins, and accepts any Host.
   OriginPolicy() = default;
   static absl::StatusOr<OriginPolicy> Make(const Options& options);
 

@@ -3,49 +3,56 @@
 #include <chrono>
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "proto/runtime/mutex.h"
+
 namespace tandem {
 
-// Starts streams' writes on a thread of its own. A write costs several times what committing its
-// token does, so it must not run under the router's lock; and when writes fall behind, each
-// stream's pieces gather and share a packet. Thread-safe.
+// Starts the writes of streamed replies on a thread of its own. A write costs several times what
+// committing its token does, so the thread that commits must not wait for it. And when writes fall
+// behind, the pieces of each reply gather and share a packet. Thread-safe.
 class WriteStarter {
  public:
-  class Stream {
+  class Writer {
    public:
-    virtual ~Stream() = default;
+    virtual ~Writer() = default;
     virtual void StartWriting() = 0;
   };
 
-  void Post(std::shared_ptr<Stream> stream) {
-    const std::lock_guard lock(mutex_);
-    streams_.push_back(std::move(stream));
-    if (streams_.size() == 1) posted_.notify_one();
+  void Post(std::shared_ptr<Writer> writer) {
+    const MutexLock lock(mutex_);
+    writers_.push_back(std::move(writer));
+    if (writers_.size() == 1) posted_.notify_one();
   }
 
  private:
-  // Without it, this thread and the one that posts would take turns for every token.
+  // The pause after each batch. Without it, this thread would be woken for every token.
   static constexpr std::chrono::microseconds kPause{200};
 
   void Run(const std::stop_token& stop) {
-    for (std::vector<std::shared_ptr<Stream>> batch;; batch.clear()) {
+    const auto has_work = [&] {
+      mutex_.AssumeHeld();
+      return !writers_.empty();
+    };
+    std::vector<std::shared_ptr<Writer>> batch;
+    while (true) {
       {
-        std::unique_lock lock(mutex_);
-        if (!posted_.wait(lock, stop, [&] { return !streams_.empty(); })) return;
-        batch.swap(streams_);
+        const MutexLock lock(mutex_);
+        if (!posted_.wait(mutex_, stop, has_work)) return;
+        batch.swap(writers_);
       }
-      for (const std::shared_ptr<Stream>& stream : batch) stream->StartWriting();
+      for (const std::shared_ptr<Writer>& writer : batch) writer->StartWriting();
       std::this_thread::sleep_for(kPause);
+      batch.clear();
     }
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable_any posted_;
-  std::vector<std::shared_ptr<Stream>> streams_;
+  std::vector<std::shared_ptr<Writer>> writers_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_{[this](const std::stop_token& stop) { Run(stop); }};
 };
 

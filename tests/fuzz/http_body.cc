@@ -14,8 +14,8 @@ namespace tandem {
 void Fuzz(std::string_view input) {
   CHECK_GE(BytesToParseJson(input), input.size());
   std::ignore = BytesToParseMessage(input, *v1::GenerateRequest::descriptor());
-  for (const Endpoint endpoint : {Endpoint::kChat, Endpoint::kCompletions}) {
-    const auto request = ReadCompletionRequest(endpoint, input, /*now=*/1, /*random_seed=*/2);
+  for (const CompletionKind kind : {CompletionKind::kChat, CompletionKind::kText}) {
+    const auto request = ReadCompletionRequest(kind, input, /*now=*/1, /*random_seed=*/2);
     if (!request.ok()) continue;
     for (v1::GenerateRequest prompt : request->prompts) {
       prompt.MergeFrom(request->settings);

@@ -50,45 +50,58 @@ void GrpcCall::Read(UploadWatch& uploads, OnRequest on_request) {
 void GrpcCall::OnReadDone(bool ok) {
   uploads_->Remove(upload_);
   if (!ok) return End(absl::InternalError("the call has no request"));
-  if (const std::lock_guard lock(mutex_); status_) return;
+  if (HasEnded()) return;
   on_request_(shared_from_this(), std::move(request_));
 }
 
+bool GrpcCall::HasEnded() {
+  const MutexLock lock(mutex_);
+  return status_.has_value();
+}
+
 void GrpcCall::StopWith(CancelFunction cancel) {
-  std::unique_lock lock(mutex_);
-  if (!cancelled_) {
-    cancel_ = std::move(cancel);
-    return;
+  {
+    const MutexLock lock(mutex_);
+    if (!cancelled_) {
+      cancel_ = std::move(cancel);
+      return;
+    }
   }
-  lock.unlock();
   cancel();
 }
 
 void GrpcCall::OnCancel() {
-  std::unique_lock lock(mutex_);
-  cancelled_ = true;
-  const CancelFunction cancel = std::exchange(cancel_, nullptr);
-  lock.unlock();
+  CancelFunction cancel;
+  {
+    const MutexLock lock(mutex_);
+    cancelled_ = true;
+    cancel = std::exchange(cancel_, nullptr);
+  }
   if (cancel) cancel();
 }
 
 void GrpcCall::OnDone() {
-  // The generation of a call that ran out of memory still runs. The status no longer changes.
-  if (!status_->ok()) OnCancel();
+  bool failed = false;
+  {
+    const MutexLock lock(mutex_);
+    failed = !status_->ok();
+  }
+  // If the call was ended for lack of memory, its generation still runs.
+  if (failed) OnCancel();
   const std::shared_ptr<GrpcCall> last = std::move(self_);
 }
 
 void GrpcCall::Send(const google::protobuf::Message& message) {
   grpc::Slice bytes = ToSlice(message);
-  const std::lock_guard lock(mutex_);
-  if (broken_ || !Reserve(backlog_ + bytes.size() + queue_.size() * kQueuedMessageBytes)) return;
+  const MutexLock lock(mutex_);
+  if (write_failed_ || !Reserve(backlog_ + bytes.size() + queue_.size() * kQueuedMessageBytes)) return;
   backlog_ += bytes.size();
   queue_.push_back(std::move(bytes));
-  Wake();
+  ScheduleWrite();
 }
 
 bool GrpcCall::ReserveReply(size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Reserve(bytes);
 }
 
@@ -103,7 +116,7 @@ void GrpcCall::Reply(const std::vector<grpc::Slice>& parts) {
   size_t bytes = 0;
   for (const grpc::Slice& part : parts) bytes += part.size();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!Reserve(bytes)) return;
     status_ = absl::OkStatus();
     outgoing_ = grpc::ByteBuffer(parts.data(), parts.size());
@@ -112,7 +125,7 @@ void GrpcCall::Reply(const std::vector<grpc::Slice>& parts) {
 }
 
 void GrpcCall::End(absl::Status status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!status_) EndLocked(std::move(status));
 }
 
@@ -120,40 +133,46 @@ void GrpcCall::EndLocked(absl::Status status) {
   // A status would wait behind the data that this client does not read.
   if (IsLackOfRoom(status) && backlog_ > kUnreadBytes) context_.TryCancel();
   status_ = std::move(status);
-  Wake();
+  ScheduleWrite();
 }
 
-void GrpcCall::Wake() {
+void GrpcCall::ScheduleWrite() {
   if (!std::exchange(writing_, true)) starter_.Post(shared_from_this());
 }
 
 void GrpcCall::OnWriteDone(bool ok) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     backlog_ -= queue_.front().size();
     queue_.pop_front();
-    broken_ = !ok;
-    if (broken_) queue_.clear();
+    write_failed_ = !ok;
+    if (write_failed_) queue_.clear();
   }
   StartWriting();
 }
 
-// The lock is not held for gRPC's work, which the router would have to wait for.
+// The lock is not held during gRPC's work, which the router would then have to wait for.
 void GrpcCall::StartWriting() {
-  std::unique_lock lock(mutex_);
-  if (!queue_.empty()) {
-    outgoing_ = grpc::ByteBuffer(&queue_.front(), 1);
-    grpc::WriteOptions options;
-    // The first write carries the headers and ends only once they are sent, which a hint defers.
-    const bool first = !std::exchange(started_, true);
-    if (!first && queue_.size() > 1) options.set_buffer_hint();
-    lock.unlock();
-    StartWrite(&outgoing_, options);
-  } else if (status_) {
-    lock.unlock();
-    Finish(ToGrpc(*status_));
+  grpc::WriteOptions options;
+  std::optional<absl::Status> final_status;
+  {
+    const MutexLock lock(mutex_);
+    if (!queue_.empty()) {
+      outgoing_ = grpc::ByteBuffer(&queue_.front(), 1);
+      // The first write carries the headers and ends only once they are sent, which a hint defers.
+      const bool first = !std::exchange(has_written_, true);
+      if (!first && queue_.size() > 1) options.set_buffer_hint();
+    } else if (status_) {
+      final_status = status_;
+    } else {
+      writing_ = false;
+      return;
+    }
+  }
+  if (final_status) {
+    Finish(ToGrpc(*final_status));
   } else {
-    writing_ = false;
+    StartWrite(&outgoing_, options);
   }
 }
 

@@ -9,10 +9,10 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "proto/runtime/mutex.h"
 #include "router/api/grpc/upload_watch.h"
 #include "router/api/write_starter.h"
 #include "router/request/inference.h"
@@ -26,7 +26,7 @@ grpc::Slice ToSlice(const google::protobuf::Message& message);
 // router own it jointly. A deadline reaches it as a cancellation. Thread-safe, and once it has been
 // ended its methods do nothing.
 class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
-                       public WriteStarter::Stream,
+                       public WriteStarter::Writer,
                        public std::enable_shared_from_this<GrpcCall> {
  public:
   using Bytes = std::unique_ptr<grpc::ByteBuffer>;  // A buffer cannot be moved.
@@ -41,14 +41,15 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
   // Bytes that the client has not taken yet.
   size_t backlog() const { return backlog_; }
 
-  // At most once, before the call is handed to gRPC.
+  // Reads the request. Call it at most once, before the call is handed to gRPC.
   void Read(UploadWatch& uploads, OnRequest on_request);
-  // Calls `cancel` if the call ends early, or has.
+  // Calls `cancel` when the call ends early, or at once if it already has.
   void StopWith(CancelFunction cancel);
 
   // Writes one message of a stream.
   void Send(const google::protobuf::Message& message);
-  // Counts a whole reply so far. If it does not fit, this ends the call and returns false.
+  // Counts `bytes` of a reply that is still being gathered against the memory budget. If they do
+  // not fit, this ends the call and returns false.
   bool ReserveReply(size_t bytes);
   // Ends a call that has sent nothing, with the one message that `parts` make up.
   void Reply(const std::vector<grpc::Slice>& parts);
@@ -61,15 +62,16 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
   void OnDone() override;
   void StartWriting() override;
 
-  // These need the mutex.
-  bool Reserve(size_t bytes);
-  void EndLocked(absl::Status status);
-  void Wake();
+  // Counts `bytes` of the reply against the budget. If they do not fit, it ends the call.
+  bool Reserve(size_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndLocked(absl::Status status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ScheduleWrite() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool HasEnded() ABSL_LOCKS_EXCLUDED(mutex_);
 
   const Caller caller_;
   grpc::CallbackServerContext& context_;
   WriteStarter& starter_;
-  std::shared_ptr<GrpcCall> self_;  // gRPC's share.
+  std::shared_ptr<GrpcCall> self_;  // Keeps the call alive until gRPC is done with it.
 
   UploadWatch* uploads_ = nullptr;
   UploadWatch::Id upload_ = 0;
@@ -77,16 +79,18 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
   Bytes request_ = std::make_unique<grpc::ByteBuffer>();
 
   std::atomic<size_t> backlog_ = 0;
-  std::mutex mutex_;  // Guards all below.
-  MemoryLease lease_{caller_.memory, MemoryUse::kReply};
-  std::deque<grpc::Slice> queue_;       // The first is being written.
-  grpc::ByteBuffer outgoing_;           // What is being written.
-  std::optional<absl::Status> status_;  // Set once the call has been ended.
-  CancelFunction cancel_;
-  bool cancelled_ = false;
-  bool writing_ = false;  // Or about to.
-  bool started_ = false;
-  bool broken_ = false;
+  // The message being written. There is one write at a time, and only it touches this.
+  grpc::ByteBuffer outgoing_;
+
+  Mutex mutex_;
+  MemoryLease lease_ ABSL_GUARDED_BY(mutex_){caller_.memory, MemoryUse::kReply};
+  std::deque<grpc::Slice> queue_ ABSL_GUARDED_BY(mutex_);  // The first is being written.
+  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);  // Set once the call has been ended.
+  CancelFunction cancel_ ABSL_GUARDED_BY(mutex_);
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;  // A write is under way or scheduled.
+  bool has_written_ ABSL_GUARDED_BY(mutex_) = false;
+  bool write_failed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tandem

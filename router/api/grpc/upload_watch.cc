@@ -10,7 +10,7 @@
 namespace tandem {
 namespace {
 
-// The fastest network brings tens of megabytes in this time.
+// How often memory is measured. The fastest network brings tens of megabytes in this time.
 constexpr std::chrono::milliseconds kPeriod(10);
 
 // Resident memory that no file backs.
@@ -31,22 +31,25 @@ UploadWatch::UploadWatch(std::shared_ptr<MemoryBudget> budget, size_t max_messag
       lease_(budget_->Open("")) {}
 
 UploadWatch::Id UploadWatch::Add(Refuse refuse) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uploads_.emplace(++last_id_, Upload{Clock::now(), std::move(refuse)});
   added_.notify_one();
   return last_id_;
 }
 
 void UploadWatch::Remove(Id id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uploads_.erase(id);
 }
 
 void UploadWatch::Run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     if (lease_.bytes() == 0) {
-      std::unique_lock lock(mutex_);
-      added_.wait(lock, stop, [&] { return !uploads_.empty(); });
+      const MutexLock lock(mutex_);
+      added_.wait(mutex_, stop, [&] {
+        mutex_.AssumeHeld();
+        return !uploads_.empty();
+      });
     }
     std::this_thread::sleep_for(kPeriod);
     if (Charge(CountSlow()).ok()) continue;
@@ -62,7 +65,7 @@ void UploadWatch::Run(const std::stop_token& stop) {
 
 size_t UploadWatch::CountSlow() {
   const Clock::time_point before = Clock::now() - kPeriod;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::count_if(uploads_,
                                [&](const auto& one) { return one.second.start < before; });
 }
@@ -75,7 +78,7 @@ absl::Status UploadWatch::Charge(size_t uploads) {
 }
 
 std::vector<UploadWatch::Refuse> UploadWatch::TakeOldest(size_t count) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Refuse> taken;
   while (taken.size() < count && !uploads_.empty()) {
     taken.push_back(std::move(uploads_.extract(uploads_.begin()).mapped().refuse));

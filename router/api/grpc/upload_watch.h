@@ -7,11 +7,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "proto/runtime/mutex.h"
 #include "router/request/memory_budget.h"
 
 namespace tandem {
@@ -39,7 +39,9 @@ class UploadWatch {
   };
 
   void Run(const std::stop_token& stop);
+  // How many uploads have been arriving for more than one period of the watch.
   size_t CountSlow();
+  // Leases the memory that the budget does not explain, up to what so many uploads could hold.
   absl::Status Charge(size_t uploads);
   std::vector<Refuse> TakeOldest(size_t count);
 
@@ -47,9 +49,9 @@ class UploadWatch {
   const size_t max_message_bytes_;
   const size_t bytes_at_start_;
   MemoryLease lease_;  // Only the thread touches it.
-  std::mutex mutex_;   // Guards the next two.
-  std::map<Id, Upload> uploads_;
-  Id last_id_ = 0;
+  Mutex mutex_;
+  std::map<Id, Upload> uploads_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  Id last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   std::condition_variable_any added_;
   std::jthread thread_{[this](const std::stop_token& stop) { Run(stop); }};
 };

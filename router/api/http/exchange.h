@@ -14,15 +14,15 @@ namespace tandem {
 
 struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
-  std::string target;
+  std::string path;    // Percent-decoded, and without the query.
   std::string body;
-  MemoryLease body_lease;
+  MemoryLease body_lease;  // Counts the body against the memory budget.
   Caller caller;
 };
 
 struct HttpReply {
   int status = 200;
-  std::string json;
+  std::string body;
   std::string_view allow;  // With status 405: the methods that the path takes. A literal.
   std::string_view content_type = "application/json";  // A literal.
 };
@@ -32,13 +32,13 @@ class Mailbox {
  public:
   virtual ~Mailbox() = default;
 
-  // Runs `task` in turn with the connection's other work, or drops it if the connection is closed.
+  // Runs `task` on the connection's strand, or drops it if the connection is closed.
   virtual void Post(absl::AnyInvocable<void()> task) = 0;
   // Bytes that wait for the client to read.
   virtual size_t backlog() const = 0;
 };
 
-// The way back for one request: either one reply, or any number of SendEvent and then EndEvents.
+// Sends the answer to one request: either one reply, or any number of SendEvent and then EndEvents.
 // Call these only while handling the request, or from a task of its mailbox.
 class Exchange {
  public:

@@ -6,18 +6,21 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/chunk_encode.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
-#include <mutex>
+#include <boost/beast/http/write.hpp>
+#include <boost/url/pct_string_view.hpp>
 #include <optional>
+#include <sstream>
 #include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "router/api/http/errors.h"
+#include "proto/runtime/mutex.h"
 #include "router/api/http/http_socket.h"
 #include "router/api/http/request_body.h"
-#include "router/api/openai/openai_api.h"
+#include "router/api/http/status_code.h"
 
 namespace tandem {
 namespace {
@@ -29,12 +32,13 @@ using boost::system::error_code;
 
 constexpr size_t kReadBytes = size_t{16} << 10;
 constexpr size_t kWriteBytes = size_t{64} << 10;
-// How much of later requests is kept while one is being answered.
+// How many bytes of pipelined requests are kept while one is being answered.
 constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
 constexpr auto kRefusalTime = std::chrono::milliseconds(2000);
 
-// Whether a proxy has passed the request on. A page can forge a proxy's fields, but on a POST its
-// Origin gives it away. On a GET over plain HTTP, a browser sends its languages and no Sec-Fetch-*.
+// Whether a proxy has passed the request on. A web page can forge a proxy's fields. On a POST, the
+// check of its Origin catches that. A GET over plain HTTP has no Origin, but it shows a browser by
+// having Accept-Language and no Sec-Fetch-*.
 bool IsForwarded(const http::request_header<>& header) {
   constexpr std::array kProxyFields = {"Forwarded",        "Via",       "X-Forwarded-For",
                                        "X-Forwarded-Host", "X-Real-IP", "X-Forwarded-Proto"};
@@ -44,36 +48,49 @@ bool IsForwarded(const http::request_header<>& header) {
   return !may_be_forged && std::ranges::any_of(kProxyFields, has);
 }
 
+// The target without its query, and with %XX decoded. A path with a stray % is left as it is.
+std::string PathOf(std::string_view target) {
+  const std::string_view path = target.substr(0, target.find('?'));
+  const auto encoded = boost::urls::make_pct_string_view(path);
+  return encoded ? encoded->decode() : std::string(path);
+}
+
+http::response_header<> HeaderWithStatus(int status) {
+  http::response_header<> header;
+  header.result(status);
+  return header;
+}
+
 class StrandMailbox final : public Mailbox {
  public:
   explicit StrandMailbox(asio::any_io_executor strand) : strand_(std::move(strand)) {}
 
   void Post(absl::AnyInvocable<void()> task) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (strand_) asio::post(*strand_, std::move(task));
   }
   size_t backlog() const override { return backlog_; }
 
   void set_backlog(size_t bytes) { backlog_ = bytes; }
   void Close() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     strand_.reset();
   }
 
  private:
-  std::mutex mutex_;
-  std::optional<asio::any_io_executor> strand_;
+  Mutex mutex_;
+  std::optional<asio::any_io_executor> strand_ ABSL_GUARDED_BY(mutex_);  // Nothing once closed.
   std::atomic<size_t> backlog_ = 0;
 };
 
 class Connection final : public HttpConnection, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, const TlsIdentity* tls, Inference& inference,
+  Connection(tcp::socket socket, const TlsIdentity* tls, HttpApi& api,
              const HttpLimits& limits, OnClosed on_closed)
       : stream_(std::move(socket), tls),
         timer_(socket_.get_executor()),
         mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
-        inference_(inference),
+        api_(api),
         limits_(limits),
         on_closed_(std::move(on_closed)) {}
 
@@ -85,16 +102,16 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     ReadHeader();
   }
 
-  void TurnAway() override {
+  void RefuseAsBusy() override {
     idle_time_ = std::min(idle_time_, kRefusalTime);
-    turned_away_ = true;
+    refuses_as_busy_ = true;
     Start();
   }
 
   void Close() override {
     if (!socket_.is_open()) return;
     pending_.reset();
-    turn_.caller = {};
+    current_.caller = {};
     mailbox_->Close();
     StopTimer();
     error_code ignored;
@@ -102,30 +119,25 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     on_closed_(this);
   }
 
-  void Reply(const HttpReply& reply) override { QueueReply(reply, absl::Cord(reply.json)); }
+  void Reply(const HttpReply& reply) override { QueueReply(reply, absl::Cord(reply.body)); }
   void ReplyWithJson(absl::Cord json) override { QueueReply({}, std::move(json)); }
 
   void SendEvent(absl::Cord data) override {
-    if (!std::exchange(turn_.streaming, true)) {
-      turn_.keep_alive &= turn_.chunked;
-      QueueHeader(200, absl::StrCat("Content-Type: text/event-stream\r\n"
-                                    "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
-                                    turn_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
-    }
+    if (!std::exchange(current_.streaming, true)) QueueEventStreamHeader();
     constexpr std::string_view kBefore = "data: ";
     constexpr std::string_view kAfter = "\n\n";
     const size_t size = kBefore.size() + data.size() + kAfter.size();
-    if (turn_.chunked) queued_.Append(absl::StrCat(absl::Hex(size), "\r\n"));
+    if (current_.chunked) QueueBuffers(http::chunk_header(size));
     queued_.Append(kBefore);
     queued_.Append(std::move(data));
     queued_.Append(kAfter);
-    if (turn_.chunked) queued_.Append("\r\n");
+    if (current_.chunked) QueueBuffers(http::chunk_crlf());
     Flush();
   }
 
   void EndEvents() override {
-    if (turn_.chunked) queued_.Append("0\r\n\r\n");
-    turn_.reply_queued = true;
+    if (current_.chunked) QueueBuffers(http::make_chunk_last());
+    current_.reply_queued = true;
     Flush();
   }
 
@@ -133,15 +145,16 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
  private:
   // The state of one request and its reply.
-  struct Turn {
+  struct RequestState {
     bool keep_alive = false;
     bool chunked = false;  // HTTP/1.0 has no chunks: closing the socket ends a stream.
     bool head_only = false;
     bool streaming = false;
-    bool reply_queued = false;  // To its last byte.
+    bool reply_queued = false;  // All of it, to its last byte.
     Caller caller;
-    std::weak_ptr<const void> ticket;  // The caller's. A drain does not wait for a body to come.
-    std::string origin;                // Of a web page that may read the reply.
+    // The caller's ticket, held weakly while the body arrives, so that a drain does not wait for it.
+    std::weak_ptr<const void> ticket;
+    std::string origin;                // The Origin of a web page that may read the reply, if one sent it.
     // If the request is a browser's preflight: the fields that the page wants to send.
     std::optional<std::string> preflight;
   };
@@ -165,7 +178,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void ReadHeader() {
-    turn_ = {};
+    current_ = {};
     if (input_.size() == 0 && input_.capacity() > kReadBytes) input_.shrink_to_fit();
     if (input_.size() == 0) input_lease_.Release();
     parser_.emplace();
@@ -176,38 +189,39 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void OnHeader(error_code error, size_t bytes) {
-    if (!error && turned_away_) {
-      return Reply(ErrorReply(503, absl::StrCat("the server has ", limits_.connections,
-                                                " connections open (see --max-connections)")));
+    if (!error && refuses_as_busy_) {
+      return Refuse(503, absl::StrCat("the server has ", limits_.connections,
+                                                " connections open (see --max-connections)"));
     }
     if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
         boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
-      queued_.Append("HTTP/1.1 100 Continue\r\n\r\n");
+      QueueAsText(HeaderWithStatus(100));
       Flush();
     }
     if (!error) Identify();
     OnRead(error, bytes);
   }
 
-  // Comes before the body, which is kept only if it will be used.
+  // Finds the caller and checks the origin before the body is read, so that the body of a refused
+  // request is not kept.
   void Identify() {
     http::request<RequestBody>& request = parser_->get();
-    turn_.caller =
-        inference_.Identify(request[http::field::authorization], request["X-Request-Id"]);
-    turn_.ticket = std::exchange(turn_.caller.ticket, nullptr);
+    current_.caller =
+        api_.Identify(request[http::field::authorization], request["X-Request-Id"]);
+    current_.ticket = std::exchange(current_.caller.ticket, nullptr);
     const Provenance provenance = {.origin = request[http::field::origin],
                                    .host = request[http::field::host],
                                    .fetch_site = request["Sec-Fetch-Site"],
                                    .is_forwarded = IsForwarded(request)};
     RequestBody::value_type& body = request.body();
     body.refusal = limits_.origins.Check(provenance);
-    if (body.refusal.ok()) turn_.origin = provenance.origin;
+    if (body.refusal.ok()) current_.origin = provenance.origin;
     if (request.method() == http::verb::options &&
         request.contains("Access-Control-Request-Method")) {
-      turn_.preflight = std::string(request["Access-Control-Request-Headers"]);
+      current_.preflight = std::string(request["Access-Control-Request-Headers"]);
     }
-    body.is_wanted = turn_.caller.access.ok();
-    body.lease = MemoryLease(turn_.caller.memory);
+    body.is_wanted = current_.caller.access.ok();
+    body.lease = MemoryLease(current_.caller.memory);
   }
 
   void OnRead(error_code error, size_t /*bytes*/) {
@@ -218,14 +232,16 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     http::async_read_some(stream_, input_, *parser_, Then(&Connection::OnRead));
   }
 
+  void Refuse(int status, std::string_view message) { Reply(api_.Refusal(status, message)); }
+
   void RefuseUnreadable(error_code error) {
     if (error == http::error::body_limit) {
-      Reply(ErrorReply(413, absl::StrCat("the body is over ", limits_.body_bytes, " bytes")));
+      Refuse(413, absl::StrCat("the body is over ", limits_.body_bytes, " bytes"));
     } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
-      Reply(ErrorReply(431, absl::StrCat("the header is over ", limits_.header_bytes, " bytes")));
+      Refuse(431, absl::StrCat("the header is over ", limits_.header_bytes, " bytes"));
     } else if (error != http::error::end_of_stream &&
                error.category() == http::make_error_code(http::error::bad_method).category()) {
-      Reply(ErrorReply(400, absl::StrCat("the request is not valid HTTP/1.1: ", error.message())));
+      Refuse(400, absl::StrCat("the request is not valid HTTP/1.1: ", error.message()));
     } else {
       Close();
     }
@@ -234,37 +250,37 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   void Dispatch() {
     StopTimer();
     http::request<RequestBody> request = parser_->release();
-    turn_.keep_alive = request.keep_alive();
-    turn_.chunked = request.version() >= 11;
-    turn_.head_only = request.method() == http::verb::head;
-    turn_.caller.ticket = turn_.ticket.lock();
+    current_.keep_alive = request.keep_alive();
+    current_.chunked = request.version() >= 11;
+    current_.head_only = request.method() == http::verb::head;
+    current_.caller.ticket = current_.ticket.lock();
     answering_ = true;
     WatchForHangUp();
     RequestBody::value_type& body = request.body();
-    if (!body.refusal.ok()) return Reply(ErrorReply(body.refusal));
-    if (turn_.preflight) return AnswerPreflight();
+    if (!body.refusal.ok()) return Refuse(HttpStatusOf(body.refusal), body.refusal.message());
+    if (current_.preflight) return AnswerPreflight();
     pending_ =
-        HandleRequest({.method = turn_.head_only ? "GET" : std::string(request.method_string()),
-                       .target = std::string(request.target()),
+        api_.Handle({.method = current_.head_only ? "GET" : std::string(request.method_string()),
+                       .path = PathOf(request.target()),
                        .body = std::move(body.text),
                        .body_lease = std::move(body.lease),
-                       .caller = turn_.caller},
-                      inference_, *this);
+                       .caller = current_.caller},
+                      *this);
   }
 
-  // A preflight carries no API key.
+  // A preflight carries no API key, so it is answered without one.
   void AnswerPreflight() {
-    QueueHeader(204, absl::StrCat("Access-Control-Allow-Methods: GET, HEAD, POST\r\n"
-                                  "Access-Control-Allow-Headers: ",
-                                  *turn_.preflight,
-                                  "\r\n"
-                                  "Access-Control-Allow-Private-Network: true\r\n"
-                                  "Access-Control-Max-Age: 600\r\n"));
-    turn_.reply_queued = true;
+    http::response_header<> header = HeaderWithStatus(204);
+    header.set("Access-Control-Allow-Methods", "GET, HEAD, POST");
+    header.set("Access-Control-Allow-Headers", *current_.preflight);
+    header.set("Access-Control-Allow-Private-Network", "true");
+    header.set("Access-Control-Max-Age", "600");
+    QueueHeader(header);
+    current_.reply_queued = true;
     Flush();
   }
 
-  // Nothing may be written for a long time, so a hang-up shows only to a reader.
+  // A reply may write nothing for a long time, so only reading notices that the client has gone.
   void WatchForHangUp() {
     socket_.async_wait(tcp::socket::wait_read, Then(&Connection::OnReadable));
   }
@@ -274,13 +290,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (!error) input_.commit(stream_.read_some(input_.prepare(kReadBytes), error));
     if (error && error != asio::error::would_block) {
       // A client may close its sending half and still read a reply that is ready.
-      if (error != asio::error::eof || !turn_.reply_queued) Close();
+      if (error != asio::error::eof || !current_.reply_queued) Close();
       return;
     }
-    if (input_lease_.bytes() == 0) input_lease_ = MemoryLease(turn_.caller.memory);
+    if (input_lease_.bytes() == 0) input_lease_ = MemoryLease(current_.caller.memory);
+    // Later requests that are too many to keep are dropped, and this reply is then the last.
     if (input_.size() > kMaxPipelinedBytes ||
         (input_.size() > kReadBytes && !input_lease_.Resize(input_.capacity(), "").ok())) {
-      turn_.keep_alive = false;
+      current_.keep_alive = false;
       input_.clear();
       input_.shrink_to_fit();
     }
@@ -289,31 +306,55 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   // `body` takes the place of the reply's own.
   void QueueReply(const HttpReply& reply, absl::Cord body) {
-    std::string fields = absl::StrCat("Content-Type: ", reply.content_type,
-                                      "\r\nContent-Length: ", body.size(), "\r\n");
-    if (!reply.allow.empty()) absl::StrAppend(&fields, "Allow: ", reply.allow, "\r\n");
-    if (reply.status == 401) fields += "WWW-Authenticate: Bearer\r\n";
-    if (reply.status == 429) fields += "Retry-After: 1\r\n";
-    QueueHeader(reply.status, fields);
-    if (!turn_.head_only) queued_.Append(std::move(body));
-    turn_.reply_queued = true;
+    http::response_header<> header = HeaderWithStatus(reply.status);
+    header.set(http::field::content_type, reply.content_type);
+    header.set(http::field::content_length, std::to_string(body.size()));
+    if (!reply.allow.empty()) header.set(http::field::allow, reply.allow);
+    if (reply.status == 401) header.set(http::field::www_authenticate, "Bearer");
+    if (reply.status == 429) header.set(http::field::retry_after, "1");
+    QueueHeader(header);
+    if (!current_.head_only) queued_.Append(std::move(body));
+    current_.reply_queued = true;
     Flush();
   }
 
-  void QueueHeader(int status, std::string_view fields) {
-    const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
-    std::string header = absl::StrCat("HTTP/1.1 ", status, " ", reason, "\r\n", fields);
-    const std::string& id = turn_.caller.request_id;
-    if (!id.empty()) absl::StrAppend(&header, "X-Request-Id: ", id, "\r\n");
-    if (!turn_.origin.empty()) {
-      absl::StrAppend(&header, "Access-Control-Allow-Origin: ", turn_.origin,
-                      "\r\nAccess-Control-Expose-Headers: Retry-After, X-Request-Id\r\n"
-                      "Vary: Origin\r\n");
-    }
-    absl::StrAppend(&header, "Connection: ", turn_.keep_alive ? "keep-alive" : "close", "\r\n\r\n");
-    queued_.Append(header);
+  void QueueEventStreamHeader() {
+    current_.keep_alive &= current_.chunked;
+    http::response_header<> header = HeaderWithStatus(200);
+    header.set(http::field::content_type, "text/event-stream");
+    header.set(http::field::cache_control, "no-cache");
+    header.set("X-Accel-Buffering", "no");
+    if (current_.chunked) header.set(http::field::transfer_encoding, "chunked");
+    QueueHeader(header);
   }
 
+  // Adds the fields that every reply has.
+  void QueueHeader(http::response_header<>& header) {
+    const std::string& id = current_.caller.request_id;
+    if (!id.empty()) header.set("X-Request-Id", id);
+    if (!current_.origin.empty()) {
+      header.set("Access-Control-Allow-Origin", current_.origin);
+      header.set("Access-Control-Expose-Headers", "Retry-After, X-Request-Id");
+      header.set(http::field::vary, "Origin");
+    }
+    header.set(http::field::connection, current_.keep_alive ? "keep-alive" : "close");
+    QueueAsText(header);
+  }
+
+  void QueueAsText(const http::response_header<>& header) {
+    std::ostringstream text;
+    text << header;
+    queued_.Append(text.view());
+  }
+
+  template <class Buffers>
+  void QueueBuffers(const Buffers& buffers) {
+    for (const asio::const_buffer buffer : buffers) {
+      queued_.Append(std::string_view(static_cast<const char*>(buffer.data()), buffer.size()));
+    }
+  }
+
+  // Starts to write what is queued, unless a write is under way.
   void Flush() {
     mailbox_->set_backlog(queued_.size() + sending_.size() - sent_);
     if (!sending_.empty()) return;
@@ -321,9 +362,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       absl::CopyCordToString(queued_.Subcord(0, kWriteBytes), &sending_);
       queued_.RemovePrefix(sending_.size());
       Write();
-    } else if (turn_.reply_queued) {
+    } else if (current_.reply_queued) {
       // Not directly: the caller may be the pending reply, which this destroys.
-      asio::post(socket_.get_executor(), Then(&Connection::EndTurn));
+      asio::post(socket_.get_executor(), Then(&Connection::EndRequest));
     }
   }
 
@@ -345,55 +386,55 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     Flush();
   }
 
-  void EndTurn() {
+  void EndRequest() {
     pending_.reset();
-    turn_.caller = {};
+    current_.caller = {};
     answering_ = false;
     error_code error;
     if (socket_.cancel(error)) return Close();
-    if (turn_.keep_alive) return ReadHeader();
+    if (current_.keep_alive) return ReadHeader();
     stream_.EndSending();
     RestartTimer();
-    Drain({}, 0);
+    DiscardInput({}, 0);
   }
 
   // Closing a socket with unread input resets it, and the client would lose the reply.
-  void Drain(error_code error, size_t /*bytes*/) {
+  void DiscardInput(error_code error, size_t /*bytes*/) {
     if (error) return Close();
     input_.clear();
-    stream_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::Drain));
+    stream_.async_read_some(input_.prepare(kReadBytes), Then(&Connection::DiscardInput));
   }
 
   HttpSocket stream_;
   tcp::socket& socket_ = stream_.tcp();
   asio::steady_timer timer_;
   const std::shared_ptr<StrandMailbox> mailbox_;
-  Inference& inference_;
+  HttpApi& api_;
   const HttpLimits& limits_;
   std::chrono::milliseconds idle_time_ = limits_.idle_time;
   const OnClosed on_closed_;
-  bool turned_away_ = false;
+  bool refuses_as_busy_ = false;
 
   // Bounded, because the parser buffers a chunk's header without a limit of its own.
   boost::beast::flat_buffer input_{limits_.header_bytes + kMaxPipelinedBytes + kReadBytes};
-  MemoryLease input_lease_;  // While it holds much of later requests.
+  MemoryLease input_lease_;  // Counts input_ while it holds many bytes of pipelined requests.
   std::optional<http::request_parser<RequestBody>> parser_;
-  Turn turn_;
+  RequestState current_;
   bool answering_ = false;  // From a whole request until the last byte of its reply is sent.
   std::shared_ptr<PendingReply> pending_;
 
   std::string sending_;  // Not empty while a write is under way.
-  size_t sent_ = 0;      // Of sending_.
+  size_t sent_ = 0;      // How much of sending_ has been written.
   absl::Cord queued_;    // Goes out after sending_.
 };
 
 }  // namespace
 
 std::shared_ptr<HttpConnection> HttpConnection::Create(tcp::socket socket, const TlsIdentity* tls,
-                                                       Inference& inference,
+                                                       HttpApi& api,
                                                        const HttpLimits& limits,
                                                        OnClosed on_closed) {
-  return std::make_shared<Connection>(std::move(socket), tls, inference, limits,
+  return std::make_shared<Connection>(std::move(socket), tls, api, limits,
                                       std::move(on_closed));
 }
 

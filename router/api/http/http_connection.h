@@ -15,14 +15,14 @@ class HttpConnection : public Exchange {
  public:
   using OnClosed = std::function<void(HttpConnection*)>;
 
-  // `inference`, `limits` and `tls`, if any, must outlive it.
+  // `api`, `limits` and `tls`, if any, must outlive it.
   static std::shared_ptr<HttpConnection> Create(boost::asio::ip::tcp::socket socket,
-                                                const TlsIdentity* tls, Inference& inference,
+                                                const TlsIdentity* tls, HttpApi& api,
                                                 const HttpLimits& limits, OnClosed on_closed);
 
   virtual void Start() = 0;
-  // Instead of Start. The client gets little time to read the refusal.
-  virtual void TurnAway() = 0;
+  // Instead of Start: answers the first request with 503, and allows the client little time.
+  virtual void RefuseAsBusy() = 0;
   virtual void Close() = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "router/api/http/http_server.h"
 
-#include <algorithm>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
@@ -14,8 +13,7 @@
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "proto/runtime/listen_on.h"
 #include "router/api/http/http_connection.h"
 
 namespace tandem {
@@ -25,7 +23,7 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-// More than one, so that writing a large reply does not hold up the streams of others.
+// More than one, so that writing a large reply does not hold up the replies of others.
 constexpr int kThreads = 4;
 constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
 
@@ -34,8 +32,8 @@ constexpr auto kAcceptRetryTime = std::chrono::milliseconds(100);
 // Accepts and owns the connections. Runs on a strand of its own.
 class HttpServer::Listener {
  public:
-  Listener(Inference& inference, const HttpLimits& limits, const TlsIdentity* tls)
-      : inference_(inference), limits_(limits), tls_(tls) {}
+  Listener(HttpApi& api, const HttpLimits& limits, const TlsIdentity* tls)
+      : api_(api), limits_(limits), tls_(tls) {}
 
   ~Listener() {
     asio::post(acceptor_.get_executor(), [this] {
@@ -50,33 +48,8 @@ class HttpServer::Listener {
   }
 
   absl::Status Listen(const std::string& host, int port) {
-    if (port < 0 || port > 65535) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--http-port is ", port, "; it must be from 0 to 65535"));
-    }
-    error_code error;
-    const auto found = tcp::resolver(context_).resolve(
-        absl::StripSuffix(absl::StripPrefix(host, "["), "]"), std::to_string(port),
-        tcp::resolver::passive | tcp::resolver::numeric_service, error);
-    if (error || found.empty()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("cannot resolve --host ", host, ": ", error.message()));
-    }
-    // Of a name's addresses, the IPv4 one is what most clients try.
-    const auto v4 = std::find_if(found.begin(), found.end(), [](const auto& entry) {
-      return entry.endpoint().address().is_v4();
-    });
-    const tcp::endpoint endpoint = (v4 != found.end() ? v4 : found.begin())->endpoint();
-    if (acceptor_.open(endpoint.protocol(), error) ||
-        acceptor_.set_option(tcp::acceptor::reuse_address(true), error) ||
-        acceptor_.bind(endpoint, error) ||
-        acceptor_.listen(tcp::acceptor::max_listen_connections, error)) {
-      return absl::UnavailableError(absl::StrCat(
-          "cannot serve HTTP on ", host, ":", port, ": ", error.message(),
-          error == asio::error::address_in_use ? "; choose another port with --http-port"
-                                               : " (see --host and --http-port)"));
-    }
-    port_ = acceptor_.local_endpoint(error).port();
+    RETURN_IF_ERROR(ListenOn(acceptor_, host, port, "--http-port"));
+    port_ = acceptor_.local_endpoint().port();
     Accept();
     for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { context_.run(); });
     return absl::OkStatus();
@@ -93,7 +66,7 @@ class HttpServer::Listener {
       const bool admitted = admitted_ < limits_.connections;
       admitted_ += admitted;
       auto connection = HttpConnection::Create(
-          std::move(socket), tls_, inference_, limits_, [this, admitted](HttpConnection* closed) {
+          std::move(socket), tls_, api_, limits_, [this, admitted](HttpConnection* closed) {
             asio::post(acceptor_.get_executor(), [this, admitted, closed] {
               admitted_ -= admitted;
               connections_.erase(closed);
@@ -101,7 +74,7 @@ class HttpServer::Listener {
           });
       connections_.emplace(connection.get(), connection);
       connection->mailbox()->Post(
-          [connection, admitted] { admitted ? connection->Start() : connection->TurnAway(); });
+          [connection, admitted] { admitted ? connection->Start() : connection->RefuseAsBusy(); });
       Accept();
     });
   }
@@ -115,23 +88,23 @@ class HttpServer::Listener {
     });
   }
 
-  Inference& inference_;
+  HttpApi& api_;
   const HttpLimits limits_;
   const TlsIdentity* const tls_;
   asio::io_context context_{kThreads};
   tcp::acceptor acceptor_{asio::make_strand(context_)};
   asio::steady_timer retry_timer_{acceptor_.get_executor()};
   int port_ = 0;
-  int admitted_ = 0;  // Of the connections.
+  int admitted_ = 0;  // How many of the connections are within the limit, and so are served.
   std::unordered_map<HttpConnection*, std::shared_ptr<HttpConnection>> connections_;
   std::vector<std::thread> threads_;
 };
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& host, int port,
-                                                              Inference& inference,
+                                                              HttpApi& api,
                                                               const HttpLimits& limits,
                                                               const TlsIdentity* tls) {
-  auto listener = std::make_unique<Listener>(inference, limits, tls);
+  auto listener = std::make_unique<Listener>(api, limits, tls);
   RETURN_IF_ERROR(listener->Listen(host, port));
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
 }

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "proto/runtime/tls.h"
+#include "router/api/http/http_api.h"
 #include "router/api/origin_policy.h"
-#include "router/request/inference.h"
 
 namespace tandem {
 
@@ -22,12 +22,12 @@ struct HttpLimits {
   OriginPolicy origins;
 };
 
-// Serves the OpenAI-compatible API on a few threads of its own.
+// Serves an HttpApi over HTTP/1.1, on a few threads of its own.
 class HttpServer {
  public:
-  // Port 0 picks a free one. `inference` and `tls`, if any, must outlive the server.
+  // Port 0 picks a free one. `api` and `tls`, if any, must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
-                                                           Inference& inference,
+                                                           HttpApi& api,
                                                            const HttpLimits& limits = {},
                                                            const TlsIdentity* tls = nullptr);
   // Closes every connection and cancels its generations. Their sinks may outlive the server.

@@ -11,8 +11,8 @@
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/http/errors.h"
 #include "router/api/openai/choice_feed.h"
+#include "router/api/openai/errors.h"
 #include "router/api/openai/reply_writer.h"
 #include "router/request/memory_budget.h"
 #include "router/request/memory_estimates.h"
@@ -41,11 +41,11 @@ struct ParsedRequest : CompletionRequest {
   MemoryLease lease;
 };
 
-absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(Endpoint endpoint, HttpRequest http) {
+absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(CompletionKind kind, HttpRequest http) {
   MemoryLease lease(http.caller.memory);
   RETURN_IF_ERROR(lease.Resize(BytesToParseJson(http.body), "the parsed body"));
   ASSIGN_OR_RETURN(CompletionRequest request,
-                   ReadCompletionRequest(endpoint, http.body, std::time(nullptr),
+                   ReadCompletionRequest(kind, http.body, std::time(nullptr),
                                          RandomBits() % kRandomSeedLimit));
   size_t bytes = kBytesPerRequest + BytesHeldBy(request.settings);
   for (const v1::GenerateRequest& prompt : request.prompts) {
@@ -66,12 +66,12 @@ class CompletionReply final : public PendingReply,
 
   ~CompletionReply() override { CancelAll(); }
 
-  void Read(Endpoint endpoint, HttpRequest http) {
-    if (http.body.size() <= kQuickBodyBytes) return Start(Parse(endpoint, std::move(http)));
+  void Read(CompletionKind kind, HttpRequest http) {
+    if (http.body.size() <= kQuickBodyBytes) return Start(Parse(kind, std::move(http)));
     inference_.Offload(caller_,
-                       [endpoint, http = std::move(http), remote = Remote(*this)]() mutable {
+                       [kind, http = std::move(http), remote = Remote(*this)]() mutable {
                          if (remote.is_gone()) return;
-                         auto request = Parse(endpoint, std::move(http));
+                         auto request = Parse(kind, std::move(http));
                          remote.Post([request](CompletionReply& self) { self.Start(request); });
                        });
   }
@@ -164,7 +164,7 @@ class CompletionReply final : public PendingReply,
     prompts_.resize(request_->prompts.size());
     choices_.resize(prompts_.size() * options().choices_per_prompt);
     unanswered_ = prompts_.size();
-    const char* prefix = options().endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-";
+    const char* prefix = options().kind == CompletionKind::kChat ? "chatcmpl-" : "cmpl-";
     writer_.emplace(options(), prompts_.size(),
                     absl::StrCat(prefix, absl::Hex(RandomBits(), absl::kZeroPad16)),
                     inference_.GetModel().name());
@@ -259,7 +259,7 @@ class CompletionReply final : public PendingReply,
     reply_lease_.Resize(mailbox_->backlog(), "the reply").IgnoreError();
     const HttpReply reply = ErrorReply(RenameFields(error, request_->field_names));
     if (!streaming_) return exchange_.Reply(reply);
-    exchange_.SendEvent(absl::Cord(reply.json));
+    exchange_.SendEvent(absl::Cord(reply.body));
     exchange_.EndEvents();
   }
 
@@ -292,10 +292,10 @@ class CompletionReply final : public PendingReply,
 
 }  // namespace
 
-std::shared_ptr<PendingReply> StartCompletion(Endpoint endpoint, HttpRequest request,
+std::shared_ptr<PendingReply> StartCompletion(CompletionKind kind, HttpRequest request,
                                               Inference& inference, Exchange& exchange) {
   auto reply = std::make_shared<CompletionReply>(request.caller, inference, exchange);
-  reply->Read(endpoint, std::move(request));
+  reply->Read(kind, std::move(request));
   return reply;
 }
 

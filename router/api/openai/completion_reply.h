@@ -10,7 +10,7 @@ namespace tandem {
 
 // Reads a request to generate, runs its choices and sends the reply, for as long as the result is
 // kept.
-std::shared_ptr<PendingReply> StartCompletion(Endpoint endpoint, HttpRequest request,
+std::shared_ptr<PendingReply> StartCompletion(CompletionKind kind, HttpRequest request,
                                               Inference& inference, Exchange& exchange);
 
 }  // namespace tandem

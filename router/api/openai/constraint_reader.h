@@ -1,6 +1,6 @@
 #pragma once
 
-#include "router/api/http/errors.h"
+#include "router/api/openai/errors.h"
 #include "router/api/openai/json_field.h"
 #include "tandem/v1/inference.pb.h"
 

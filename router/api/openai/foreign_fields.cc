@@ -15,7 +15,7 @@
 namespace tandem {
 namespace {
 
-// What the request reader obeys, on one endpoint or both.
+// What the request reader obeys, on one kind or both.
 constexpr std::string_view kObeyedFields =
     "add_generation_prompt add_special_tokens allow_other_class allowed_token_ids bad_words "
     "best_of "

@@ -7,7 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/http/errors.h"
+#include "router/api/openai/errors.h"
 
 namespace tandem {
 namespace {

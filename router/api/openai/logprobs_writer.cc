@@ -130,7 +130,7 @@ void LogprobsWriter::AddEcho(const Echo& echo) {
 void LogprobsWriter::Add(const v1::GenerateResponse& piece) {
   for (const v1::Token& token : piece.prompt_logprobs()) AddScore(token);
   for (const v1::Token& token : piece.tokens()) {
-    if (endpoint_ == Endpoint::kChat) {
+    if (kind_ == CompletionKind::kChat) {
       AddChatEntry(token);
     } else {
       AddScore(token);
@@ -160,7 +160,7 @@ void LogprobsWriter::AddScore(const v1::Token& token) {
 }
 
 void LogprobsWriter::MoveTo(absl::Cord& json) {
-  if (endpoint_ == Endpoint::kChat) {
+  if (kind_ == CompletionKind::kChat) {
     json.Append(R"({"refusal":null,"content":)");
     content_.MoveTo(json);
   } else {

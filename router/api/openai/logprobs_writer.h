@@ -46,7 +46,7 @@ class JsonArrayText {
 // Writes the `logprobs` object of one choice, as its tokens come.
 class LogprobsWriter {
  public:
-  explicit LogprobsWriter(Endpoint endpoint) : endpoint_(endpoint) {}
+  explicit LogprobsWriter(CompletionKind kind) : kind_(kind) {}
 
   // Comes first. The pieces must then bring scores for all of its tokens but the first.
   void AddEcho(const Echo& echo);
@@ -59,7 +59,7 @@ class LogprobsWriter {
   void AddChatEntry(const v1::Token& token);
   void AddScore(const v1::Token& token);
 
-  Endpoint endpoint_;
+  CompletionKind kind_;
   JsonArrayText content_;  // For a chat. The rest are the parallel arrays of /v1/completions.
   JsonArrayText tokens_;
   JsonArrayText token_logprobs_;

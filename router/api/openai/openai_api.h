@@ -1,15 +1,25 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
-#include "router/api/http/exchange.h"
+#include "router/api/http/http_api.h"
 #include "router/request/inference.h"
 
 namespace tandem {
 
-// Answers one request through `exchange`: at once, or later for as long as the result is kept.
-// The result must be destroyed before `exchange`, and not while a task of its mailbox runs.
-std::shared_ptr<PendingReply> HandleRequest(HttpRequest request, Inference& inference,
-                                            Exchange& exchange);
+// OpenAI's paths under /v1, and /health and /metrics beside them.
+class OpenAiApi final : public HttpApi {
+ public:
+  // `inference` must outlive it.
+  explicit OpenAiApi(Inference& inference) : inference_(inference) {}
+
+  Caller Identify(std::string_view authorization, std::string_view request_id) const override;
+  std::shared_ptr<PendingReply> Handle(HttpRequest request, Exchange& exchange) override;
+  HttpReply Refusal(int status, std::string_view message) const override;
+
+ private:
+  Inference& inference_;
+};
 
 }  // namespace tandem

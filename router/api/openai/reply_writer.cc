@@ -37,7 +37,7 @@ ReplyWriter::ReplyWriter(const ReplyOptions& options, size_t prompts, std::strin
     : options_(options),
       id_(std::move(id)),
       model_(std::move(model)),
-      choices_(prompts * options.choices_per_prompt, {LogprobsWriter(options.endpoint)}) {}
+      choices_(prompts * options.choices_per_prompt, {LogprobsWriter(options.kind)}) {}
 
 void ReplyWriter::AddEcho(int choice, Echo echo) {
   if (options_.logprobs) choices_[choice].logprobs.AddEcho(echo);
@@ -122,7 +122,7 @@ absl::Cord ReplyWriter::Envelope(const std::string& fingerprint, absl::Cord choi
                                  std::string_view usage) const {
   Json reply;
   reply["id"] = id_;
-  reply["object"] = options_.endpoint == Endpoint::kCompletions ? "text_completion"
+  reply["object"] = options_.kind == CompletionKind::kText ? "text_completion"
                     : options_.stream                           ? "chat.completion.chunk"
                                                                 : "chat.completion";
   reply["created"] = options_.created;
@@ -143,7 +143,7 @@ absl::Cord ReplyWriter::TakeChoice(int index) {
   Choice& choice = choices_[index];
   Json head;
   head["index"] = index;
-  if (options_.endpoint == Endpoint::kChat) {
+  if (options_.kind == CompletionKind::kChat) {
     head[options_.stream ? "delta" : "message"] = Message(choice);
   } else {
     head["text"] = choice.unwritten.text();

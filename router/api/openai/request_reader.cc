@@ -19,8 +19,8 @@ constexpr size_t kMaxChoices = 2048;               // Over all prompts.
 constexpr uint32_t kDefaultCompletionTokens = 16;  // OpenAI's, for /v1/completions.
 
 // The entries that do not depend on the request.
-FieldNames UsualFieldNames(Endpoint endpoint) {
-  const bool chat = endpoint == Endpoint::kChat;
+FieldNames UsualFieldNames(CompletionKind kind) {
+  const bool chat = kind == CompletionKind::kChat;
   FieldNames names = {{"prompt", chat ? "messages" : "prompt"},
                       {"tokens.ids", "prompt"},
                       {"mirostat.tau", "mirostat_tau"},
@@ -322,15 +322,15 @@ std::vector<v1::GenerateRequest> ReadPrompts(const JsonField& field) {
   return prompts;
 }
 
-ReplyOptions ReadReplyOptions(Endpoint endpoint, const JsonField& body) {
-  ReplyOptions reply{.endpoint = endpoint};
+ReplyOptions ReadReplyOptions(CompletionKind kind, const JsonField& body) {
+  ReplyOptions reply{.kind = kind};
   reply.choices_per_prompt = body["n"].Integer(1, kMaxChoicesPerPrompt).value_or(1);
   if (const JsonField best_of = body["best_of"]; best_of.Uint32() != 1U) {
     Unsupported(best_of, "ask for n choices with logprobs and rank them", reply.choices_per_prompt);
   }
   reply.stream = body["stream"].Bool().value_or(false);
   reply.stream_usage = body["stream_options"]["include_usage"].Bool().value_or(false);
-  reply.echo = endpoint == Endpoint::kCompletions && body["echo"].Bool().value_or(false);
+  reply.echo = kind == CompletionKind::kText && body["echo"].Bool().value_or(false);
   reply.token_ids = body["return_token_ids"].Bool().value_or(false);
   return reply;
 }
@@ -366,17 +366,17 @@ void FillDefaults(int64_t now, uint64_t random_seed, CompletionRequest& request)
 
 }  // namespace
 
-absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::string_view body,
+absl::StatusOr<CompletionRequest> ReadCompletionRequest(CompletionKind kind, std::string_view body,
                                                         int64_t now, uint64_t random_seed) {
   ASSIGN_OR_RETURN(const Json json, ParseBody(body));
   absl::Status error;
   const JsonField root(json, error);
   RefuseForeignFields(root);
   RETURN_IF_ERROR(error);
-  CompletionRequest request{.reply = ReadReplyOptions(endpoint, root),
-                            .field_names = UsualFieldNames(endpoint)};
+  CompletionRequest request{.reply = ReadReplyOptions(kind, root),
+                            .field_names = UsualFieldNames(kind)};
   v1::GenerateRequest& shared = request.settings;
-  if (endpoint == Endpoint::kChat) {
+  if (kind == CompletionKind::kChat) {
     ReadChat(root, request.prompts.emplace_back());
     request.reply.logprobs = request.prompts.front().has_logprobs();
   } else {

@@ -5,16 +5,19 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "router/api/http/errors.h"
+#include "router/api/openai/errors.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
 
-enum class Endpoint { kChat, kCompletions };
+enum class CompletionKind {
+  kChat,  // /v1/chat/completions
+  kText,  // /v1/completions
+};
 
 // What a reply must contain, and in which form.
 struct ReplyOptions {
-  Endpoint endpoint = Endpoint::kChat;
+  CompletionKind kind = CompletionKind::kChat;
   int choices_per_prompt = 1;
   bool stream = false;
   bool stream_usage = false;
@@ -34,7 +37,7 @@ struct CompletionRequest {
 
 // Translates a body in OpenAI's form. It checks types and what only HTTP has; the ranges of the
 // settings are the router's to check. `now` and `random_seed` fill what all choices must share.
-absl::StatusOr<CompletionRequest> ReadCompletionRequest(Endpoint endpoint, std::string_view body,
+absl::StatusOr<CompletionRequest> ReadCompletionRequest(CompletionKind kind, std::string_view body,
                                                         int64_t now, uint64_t random_seed);
 
 }  // namespace tandem

@@ -27,7 +27,7 @@ using HttpServerTest = ServerFixture;
 
 TEST_F(HttpServerTest, NamesTheFlagOfABadPort) {
   for (const int bad : {port(), 65536, -1}) {
-    EXPECT_THAT(HttpServer::Start("127.0.0.1", bad, inference).status().message(),
+    EXPECT_THAT(HttpServer::Start("127.0.0.1", bad, api).status().message(),
                 AllOf(HasSubstr("--http-port"), HasSubstr(std::to_string(bad))));
   }
 }

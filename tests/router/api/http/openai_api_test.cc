@@ -49,6 +49,8 @@ TEST_F(OpenAiApiTest, DescribesTheModelAndItsHealth) {
   EXPECT_EQ(json::parse(client->Get("/v1/models?x=1").body)["data"], json::array({entry}));
   EXPECT_EQ(json::parse(client->Get("/v1/models/org/tiny").body), entry);
   EXPECT_EQ(json::parse(client->Get("/v1/models/org%2Ftin%79").body), entry);
+  EXPECT_THAT(client->Get("/v1/models/a+b%20c?d=%").body, testing::HasSubstr("a+b c"));
+  EXPECT_THAT(client->Get("/v1/models/100%").body, testing::HasSubstr("100%"));
   EXPECT_EQ(client->Get("/v1/models/other%F").status, 404);
   EXPECT_EQ(json::parse(client->Get("/%FF").body)["error"]["type"], "invalid_request_error");
   EXPECT_THAT(client->Get(kChat).header, HasSubstr("405 Method Not Allowed"));

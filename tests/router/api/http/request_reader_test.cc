@@ -9,7 +9,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/http/errors.h"
+#include "router/api/openai/errors.h"
 
 namespace tandem {
 namespace {
@@ -20,16 +20,16 @@ using testing::StartsWith;
 constexpr int64_t kNow = 1000;
 constexpr uint64_t kRandomSeed = 77;
 
-absl::StatusOr<CompletionRequest> Read(Endpoint endpoint, std::string_view body) {
-  return ReadCompletionRequest(endpoint, body, kNow, kRandomSeed);
+absl::StatusOr<CompletionRequest> Read(CompletionKind kind, std::string_view body) {
+  return ReadCompletionRequest(kind, body, kNow, kRandomSeed);
 }
 
 // `members` may repeat the prompt or the messages, and then replaces them.
 absl::StatusOr<CompletionRequest> Text(std::string_view members) {
-  return Read(Endpoint::kCompletions, absl::StrCat(R"({"prompt": "a", )", members, "}"));
+  return Read(CompletionKind::kText, absl::StrCat(R"({"prompt": "a", )", members, "}"));
 }
 absl::StatusOr<CompletionRequest> Chat(std::string_view members) {
-  return Read(Endpoint::kChat, absl::StrCat(R"({"messages": [], )", members, "}"));
+  return Read(CompletionKind::kChat, absl::StrCat(R"({"messages": [], )", members, "}"));
 }
 
 v1::GenerateRequest Merged(const absl::StatusOr<CompletionRequest>& request, int index) {
@@ -51,7 +51,7 @@ void ExpectProto(const Message& actual, const std::string& text) {
 }
 
 TEST(RequestReaderTest, LeavesUnsetWhatIsAbsentNullOrUnknown) {
-  ExpectProto(First(Read(Endpoint::kCompletions,
+  ExpectProto(First(Read(CompletionKind::kText,
                          "\xEF\xBB\xBF"
                          R"({"prompt": "a", "temperature": null,
       "stop": null, "logprobs": null, "user": "me", "novel": [1], "suffix": "", "best_of": 1,
@@ -181,7 +181,7 @@ void ExpectRefused(const absl::StatusOr<CompletionRequest>& request, std::string
   EXPECT_THAT(request.status().message(), StartsWith(absl::StrCat(field, " ")));
   const HttpReply reply = ErrorReply(request.status());
   EXPECT_EQ(reply.status, 400) << field;
-  EXPECT_THAT(reply.json, HasSubstr(absl::StrCat(R"("param":")", field, "\"")));
+  EXPECT_THAT(reply.body, HasSubstr(absl::StrCat(R"("param":")", field, "\"")));
 }
 
 TEST(RequestReaderTest, NamesTheFieldThatItRefuses) {
@@ -261,7 +261,7 @@ TEST(RequestReaderTest, RefusesABodyThatIsNoJsonObject) {
   for (const std::string& body : {std::string(), std::string("[]"), std::string("{} x"),
                                   std::string("{\"a\": NaN}"), std::string("{\"a\": \"\xFF\"}"),
                                   std::string(R"({"a": "\ud800"})"), std::string(1 << 20, '[')}) {
-    const absl::Status status = Read(Endpoint::kChat, body).status();
+    const absl::Status status = Read(CompletionKind::kChat, body).status();
     EXPECT_THAT(status.message(), StartsWith("the body "));
     EXPECT_EQ(ErrorReply(status).status, 400);
   }

@@ -17,6 +17,7 @@
 
 #include "absl/log/check.h"
 #include "router/api/http/http_server.h"
+#include "router/api/openai/openai_api.h"
 #include "router/request/inference.h"
 #include "router/request/task_pool.h"
 
@@ -129,11 +130,12 @@ class ServerFixture : public testing::Test {
   void SetUp() override { Serve({}); }
 
   void Serve(const HttpLimits& limits) {
-    server = HttpServer::Start("127.0.0.1", 0, inference, limits).value();
+    server = HttpServer::Start("127.0.0.1", 0, api, limits).value();
   }
   int port() const { return server->port(); }
 
   FakeInference inference;
+  OpenAiApi api{inference};
   std::unique_ptr<HttpServer> server;
 };
 

@@ -16,7 +16,7 @@ using FieldNames = std::map<std::string, std::string, std::less<>>;
 // InvalidArgument, reading "`field` `problem`".
 absl::Status FieldError(std::string_view field, std::string_view problem);
 
-// Rewrites an error of the router in the client's terms.
+// Replaces the names of inference.proto's fields in an error with those that the client used.
 absl::Status RenameFields(const absl::Status& error, const FieldNames& names);
 
 // OpenAI's error body. Its `param` is the field that FieldError or RenameFields named.

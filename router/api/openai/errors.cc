@@ -1,4 +1,4 @@
-#include "router/api/http/errors.h"
+#include "router/api/openai/errors.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -9,38 +9,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "router/api/http/status_code.h"
 #include "router/api/openai/json_field.h"
 
 namespace tandem {
 namespace {
 
 constexpr std::string_view kParamPayload = "tandem/http-param";
-
-// OpenAI's clients retry 429 and 5xx, so a request that can never succeed must get neither.
-int HttpStatus(const absl::Status& error) {
-  switch (error.code()) {
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kOutOfRange:
-    case absl::StatusCode::kFailedPrecondition:
-    case absl::StatusCode::kUnimplemented:
-      return 400;
-    case absl::StatusCode::kResourceExhausted:
-      return 429;
-    case absl::StatusCode::kUnauthenticated:
-      return 401;
-    case absl::StatusCode::kPermissionDenied:
-      return 403;
-    case absl::StatusCode::kNotFound:
-      return 404;
-    case absl::StatusCode::kUnavailable:
-    case absl::StatusCode::kCancelled:
-      return 503;
-    case absl::StatusCode::kDeadlineExceeded:
-      return 504;
-    default:
-      return 500;
-  }
-}
 
 Json ErrorCode(const absl::Status& error) {
   if (absl::IsNotFound(error)) return "model_not_found";
@@ -57,7 +32,7 @@ HttpReply MakeReply(int status, std::string_view message, Json param, Json code)
   error["type"] = status < 500 ? "invalid_request_error" : "server_error";
   error["param"] = std::move(param);
   error["code"] = std::move(code);
-  return {.status = status, .json = ToText(body)};
+  return {.status = status, .body = ToText(body)};
 }
 
 // The dotted name, such as "mirostat.tau", with which `text` begins; perhaps empty.
@@ -68,6 +43,7 @@ std::string_view LeadingName(std::string_view text) {
   return absl::StripSuffix(text.substr(0, end - text.begin()), ".");
 }
 
+// A field's name without that of the message which holds it.
 std::string_view WithoutGroup(std::string_view name) {
   for (const std::string_view group : {"sampling.", "stopping.", "constraint.", "chat."}) {
     if (absl::ConsumePrefix(&name, group)) break;
@@ -102,7 +78,7 @@ absl::Status RenameFields(const absl::Status& error, const FieldNames& names) {
 
 HttpReply ErrorReply(const absl::Status& error) {
   const std::optional<absl::Cord> param = error.GetPayload(kParamPayload);
-  return MakeReply(HttpStatus(error), error.message(), param ? Json(std::string(*param)) : Json(),
+  return MakeReply(HttpStatusOf(error), error.message(), param ? Json(std::string(*param)) : Json(),
                    ErrorCode(error));
 }
 
