@@ -19,6 +19,7 @@
 #include "router/cluster/grpc_link.h"
 #include "router/memory_setup.h"
 #include "router/router.h"
+#include "router/sampling/grammar/compile_server.h"
 
 namespace tandem {
 namespace {
@@ -168,6 +169,7 @@ absl::Status Serve(Flags flags) {
 }  // namespace tandem
 
 int main(int argc, char** argv) {
+  tandem::RunIfCompileServer(argc, argv);
   CLI::App app("Tokenizes requests, has workers compute their logits, and draws each token.");
   tandem::Flags flags;
   tandem::Declare(app, flags);

@@ -53,11 +53,11 @@ install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojs
         DESTINATION share/tandem/licenses/xgrammar COMPONENT router)
 
 tandem_library(tandem_grammar
-  SOURCES child_process.cc grammar_compiler.cc mask_cache.cc parameters_to_ebnf.cc
-          pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc regex_to_ebnf.cc
-          schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc string_lengths.cc
-          xgrammar_adapter.cc
-  DEPS tandem_files tandem_tokenizer)
+  SOURCES child_process.cc compile_server.cc grammar_compiler.cc grammar_vocabulary.cc mask_cache.cc
+          message_socket.cc parameters_to_ebnf.cc pattern_automaton.cc pattern_to_ebnf.cc
+          regex_syntax.cc regex_to_ebnf.cc schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc
+          string_lengths.cc xgrammar_adapter.cc
+  DEPS tandem_runtime tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)
 target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:tandem_grammar>)  # For those functions.

@@ -8,7 +8,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -24,9 +23,8 @@
 namespace tandem {
 namespace {
 
-// A quarter of a contended core. At 19 a child would starve beside a CPU worker, and time out.
+// This gives a child a quarter of a contended core. At 19 a child would starve beside a CPU worker, and time out.
 constexpr int kNiceIncrement = 5;
-constexpr int kStopPollMilliseconds = 20;
 
 // Precedes the result or the error message on the pipe.
 struct Header {
@@ -41,12 +39,13 @@ void LimitMemory(size_t bytes) {
   std::array<size_t, 6> pages{};
   std::ifstream statm("/proc/self/statm");
   for (size_t& count : pages) statm >> count;
-  for (const auto& [resource, used] :
-       {std::pair{RLIMIT_AS, pages.front()}, {RLIMIT_DATA, pages.back()}}) {
-    const size_t most = used * sysconf(_SC_PAGESIZE) + bytes;
+  const auto set_limit = [&](auto resource, size_t used_pages) {
+    const size_t most = used_pages * sysconf(_SC_PAGESIZE) + bytes;
     const rlimit limit{most, most};
-    if (used > 0) setrlimit(resource, &limit);
-  }
+    if (used_pages > 0) setrlimit(resource, &limit);
+  };
+  set_limit(RLIMIT_AS, pages.front());
+  set_limit(RLIMIT_DATA, pages.back());
 }
 
 void WriteAll(int fd, std::string_view bytes) {
@@ -54,16 +53,6 @@ void WriteAll(int fd, std::string_view bytes) {
     const ssize_t written = write(fd, bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) _exit(1);
     if (written > 0) bytes.remove_prefix(written);
-  }
-}
-
-// Leaves `pipe` as the only descriptor: an inherited socket would stay open after its owner
-// closed it.
-void CloseAllBut(int pipe) {
-  if ((pipe == 0 || close_range(0, pipe - 1, 0) == 0) && close_range(pipe + 1, ~0U, 0) == 0) return;
-  const int end = std::min(sysconf(_SC_OPEN_MAX), 1L << 16);  // Linux before 5.9.
-  for (int fd = 0; fd < end; ++fd) {
-    if (fd != pipe) close(fd);
   }
 }
 
@@ -80,12 +69,9 @@ void LimitCpuTime(std::chrono::milliseconds time) {
 
 [[noreturn]] void ChildMain(const std::function<absl::StatusOr<std::string>()>& work,
                             const ChildLimits& limits, pid_t parent, int pipe) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);
-  CloseAllBut(pipe);
+  DieWithParent(parent);
+  close(STDERR_FILENO);  // What a crash prints does not belong in the router's log.
   for (const int signal : {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL}) std::signal(signal, SIG_DFL);
-  // A signal to the process group is for the parent, which may want to finish its requests.
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
   setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + kNiceIncrement);
   LimitCpuTime(limits.cpu_time);
   const rlimit no_core{0, 0};
@@ -104,19 +90,18 @@ void LimitCpuTime(std::chrono::milliseconds time) {
 }
 
 // Nothing if the child ended without a whole result.
-std::optional<absl::StatusOr<std::string>> ReadResult(int pipe, const ChildLimits& limits,
-                                                      const std::stop_token& stop) {
+std::optional<absl::StatusOr<std::string>> ReadResult(int pipe, const ChildLimits& limits) {
   const auto deadline = std::chrono::steady_clock::now() + limits.wall_time;
   std::string bytes;
   std::array<char, 1 << 16> buffer;
   while (true) {
-    if (stop.stop_requested()) return absl::CancelledError("was cancelled by shutdown");
-    if (std::chrono::steady_clock::now() >= deadline) {
+    const auto time_left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    if (time_left.count() <= 0) {
       return absl::UnavailableError(absl::StrCat("got too little processor time to end within ",
                                                  limits.wall_time.count(), " ms"));
     }
     pollfd readable{.fd = pipe, .events = POLLIN};
-    if (poll(&readable, 1, kStopPollMilliseconds) <= 0) continue;
+    if (poll(&readable, 1, time_left.count()) <= 0) continue;
     const ssize_t count = read(pipe, buffer.data(), buffer.size());
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) return std::nullopt;
@@ -152,8 +137,13 @@ absl::Status CouldNotStart(int error) {
 
 }  // namespace
 
+void DieWithParent(pid_t parent) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);  // It ended before that call.
+}
+
 absl::StatusOr<std::string> RunInChild(const std::function<absl::StatusOr<std::string>()>& work,
-                                       const ChildLimits& limits, const std::stop_token& stop) {
+                                       const ChildLimits& limits) {
   std::array<int, 2> pipe;
   if (pipe2(pipe.data(), O_CLOEXEC) != 0) return CouldNotStart(errno);
   const pid_t parent = getpid();
@@ -163,11 +153,10 @@ absl::StatusOr<std::string> RunInChild(const std::function<absl::StatusOr<std::s
   close(pipe[1]);
   const absl::Cleanup close_pipe = [&] { close(pipe[0]); };
   if (child < 0) return CouldNotStart(fork_error);
-  std::optional<absl::StatusOr<std::string>> result = ReadResult(pipe[0], limits, stop);
+  std::optional<absl::StatusOr<std::string>> result = ReadResult(pipe[0], limits);
   if (result) kill(child, SIGKILL);
   int wait_status = 0;
-  while (waitpid(child, &wait_status, 0) < 0 && errno == EINTR) {
-  }
+  TEMP_FAILURE_RETRY(waitpid(child, &wait_status, 0));
   if (!result) return WhyItEnded(wait_status, limits);
   return *std::move(result);
 }

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <cstddef>
 #include <functional>
-#include <stop_token>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -17,16 +18,18 @@ struct ChildLimits {
   size_t result_bytes;
 };
 
-// Runs `work` in a forked, low-priority copy of this process, and waits for its result. The copy
-// has one thread, so `work` must take no lock that another thread might hold; malloc is safe.
+// Runs `work` in a forked, low-priority copy of this process, and waits for its result. This process
+// must have only one thread: the copy would wait for ever for a lock that another thread held.
 // Besides the errors of `work`:
 //   DeadlineExceeded   it used up its processor time;
 //   ResourceExhausted  it used up its memory, or crashed;
 //   OutOfRange         its result is too large;
 //   Unavailable        the machine is too busy: no process could be made, the wall time passed, or
-//                      something else killed it;
-//   Cancelled          on `stop`.
+//                      something else killed it.
 absl::StatusOr<std::string> RunInChild(const std::function<absl::StatusOr<std::string>()>& work,
-                                       const ChildLimits& limits, const std::stop_token& stop);
+                                       const ChildLimits& limits);
+
+// For a child just after a fork: has the kernel kill it when `parent` ends.
+void DieWithParent(pid_t parent);
 
 }  // namespace tandem

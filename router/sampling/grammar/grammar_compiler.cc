@@ -10,7 +10,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "router/sampling/grammar/child_process.h"
+#include "proto/runtime/mutex.h"
+#include "router/sampling/grammar/compile_server.h"
 #include "router/sampling/grammar/xgrammar_adapter.h"
 #include "router/text/tokenizer/unicode.h"
 
@@ -22,7 +23,7 @@ namespace {
 constexpr int kShares = 4;
 constexpr int kLargeShares = 3;
 constexpr size_t kMaxChildBytes = size_t{1} << 30;
-constexpr size_t kMaxCompiledBytes = 64 << 20;  // In serial form.
+constexpr size_t kMaxCompiledBytes = 64 << 20;  // Of a serialized grammar.
 constexpr size_t kMaxCacheBytes = 256 << 20;
 constexpr size_t kMaxMaskBytes = 64 << 20;
 constexpr size_t kCacheEntries = 1024;
@@ -72,10 +73,10 @@ struct MemoryParts {
         account(total - kShares * share - masks),
         cache(std::min(account / 2, kMaxCacheBytes)) {}
 
-  size_t share;
-  size_t masks;
-  size_t account;  // Compiled grammars and long outputs.
-  size_t cache;    // The part of that for grammars which no request needs now.
+  size_t share;    // For one child process.
+  size_t masks;    // For the mask cache.
+  size_t account;  // For compiled grammars, and for what the matchers of long outputs remember.
+  size_t cache;    // The part of `account` for grammars which no request needs now.
 };
 
 }  // namespace
@@ -95,9 +96,10 @@ class GrammarCompiler::Impl {
 
   ~Impl() {
     {
-      const std::lock_guard lock(mutex_);
-      stop_.request_stop();
+      const MutexLock lock(mutex_);
+      stopping_ = true;
     }
+    server_.Stop();
     wake_.notify_all();
     for (std::thread& thread : threads_) thread.join();
   }
@@ -109,38 +111,20 @@ class GrammarCompiler::Impl {
       return refuse(absl::InvalidArgumentError(
           absl::StrCat("has ", bytes, " bytes; the limit is ", GrammarSpec::kMaxBytes)));
     }
-    std::unique_lock lock(mutex_);
-    auto entry = entries_.find(key);
-    if (entry != entries_.end() && entry->second.start) {
-      recent_.splice(recent_.end(), recent_, entry->second.place);
-      const std::shared_ptr<const GrammarState> start = entry->second.start;
-      lock.unlock();
-      return done(start->Clone());
-    }
-    if (stop_.stop_requested()) {
-      lock.unlock();
-      return refuse(absl::CancelledError("compiling was cancelled by shutdown"));
-    }
-    if (entry == entries_.end()) {
-      const auto is_own = [&](Entries::iterator other) {
-        return other->first.tenant == key.tenant;
-      };
-      if (std::ranges::count_if(queue_, is_own) >= kMaxQueued) {
-        lock.unlock();
-        return refuse(Overloaded(absl::StrCat(kMaxQueued, " grammars are waiting to compile")));
-      }
-      entry = entries_.try_emplace(std::move(key)).first;
-      queue_.push_back(entry);
-      wake_.notify_one();
-    }
-    entry->second.waiters.push_back(std::move(done));
+    const absl::StatusOr<std::shared_ptr<const GrammarState>> start =
+        FindOrQueue(std::move(key), done);
+    if (!start.ok()) return refuse(start.status());
+    if (*start != nullptr) done((*start)->Clone());
   }
 
  private:
+  // A grammar that waits to be compiled, is being compiled, or is cached.
   struct Entry {
-    std::vector<Done> waiters;                  // Until it is compiled.
-    int shares = 1;                             // Likewise.
-    std::shared_ptr<const GrammarState> start;  // From then on, like the rest.
+    // Until it is compiled:
+    std::vector<Done> waiters;
+    int shares = 1;
+    // Once it is compiled:
+    std::shared_ptr<const GrammarState> start;
     size_t bytes = 0;
     std::list<const CacheKey*>::iterator place;  // In recent_.
   };
@@ -151,8 +135,34 @@ class GrammarCompiler::Impl {
     return spec.text.size() + (spec.after ? spec.after->size() : 0);
   }
 
+  // Returns the cached grammar's start. If there is none, it takes `done` for when the grammar is
+  // compiled, and returns null.
+  absl::StatusOr<std::shared_ptr<const GrammarState>> FindOrQueue(CacheKey key, Done& done)
+      ABSL_LOCKS_EXCLUDED(mutex_) {
+    const MutexLock lock(mutex_);
+    auto entry = entries_.find(key);
+    if (entry != entries_.end() && entry->second.start) {
+      recent_.splice(recent_.end(), recent_, entry->second.place);
+      return entry->second.start;
+    }
+    if (stopping_) return absl::CancelledError("compiling was cancelled by shutdown");
+    if (entry == entries_.end()) {
+      const auto is_own = [&](Entries::iterator other) {
+        return other->first.tenant == key.tenant;
+      };
+      if (std::ranges::count_if(queue_, is_own) >= kMaxQueued) {
+        return Overloaded(absl::StrCat(kMaxQueued, " grammars are waiting to compile"));
+      }
+      entry = entries_.try_emplace(std::move(key)).first;
+      queue_.push_back(entry);
+      wake_.notify_one();
+    }
+    entry->second.waiters.push_back(std::move(done));
+    return nullptr;
+  }
+
   // Of the compiles that may start now, the oldest of the tenant that holds the fewest shares.
-  Queue::iterator NextToStart() {
+  Queue::iterator NextToStart() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     auto next = queue_.end();
     int fewest = kShares + 1;
     for (auto queued = queue_.begin(); queued != queue_.end(); ++queued) {
@@ -167,29 +177,29 @@ class GrammarCompiler::Impl {
     return next;
   }
 
-  void Serve() {
-    std::unique_lock lock(mutex_);
-    while (!queue_.empty() || !stop_.stop_requested()) {
+  void Serve() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const MutexLock lock(mutex_);
+    while (!queue_.empty() || !stopping_) {
       const auto next = NextToStart();
       if (next == queue_.end()) {
-        wake_.wait(lock);
+        wake_.wait(mutex_);
         continue;
       }
       const Entries::iterator entry = *next;
       queue_.erase(next);
-      Run(entry, lock);
+      Run(entry);
     }
   }
 
-  // Releases `lock` while it compiles, and while it answers.
-  void Run(Entries::iterator entry, std::unique_lock<std::mutex>& lock) {
+  // Releases the lock while it compiles, and while it answers.
+  void Run(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const CacheKey& key = entry->first;
     const int shares = entry->second.shares;
     free_shares_ -= shares;
     shares_by_tenant_[key.tenant] += shares;
-    lock.unlock();
+    mutex_.unlock();
     absl::StatusOr<XGrammarAdapter::Loaded> result = Build(key.spec, shares);
-    lock.lock();
+    mutex_.lock();
     free_shares_ += shares;
     shares_by_tenant_[key.tenant] -= shares;
     wake_.notify_all();
@@ -209,7 +219,7 @@ class GrammarCompiler::Impl {
       entries_.erase(entry);  // Not cached: a busy machine may be the cause.
       result = ExplainChildError(result.status());
     }
-    lock.unlock();
+    mutex_.unlock();
     evicted.clear();
     if (result.ok() && account_->overdrawn()) {
       Forget(result->start.get());
@@ -220,33 +230,33 @@ class GrammarCompiler::Impl {
     }
     waiters.clear();
     result = absl::CancelledError();  // Frees a grammar that nothing else holds.
-    lock.lock();
+    mutex_.lock();
   }
 
   size_t ChildBytes(int shares) const { return std::min(shares * memory_.share, kMaxChildBytes); }
 
-  // Fails as RunInChild does. Loading takes no more memory than the child had to save it.
+  GrammarVocabulary Vocabulary() const {
+    return GrammarVocabulary::Of(tokenizer_, vocab_size_, end_tokens_);
+  }
+
+  // Fails as CompileServer::Compile does. Loading takes no more memory than the child had to
+  // serialize the grammar.
   absl::StatusOr<XGrammarAdapter::Loaded> Build(const GrammarSpec& spec, int shares) {
-    if (stop_.stop_requested()) return absl::CancelledError("was cancelled by shutdown");
     std::call_once(indexed_, [&] {
-      adapter_.emplace(tokenizer_, vocab_size_, end_tokens_, memory_.masks, account_);
-      // A child forked while another thread initialises a static variable would wait for it for
-      // ever, so loading and matching run once before any fork.
-      const auto trivial =
-          adapter_->Compile({.kind = GrammarSpec::Kind::kEbnf, .text = "root ::= [^a]?"});
-      if (trivial.ok()) adapter_->Load(*trivial).IgnoreError();
+      // The server indexes the vocabulary while this process does. Compile reports any failure.
+      server_.Start().IgnoreError();
+      adapter_.emplace(Vocabulary(), memory_.masks, account_);
     });
     const ChildLimits limits = {limits_.cpu_time, limits_.wall_time, ChildBytes(shares),
                                 std::min(kMaxCompiledBytes, memory_.cache)};
-    const absl::StatusOr<std::string> compiled =
-        RunInChild([&] { return adapter_->Compile(spec); }, limits, stop_.get_token());
+    const absl::StatusOr<std::string> compiled = server_.Compile(spec, limits);
     if (!compiled.ok()) return compiled.status();
     return adapter_->Load(*compiled);
   }
 
-  // Returns the least recently used entries, which made room.
+  // Caches a compiled grammar. Returns the least recently used entries, which it evicted for room.
   std::vector<Entries::node_type> Remember(Entries::iterator entry,
-                                           const XGrammarAdapter::Loaded& loaded) {
+                                           const XGrammarAdapter::Loaded& loaded) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     entry->second.start = loaded.start;
     entry->second.bytes = loaded.bytes + SpecBytes(entry->first.spec);
     entry->second.place = recent_.insert(recent_.end(), &entry->first);
@@ -258,7 +268,7 @@ class GrammarCompiler::Impl {
     return evicted;
   }
 
-  Entries::node_type Evict(const CacheKey& key) {
+  Entries::node_type Evict(const CacheKey& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto entry = entries_.find(key);
     cached_bytes_ -= entry->second.bytes;
     recent_.erase(entry->second.place);
@@ -266,11 +276,13 @@ class GrammarCompiler::Impl {
   }
 
   // Takes a grammar out of the cache, if it is still there.
-  void Forget(const GrammarState* start) {
-    const std::lock_guard lock(mutex_);
-    const auto found = std::ranges::find_if(
-        recent_, [&](const CacheKey* key) { return entries_.at(*key).start.get() == start; });
-    if (found != recent_.end()) Evict(**found);
+  void Forget(const GrammarState* start) ABSL_LOCKS_EXCLUDED(mutex_) {
+    const MutexLock lock(mutex_);
+    for (const CacheKey* key : recent_) {
+      if (entries_.at(*key).start.get() != start) continue;
+      Evict(*key);
+      return;
+    }
   }
 
   const Tokenizer& tokenizer_;
@@ -281,16 +293,18 @@ class GrammarCompiler::Impl {
   const std::shared_ptr<MemoryAccount> account_;
   std::once_flag indexed_;
   std::optional<XGrammarAdapter> adapter_;
+  CompileServer server_{[this] { return Vocabulary(); }};
 
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable wake_;
-  std::stop_source stop_;  // Set under the mutex, read anywhere.
-  Entries entries_;
-  Queue queue_;
-  int free_shares_ = kShares;
-  std::map<std::string, int> shares_by_tenant_;
-  std::list<const CacheKey*> recent_;  // The compiled entries, least recently used first.
-  size_t cached_bytes_ = 0;
+  Mutex mutex_;
+  std::condition_variable_any wake_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  Entries entries_ ABSL_GUARDED_BY(mutex_);
+  Queue queue_ ABSL_GUARDED_BY(mutex_);
+  int free_shares_ ABSL_GUARDED_BY(mutex_) = kShares;
+  std::map<std::string, int> shares_by_tenant_ ABSL_GUARDED_BY(mutex_);
+  // The compiled entries, least recently used first.
+  std::list<const CacheKey*> recent_ ABSL_GUARDED_BY(mutex_);
+  size_t cached_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::thread> threads_;
 };
 

@@ -26,6 +26,7 @@ struct GrammarLimits {
 
 // Compiles and caches grammars for one model. Thread-safe. Each compile runs in a short-lived,
 // low-priority child process, so that one which overruns its time or memory can be killed.
+// The program's `main` must call RunIfCompileServer.
 class GrammarCompiler {
  public:
   using Done = std::function<void(absl::StatusOr<std::unique_ptr<GrammarState>>)>;

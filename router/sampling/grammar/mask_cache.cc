@@ -55,22 +55,25 @@ MaskCache::Mask MaskCache::Get(int64_t grammar, const xgrammar::GrammarMatcher& 
                                absl::FunctionRef<Mask()> compute) {
   std::optional<Key> key = Configuration(grammar, ParserOf(matcher));
   if (!key) return compute();
-  std::unique_lock lock(mutex_);
+  {
+  const MutexLock lock(mutex_);
   if (const auto found = entries_.find(*key); found != entries_.end()) {
     recent_.splice(recent_.end(), recent_, found->second.place);
     return found->second.mask;
   }
-  lock.unlock();
+  }
   Mask mask = compute();
-  if (StepLimit::passed()) return mask;
+  if (StepLimit::exceeded()) return mask;
   const size_t bytes = mask.size() * sizeof(mask[0]) + key->capacity() * sizeof((*key)[0]);
 
-  lock.lock();
+  const MutexLock lock(mutex_);
   const auto [entry, is_new] = entries_.try_emplace(*std::move(key), mask, bytes);
   if (!is_new) return mask;
   entry->second.place = recent_.insert(recent_.end(), &entry->first);
-  for (bytes_ += bytes; bytes_ > max_bytes_; recent_.pop_front()) {
+  bytes_ += bytes;
+  while (bytes_ > max_bytes_) {
     bytes_ -= entries_.extract(*recent_.front()).mapped().bytes;
+    recent_.pop_front();
   }
   return mask;
 }

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <list>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "proto/runtime/mutex.h"
 
 namespace xgrammar {
 class Grammar;
@@ -27,10 +27,10 @@ class MaskCache {
 
   explicit MaskCache(size_t max_bytes) : max_bytes_(max_bytes) {}
 
-  // A name for the grammar, or nothing if its masks depend on more than the configuration.
+  // An id for the grammar, or nothing if its masks depend on more than the configuration.
   std::optional<int64_t> Register(const xgrammar::Grammar& grammar);
 
-  // What `compute` gives for this matcher, from the cache if it can. A mask that passed its
+  // What `compute` gives for this matcher, from the cache if it can. A mask that exceeded its
   // StepLimit is not kept.
   Mask Get(int64_t grammar, const xgrammar::GrammarMatcher& matcher,
            absl::FunctionRef<Mask()> compute);
@@ -46,10 +46,10 @@ class MaskCache {
 
   const size_t max_bytes_;
   std::atomic<int64_t> grammars_ = 0;
-  std::mutex mutex_;
-  std::map<Key, Entry> entries_;
-  std::list<const Key*> recent_;  // Least recently used first.
-  size_t bytes_ = 0;
+  Mutex mutex_;
+  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::list<const Key*> recent_ ABSL_GUARDED_BY(mutex_);  // Least recently used first.
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tandem

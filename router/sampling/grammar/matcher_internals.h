@@ -1,6 +1,8 @@
 #pragma once
 
-// The one place that reaches into XGrammar's matcher. Check it when the pinned version moves.
+// The one place that reaches into XGrammar's matcher. Its public interface shows neither the
+// parser's states, which the mask cache and string lengths need, nor how much memory it holds.
+// Check this file when the pinned version moves.
 
 #include <earley_parser.h>  // XGrammar's.
 #include <xgrammar/xgrammar.h>
@@ -24,7 +26,7 @@ class StepLimit {
   StepLimit& operator=(const StepLimit&) = delete;
   ~StepLimit() { xgrammar::parser_work_left = outer_; }
 
-  static bool passed() { return xgrammar::parser_work_left < 0; }
+  static bool exceeded() { return xgrammar::parser_work_left < 0; }
 
  private:
   static constexpr int64_t kWorkPerStep = 16;

@@ -32,7 +32,10 @@ class MemoryCharge {
   MemoryCharge& operator=(const MemoryCharge&) = delete;
   ~MemoryCharge() { Set(0); }
 
-  void Set(size_t bytes) { account_->used_ += bytes - std::exchange(bytes_, bytes); }
+  void Set(size_t bytes) {
+    account_->used_ += bytes - bytes_;  // For a smaller size this wraps round, and so subtracts.
+    bytes_ = bytes;
+  }
 
  private:
   std::shared_ptr<MemoryAccount> account_;

@@ -147,7 +147,7 @@ absl::Status TrialRun(GrammarState& state) {
 struct XGrammarAdapter::Vocabulary {
   xgrammar::TokenizerInfo info;
   std::vector<TokenId> end_tokens;
-  std::vector<uint32_t> text_tokens;  // A mask of those that may match grammar text.
+  std::vector<uint32_t> text_tokens;  // A mask of the tokens that may match grammar text.
   TokenLengths lengths;
   std::unique_ptr<MaskCache> masks;
   std::shared_ptr<MemoryAccount> account;
@@ -156,9 +156,9 @@ struct XGrammarAdapter::Vocabulary {
 class XGrammarAdapter::State final : public GrammarState {
  public:
   State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar,
-        std::optional<int64_t> cached_as)
+        std::optional<int64_t> cache_id)
       : vocabulary_(std::move(vocabulary)),
-        cached_as_(cached_as),
+        cache_id_(cache_id),
         matcher_(grammar),
         counter_(LengthCounter::For(grammar.GetGrammar())),
         grammar_charge_(
@@ -166,7 +166,7 @@ class XGrammarAdapter::State final : public GrammarState {
         history_charge_(vocabulary_->account, 0) {
     const StepLimit limit(MaskSteps());
     complete_ = NothingCanFollow();
-    FailIfPassed(MaskSteps());
+    FailIfOverLimit(MaskSteps());
   }
 
   std::vector<uint32_t> Mask() override {
@@ -187,13 +187,14 @@ class XGrammarAdapter::State final : public GrammarState {
     if (complete_ || !IsText(token)) return false;
     const StepLimit limit(kStepsToAccept);
     const bool accepted = AcceptText(token);
-    FailIfPassed(kStepsToAccept);
-    if (!status_.ok()) return true;  // It cannot be told any more, and the output ends here anyway.
+    FailIfOverLimit(kStepsToAccept);
+    // Past the limit the matcher's verdict means nothing, and the output ends here anyway.
+    if (!status_.ok()) return true;
     if (accepted) ChargeHistory();
     return accepted;
   }
 
-  // A copy of the matcher would cost as much as the output is long.
+  // Accepts and rolls back, since copying the matcher takes time in proportion to the output.
   bool Allows(std::span<const TokenId> tokens) override {
     if (!status_.ok()) return false;
     if (complete_ || tokens.empty() ||
@@ -210,7 +211,7 @@ class XGrammarAdapter::State final : public GrammarState {
     } catch (const std::exception&) {
       return false;
     }
-    return !StepLimit::passed();
+    return !StepLimit::exceeded();
   }
 
   bool complete() const override { return complete_ && status_.ok(); }
@@ -233,8 +234,8 @@ class XGrammarAdapter::State final : public GrammarState {
     return std::max(kStepsToAccept, kMaskStepsPerToken * vocabulary_->info.GetVocabSize());
   }
 
-  void FailIfPassed(int64_t steps) {
-    if (!StepLimit::passed()) return;
+  void FailIfOverLimit(int64_t steps) {
+    if (!StepLimit::exceeded()) return;
     status_.Update(absl::InvalidArgumentError(
         absl::StrCat("the constraint is too ambiguous: matching one token takes more than ", steps,
                      " steps; rewrite it so that a text can be parsed in fewer ways")));
@@ -282,14 +283,14 @@ class XGrammarAdapter::State final : public GrammarState {
     if (complete_ || !status_.ok()) return mask;
     const StepLimit limit(MaskSteps());
     try {
-      mask = cached_as_
-                 ? vocabulary_->masks->Get(*cached_as_, matcher_, [&] { return MatcherMask(); })
+      mask = cache_id_
+                 ? vocabulary_->masks->Get(*cache_id_, matcher_, [&] { return MatcherMask(); })
                  : MatcherMask();
-      FailIfPassed(MaskSteps());
-      // It has a limit of its own, so that the cache cannot decide whether a limit is passed.
+      FailIfOverLimit(MaskSteps());
+      // Narrowing has a limit of its own. With a shared one, a cache hit would leave it more steps.
       const StepLimit narrowing(MaskSteps());
       if (counter_) counter_->Narrow(matcher_, vocabulary_->lengths, mask);
-      FailIfPassed(MaskSteps());
+      FailIfOverLimit(MaskSteps());
     } catch (const std::exception&) {
       std::ranges::fill(mask, 0);
     }
@@ -311,7 +312,7 @@ class XGrammarAdapter::State final : public GrammarState {
   }
 
   std::shared_ptr<const Vocabulary> vocabulary_;
-  std::optional<int64_t> cached_as_;
+  std::optional<int64_t> cache_id_;  // The grammar's id in the mask cache, if its masks are cached.
   xgrammar::GrammarMatcher matcher_;
   std::optional<LengthCounter> counter_;
   std::shared_ptr<const MemoryCharge> grammar_charge_;  // All clones share the compiled grammar.
@@ -320,23 +321,20 @@ class XGrammarAdapter::State final : public GrammarState {
   absl::Status status_;
 };
 
-XGrammarAdapter::XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size,
-                                 std::vector<TokenId> end_tokens, size_t mask_bytes,
+XGrammarAdapter::XGrammarAdapter(GrammarVocabulary vocabulary, size_t mask_bytes,
                                  std::shared_ptr<MemoryAccount> account) {
-  std::erase_if(end_tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
-  // XGrammar takes an empty piece for a special token.
-  std::vector<std::string> pieces(vocab_size);
+  std::vector<std::string>& pieces = vocabulary.pieces;
+  const int vocab_size = pieces.size();
   std::vector<uint32_t> text_tokens((vocab_size + 31) / 32);
   for (TokenId token = 0; token < vocab_size; ++token) {
-    if (tokenizer.IsSpecial(token) || std::ranges::count(end_tokens, token) > 0) continue;
-    pieces[token] = tokenizer.Piece(token);
+    // XGrammar too takes an empty piece for a special token.
     if (!pieces[token].empty()) text_tokens[token / 32] |= 1U << (token % 32);
   }
   // State deals with the end tokens itself, so XGrammar is told of none.
   const xgrammar::TokenizerInfo info(pieces, xgrammar::VocabType::RAW, vocab_size,
                                      std::vector<int32_t>());
   vocabulary_ = std::make_shared<const Vocabulary>(
-      info, std::move(end_tokens), std::move(text_tokens), TokenLengths(std::move(pieces)),
+      info, std::move(vocabulary.end_tokens), std::move(text_tokens), TokenLengths(std::move(pieces)),
       std::make_unique<MaskCache>(mask_bytes), std::move(account));
 }
 
@@ -352,8 +350,8 @@ absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) co
                                        /*cache_enabled=*/false);
     const xgrammar::CompiledGrammar compiled = compiler.CompileGrammar(grammar);
     if (!warning.empty()) return absl::InvalidArgumentError("not supported: " + warning);
-    // This runs in a forked child, where the cache's lock may be held for ever.
-    State state(vocabulary_, compiled, /*cached_as=*/std::nullopt);
+    // The trial's masks are not cached, since this process ends with the compile.
+    State state(vocabulary_, compiled, /*cache_id=*/std::nullopt);
     RETURN_IF_ERROR(state.status());
     RETURN_IF_ERROR(TrialRun(state));
     return compiled.SerializeJSON();
@@ -369,8 +367,8 @@ absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string&
     ASSIGN_OR_RETURN(
         const xgrammar::CompiledGrammar grammar,
         Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
-    const std::optional<int64_t> name = vocabulary_->masks->Register(grammar.GetGrammar());
-    return Loaded{std::make_shared<State>(vocabulary_, grammar, name), grammar.MemorySizeBytes()};
+    const std::optional<int64_t> cache_id = vocabulary_->masks->Register(grammar.GetGrammar());
+    return Loaded{std::make_shared<State>(vocabulary_, grammar, cache_id), grammar.MemorySizeBytes()};
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }

@@ -3,12 +3,11 @@
 #include <cstddef>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "router/sampling/grammar/grammar.h"
+#include "router/sampling/grammar/grammar_vocabulary.h"
 #include "router/sampling/grammar/memory_account.h"
-#include "router/text/tokenizer/tokenizer.h"
 
 namespace tandem {
 
@@ -22,12 +21,12 @@ class XGrammarAdapter {
 
   // Sorts the vocabulary, which takes a while. Up to `mask_bytes` of masks are cached. Loaded
   // grammars and their long outputs count in `account`.
-  XGrammarAdapter(const Tokenizer& tokenizer, int vocab_size, std::vector<TokenId> end_tokens,
+  XGrammarAdapter(GrammarVocabulary vocabulary,
                   size_t mask_bytes, std::shared_ptr<MemoryAccount> account);
   ~XGrammarAdapter();
 
-  // Gives the compiled grammar in serial form. A bad spec may take any time and memory, overflow
-  // the stack or throw std::bad_alloc: call this through RunInChild.
+  // Gives the compiled grammar, serialized for Load. A bad spec may take any time and memory, overflow
+  // the stack or throw std::bad_alloc: the router calls this through a CompileServer.
   absl::StatusOr<std::string> Compile(const GrammarSpec& spec) const;
 
   absl::StatusOr<Loaded> Load(const std::string& compiled) const;

@@ -14,6 +14,7 @@
 
 #include "absl/log/check.h"
 #include "proto/runtime/files.h"
+#include "router/sampling/grammar/compile_server.h"
 #include "router/sampling/grammar/grammar_compiler.h"
 #include "router/text/tokenizer/detokenizer.h"
 
@@ -115,6 +116,7 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
 }  // namespace tandem
 
 int main(int argc, char** argv) {
+  tandem::RunIfCompileServer(argc, argv);
   CHECK_EQ(argc, 3) << "usage: grammar_driver TOKENIZER_FOLDER WALKS";
   const auto tokenizer = tandem::Tokenizer::Load(argv[1]);
   CHECK_OK(tokenizer);

@@ -1,13 +1,17 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 #include <future>
+#include <iterator>
 #include <random>
 #include <thread>
 
 #include "absl/strings/str_format.h"
 #include "router/sampling/grammar/child_process.h"
+#include "router/sampling/grammar/compile_server.h"
 #include "router/sampling/grammar/grammar_compiler.h"
 #include "router/sampling/grammar/xgrammar_adapter.h"
 #include "tests/status_helpers.h"
@@ -449,7 +453,7 @@ TEST(GrammarCompiler, BlamesTheMachineIfTheWallTimePasses) {
 
 TEST(GrammarCompiler, CountsLongOutputsAgainstItsMemory) {
   const auto account = std::make_shared<MemoryAccount>(1 << 20);
-  const XGrammarAdapter adapter(SmallTokenizer(), kVocabSize, {kEnd}, 0, account);
+  const XGrammarAdapter adapter(GrammarVocabulary::Of(SmallTokenizer(), kVocabSize, {kEnd}), 0, account);
   const auto start = Must(adapter.Load(Must(adapter.Compile({Kind::kRegex, "a*"})))).start;
   auto state = start->Clone();
   EXPECT_FALSE(Feed(*state, std::string(1 << 20, 'a')));
@@ -494,13 +498,46 @@ TEST(GrammarCompiler, BoundsItsQueue) {
   EXPECT_THAT(last.get().status(), StatusIs(absl::StatusCode::kResourceExhausted));
 }
 
+// The children that the main thread of a process has started.
+std::vector<pid_t> ChildrenOf(pid_t parent) {
+  std::ifstream list(absl::StrFormat("/proc/%d/task/%d/children", parent, parent));
+  return {std::istream_iterator<pid_t>(list), {}};
+}
+
+TEST(CompileServer, IsStartedOnceAndAgainAfterItIsKilled) {
+  int starts = 0;
+  CompileServer server([&] {
+    ++starts;
+    return GrammarVocabulary::Of(SmallTokenizer(), kVocabSize, {kEnd});
+  });
+  const ChildLimits limits = {5min, 10min, 1 << 30, 1 << 20};
+  ASSERT_TRUE(server.Start().ok());
+  const std::vector<pid_t> servers = ChildrenOf(getpid());
+  ASSERT_EQ(servers.size(), 1);
+  auto slow =
+      std::async(std::launch::async, [&] { return server.Compile(Pathological(), limits); });
+  while (ChildrenOf(servers[0]).empty()) std::this_thread::sleep_for(1ms);
+  const std::string compiled = Must(server.Compile({Kind::kRegex, "a"}, limits));
+  EXPECT_EQ(starts, 1);
+
+  kill(servers[0], SIGKILL);
+  EXPECT_THAT(slow.get().status(), StatusIs(absl::StatusCode::kUnavailable));
+  siginfo_t ignored;
+  waitid(P_PID, servers[0], &ignored, WEXITED | WNOWAIT);
+  EXPECT_EQ(Must(server.Compile({Kind::kRegex, "a"}, limits)), compiled);
+  EXPECT_EQ(starts, 2);
+  server.Stop();
+  EXPECT_THAT(ChildrenOf(getpid()), IsEmpty());
+  EXPECT_THAT(server.Compile({Kind::kRegex, "a"}, limits).status(),
+              StatusIs(absl::StatusCode::kCancelled));
+}
+
 TEST(RunInChild, SurvivesWhatTheChildDoes) {
   using Output = absl::StatusOr<std::string>;
   const auto run = [](const std::function<Output()>& work) {
     return RunInChild(
         work,
-        {.cpu_time = 1min, .wall_time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20},
-        {});
+        {.cpu_time = 1min, .wall_time = 1min, .memory_bytes = 256 << 20, .result_bytes = 1 << 20});
   };
   const std::string large(1 << 20, 'x');
   EXPECT_TRUE(run([&] { return Output(large); }).value_or("") == large);
@@ -523,8 +560,14 @@ TEST(RunInChild, DoesNotCountTheTimeThatTheChildWaits) {
     return std::string("done");
   };
   const ChildLimits limits = {500ms, 1min, 256 << 20, 1 << 20};
-  EXPECT_EQ(RunInChild(wait, limits, {}).value_or(""), "done");
+  EXPECT_EQ(RunInChild(wait, limits).value_or(""), "done");
 }
 
 }  // namespace
 }  // namespace tandem
+
+int main(int argc, char** argv) {
+  tandem::RunIfCompileServer(argc, argv);
+  testing::InitGoogleMock(&argc, argv);
+  return RUN_ALL_TESTS();
+}
