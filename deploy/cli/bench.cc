@@ -26,7 +26,8 @@ struct Measurement {
   int64_t cached_tokens = 0;
   int64_t output_tokens = 0;
   Latencies latencies;
-  // From when every stream has had a token until the first ends.
+  // The tokens that came while all streams were decoding: from when each has had a token until the
+  // first ends.
   int64_t steady_tokens = 0;
   double steady_seconds = 0;
 };

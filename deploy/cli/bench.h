@@ -16,7 +16,8 @@ struct BenchOptions {
   std::optional<int> requests;  // In all; four for each stream if unset.
   int prompt_tokens = 128;
   int output_tokens = 128;
-  std::optional<uint64_t> seed;  // Of the prompts. Random if unset, so that a rerun finds no cache.
+  // The seed of the prompts. It is random if unset, so that a rerun finds nothing cached.
+  std::optional<uint64_t> seed;
   bool json = false;
 };
 

@@ -71,7 +71,7 @@ struct Client::State {
                                "(", absl::StatusCodeToString(code), " from ", address, ")")};
   }
 
-  void Sign(grpc::ClientContext& context) const {
+  void AddApiKey(grpc::ClientContext& context) const {
     if (!api_key.empty()) context.AddMetadata("authorization", "Bearer " + api_key);
   }
 
@@ -79,7 +79,7 @@ struct Client::State {
   absl::StatusOr<Response> Ask(grpc::Status (v1::InferenceService::Stub::*method)(
       grpc::ClientContext*, const Request&, Response*)) const {
     grpc::ClientContext context;
-    Sign(context);
+    AddApiKey(context);
     context.set_deadline(After(kQuestionTimeout));
     Response response;
     RETURN_IF_ERROR(Convert(std::invoke(method, *stub, &context, Request(), &response)));
@@ -106,7 +106,8 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const std::string& addre
   }
   ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
   grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // So that it inherits no back-off.
+  // The channel then does not inherit an earlier channel's wait between attempts.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   if (IsLoopback(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   auto state = std::make_unique<State>();
   state->address = address;
@@ -168,7 +169,7 @@ void Client::Start(const v1::GenerateRequest& request, StreamHandlers handlers) 
   auto stream = std::make_unique<Stream>();
   void* tag = stream.get();
   stream->handlers = std::move(handlers);
-  state_->Sign(stream->context);
+  state_->AddApiKey(stream->context);
   stream->reader =
       state_->stub->AsyncStreamGenerate(&stream->context, request, &state_->queue, tag);
   state_->streams[tag] = std::move(stream);

@@ -17,7 +17,9 @@ struct DraftChoice {
                                             const std::filesystem::path& target);
 
   std::string folder;
-  bool beside_target = false;  // As DSpark must. Any other model gets a worker of its own.
+  // Whether it runs in the target's workers, as DSpark must. Any other model gets a worker of its
+  // own.
+  bool beside_target = false;
 };
 
 }  // namespace tandem

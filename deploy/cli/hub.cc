@@ -140,8 +140,8 @@ absl::Status Hub::Explain(const std::string& url, const HttpResponse& response) 
     return absl::PermissionDeniedError(
         absl::StrCat(message, "; if the model is private or gated, ", token_advice));
   }
-  const bool passing = response.status == 429 || response.status >= 500;
-  return passing ? absl::UnavailableError(message) : absl::UnknownError(message);
+  const bool is_temporary = response.status == 429 || response.status >= 500;
+  return is_temporary ? absl::UnavailableError(message) : absl::UnknownError(message);
 }
 
 }  // namespace tandem

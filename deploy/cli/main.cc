@@ -171,7 +171,8 @@ bool OnCommandLine(const CLI::Option& option) {
   return option.count() > 0 && FirstVariable({option.get_envname().c_str()}) != option.results()[0];
 }
 
-// Settles between --server and --model. A flag beats the other one's variable.
+// Decides between --server and --model. One on the command line beats the other's environment
+// variable.
 absl::Status ChooseServer(const CLI::App& command, ConverseOptions& options) {
   const CLI::Option& server = *command.get_option("--server");
   const CLI::Option& model = *command.get_option("--model");

@@ -28,7 +28,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // A download is given up after this many tries in a row that got no further.
-constexpr int kMaxFruitlessTries = 3;
+constexpr int kMaxTriesWithoutProgress = 3;
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(500);
 constexpr size_t kSha1Digits = 40;
 constexpr size_t kSha256Digits = 64;
@@ -88,7 +88,7 @@ int64_t SizeOf(const fs::path& path) {
   return error ? -1 : static_cast<int64_t>(size);
 }
 
-// Empty for a small file, which the hub lists by another hash.
+// The file's SHA-256. It is empty for a small file, which the hub lists by another hash.
 std::string Sha256Of(const HubFile& file) {
   return IsHash(file.hash, kSha256Digits) ? file.hash : "";
 }
@@ -127,7 +127,7 @@ class SnapshotWriter {
         return absl::DataLossError(
             absl::StrCat("the hub gave a malformed hash or size for ", file.name));
       }
-      needed += file.size - std::max({int64_t{0}, SizeOf(Link(file)), SizeOf(Partial(file)),
+      needed += file.size - std::max({int64_t{0}, SizeOf(Link(file)), SizeOf(IncompleteBlob(file)),
                                       SizeOf(cache_.Blob(file.hash))});
     }
     RETURN_IF_ERROR(RequireSpace(needed));
@@ -137,7 +137,9 @@ class SnapshotWriter {
 
  private:
   fs::path Link(const HubFile& file) const { return cache_.Snapshot(commit_) / file.name; }
-  fs::path Partial(const HubFile& file) const { return cache_.Blob(file.hash + ".incomplete"); }
+  fs::path IncompleteBlob(const HubFile& file) const {
+    return cache_.Blob(file.hash + ".incomplete");
+  }
 
   absl::Status RequireSpace(double bytes) const {
     const fs::path blobs = cache_.Blob("");
@@ -173,7 +175,7 @@ class SnapshotWriter {
   }
 
   absl::Status DownloadBlob(const HubFile& file) {
-    const fs::path partial = Partial(file);
+    const fs::path partial = IncompleteBlob(file);
     if (SizeOf(partial) > file.size) unlink(partial.c_str());
     const bool resumed = SizeOf(partial) > 0;
     RETURN_IF_ERROR(Complete(file, partial));
@@ -212,7 +214,7 @@ class SnapshotWriter {
       absl::Status status = hub_.Fetch(commit_, file.name, have, store);
       if (!status.ok() && !absl::IsUnavailable(status)) return status;
       fruitless = have > before ? 0 : fruitless + 1;
-      if (fruitless == kMaxFruitlessTries) {
+      if (fruitless == kMaxTriesWithoutProgress) {
         return absl::UnavailableError(
             absl::StrCat(file.name, " broke off after ", have, " of ", file.size, " bytes (",
                          status.ok() ? "the hub sent no more" : status.message(),
@@ -278,7 +280,8 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
   }
 
   SnapshotWriter writer(hub, cache, listing->commit);
-  // One by one: a gated model hides its large files' hashes, and config.json gets the real refusal.
+  // These go one by one, before the weights. A gated model hides its large files' hashes, and only
+  // downloading config.json gives the hub's real refusal.
   for (const HubFile& file : text) RETURN_IF_ERROR(writer.Add({file}));
   ListedFiles listed;
   for (const auto& [name, file] : listing->files) listed[name] = Sha256Of(file);
@@ -297,7 +300,8 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
     }
     RETURN_IF_ERROR(writer.Add(shards));
   }
-  // Last, so that an update that fails leaves the older snapshot in use.
+  // The revision's reference is written last, so that an update that fails leaves the older
+  // snapshot in use.
   if (cache.Commit() == listing->commit || model.revision == listing->commit) {
     return absl::OkStatus();
   }

@@ -23,11 +23,11 @@ constexpr char kWorker[] = "tandem-worker";
 constexpr std::string_view kListening = "listening on ";
 constexpr std::string_view kLeading = "leading on ";
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
-constexpr absl::Duration kBriefly = absl::Milliseconds(10);
+constexpr absl::Duration kShortWait = absl::Milliseconds(10);
 // Counted from when all children listen, so that it does not include loading the weights.
 constexpr absl::Duration kHealthyWithin = absl::Seconds(60);
 constexpr absl::Duration kStopWithin = absl::Seconds(5);
-// A worker that keeps dying young waits twice as long each time.
+// A worker that keeps dying soon after its start waits twice as long before each restart.
 constexpr absl::Duration kShortestPause = absl::Milliseconds(100);
 constexpr absl::Duration kLongestPause = absl::Seconds(20);
 
@@ -95,7 +95,7 @@ Command RouterCommand(const ServerOptions& options, const std::string& folder,
 }
 
 // Replaces a wildcard host with the loopback address.
-std::string Dialable(const std::string& address) {
+std::string LocalAddressOf(const std::string& address) {
   const size_t colon = std::min(address.rfind(':'), address.size());
   const std::string host = address.substr(0, colon);
   const bool wildcard = host == "0.0.0.0" || host == "[::]" || host == "::";
@@ -150,7 +150,7 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
   }
   RETURN_IF_ERROR(server->Launch(Role::kRouter, -1, RouterCommand(options, folder, workers)));
   RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
-  server->address_ = Dialable(server->children_.back().address);
+  server->address_ = LocalAddressOf(server->children_.back().address);
   RETURN_IF_ERROR(server->AwaitHealthy());
   return server;
 }
@@ -163,10 +163,11 @@ LocalServer::~LocalServer() {
 }
 
 absl::Status LocalServer::Watch(absl::Duration timeout) {
-  const bool loading = std::ranges::any_of(children_, &Child::returning);
+  const bool loading = std::ranges::any_of(children_, &Child::restarting);
   ReadOutput(timeout);
   RETURN_IF_ERROR(interrupts_.Check());
-  // The router would refuse the worker for ever.
+  // A worker that restarts with changed files serves another model, which the router would refuse
+  // for ever.
   if (loading && StampFolders() != stamp_) {
     outdated_ = true;
     return absl::FailedPreconditionError(
@@ -204,16 +205,16 @@ std::string LocalServer::StampFolders() const {
   return stamp;
 }
 
-// A group cannot take in a new rank, so all of them go.
+// A tensor-parallel group cannot take in a new rank, so all of the replica's workers restart.
 void LocalServer::PlanRestart(int replica, const absl::Status& why) {
   std::cerr << absl::StrCat("warning: ", why.message(), "; starting its replica again\n");
   for (Child& child : children_) {
     if (child.replica != replica) continue;
     child.process->Signal(SIGKILL);
-    child.returning = child.role == Role::kLeader;
-    const bool died_young = absl::Now() - child.started < kLongestPause;
+    child.restarting = child.role == Role::kLeader;
+    const bool died_early = absl::Now() - child.started < kLongestPause;
     child.pause =
-        std::clamp(died_young ? 2 * child.pause : kShortestPause, kShortestPause, kLongestPause);
+        std::clamp(died_early ? 2 * child.pause : kShortestPause, kShortestPause, kLongestPause);
     child.restart_at = absl::Now() + child.pause;
   }
 }
@@ -268,7 +269,7 @@ absl::Status LocalServer::AwaitHealthy() {
     if (client == nullptr)
       client = Client::Connect(address_, {.tls = tls_, .own_child = true}).value_or(nullptr);
     if (client != nullptr && client->IsServing()) return absl::OkStatus();
-    RETURN_IF_ERROR(Watch(kBriefly));
+    RETURN_IF_ERROR(Watch(kShortWait));
   }
   return absl::DeadlineExceededError(absl::StrCat(
       kRouter, " at ", address_, " is not healthy after ", absl::FormatDuration(kHealthyWithin)));
@@ -282,7 +283,7 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
   for (Child& child : children_) {
     for (const std::string& line : child.process->ReadLines()) {
       if (!child.address.empty()) {
-        if (line.starts_with(kListening)) child.returning = false;
+        if (line.starts_with(kListening)) child.restarting = false;
         std::cerr << line + "\n";
         continue;
       }
@@ -293,17 +294,17 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
   }
 }
 
-void LocalServer::Stop(Role role, int signal, absl::Duration patience) {
+void LocalServer::Stop(Role role, int signal, absl::Duration time_limit) {
   const auto runs = [&](const Child& child) {
     return child.role == role && !child.process->Ended();
   };
   for (const Child& child : children_) {
     if (runs(child)) child.process->Signal(signal);
   }
-  const absl::Time deadline = absl::Now() + patience;
+  const absl::Time deadline = absl::Now() + time_limit;
   while (std::ranges::any_of(children_, runs) && absl::Now() < deadline &&
          interrupts_.Pending() == 0) {
-    ReadOutput(kBriefly);
+    ReadOutput(kShortWait);
   }
 }
 

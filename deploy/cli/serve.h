@@ -75,9 +75,9 @@ class LocalServer {
     std::string address;       // Empty until the child listens.
     std::string rank_address;  // Where it waits for its followers, if it does.
     absl::Time started;
-    absl::Duration pause;  // Before its last start.
+    absl::Duration pause;  // How long it waited before its latest restart.
     std::optional<absl::Time> restart_at;
-    bool returning = false;  // It has ended, and does not listen again yet.
+    bool restarting = false;  // It has ended, and does not listen again yet.
   };
 
   explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
@@ -92,15 +92,15 @@ class LocalServer {
   std::string StampFolders() const;
   void PlanRestart(int replica, const absl::Status& why);
   absl::Status Restart(Child& child);
-  void Stop(Role role, int signal, absl::Duration patience);
+  void Stop(Role role, int signal, absl::Duration time_limit);
 
   Interrupts& interrupts_;
   std::vector<Child> children_;  // Each replica's rank 0, the others, any draft worker, the router.
   std::string address_;
   bool tls_ = false;
   bool restarts_ = false;
-  std::vector<std::filesystem::path> folders_;  // Of the model and any drafter.
-  std::string stamp_;                           // Of those, before any child read them.
+  std::vector<std::filesystem::path> folders_;  // The folders of the model and of any drafter.
+  std::string stamp_;  // The CheckpointStamp of those folders, from before any child read them.
   bool outdated_ = false;
 };
 

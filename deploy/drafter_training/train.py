@@ -78,7 +78,7 @@ def start_from_target(drafter: Drafter, head: Any, likeliest: Any, alone: Any) -
     drafter.norm.weight.data.fill_(0.5)
 
 
-class Lessons:
+class Objective:
     """Draws blocks from the answers and scores the drafter on them."""
 
     def __init__(self, target: Any, answers: list[corpus.Answer], vocabulary: Any) -> None:
@@ -124,7 +124,7 @@ class Lessons:
         return (losses * weights).sum() / weights.sum(), shares
 
 
-def train(drafter: Drafter, lessons: Lessons, answers: list[corpus.Answer], steps: int) -> None:
+def train(drafter: Drafter, objective: Objective, answers: list[corpus.Answer], steps: int) -> None:
     learned = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(
         [
@@ -141,7 +141,7 @@ def train(drafter: Drafter, lessons: Lessons, answers: list[corpus.Answer], step
     lengths = [len(answer.final) - answer.prompt_length for answer in answers]
     recent = []
     for step in range(1, steps + 1):
-        loss, shares = lessons.loss(drafter, random.choices(answers, lengths, k=TEXTS_PER_STEP))
+        loss, shares = objective.loss(drafter, random.choices(answers, lengths, k=TEXTS_PER_STEP))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(learned, 1)
         optimizer.step()
@@ -171,7 +171,7 @@ def main() -> None:
             torch.save(made, options.corpus)
     answers = [corpus.Answer(**answer) for answer in made["answers"]]
     vocabulary = made["likeliest"][: options.vocabulary].sort().values
-    lessons = Lessons(target, answers, vocabulary)
+    objective = Objective(target, answers, vocabulary)
     drafter = Drafter(
         configure(
             target.config,
@@ -185,9 +185,9 @@ def main() -> None:
             mask_token_id=int(answers[0].tokens[0]),
         )
     )
-    start_from_target(drafter, lessons.head, made["likeliest"], made["alone"])
-    train(drafter, lessons, answers, options.steps)
-    drafter.save(options.output, vocabulary, lessons.tap_scale)
+    start_from_target(drafter, objective.head, made["likeliest"], made["alone"])
+    train(drafter, objective, answers, options.steps)
+    drafter.save(options.output, vocabulary, objective.tap_scale)
     report(f"wrote {options.output}")
 
 

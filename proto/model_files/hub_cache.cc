@@ -22,7 +22,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Folders of listings. Ours have the same format, but lack what huggingface_hub needs to download.
+// The folders in which huggingface_hub and Tandem keep their listings of a commit's files. They are
+// apart because ours, though of the same format, lack what huggingface_hub needs to download.
 constexpr char kTheirListings[] = "trees";
 constexpr char kOurListings[] = ".listings";
 

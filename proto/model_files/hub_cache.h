@@ -17,7 +17,7 @@ namespace tandem {
 // The files of a model that Tandem reads, besides its weights.
 inline constexpr std::string_view kConfigFile = "config.json";
 inline constexpr std::string_view kTokenizerFile = "tokenizer.json";
-inline constexpr std::string_view kTiktokenFile = "tiktoken.model";  // In its place.
+inline constexpr std::string_view kTiktokenFile = "tiktoken.model";  // In place of tokenizer.json.
 // Python files that define a family's chat format. Only their strings are read.
 inline constexpr std::string_view kDeepSeekV32Encoder = "encoding/encoding_dsv32.py";
 inline constexpr std::string_view kDeepSeekV4Encoder = "encoding/encoding_dsv4.py";
@@ -48,7 +48,7 @@ bool IsHash(std::string_view text, size_t digits);
 // ReadWeightsIndex for files that are to be downloaded, so each must be named as safetensors.
 absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::path& index);
 
-// The files of a commit on the hub, by path. Only a large one has its SHA-256 as the value.
+// The files of a commit on the hub: from the path to the SHA-256, which is empty for a small file.
 using ListedFiles = std::map<std::string, std::string, std::less<>>;
 
 // The listing that `tandem pull` or huggingface_hub has left for a snapshot in the cache, if any.

@@ -22,8 +22,9 @@ namespace fs = std::filesystem;
 
 constexpr size_t kIdentityDigits = 32;
 
-// Any other key counts, so that one that is new to us cannot pass unnoticed. The special tokens'
-// ids matter to routers alone, whose fingerprint covers them.
+// The keys of config.json that are left out of a model's identity. Every other key counts, so that
+// one that is new to us cannot pass unnoticed. The special tokens' ids matter to routers alone,
+// whose fingerprint covers them.
 constexpr auto kKeysWithoutEffect = std::to_array<std::string_view>(
     {"_name_or_path", "attention_dropout", "auto_map", "bos_token_id", "dtype", "eos_token_id",
      "initializer_range", "output_attentions", "output_hidden_states", "pad_token_id",
@@ -80,7 +81,7 @@ absl::Status AddWeights(const fs::path& folder, const std::stop_token& stop,
   std::map<std::string, std::string> tensors;
   for (size_t i = 0; i < files.size(); ++i) {
     identity.files[paths[i].filename()] = files[i].sha256;
-    // Of two tensors with one name, the loader too takes the later file's.
+    // If two files have a tensor of one name, the later file wins, as it does in the loader.
     for (const auto& [name, hash] : files[i].tensors) tensors[name] = hash;
   }
   identity.weights = HashPairs(tensors);

@@ -19,7 +19,7 @@ struct ModelIdentity {
   // The same for a model whose weights are made up from its config.
   static absl::StatusOr<ModelIdentity> OfSynthetic(const std::filesystem::path& folder);
 
-  // Of the settings and the weights.
+  // One hash of both the settings and the weights.
   std::string hash() const;
 
   // The values in config.json, as JSON, by keys such as "rope_scaling.factor". Those known to have

@@ -16,7 +16,7 @@ inline bool HasOtherFormat(const std::filesystem::path& file) {
   return extension == ".gguf" || extension == ".bin" || extension == ".pt" || extension == ".pth";
 }
 
-// The end of an error about `folder`, or nothing if it has no such file.
+// Advice to append to an error about `folder`. It is empty unless the folder has such weights.
 inline std::string OtherFormatHint(const std::filesystem::path& folder) {
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {

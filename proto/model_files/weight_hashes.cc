@@ -31,7 +31,7 @@ namespace {
 
 // Small enough to stay in the processor's cache between the read and the two hashes.
 constexpr uint64_t kHashChunkBytes = 256 << 10;
-// A smaller file is hashed in a few milliseconds, and leaves nothing behind.
+// The hashes of a smaller file are not remembered, since it is hashed in a few milliseconds.
 constexpr int64_t kSmallestRememberedBytes = 8 << 20;
 constexpr uint64_t kLongestHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr unsigned kMostHashThreads = 16;
@@ -57,7 +57,7 @@ struct TensorSpan {
   uint64_t begin;
   uint64_t end;
   std::string name;
-  boost::hash2::xxhash_64 hash;  // Has seen the type and the shape.
+  boost::hash2::xxhash_64 hash;  // Begun with the type and the shape.
 };
 
 absl::Status NotSafetensors(const std::filesystem::path& path) {
@@ -136,12 +136,12 @@ void AwaitNextTick(const struct stat& status) {
   absl::SleepFor(std::min(tick, tick - age));
 }
 
-std::optional<WeightFileHashes> Recall(const std::filesystem::path& note) {
+std::optional<WeightFileHashes> ReadRememberedHashes(const std::filesystem::path& note) {
   try {
     const auto json = nlohmann::json::parse(ReadTextFile(note).value_or(""));
     return WeightFileHashes{json.at("sha256"), json.at("tensors")};
   } catch (const nlohmann::json::exception&) {
-    return std::nullopt;  // It is new, or its writer died.
+    return std::nullopt;  // The note is new, or the process that wrote it died.
   }
 }
 
@@ -158,7 +158,7 @@ absl::StatusOr<WeightFileHashes> HashWeightFile(const std::filesystem::path& pat
   // Where the folder cannot be written, all of this fails, and the file is read at every start.
   const std::string stamp = FileStamp(path);
   const std::filesystem::path note = HubHome() / "tandem" / "hashes" / (Sha256(stamp) + ".json");
-  if (std::optional<WeightFileHashes> known = Recall(note)) return *std::move(known);
+  if (std::optional<WeightFileHashes> known = ReadRememberedHashes(note)) return *std::move(known);
   std::error_code ignored;
   std::filesystem::create_directories(note.parent_path(), ignored);
   const int lock = open(note.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -168,7 +168,7 @@ absl::StatusOr<WeightFileHashes> HashWeightFile(const std::filesystem::path& pat
   if (flock(lock, waits ? LOCK_EX : LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return absl::UnavailableError("another process is hashing it");
   }
-  if (std::optional<WeightFileHashes> known = Recall(note)) return *std::move(known);
+  if (std::optional<WeightFileHashes> known = ReadRememberedHashes(note)) return *std::move(known);
 
   AwaitNextTick(status);
   ASSIGN_OR_RETURN(WeightFileHashes hashes, ReadAndHash(path, status.st_size, known_sha256, stop));

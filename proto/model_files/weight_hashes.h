@@ -13,8 +13,9 @@ namespace tandem {
 
 // The hashes of one safetensors file, in hexadecimal digits.
 struct WeightFileHashes {
-  std::string sha256;                          // Of the whole file, as the hub lists it.
-  std::map<std::string, std::string> tensors;  // By name: of each one's type, shape and values.
+  std::string sha256;  // Of the whole file, as the hub lists it.
+  // From a tensor's name to the hash of its type, shape and values.
+  std::map<std::string, std::string> tensors;
 };
 
 // Reads every byte of the files, several at a time, and gives their hashes in the same order.

@@ -27,7 +27,8 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   const std::filesystem::path expanded = ExpandHome(path);
   const std::filesystem::path& source = expanded.is_absolute() ? expanded : path;
   std::error_code ignored;
-  // Reading a pipe or a device might never end. Asking for the size of one fails, as the largest.
+  // Reading a pipe or a device might never end. For those, file_size fails and returns the largest
+  // value, so they are refused too.
   if (std::filesystem::exists(source, ignored) &&
       std::filesystem::file_size(source, ignored) > kMaxTextFileBytes) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -30,9 +30,9 @@ class ValueBuilder final : public nlohmann::json_sax<Json> {
 
   bool key(std::string& name) override {
     Level& level = open_.back();
-    const auto [entry, is_new] = level.slot_of.try_emplace(name, level.keys.size());
+    const auto [entry, is_new] = level.index_of_key.try_emplace(name, level.keys.size());
     if (is_new) level.keys.push_back(std::move(name));
-    level.next_slot = entry->second;
+    level.next_index = entry->second;
     return true;
   }
 
@@ -63,8 +63,9 @@ class ValueBuilder final : public nlohmann::json_sax<Json> {
   struct Level {
     Json::array_t values;
     std::vector<std::string> keys;
-    absl::flat_hash_map<std::string, size_t> slot_of;
-    size_t next_slot = SIZE_MAX;  // In `values`; past their end means a new one.
+    absl::flat_hash_map<std::string, size_t> index_of_key;
+    // Where in `values` the next value goes. An index past their end appends it.
+    size_t next_index = SIZE_MAX;
   };
 
   bool Open() {
@@ -82,8 +83,8 @@ class ValueBuilder final : public nlohmann::json_sax<Json> {
   bool Add(Json value) {
     if (open_.empty()) {
       root_ = std::move(value);
-    } else if (Level& level = open_.back(); level.next_slot < level.values.size()) {
-      level.values[level.next_slot] = std::move(value);
+    } else if (Level& level = open_.back(); level.next_index < level.values.size()) {
+      level.values[level.next_index] = std::move(value);
     } else {
       level.values.push_back(std::move(value));
     }

@@ -10,7 +10,7 @@ namespace tandem {
 void LogAsJson();
 bool LogsAsJson();
 
-// Writes such a line with more fields. No text of a user's belongs among them.
+// Writes a JSON log line with more fields. They must hold no text that came from a user.
 void LogEvent(std::string_view message, const Json& fields);
 
 }  // namespace tandem

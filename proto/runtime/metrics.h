@@ -31,8 +31,8 @@ class Histogram {
   double sum_ = 0;
 };
 
-// Collects the values of one scrape, and gives them in Prometheus's text format. A label's value may
-// be any text. Names and help are written as they are, so they should be literals.
+// Collects the values of one scrape, and gives them in Prometheus's text format. A label's value
+// may be any text. Names and help are written as they are, so they should be literals.
 class MetricsPage {
  public:
   // Names and values, as in {{"code", "OK"}}.

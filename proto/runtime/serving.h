@@ -26,17 +26,19 @@ int ExitCode(const absl::Status& status);
 // HOST:PORT, with brackets around an IPv6 host.
 std::string JoinHostPort(const std::string& host, int port);
 
-// What a server does between SIGTERM and its end.
+// How a server drains: after SIGTERM it calls `begin`, and waits at most `limit` for `finished`.
 struct Drain {
   std::chrono::seconds limit{0};
   std::function<void()> begin = [] {};
   std::function<bool()> finished = [] { return true; };
-  std::function<bool()> asked = [] { return false; };  // By anything but a signal.
+  // Whether something other than a signal has asked the server to stop.
+  std::function<bool()> asked = [] { return false; };
 };
 
-// Counts SIGTERM as 1 and SIGINT as 2 from now on. Before this, they end the process at once.
+// From now on SIGTERM and SIGINT do not end the process, but add to a count: SIGTERM 1 and SIGINT
+// 2. So 1 asks for a drain, and more for a stop at once.
 void CatchStopSignals();
-// Waits at most `time` for another, and returns the count.
+// Waits at most `time` for the next stop signal, and returns the count so far.
 int AwaitStopSignal(std::chrono::milliseconds time);
 
 struct Listener {
@@ -50,10 +52,11 @@ struct Listener {
 
 struct ListenOptions {
   int max_request_bytes = kMaxSessionMessageBytes;
-  const TlsIdentity* tls = nullptr;   // Null means none.
-  bool pings = false;                 // To drop peers that were cut off without a word.
-  int max_connections = 0;            // Further ones are closed at once. 0 means any number.
-  std::chrono::seconds idle_time{0};  // For a connection without calls. 0 means for ever.
+  const TlsIdentity* tls = nullptr;  // Null serves without TLS.
+  bool pings = false;       // Sends keepalive pings, to drop peers that vanished without closing.
+  int max_connections = 0;  // Further ones are closed at once. 0 means any number.
+  // How long a connection without calls is kept. 0 means for ever.
+  std::chrono::seconds idle_time{0};
 };
 
 // Serves `service` with gRPC's health and reflection services.

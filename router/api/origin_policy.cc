@@ -89,7 +89,7 @@ bool OriginPolicy::IsOwnName(std::string_view name) const {
   return IsAddress(name) || name == "localhost" || hosts_.contains(name);
 }
 
-bool OriginPolicy::AllowsOrigin(const Provenance& request) const {
+bool OriginPolicy::AllowsOrigin(const RequestSource& request) const {
   const std::string origin = NormalOrigin(request.origin);
   if (origins_.contains(kAny) || origins_.contains(origin)) return true;
   // A proxy may serve a page and this API under one name. Browsers say so only for HTTPS and
@@ -99,7 +99,7 @@ bool OriginPolicy::AllowsOrigin(const Provenance& request) const {
   return absl::EqualsIgnoreCase(authority, request.host) && IsOwnName(NameOf(authority));
 }
 
-absl::Status OriginPolicy::Check(const Provenance& request) const {
+absl::Status OriginPolicy::Check(const RequestSource& request) const {
   if (!request.origin.empty() && !AllowsOrigin(request)) {
     return absl::PermissionDeniedError(
         absl::StrCat("Origin is ", Quoted(request.origin),
@@ -120,7 +120,9 @@ bool IsLoopback(const std::string& host) {
   boost::system::error_code error;
   const auto found = resolver.resolve(without_brackets, /*service=*/"0",
                                       boost::asio::ip::tcp::resolver::numeric_service, error);
-  const auto is_loopback = [](const auto& entry) { return entry.endpoint().address().is_loopback(); };
+  const auto is_loopback = [](const auto& entry) {
+    return entry.endpoint().address().is_loopback();
+  };
   return !error && std::all_of(found.begin(), found.end(), is_loopback);
 }
 

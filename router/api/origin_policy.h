@@ -10,7 +10,7 @@
 namespace tandem {
 
 // What a request's header says about where it comes from. Absent fields are empty.
-struct Provenance {
+struct RequestSource {
   std::string_view origin;
   std::string_view host;
   std::string_view fetch_site;  // Sec-Fetch-Site, which only a browser can set for a page.
@@ -33,11 +33,11 @@ class OriginPolicy {
   static absl::StatusOr<OriginPolicy> Make(const Options& options);
 
   // PermissionDenied, naming the flag that would let the request in.
-  absl::Status Check(const Provenance& request) const;
+  absl::Status Check(const RequestSource& request) const;
 
  private:
   bool IsOwnName(std::string_view name) const;
-  bool AllowsOrigin(const Provenance& request) const;
+  bool AllowsOrigin(const RequestSource& request) const;
 
   std::set<std::string, std::less<>> origins_;
   std::set<std::string, std::less<>> hosts_;

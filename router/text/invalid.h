@@ -5,7 +5,7 @@
 
 namespace tandem {
 
-// A refusal of bad input, with the parts of its message.
+// An InvalidArgument error whose message is the parts, joined.
 template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));

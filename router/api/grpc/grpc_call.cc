@@ -10,7 +10,7 @@ namespace {
 
 // A status travels in a header, and clients refuse headers of more than a few kilobytes.
 constexpr size_t kMaxStatusBytes = 2000;
-// For gRPC's state of a call, and for each message that waits.
+// The memory that is counted for gRPC's state of a call, and for each message that waits.
 constexpr size_t kCallStateBytes = 15'000;
 constexpr size_t kQueuedMessageBytes = 64;
 // A client that has left this much unread is taken not to be reading.
@@ -94,7 +94,8 @@ void GrpcCall::OnDone() {
 void GrpcCall::Send(const google::protobuf::Message& message) {
   grpc::Slice bytes = ToSlice(message);
   const MutexLock lock(mutex_);
-  if (write_failed_ || !Reserve(backlog_ + bytes.size() + queue_.size() * kQueuedMessageBytes)) return;
+  if (write_failed_ || !Reserve(backlog_ + bytes.size() + queue_.size() * kQueuedMessageBytes))
+    return;
   backlog_ += bytes.size();
   queue_.push_back(std::move(bytes));
   ScheduleWrite();

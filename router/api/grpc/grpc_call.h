@@ -84,7 +84,7 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
 
   Mutex mutex_;
   MemoryLease lease_ ABSL_GUARDED_BY(mutex_){caller_.memory, MemoryUse::kReply};
-  std::deque<grpc::Slice> queue_ ABSL_GUARDED_BY(mutex_);  // The first is being written.
+  std::deque<grpc::Slice> queue_ ABSL_GUARDED_BY(mutex_);       // The first is being written.
   std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);  // Set once the call has been ended.
   CancelFunction cancel_ ABSL_GUARDED_BY(mutex_);
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;

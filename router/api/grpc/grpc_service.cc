@@ -19,9 +19,10 @@ namespace {
 
 using CallPointer = std::shared_ptr<GrpcCall>;
 
+// A deadline at least this far away counts as none.
 constexpr std::chrono::years kNoDeadline(1);
 // A message up to this size is parsed on the thread that brings it.
-constexpr size_t kQuickMessageBytes = size_t{16} << 10;
+constexpr size_t kMaxInlineParseBytes = size_t{16} << 10;
 
 class StreamSink final : public ResponseSink {
  public:
@@ -35,11 +36,12 @@ class StreamSink final : public ResponseSink {
   const CallPointer call_;
 };
 
-// Serialized messages in a row parse as their merger. So tokens are kept serialized, in a sixth of
-// the memory, and nothing large is left to do at the end.
-class WholeSink final : public ResponseSink {
+// Gathers the one reply of a unary call. Protobuf parses concatenated messages as one merged
+// message. So tokens are kept serialized, in a sixth of the memory, and nothing large is left to do
+// at the end.
+class UnarySink final : public ResponseSink {
  public:
-  explicit WholeSink(CallPointer call) : ResponseSink(call->caller()), call_(std::move(call)) {}
+  explicit UnarySink(CallPointer call) : ResponseSink(call->caller()), call_(std::move(call)) {}
 
   void OnResponse(v1::GenerateResponse piece) override {
     constexpr size_t kPartBytes = size_t{16} << 10;
@@ -70,7 +72,7 @@ class WholeSink final : public ResponseSink {
   size_t bytes_ = 0;
 };
 
-// The result keeps `lease`, which comes to cover it.
+// The result owns `lease`, which is resized to the memory that the parsed request holds.
 template <class Request>
 absl::StatusOr<std::shared_ptr<const Request>> ParseRequest(GrpcCall::Bytes buffer,
                                                             MemoryLease lease) {
@@ -97,7 +99,11 @@ absl::StatusOr<std::shared_ptr<const Request>> ParseRequest(GrpcCall::Bytes buff
 
 template <class Response>
 void Answer(GrpcCall& call, const absl::StatusOr<Response>& response) {
-  response.ok() ? call.Reply({ToSlice(*response)}) : call.End(response.status());
+  if (response.ok()) {
+    call.Reply({ToSlice(*response)});
+  } else {
+    call.End(response.status());
+  }
 }
 
 // The generated service would have gRPC read and parse a whole request before anyone could ask
@@ -109,7 +115,7 @@ class Service : public grpc::Service {
       : inference_(inference),
         origins_(std::move(origins)),
         uploads_(std::move(budget), kMaxGrpcRequestBytes) {
-    Add("/tandem.v1.InferenceService/Generate", &Service::Generate<WholeSink>);
+    Add("/tandem.v1.InferenceService/Generate", &Service::Generate<UnarySink>);
     Add("/tandem.v1.InferenceService/StreamGenerate", &Service::Generate<StreamSink>);
     Add("/tandem.v1.InferenceService/Tokenize", &Service::Tokenize);
     Add("/tandem.v1.InferenceService/Detokenize", &Service::Detokenize);
@@ -139,7 +145,8 @@ class Service : public grpc::Service {
     if (call->caller().access.ok()) {
       call->Read(uploads_, std::bind_front(&Service::OnRequest<Request>, this, method));
     } else if constexpr (std::is_same_v<Request, v1::GenerateRequest>) {
-      (this->*method)(call, std::make_shared<Request>());  // To be refused, counted and logged.
+      // An empty request goes to the router, which refuses, counts and logs it.
+      (this->*method)(call, std::make_shared<Request>());
     } else {
       call->End(call->caller().access);
     }
@@ -165,15 +172,23 @@ class Service : public grpc::Service {
   void OnRequest(Method<Request> method, const CallPointer& call, GrpcCall::Bytes buffer) {
     const size_t bytes = buffer->Length();
     MemoryLease lease(call->caller().memory);
-    // Once as it came, and once in one piece.
+    // The message is held twice: as the slices that arrived, and joined for the parser.
     const absl::Status room = lease.Resize(2 * bytes, "the message");
     if (!room.ok()) return call->End(room);
     auto serve = [this, method, call, buffer = std::move(buffer),
                   lease = std::move(lease)]() mutable {
       const auto request = ParseRequest<Request>(std::move(buffer), std::move(lease));
-      request.ok() ? (this->*method)(call, *request) : call->End(request.status());
+      if (request.ok()) {
+        (this->*method)(call, *request);
+      } else {
+        call->End(request.status());
+      }
     };
-    bytes <= kQuickMessageBytes ? serve() : inference_.Offload(call->caller(), std::move(serve));
+    if (bytes <= kMaxInlineParseBytes) {
+      serve();
+    } else {
+      inference_.Offload(call->caller(), std::move(serve));
+    }
   }
 
   template <class Sink>

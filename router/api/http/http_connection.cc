@@ -85,8 +85,8 @@ class StrandMailbox final : public Mailbox {
 
 class Connection final : public HttpConnection, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, const TlsIdentity* tls, HttpApi& api,
-             const HttpLimits& limits, OnClosed on_closed)
+  Connection(tcp::socket socket, const TlsIdentity* tls, HttpApi& api, const HttpLimits& limits,
+             OnClosed on_closed)
       : stream_(std::move(socket), tls),
         timer_(socket_.get_executor()),
         mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
@@ -152,9 +152,10 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     bool streaming = false;
     bool reply_queued = false;  // All of it, to its last byte.
     Caller caller;
-    // The caller's ticket, held weakly while the body arrives, so that a drain does not wait for it.
+    // The caller's ticket, held weakly while the body arrives, so that a drain does not wait for
+    // it.
     std::weak_ptr<const void> ticket;
-    std::string origin;                // The Origin of a web page that may read the reply, if one sent it.
+    std::string origin;  // The Origin of a web page that may read the reply, if one sent it.
     // If the request is a browser's preflight: the fields that the page wants to send.
     std::optional<std::string> preflight;
   };
@@ -191,7 +192,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   void OnHeader(error_code error, size_t bytes) {
     if (!error && refuses_as_busy_) {
       return Refuse(503, absl::StrCat("the server has ", limits_.connections,
-                                                " connections open (see --max-connections)"));
+                                      " connections open (see --max-connections)"));
     }
     if (!error && !parser_->is_done() && parser_->get().version() >= 11 &&
         boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
@@ -206,16 +207,15 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   // request is not kept.
   void Identify() {
     http::request<RequestBody>& request = parser_->get();
-    current_.caller =
-        api_.Identify(request[http::field::authorization], request["X-Request-Id"]);
+    current_.caller = api_.Identify(request[http::field::authorization], request["X-Request-Id"]);
     current_.ticket = std::exchange(current_.caller.ticket, nullptr);
-    const Provenance provenance = {.origin = request[http::field::origin],
-                                   .host = request[http::field::host],
-                                   .fetch_site = request["Sec-Fetch-Site"],
-                                   .is_forwarded = IsForwarded(request)};
+    const RequestSource source = {.origin = request[http::field::origin],
+                                  .host = request[http::field::host],
+                                  .fetch_site = request["Sec-Fetch-Site"],
+                                  .is_forwarded = IsForwarded(request)};
     RequestBody::value_type& body = request.body();
-    body.refusal = limits_.origins.Check(provenance);
-    if (body.refusal.ok()) current_.origin = provenance.origin;
+    body.refusal = limits_.origins.Check(source);
+    if (body.refusal.ok()) current_.origin = source.origin;
     if (request.method() == http::verb::options &&
         request.contains("Access-Control-Request-Method")) {
       current_.preflight = std::string(request["Access-Control-Request-Headers"]);
@@ -261,11 +261,11 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (current_.preflight) return AnswerPreflight();
     pending_ =
         api_.Handle({.method = current_.head_only ? "GET" : std::string(request.method_string()),
-                       .path = PathOf(request.target()),
-                       .body = std::move(body.text),
-                       .body_lease = std::move(body.lease),
-                       .caller = current_.caller},
-                      *this);
+                     .path = PathOf(request.target()),
+                     .body = std::move(body.text),
+                     .body_lease = std::move(body.lease),
+                     .caller = current_.caller},
+                    *this);
   }
 
   // A preflight carries no API key, so it is answered without one.
@@ -431,11 +431,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 }  // namespace
 
 std::shared_ptr<HttpConnection> HttpConnection::Create(tcp::socket socket, const TlsIdentity* tls,
-                                                       HttpApi& api,
-                                                       const HttpLimits& limits,
+                                                       HttpApi& api, const HttpLimits& limits,
                                                        OnClosed on_closed) {
-  return std::make_shared<Connection>(std::move(socket), tls, api, limits,
-                                      std::move(on_closed));
+  return std::make_shared<Connection>(std::move(socket), tls, api, limits, std::move(on_closed));
 }
 
 }  // namespace tandem

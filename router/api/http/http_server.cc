@@ -73,8 +73,13 @@ class HttpServer::Listener {
             });
           });
       connections_.emplace(connection.get(), connection);
-      connection->mailbox()->Post(
-          [connection, admitted] { admitted ? connection->Start() : connection->RefuseAsBusy(); });
+      connection->mailbox()->Post([connection, admitted] {
+        if (admitted) {
+          connection->Start();
+        } else {
+          connection->RefuseAsBusy();
+        }
+      });
       Accept();
     });
   }

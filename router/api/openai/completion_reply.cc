@@ -11,7 +11,7 @@
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/openai/choice_feed.h"
+#include "router/api/openai/choice_window.h"
 #include "router/api/openai/errors.h"
 #include "router/api/openai/reply_writer.h"
 #include "router/request/memory_budget.h"
@@ -23,12 +23,14 @@ namespace {
 // JavaScript rounds larger integers, and its clients must be able to send a seed back.
 constexpr uint64_t kRandomSeedLimit = uint64_t{1} << 53;
 // A body up to this size is parsed on the thread that brings it.
-constexpr size_t kQuickBodyBytes = size_t{16} << 10;
-// A stream waits for its last prompt only until this much of it is ready.
+constexpr size_t kMaxInlineParseBytes = size_t{16} << 10;
+// A streamed reply begins once every prompt has been accepted, or once this much of it is ready.
 constexpr size_t kMaxBytesBeforeStream = size_t{4} << 20;
-// More than a pass over a full window of choices brings.
+// Pieces in the mailbox count as backlog only beyond this size, which is more than one step of all
+// running choices brings.
 constexpr size_t kUsualMailboxBytes = size_t{2} << 20;
-// For the connection and the names of fields, and for what is kept about each choice.
+// The memory that is counted for each request (its connection and the names of its fields), and for
+// each choice.
 constexpr size_t kBytesPerRequest = size_t{24} << 10;
 constexpr size_t kBytesPerChoice = 1024;
 
@@ -44,9 +46,9 @@ struct ParsedRequest : CompletionRequest {
 absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(CompletionKind kind, HttpRequest http) {
   MemoryLease lease(http.caller.memory);
   RETURN_IF_ERROR(lease.Resize(BytesToParseJson(http.body), "the parsed body"));
-  ASSIGN_OR_RETURN(CompletionRequest request,
-                   ReadCompletionRequest(kind, http.body, std::time(nullptr),
-                                         RandomBits() % kRandomSeedLimit));
+  ASSIGN_OR_RETURN(
+      CompletionRequest request,
+      ReadCompletionRequest(kind, http.body, std::time(nullptr), RandomBits() % kRandomSeedLimit));
   size_t bytes = kBytesPerRequest + BytesHeldBy(request.settings);
   for (const v1::GenerateRequest& prompt : request.prompts) {
     bytes += BytesHeldBy(prompt) + kBytesPerChoice * request.reply.choices_per_prompt;
@@ -55,7 +57,8 @@ absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(CompletionKind kind, 
   return std::make_shared<const ParsedRequest>(std::move(request), std::move(lease));
 }
 
-// Works only in its connection's turn.
+// Runs the choices of one request and sends its reply. All its methods run on the connection's
+// strand.
 class CompletionReply final : public PendingReply,
                               public std::enable_shared_from_this<CompletionReply> {
  public:
@@ -67,20 +70,20 @@ class CompletionReply final : public PendingReply,
   ~CompletionReply() override { CancelAll(); }
 
   void Read(CompletionKind kind, HttpRequest http) {
-    if (http.body.size() <= kQuickBodyBytes) return Start(Parse(kind, std::move(http)));
+    if (http.body.size() <= kMaxInlineParseBytes) return Start(Parse(kind, std::move(http)));
     inference_.Offload(caller_,
-                       [kind, http = std::move(http), remote = Remote(*this)]() mutable {
-                         if (remote.is_gone()) return;
+                       [kind, http = std::move(http), handle = ReplyHandle(*this)]() mutable {
+                         if (handle.is_gone()) return;
                          auto request = Parse(kind, std::move(http));
-                         remote.Post([request](CompletionReply& self) { self.Start(request); });
+                         handle.Post([request](CompletionReply& self) { self.Start(request); });
                        });
   }
 
  private:
-  // Reaches a reply from the router's threads, if it still wants to hear.
-  class Remote {
+  // Lets the router's threads post tasks to a reply. They are dropped if it has failed or is gone.
+  class ReplyHandle {
    public:
-    explicit Remote(CompletionReply& reply)
+    explicit ReplyHandle(CompletionReply& reply)
         : reply_(reply.weak_from_this()), mailbox_(reply.exchange_.mailbox()) {}
 
     template <class Task>
@@ -102,30 +105,30 @@ class CompletionReply final : public PendingReply,
    public:
     Sink(CompletionReply& reply, int choice)
         : ResponseSink(reply.caller_),
-          remote_(reply),
+          handle_(reply),
           in_mailbox_(reply.in_mailbox_),
           choice_(choice) {}
 
     void OnResponse(v1::GenerateResponse response) override {
       MemoryLease lease(caller().memory, MemoryUse::kReply);
       const absl::Status room = lease.Resize(BytesOfLogprobs(response), "the reply");
-      if (!room.ok()) return remote_.Post([room](CompletionReply& self) { self.Fail(room); });
+      if (!room.ok()) return handle_.Post([room](CompletionReply& self) { self.Fail(room); });
       *in_mailbox_ += lease.bytes();
-      remote_.Post([choice = choice_, piece = std::move(response),
+      handle_.Post([choice = choice_, piece = std::move(response),
                     lease = std::move(lease)](CompletionReply& self) mutable {
         *self.in_mailbox_ -= lease.bytes();
         self.OnPiece(choice, std::move(piece));
       });
     }
     void OnDone(absl::Status status) override {
-      remote_.Post(
+      handle_.Post(
           [choice = choice_, status](CompletionReply& self) { self.OnEnd(choice, status); });
     }
     // Log probabilities can come faster than they are written. Then generation pauses, as it does
     // for a slow client.
     size_t backlog() const override {
       const size_t waiting = *in_mailbox_;
-      return remote_.backlog() + waiting - std::min(waiting, kUsualMailboxBytes);
+      return handle_.backlog() + waiting - std::min(waiting, kUsualMailboxBytes);
     }
 
    private:
@@ -137,22 +140,23 @@ class CompletionReply final : public PendingReply,
       return entries * kEntryBytes;
     }
 
-    Remote remote_;
+    ReplyHandle handle_;
     std::shared_ptr<std::atomic<size_t>> in_mailbox_;
     int choice_;
   };
 
   struct Prompt {
     std::shared_ptr<ChoiceSource> source;
-    int running = 0;  // Of its choices.
+    int running = 0;  // How many of its choices run.
     int finished = 0;
-    bool answered = false;  // So it can no longer be refused.
+    bool answered = false;  // A choice has had output, so the prompt can no longer be refused.
   };
 
   struct Choice {
-    CancelFunction cancel;    // Set while it runs.
-    bool begun = false;       // It has sent a piece.
-    bool has_output = false;  // A token or the end has come, and so everything about the prompt.
+    CancelFunction cancel;  // Set while it runs.
+    bool begun = false;     // It has sent a piece.
+    // A token or the end has come, and so have all the prompt's log probabilities.
+    bool has_output = false;
   };
 
   const ReplyOptions& options() const { return request_->reply; }
@@ -168,12 +172,12 @@ class CompletionReply final : public PendingReply,
     writer_.emplace(options(), prompts_.size(),
                     absl::StrCat(prefix, absl::Hex(RandomBits(), absl::kZeroPad16)),
                     inference_.GetModel().name());
-    feed_.emplace(choices_.size(), choices_.size() > 1 ? inference_.ChoicesAtOnce() : 1);
-    Feed();
+    window_.emplace(choices_.size(), choices_.size() > 1 ? inference_.ChoicesAtOnce() : 1);
+    StartChoices();
   }
 
-  void Feed() {
-    while (const std::optional<int> choice = feed_->Next()) {
+  void StartChoices() {
+    while (const std::optional<int> choice = window_->Next()) {
       Prompt& prompt = prompts_[PromptOf(*choice)];
       if (!prompt.source) {
         prompt.source = inference_.Share({request_, &request_->prompts[PromptOf(*choice)]},
@@ -235,14 +239,18 @@ class CompletionReply final : public PendingReply,
     --prompt.running;
     choices_[index].cancel = nullptr;
     if (status.ok()) {
-      feed_->Finish();
+      window_->Finish();
       if (++prompt.finished == options().choices_per_prompt) prompt.source = nullptr;
-    } else if (IsLackOfRoom(status) && !choices_[index].begun && feed_->PutBack(index)) {
+    } else if (IsLackOfRoom(status) && !choices_[index].begun && window_->PutBack(index)) {
       if (prompt.running == 0) prompt.source = nullptr;  // Others need its memory meanwhile.
     } else {
       return Fail(status);
     }
-    feed_->done() ? Finish() : Feed();
+    if (window_->done()) {
+      Finish();
+    } else {
+      StartChoices();
+    }
   }
 
   void Finish() {
@@ -273,19 +281,18 @@ class CompletionReply final : public PendingReply,
   Inference& inference_;
   Exchange& exchange_;
   const std::shared_ptr<Mailbox> mailbox_ = exchange_.mailbox();
-  // The bytes of the pieces that have been posted to it.
+  // The bytes of the pieces that have been posted to the mailbox and not handled yet.
   const std::shared_ptr<std::atomic<size_t>> in_mailbox_ = std::make_shared<std::atomic<size_t>>(0);
-  // For what is being written and what waits for the client, which has taken all of it by the time
-  // that this is destroyed.
+  // Counts the reply that is being built and the bytes that wait for the client.
   MemoryLease reply_lease_{caller_.memory, MemoryUse::kReply};
 
   // These are set once the body has been parsed.
   std::shared_ptr<const ParsedRequest> request_;
   std::optional<ReplyWriter> writer_;
-  std::optional<ChoiceFeed> feed_;
+  std::optional<ChoiceWindow> window_;
   std::vector<Prompt> prompts_;
   std::vector<Choice> choices_;
-  size_t unanswered_ = 0;  // Of the prompts.
+  size_t unanswered_ = 0;  // How many prompts have had no output yet.
   bool streaming_ = false;
   bool failed_ = false;
 };

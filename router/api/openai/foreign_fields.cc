@@ -15,7 +15,7 @@
 namespace tandem {
 namespace {
 
-// What the request reader obeys, on one kind or both.
+// The fields that the request reader supports, for chats, text completions or both.
 constexpr std::string_view kObeyedFields =
     "add_generation_prompt add_special_tokens allow_other_class allowed_token_ids bad_words "
     "best_of "
@@ -29,7 +29,7 @@ constexpr std::string_view kObeyedFields =
     "stream_options structured_outputs temperature tool_choice tools top_k top_logprobs top_p "
     "truncate_prompt_tokens unix_time";
 
-// Names that other servers have, which are no misspelling although they are near one of ours.
+// Fields of other servers that pass, although their names look like misspellings of ours.
 constexpr std::string_view kHarmlessFields = "mode models speculative";
 
 struct UnsupportedFields {
@@ -198,7 +198,8 @@ class FieldTable {
     return {};
   }
 
-  absl::flat_hash_map<std::string_view, const UnsupportedFields*> by_name_;  // Null if it may pass.
+  // Every known name. The value is null for a field that is not refused.
+  absl::flat_hash_map<std::string_view, const UnsupportedFields*> by_name_;
   std::vector<Spelling> spellings_;
 };
 

@@ -45,7 +45,7 @@ size_t CountCharacters(std::string_view text) {
   return text.size() - std::ranges::count_if(text, IsContinuationByte);
 }
 
-// Leaves the object open.
+// Appends a token's entry without its closing brace, so that the caller can add members.
 void AppendChatLogprob(std::string_view piece, float logprob, std::string& json) {
   absl::StrAppend(&json, R"({"token":)", TokenJson(piece), R"(,"logprob":)", LogprobJson(logprob),
                   R"(,"bytes":[)");

@@ -14,7 +14,8 @@ namespace tandem {
 // A prompt, as a reply repeats it.
 struct Echo {
   std::string text;
-  std::vector<std::string_view> pieces;  // Of its tokens. Needed only with log probabilities.
+  // The text of each token. Needed only with log probabilities.
+  std::vector<std::string_view> pieces;
 };
 
 // Follows where in a text, counted in characters, each of its tokens begins.
@@ -33,7 +34,7 @@ class TextOffsets {
 // A JSON array that is kept as text, which takes a tenth of the memory of a tree.
 class JsonArrayText {
  public:
-  // `items` is the JSON of one or more.
+  // `items` is the JSON text of one or more items, with commas between them.
   void Add(std::string_view items);
   // Moves the array to the end of `json`, and starts an empty one.
   void MoveTo(absl::Cord& json);
@@ -48,7 +49,8 @@ class LogprobsWriter {
  public:
   explicit LogprobsWriter(CompletionKind kind) : kind_(kind) {}
 
-  // Comes first. The pieces must then bring scores for all of its tokens but the first.
+  // Call this before Add. The responses must then bring log probabilities for all of the prompt's
+  // tokens but the first.
   void AddEcho(const Echo& echo);
   void Add(const v1::GenerateResponse& piece);
   // Moves the object for the tokens since the last call to the end of `json`.

@@ -45,7 +45,8 @@ HttpReply Health(const v1::GetModelResponse& model) {
 }
 
 HttpReply WrongMethod(const HttpRequest& request, std::string_view allow) {
-  HttpReply reply = ErrorReply(405, absl::StrCat(request.path, " takes ", allow, ", not ", request.method));
+  HttpReply reply =
+      ErrorReply(405, absl::StrCat(request.path, " takes ", allow, ", not ", request.method));
   reply.allow = allow;
   return reply;
 }

@@ -123,8 +123,8 @@ absl::Cord ReplyWriter::Envelope(const std::string& fingerprint, absl::Cord choi
   Json reply;
   reply["id"] = id_;
   reply["object"] = options_.kind == CompletionKind::kText ? "text_completion"
-                    : options_.stream                           ? "chat.completion.chunk"
-                                                                : "chat.completion";
+                    : options_.stream                      ? "chat.completion.chunk"
+                                                           : "chat.completion";
   reply["created"] = options_.created;
   reply["model"] = model_;
   reply["system_fingerprint"] = fingerprint;
@@ -155,7 +155,11 @@ absl::Cord ReplyWriter::TakeChoice(int index) {
     choice.token_ids.MoveTo(json);
   }
   json.Append(R"(,"logprobs":)");
-  options_.logprobs ? choice.logprobs.MoveTo(json) : json.Append("null");
+  if (options_.logprobs) {
+    choice.logprobs.MoveTo(json);
+  } else {
+    json.Append("null");
+  }
   json.Append("}");
   v1::GenerateResponse().Swap(&choice.unwritten);  // Clearing it would keep its memory.
   choice.begun = true;

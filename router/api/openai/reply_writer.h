@@ -27,7 +27,7 @@ class ReplyWriter {
   // the client. The first must wait for all of the prompt's log probabilities.
   std::optional<absl::Cord> TakeChunk(int choice);
   absl::Cord UsageChunk() const;
-  // Otherwise: the reply, once every choice has finished.
+  // For a reply that is not streamed: all of it, once every choice has finished.
   absl::Cord TakeWhole();
 
   // The memory of what has been added and not taken.
@@ -37,12 +37,13 @@ class ReplyWriter {
   struct Choice {
     LogprobsWriter logprobs;
     JsonArrayText token_ids;
-    v1::GenerateResponse unwritten;  // Without its tokens.
-    absl::Cord finished;             // Its JSON, for a whole reply.
-    size_t bytes = 0;                // Of those four.
+    // The responses since the last chunk, merged, without their tokens.
+    v1::GenerateResponse unwritten;
+    absl::Cord finished;  // Its JSON, for a whole reply.
+    size_t bytes = 0;     // The memory of the four members above.
     std::string fingerprint;
     bool begun = false;  // It has had a chunk.
-    int tool_calls = 0;  // That its chunks have begun.
+    int tool_calls = 0;  // How many tool calls its chunks have begun.
   };
 
   void Record(int choice, const v1::GenerateResponse& piece);

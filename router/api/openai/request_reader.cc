@@ -18,7 +18,7 @@ constexpr int kMaxChoicesPerPrompt = 128;
 constexpr size_t kMaxChoices = 2048;               // Over all prompts.
 constexpr uint32_t kDefaultCompletionTokens = 16;  // OpenAI's, for /v1/completions.
 
-// The entries that do not depend on the request.
+// The HTTP names of those of inference.proto's fields that every request spells alike.
 FieldNames UsualFieldNames(CompletionKind kind) {
   const bool chat = kind == CompletionKind::kChat;
   FieldNames names = {{"prompt", chat ? "messages" : "prompt"},
@@ -139,9 +139,14 @@ void ReadStopping(const JsonField& body, v1::Stopping& stopping, FieldNames& nam
       names["max_tokens"] = name;
     }
   }
-  // llama.cpp's name, which wins there too. A negative one means until the context is full.
+  // n_predict is llama.cpp's name for max_tokens, and wins over it as it does there. A negative
+  // value means until the context is full.
   if (const auto value = body["n_predict"].Integer(-2, UINT32_MAX)) {
-    *value < 0 ? stopping.clear_max_tokens() : stopping.set_max_tokens(*value);
+    if (*value < 0) {
+      stopping.clear_max_tokens();
+    } else {
+      stopping.set_max_tokens(*value);
+    }
     names["max_tokens"] = "n_predict";
   }
   stopping.set_min_tokens(body["min_tokens"].Uint32().value_or(0));

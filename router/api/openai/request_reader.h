@@ -30,7 +30,7 @@ struct ReplyOptions {
 
 struct CompletionRequest {
   std::vector<v1::GenerateRequest> prompts;
-  v1::GenerateRequest settings;  // To be merged into each of them.
+  v1::GenerateRequest settings;  // The settings that all prompts share, to be merged into each.
   ReplyOptions reply;
   FieldNames field_names;
 };

@@ -23,7 +23,8 @@
 namespace tandem {
 namespace {
 
-// This gives a child a quarter of a contended core. At 19 a child would starve beside a CPU worker, and time out.
+// This gives a child a quarter of a contended core. At 19 a child would starve beside a CPU worker,
+// and time out.
 constexpr int kNiceIncrement = 5;
 
 // Precedes the result or the error message on the pipe.
@@ -95,7 +96,8 @@ std::optional<absl::StatusOr<std::string>> ReadResult(int pipe, const ChildLimit
   std::string bytes;
   std::array<char, 1 << 16> buffer;
   while (true) {
-    const auto time_left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    const auto time_left =
+        std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
     if (time_left.count() <= 0) {
       return absl::UnavailableError(absl::StrCat("got too little processor time to end within ",
                                                  limits.wall_time.count(), " ms"));

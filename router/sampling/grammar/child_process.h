@@ -18,9 +18,9 @@ struct ChildLimits {
   size_t result_bytes;
 };
 
-// Runs `work` in a forked, low-priority copy of this process, and waits for its result. This process
-// must have only one thread: the copy would wait for ever for a lock that another thread held.
-// Besides the errors of `work`:
+// Runs `work` in a forked, low-priority copy of this process, and waits for its result. This
+// process must have only one thread: the copy would wait for ever for a lock that another thread
+// held. Besides the errors of `work`:
 //   DeadlineExceeded   it used up its processor time;
 //   ResourceExhausted  it used up its memory, or crashed;
 //   OutOfRange         its result is too large;

@@ -95,7 +95,8 @@ absl::StatusOr<std::string> DecodeResult(Message reply) {
 
 [[noreturn]] void ServerMain() {
   prctl(PR_SET_NAME, "tandem-grammar");
-  // A signal to all of a service's processes is for the router, which may first finish its requests.
+  // A signal to all of a service's processes is for the router, which may first finish its
+  // requests.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
   std::signal(SIGCHLD, SIG_IGN);  // The kernel then reaps the monitors.
   const MessageSocket control(STDIN_FILENO);

@@ -48,8 +48,9 @@ class GrammarState {
   }
   // Whether the output is a whole match that nothing but an end token could follow. Quick.
   virtual bool complete() const = 0;
-  // Why no token is allowed any more, if Mask or Accept has passed a limit: InvalidArgument for
-  // that on work, which the output alone decides, or ResourceExhausted for memory. Quick.
+  // Why no token is allowed any more, if Mask or Accept has exceeded a limit. It is InvalidArgument
+  // for the limit on the parser's steps, which depends on the output alone, and ResourceExhausted
+  // for memory. Quick.
   virtual absl::Status status() const { return absl::OkStatus(); }
   virtual std::unique_ptr<GrammarState> Clone() const = 0;
 };

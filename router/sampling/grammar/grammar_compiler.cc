@@ -226,7 +226,11 @@ class GrammarCompiler::Impl {
       result = Overloaded("the grammars in use hold all the memory that they may");
     }
     for (const Done& done : waiters) {
-      result.ok() ? done(result->start->Clone()) : done(ForClient(kind, result.status()));
+      if (result.ok()) {
+        done(result->start->Clone());
+      } else {
+        done(ForClient(kind, result.status()));
+      }
     }
     waiters.clear();
     result = absl::CancelledError();  // Frees a grammar that nothing else holds.
@@ -256,7 +260,8 @@ class GrammarCompiler::Impl {
 
   // Caches a compiled grammar. Returns the least recently used entries, which it evicted for room.
   std::vector<Entries::node_type> Remember(Entries::iterator entry,
-                                           const XGrammarAdapter::Loaded& loaded) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+                                           const XGrammarAdapter::Loaded& loaded)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     entry->second.start = loaded.start;
     entry->second.bytes = loaded.bytes + SpecBytes(entry->first.spec);
     entry->second.place = recent_.insert(recent_.end(), &entry->first);

@@ -56,11 +56,11 @@ MaskCache::Mask MaskCache::Get(int64_t grammar, const xgrammar::GrammarMatcher& 
   std::optional<Key> key = Configuration(grammar, ParserOf(matcher));
   if (!key) return compute();
   {
-  const MutexLock lock(mutex_);
-  if (const auto found = entries_.find(*key); found != entries_.end()) {
-    recent_.splice(recent_.end(), recent_, found->second.place);
-    return found->second.mask;
-  }
+    const MutexLock lock(mutex_);
+    if (const auto found = entries_.find(*key); found != entries_.end()) {
+      recent_.splice(recent_.end(), recent_, found->second.place);
+      return found->second.mask;
+    }
   }
   Mask mask = compute();
   if (StepLimit::exceeded()) return mask;

@@ -24,7 +24,7 @@ constexpr size_t kMaxKeyBytes = 512;
 // The values of one JSON type that a schema allows.
 struct Variant {
   std::string type;
-  Json schema;  // Flattened.
+  Json schema;  // With its $ref and allOf merged in.
 
   bool restricted() const { return schema.size() > schema.count("type"); }
 };
@@ -83,7 +83,8 @@ class ParameterWriter {
     }
     const Json required = schema.value("required", Json::array());
     const bool named = !schema.value("properties", Json()).empty() || !required.empty();
-    ASSIGN_OR_RETURN(const std::string parameters, named ? Named(schema) : Free(schema));
+    ASSIGN_OR_RETURN(const std::string parameters,
+                     named ? DeclaredParameters(schema) : FreeParameters(schema));
     return absl::StrCat("root ::= ", parameters, required.empty() ? " | " + Literal("none") : "",
                         "\nbare ::= TagDispatch(loop_after_dispatch=false, excludes=(",
                         Literal("close"), ",))");
@@ -97,8 +98,8 @@ class ParameterWriter {
   std::string BeforeValue(const std::string& type) const { return syntax_["before_value"][type]; }
   bool shows_types() const { return BeforeValue("string") != BeforeValue("null"); }
 
-  // As in JSON, they come in the schema's order, and no others do.
-  absl::StatusOr<std::string> Named(const Json& schema) {
+  // The parameters that the schema declares. As in JSON, they come in its order, and no others do.
+  absl::StatusOr<std::string> DeclaredParameters(const Json& schema) {
     Json properties = schema.value("properties", Json::object());
     const auto required = schema.value("required", std::vector<std::string>());
     for (const std::string& key : required) {
@@ -123,8 +124,8 @@ class ParameterWriter {
     return sequence;
   }
 
-  // An empty list of properties asks for no parameters.
-  absl::StatusOr<std::string> Free(const Json& schema) {
+  // Parameters whose keys the model chooses. An empty list of properties asks for none.
+  absl::StatusOr<std::string> FreeParameters(const Json& schema) {
     const Json values = schema.value("additionalProperties", Json(!schema.contains("properties")));
     if (values == false) return R"("")";
     ASSIGN_OR_RETURN(const std::string parameter,
@@ -146,14 +147,14 @@ class ParameterWriter {
     for (const Variant& variant : variants) {
       ASSIGN_OR_RETURN(const std::string value, variant.type == "string"
                                                     ? BareString(variant.schema, ambiguous, path)
-                                                    : Other(variant, path));
+                                                    : NonStringValue(variant, path));
       choices.push_back(absl::StrCat(EbnfLiteral(BeforeValue(variant.type)), " (", value, ")"));
     }
     return absl::StrCat("(", Literal("before_key"), " ", key, " (", absl::StrJoin(choices, " | "),
                         ") ", Literal("after_value"), ")");
   }
 
-  absl::StatusOr<std::string> Other(const Variant& variant, const std::string& path) {
+  absl::StatusOr<std::string> NonStringValue(const Variant& variant, const std::string& path) {
     ASSIGN_OR_RETURN(std::string rule, json_rule_(variant.schema, path));
     if (syntax_["python_literals"] == false || variant.restricted()) return rule;
     if (variant.type == "boolean") rule += R"( | "True" | "False")";

@@ -37,7 +37,8 @@ class Nfa {
 
   // Where each character leads from `from`. Characters that lead nowhere are left out.
   std::map<Nodes, CharSet> Moves(const Nodes& from) const {
-    std::set<int> cuts;  // Between two of these, all characters move alike.
+    // Code points at which a range begins or ends. Between two, all characters lead alike.
+    std::set<int> cuts;
     for (const int node : from) {
       for (const auto& [low, high] : nodes_[node].characters) cuts.insert({low, high + 1});
     }
@@ -56,7 +57,7 @@ class Nfa {
   struct Node {
     CharSet characters;  // Each leads to `next`.
     int next = 0;
-    std::vector<int> skips;  // The nodes that follow without a character.
+    std::vector<int> skips;  // The epsilon transitions: nodes that follow without a character.
   };
 
   int Add(Node node) {
@@ -64,7 +65,8 @@ class Nfa {
     return static_cast<int>(nodes_.size()) - 1;
   }
 
-  // These return the node at which a match begins that goes on at `next`.
+  // Each of these adds nodes that match a part of the pattern and then go on to `next`, and returns
+  // the first of them.
 
   int AnyTextThen(int next) {
     const int self = static_cast<int>(nodes_.size());
@@ -80,20 +82,20 @@ class Nfa {
     int first = next;
     if (term.repeats.max == Count::kUnbounded) {
       first = Add({});
-      const int body = Once(term, first);
+      const int body = OneRepeat(term, first);
       nodes_[first].skips = {body, next};
     } else {
       for (int64_t count = term.repeats.min; count < term.repeats.max && !too_large(); ++count) {
-        first = Add({.skips = {Once(term, first), next}});
+        first = Add({.skips = {OneRepeat(term, first), next}});
       }
     }
     for (int64_t count = 0; count < term.repeats.min && !too_large(); ++count) {
-      first = Once(term, first);
+      first = OneRepeat(term, first);
     }
     return first;
   }
 
-  int Once(const RegexTerm& term, int next) {
+  int OneRepeat(const RegexTerm& term, int next) {
     Node node = {.characters = term.characters, .next = next};
     for (const auto& choice : term.choices) node.skips.push_back(Sequence(choice, next));
     return Add(std::move(node));

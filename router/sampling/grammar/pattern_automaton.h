@@ -20,11 +20,11 @@ struct PatternAutomaton {
     bool accepts = false;
   };
 
-  // For the texts in which one of `branches` is found. Nothing if it would be large.
+  // The automaton of the texts in which one of `branches` is found. Nothing if it would be large.
   static std::optional<PatternAutomaton> Search(std::span<const RegexBranch> branches);
 
-  // For those of its texts that have `length` characters. Nothing if it would be large, or if there
-  // are none.
+  // The automaton of those of its texts that have `length` characters. Nothing if it would be
+  // large, or if there are none.
   std::optional<PatternAutomaton> WithLength(Count length) const;
 
   // For each state, the fewest characters that lead to one that accepts.

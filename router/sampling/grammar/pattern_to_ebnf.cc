@@ -133,8 +133,9 @@ std::optional<JsonStringRules> AsAutomaton(std::vector<RegexBranch> branches, Co
   if (branches.size() == 1) length = MoveCountToLength(branches[0], length);
   const std::optional<PatternAutomaton> search = PatternAutomaton::Search(branches);
   if (!search || length.min > length.max) return std::nullopt;
-  // A counter holds for every branch of an anyOf that the string is in, so states are better where
-  // few will do. It can hold a string to a minimum only if that can always go on.
+  // A LengthCounter's limits apply to every branch of an anyOf that the string is in, so counting
+  // in the automaton's states is better where few will do. A counter can also enforce a minimum
+  // only if the string can always go on.
   const bool always_goes_on =
       std::ranges::none_of(search->states, [](const auto& state) { return state.edges.empty(); });
   for (const Count counted : {Count(), Count{.max = length.max}, length}) {

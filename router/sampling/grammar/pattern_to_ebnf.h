@@ -18,7 +18,8 @@ struct JsonStringRules {
   Count counted;                              // What a LengthCounter will ask of the string.
 };
 
-// For a string whose value has `pattern` and `length` characters. `id` ends the rules' names.
+// The rules of a string that matches `pattern` and has `length` characters. `id` is appended to the
+// rules' names.
 absl::StatusOr<JsonStringRules> JsonPatternToEbnf(std::string_view pattern, Count length, int id);
 
 // An EBNF group for such a string without quotes or escapes, as Spelling::kBareString has it.

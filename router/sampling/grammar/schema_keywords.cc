@@ -15,16 +15,16 @@ namespace {
 
 constexpr int kMaxMergeDepth = 32;
 
-bool Among(std::string_view word, std::initializer_list<std::string_view> words) {
+bool IsAmong(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
 bool IsAnnotation(std::string_view keyword, bool at_root) {
   return keyword.starts_with("x-") ||
          (at_root && keyword == "$id") ||  // Deeper down, it would change what a $ref means.
-         Among(keyword, {"title", "description", "default", "examples", "example", "deprecated",
-                         "readOnly", "writeOnly", "$comment", "$schema", "$defs", "definitions",
-                         "discriminator", "contentMediaType", "contentEncoding"});
+         IsAmong(keyword, {"title", "description", "default", "examples", "example", "deprecated",
+                           "readOnly", "writeOnly", "$comment", "$schema", "$defs", "definitions",
+                           "discriminator", "contentMediaType", "contentEncoding"});
 }
 
 bool IsWhole(const Json& value) {
@@ -33,8 +33,8 @@ bool IsWhole(const Json& value) {
 
 bool IsTypeName(const Json& value) {
   return value.is_string() &&
-         Among(value.get_ref<const std::string&>(),
-               {"null", "boolean", "integer", "number", "string", "array", "object"});
+         IsAmong(value.get_ref<const std::string&>(),
+                 {"null", "boolean", "integer", "number", "string", "array", "object"});
 }
 
 bool HasType(const Json& value, std::string_view type) {
@@ -51,21 +51,21 @@ absl::Status CheckKeyword(const std::string& keyword, const Json& value, const s
     return expect(IsTypeName(value) || (all(IsTypeName) && !value.empty()),
                   "null, boolean, integer, number, string, array or object, or a list of them");
   }
-  if (Among(keyword, {"$ref", "pattern", "format"})) return expect(value.is_string(), "a string");
-  if (Among(keyword,
-            {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})) {
+  if (IsAmong(keyword, {"$ref", "pattern", "format"})) return expect(value.is_string(), "a string");
+  if (IsAmong(keyword,
+              {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})) {
     return expect(value.is_number(), "a number");
   }
-  if (Among(keyword,
-            {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"})) {
+  if (IsAmong(keyword, {"minLength", "maxLength", "minItems", "maxItems", "minProperties",
+                        "maxProperties"})) {
     return expect(IsWhole(value) && value.get<double>() >= 0, "a non-negative integer");
   }
-  if (Among(keyword, {"enum", "anyOf", "oneOf", "allOf", "prefixItems"})) {
+  if (IsAmong(keyword, {"enum", "anyOf", "oneOf", "allOf", "prefixItems"})) {
     return expect(value.is_array() && !value.empty(), "a list that is not empty");
   }
-  if (Among(keyword, {"properties", "patternProperties"}))
+  if (IsAmong(keyword, {"properties", "patternProperties"}))
     return expect(value.is_object(), "an object");
-  if (Among(keyword, {"items", "additionalProperties", "propertyNames"})) {
+  if (IsAmong(keyword, {"items", "additionalProperties", "propertyNames"})) {
     return expect(value.is_object() || value.is_boolean(),
                   keyword == "items" ? "a schema; a tuple takes prefixItems" : "a schema");
   }
@@ -76,13 +76,13 @@ absl::Status CheckKeyword(const std::string& keyword, const Json& value, const s
 }
 
 // Equality as JSON Schema has it, which ignores the order of keys.
-bool Same(const Json& a, const Json& b) {
+bool JsonEqual(const Json& a, const Json& b) {
   if (!a.is_structured() || !b.is_structured()) return a == b;
   return nlohmann::json(a) == nlohmann::json(b);
 }
 
-bool Holds(const Json& list, const Json& value) {
-  return std::ranges::any_of(list, [&](const Json& item) { return Same(item, value); });
+bool ListContains(const Json& list, const Json& value) {
+  return std::ranges::any_of(list, [&](const Json& item) { return JsonEqual(item, value); });
 }
 
 Json CommonTypes(const Json& a, const Json& b) {
@@ -91,7 +91,7 @@ Json CommonTypes(const Json& a, const Json& b) {
     for (const std::string& y : DeclaredTypes(b)) {
       if (x == y) {
         common.push_back(x);
-      } else if (Among(x, {"integer", "number"}) && Among(y, {"integer", "number"})) {
+      } else if (IsAmong(x, {"integer", "number"}) && IsAmong(y, {"integer", "number"})) {
         common.push_back("integer");
       }
     }
@@ -139,7 +139,7 @@ bool Disjoint(const Json& a, const Json& b) {
   if (a.contains("enum")) {
     const std::vector<std::string> types = DeclaredTypes(b);
     return std::ranges::all_of(a["enum"], [&](const Json& value) {
-      if (b.contains("enum")) return !Holds(b["enum"], value);
+      if (b.contains("enum")) return !ListContains(b["enum"], value);
       return !types.empty() &&
              std::ranges::none_of(types, [&](const auto& t) { return HasType(value, t); });
     });
@@ -148,7 +148,8 @@ bool Disjoint(const Json& a, const Json& b) {
   return a.contains("type") && b.contains("type") && CommonTypes(a, b).empty();
 }
 
-// A property that cannot have the same value in both, if they can overlap only as objects.
+// Finds a property that cannot have the same value in both schemas, if they can overlap only as
+// objects.
 absl::StatusOr<std::optional<std::string>> Discriminator(const Json& root, const Json& a,
                                                          const Json& b, const std::string& path) {
   if (CommonTypes(a, b) != Json::array({"object"}) || !a.contains("properties") ||
@@ -179,7 +180,7 @@ absl::Status SeparateBranches(const Json& root, std::vector<Json>& branches,
                                               "give them a const property, or use anyOf"));
       }
       for (const size_t k : {i, j}) {
-        if (!Holds(branches[k]["required"], *name)) branches[k]["required"].push_back(*name);
+        if (!ListContains(branches[k]["required"], *name)) branches[k]["required"].push_back(*name);
       }
     }
   }
@@ -199,7 +200,7 @@ absl::StatusOr<Json> Constraints(const Json& schema, const std::string& path) {
   if (!schema.is_object()) return SchemaError(path, "a schema must be an object or a boolean");
   for (const auto& [keyword, value] : schema.items()) {
     if (IsAnnotation(keyword, path == "#")) continue;
-    if (Among(keyword, {"uniqueItems", "nullable"}) && value == false) continue;
+    if (IsAmong(keyword, {"uniqueItems", "nullable"}) && value == false) continue;
     RETURN_IF_ERROR(CheckKeyword(keyword, value, path));
     if (keyword != "const") constraints[keyword] = value;
   }
@@ -242,7 +243,7 @@ absl::StatusOr<Json> Merge(Json a, const Json& b, const std::string& path) {
       Json common = keyword == "type" ? CommonTypes(a, b) : Json::array();
       if (keyword == "enum") {
         for (const Json& item : own) {
-          if (Holds(value, item)) common.push_back(item);
+          if (ListContains(value, item)) common.push_back(item);
         }
       }
       if (common.empty()) {

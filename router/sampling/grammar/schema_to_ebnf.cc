@@ -89,8 +89,8 @@ class SchemaTranslator {
  private:
   struct Rule {
     std::string body;
-    std::vector<int> needs;  // The rules that every match goes through,
-    bool is_choice = false;  // or, for a choice, through one of.
+    std::vector<int> needs;  // The rules that every match goes through.
+    bool is_choice = false;  // If set, a match goes through only one of `needs`.
     Count length;            // What a LengthCounter will ask of a string here.
   };
 
@@ -174,8 +174,8 @@ class SchemaTranslator {
 
   absl::StatusOr<int> FlatValue(const Json& schema, const std::string& path) {
     if (schema.empty()) return Add({"any"});
-    if (schema.contains("anyOf")) return Either(schema, "anyOf", path);
-    if (schema.contains("oneOf")) return Either(schema, "oneOf", path);
+    if (schema.contains("anyOf")) return ChoiceRule(schema, "anyOf", path);
+    if (schema.contains("oneOf")) return ChoiceRule(schema, "oneOf", path);
     if (schema.contains("enum")) {
       ASSIGN_OR_RETURN(const std::vector<Json> values, EnumValues(schema, path));
       return Add({absl::StrJoin(values, " | ", [](std::string* out, const Json& value) {
@@ -184,14 +184,14 @@ class SchemaTranslator {
     }
     std::vector<int> choices;
     for (const std::string& type : TypesToGenerate(schema)) {
-      ASSIGN_OR_RETURN(Rule rule, Typed(schema, type, path));
+      ASSIGN_OR_RETURN(Rule rule, RuleForType(schema, type, path));
       choices.push_back(Add(std::move(rule)));
     }
     return Choice(choices, path);
   }
 
-  absl::StatusOr<int> Either(const Json& schema, const std::string& keyword,
-                             const std::string& path) {
+  absl::StatusOr<int> ChoiceRule(const Json& schema, const std::string& keyword,
+                                 const std::string& path) {
     ASSIGN_OR_RETURN(const std::vector<Json> branches, Branches(root_, schema, keyword, path));
     std::vector<int> choices;
     for (size_t i = 0; i < branches.size(); ++i) {
@@ -202,7 +202,8 @@ class SchemaTranslator {
     return Choice(choices, path);
   }
 
-  absl::StatusOr<Rule> Typed(const Json& schema, const std::string& type, const std::string& path) {
+  absl::StatusOr<Rule> RuleForType(const Json& schema, const std::string& type,
+                                   const std::string& path) {
     if (type == "null") return Rule{R"("null")"};
     if (type == "boolean") return Rule{R"("true" | "false")"};
     if (type == "string") return String(schema, path);
@@ -210,7 +211,7 @@ class SchemaTranslator {
     if (type == "object") {
       const bool named =
           !schema.value("properties", Json()).empty() || !schema.value("required", Json()).empty();
-      return named ? Record(schema, path) : Map(schema, path);
+      return named ? ObjectWithProperties(schema, path) : ObjectWithFreeKeys(schema, path);
     }
     ASSIGN_OR_RETURN(std::string body, type == "integer" || schema.contains("multipleOf")
                                            ? IntegerExpression(schema, path)
@@ -221,15 +222,15 @@ class SchemaTranslator {
   absl::StatusOr<Rule> String(const Json& schema, const std::string& path) {
     ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
     ASSIGN_OR_RETURN(const StringPattern pattern, ReadPattern(schema, length, path));
-    if (!pattern.regex.empty()) return Patterned(pattern, length, path);
+    if (!pattern.regex.empty()) return PatternRule(pattern, length, path);
     if (length == Count()) return Rule{"string"};
     const std::string name = LengthRuleName({.length = length});
     string_rules_[name] = absl::Substitute(kCountedRest, name);
     return Rule{.body = R"("\"" )" + name, .length = length};
   }
 
-  absl::StatusOr<Rule> Patterned(const StringPattern& pattern, Count length,
-                                 const std::string& path) {
+  absl::StatusOr<Rule> PatternRule(const StringPattern& pattern, Count length,
+                                   const std::string& path) {
     // Equal patterns get equal names, and so share their rules.
     const std::string key = absl::StrCat(length.min, " ", length.max, " ", pattern.regex);
     const int id = pattern_ids_.try_emplace(key, pattern_ids_.size()).first->second;
@@ -325,7 +326,7 @@ class SchemaTranslator {
   }
 
   // An object that names its properties. They come in the schema's order, and no others do.
-  absl::StatusOr<Rule> Record(const Json& schema, const std::string& path) {
+  absl::StatusOr<Rule> ObjectWithProperties(const Json& schema, const std::string& path) {
     for (const char* keyword : {"patternProperties", "propertyNames"}) {
       if (schema.contains(keyword)) {
         return SchemaError(
@@ -381,7 +382,7 @@ class SchemaTranslator {
   }
 
   // An object whose keys the model chooses.
-  absl::StatusOr<Rule> Map(const Json& schema, const std::string& path) {
+  absl::StatusOr<Rule> ObjectWithFreeKeys(const Json& schema, const std::string& path) {
     ASSIGN_OR_RETURN(const Count count, ReadCount(schema, "Properties", path));
     if (count.min > 1)
       return SchemaError(path, "minProperties above 1 is not supported: keys may repeat");

@@ -14,7 +14,7 @@ namespace tandem {
 namespace {
 
 constexpr std::string_view kRulePrefix = "tandem_length_";
-// Ends the search in a client's own grammar that only borrows the prefix.
+// Bounds the search in a client's own grammar whose rules merely have names like ours.
 constexpr size_t kMaxNodesInCharacter = 256;
 
 bool StartsCharacter(char byte) { return (byte & 0xC0) != 0x80; }

@@ -39,9 +39,10 @@ std::string LengthRuleName(const LengthRule& rule);
 struct TokenLengths {
   explicit TokenLengths(std::vector<std::string> token_pieces);
 
-  std::vector<std::string> pieces;             // By token.
-  std::vector<std::pair<int, TokenId>> plain;  // Characters and token, longest first.
-  std::vector<TokenId> quoting;                // Those with a quote or a backslash.
+  std::vector<std::string> pieces;  // By token.
+  // All other tokens, as (characters, token), longest first.
+  std::vector<std::pair<int, TokenId>> plain;
+  std::vector<TokenId> quoting;  // The tokens that contain a quote or a backslash.
 };
 
 // Follows one output, beside its matcher. Every method leaves the matcher as it found it.
@@ -68,8 +69,8 @@ class LengthCounter {
   void CountByte(char byte);
 
   std::shared_ptr<const Rules> rules_;
-  LengthRule limits_;       // As they were at the last quote.
-  int64_t characters_ = 0;  // Since the last quote.
+  LengthRule limits_;       // The limits that held at the last quote.
+  int64_t characters_ = 0;  // The characters since the last quote.
   bool after_backslash_ = false;
   int unfinished_bytes_ = 0;  // What the last character lacks: UTF-8's later bytes, or hex digits.
 };

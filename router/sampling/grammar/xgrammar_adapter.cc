@@ -334,8 +334,8 @@ XGrammarAdapter::XGrammarAdapter(GrammarVocabulary vocabulary, size_t mask_bytes
   const xgrammar::TokenizerInfo info(pieces, xgrammar::VocabType::RAW, vocab_size,
                                      std::vector<int32_t>());
   vocabulary_ = std::make_shared<const Vocabulary>(
-      info, std::move(vocabulary.end_tokens), std::move(text_tokens), TokenLengths(std::move(pieces)),
-      std::make_unique<MaskCache>(mask_bytes), std::move(account));
+      info, std::move(vocabulary.end_tokens), std::move(text_tokens),
+      TokenLengths(std::move(pieces)), std::make_unique<MaskCache>(mask_bytes), std::move(account));
 }
 
 XGrammarAdapter::~XGrammarAdapter() = default;
@@ -368,7 +368,8 @@ absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string&
         const xgrammar::CompiledGrammar grammar,
         Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
     const std::optional<int64_t> cache_id = vocabulary_->masks->Register(grammar.GetGrammar());
-    return Loaded{std::make_shared<State>(vocabulary_, grammar, cache_id), grammar.MemorySizeBytes()};
+    return Loaded{std::make_shared<State>(vocabulary_, grammar, cache_id),
+                  grammar.MemorySizeBytes()};
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }

@@ -21,12 +21,12 @@ class XGrammarAdapter {
 
   // Sorts the vocabulary, which takes a while. Up to `mask_bytes` of masks are cached. Loaded
   // grammars and their long outputs count in `account`.
-  XGrammarAdapter(GrammarVocabulary vocabulary,
-                  size_t mask_bytes, std::shared_ptr<MemoryAccount> account);
+  XGrammarAdapter(GrammarVocabulary vocabulary, size_t mask_bytes,
+                  std::shared_ptr<MemoryAccount> account);
   ~XGrammarAdapter();
 
-  // Gives the compiled grammar, serialized for Load. A bad spec may take any time and memory, overflow
-  // the stack or throw std::bad_alloc: the router calls this through a CompileServer.
+  // Gives the compiled grammar, serialized for Load. A bad spec may take any time and memory,
+  // overflow the stack or throw std::bad_alloc: the router calls this through a CompileServer.
   absl::StatusOr<std::string> Compile(const GrammarSpec& spec) const;
 
   absl::StatusOr<Loaded> Load(const std::string& compiled) const;

@@ -31,7 +31,8 @@ Kinds KindOf(const Json& value) {
   return value.is_number_integer() ? kInteger : KindsNamed(value.type_name());
 }
 
-// Bare strings aside. The capitals begin Python's literals.
+// The kinds of value, other than an unquoted string, that can begin with `c`. The capitals begin
+// Python's True, False and None.
 Kinds KindsBeginningWith(char c) {
   if (c == '-' || absl::ascii_isdigit(c)) return kInteger | kFraction;
   if (absl::StrContains("tfTF", c)) return kBoolean;
@@ -43,7 +44,7 @@ class SchemaWalk {
  public:
   explicit SchemaWalk(const Json& root) : root_(root) {}
 
-  // Those of the value that `schema` describes or, with a `key`, of that property of it.
+  // The kinds that `schema` allows for its value or, with a `key`, for that property of it.
   Kinds Allowed(const Json& schema, const std::string* key) {
     if (!schema.is_object() || --steps_left_ < 0) return kAnyKind;
     const auto allowed = [&](const Json& part) { return Allowed(part, key); };
@@ -102,7 +103,7 @@ std::string_view FromPython(std::string_view text) {
   return text == "True" ? "true" : text == "False" ? "false" : text == "None" ? "null" : text;
 }
 
-// None for a quoted string, or for what is not JSON.
+// The result is empty for a quoted string, and for what is not JSON.
 Kinds KindOfText(std::string_view text) {
   if (!IsJson(text)) return 0;
   const Kinds kinds = KindsBeginningWith(text.front());
@@ -147,7 +148,7 @@ void ArgumentValue::Add(char c, std::string& json) {
   if (state_ == State::kString) return AppendEscaped({&c, 1}, json);
   held_ += c;
   if (is_json_) nesting_.Add(c);
-  if (c == '\n') nesting_ = {};  // No JSON string holds one, so a quote was missing.
+  if (c == '\n') nesting_ = {};  // No JSON string holds a newline, so a closing quote was missing.
   if (state_ == State::kPassing) {
     json += c;
   } else if (held_.size() >= kMaxHeldBytes && is_json_) {

@@ -19,9 +19,9 @@ Kinds KindsOfProperty(const Json& schema, const std::string& key);
 // Appends `text` as the inside of a JSON string.
 void AppendEscaped(std::string_view text, std::string& json);
 
-// Turns a value that is written bare if it is a string, and otherwise as JSON, into JSON. Text that
-// reads as one of the allowed kinds is taken so, and all else is a string. A value streams if its
-// first byte shows it to be a string.
+// Converts one argument of a tool call to JSON. Models write a string without quotes, and any other
+// value as JSON. Text that parses as one of the allowed kinds is taken as that kind, and all else
+// is a string. A value is passed on as it comes if its first byte shows it to be a string.
 class ArgumentValue {
  public:
   ArgumentValue() = default;
@@ -43,7 +43,7 @@ class ArgumentValue {
   Kinds kinds_ = kAnyKind;
   bool python_literals_ = false;
   State state_ = State::kStart;
-  bool is_json_ = false;  // It began so, and could not well be anything else.
+  bool is_json_ = false;  // The value began as JSON, and can hardly be a string.
   JsonNesting nesting_;
   std::string held_;
 };

@@ -13,6 +13,13 @@
 //
 // In a tag, {name}, {index}, {key} and {type} stand for what varies. The parser takes any white
 // space, or none, for a newline or a ~; the grammar writes the newline, and nothing for the ~.
+//
+// The parts of a CallSyntax, and of its ParameterSyntax, come in this order:
+//
+//   calls:      lead section_open CALL separator CALL ... section_close
+//   CALL:       head ARGUMENTS tail
+//   ARGUMENTS:  a JSON object, or PARAMETER PARAMETER ... end
+//   PARAMETER:  open padding VALUE padding close after
 
 namespace tandem {
 
@@ -45,10 +52,11 @@ struct CallSyntax {
 
   std::string_view name;
   std::vector<std::string_view> markers;
-  std::string_view lead;          // The white space that the model puts before its calls.
-  std::string_view section_open;  // Around all the calls, if not empty. The parser can do without.
+  std::string_view lead;  // The white space that the model puts before its calls.
+  // Comes before all the calls, if not empty. The parser does not require it.
+  std::string_view section_open;
   std::string_view head;
-  std::string_view name_prefix;               // Begins {name}. The parser can do without.
+  std::string_view name_prefix;               // Begins {name}. The parser does not require it.
   std::optional<ParameterSyntax> parameters;  // Without them, the arguments are a JSON object.
   std::string_view tail;
   std::string_view separator;
@@ -60,7 +68,7 @@ struct CallSyntax {
 std::unique_ptr<CallParser> NewTaggedCallParser(const CallSyntax& syntax,
                                                 std::span<const Tool> tools, bool single_call);
 
-// As ToolFormat's.
+// These implement ToolFormat's CallsGrammar and AnswerGrammar.
 Json TaggedCallsGrammar(const CallSyntax& syntax, std::span<const Tool> tools, bool single_call);
 Json TaggedAnswerGrammar(const CallSyntax& syntax, std::span<const Tool> tools);
 

@@ -90,7 +90,7 @@ class CallHead {
   bool ReadOutline(std::string_view outline, const Names& tools) {
     const Json object = Json::parse(outline, nullptr, /*allow_exceptions=*/false);
     if (!object.is_object() || !has_name_) return false;
-    // Add lets only strings through, but for the arguments.
+    // Add has checked that every value but the arguments is a string.
     name_ = object.value("name", "");
     if (object.value("type", "function") != "function") return false;
     if (arguments_.empty())
@@ -102,8 +102,8 @@ class CallHead {
   std::string outline_;  // The object, with {} in place of its arguments.
   std::string arguments_;
   std::string name_;
-  std::string key_;          // The latest.
-  size_t string_begin_ = 0;  // In outline_.
+  std::string key_;          // The latest key.
+  size_t string_begin_ = 0;  // Where in outline_ the latest string began.
   bool in_key_ = false;
   bool has_name_ = false;
   bool has_type_ = false;
@@ -289,12 +289,12 @@ class JsonCallParser : public CallParser {
 
   State state_ = State::kText;
   std::string held_;    // Text, unless it turns out to be a call or the space around one.
-  size_t matched_ = 0;  // Bytes of a marker.
+  size_t matched_ = 0;  // How many bytes of a marker have matched so far.
   bool has_text_ = false;
   bool after_call_ = false;  // No text has followed the latest call.
   CallHead head_;
-  std::string arguments_;  // Of the call that is being streamed.
-  JsonNesting nesting_;    // Of arguments_.
+  std::string arguments_;  // The arguments of the call in progress.
+  JsonNesting nesting_;    // Follows the strings and braces of arguments_.
   int calls_ = 0;
   int whole_calls_ = 0;
 };

@@ -8,7 +8,7 @@
 
 namespace tandem {
 
-// Takes fixed markers out of a stream of bytes. An empty marker is never found.
+// Takes fixed markers out of a text that arrives byte by byte. An empty marker is never found.
 class MarkerFinder {
  public:
   explicit MarkerFinder(std::vector<std::string_view> markers) : markers_(std::move(markers)) {}

@@ -50,7 +50,7 @@ bool ReadsBack(const ToolFormat& format, const Framing& framing, std::string_vie
          Json::parse(read.calls.front().arguments) == call["arguments"];
 }
 
-// `answering` is the exchange whose reply has no call.
+// `answering` is the rendered exchange whose reply is plain text, with no call.
 const ToolFormat* DetectCalls(const ChatTemplate& chat_template, const Framing& framing,
                               std::string_view answering) {
   const Json call = {{"name", "tandem_probe"}, {"arguments", {{"word", "value"}}}};

@@ -16,10 +16,10 @@ namespace tandem {
 struct Framing {
   std::string_view think_open;
   std::string_view think_close;
-  std::string_view answer_open;  // These three are all empty, or none is.
+  std::string_view answer_open;  // This and the next two are all empty, or none is.
   std::string_view answer_close;
   std::string_view reply_close;
-  std::array<std::string_view, 3> tokens;  // What a tokenizer may hold of them as special tokens.
+  std::array<std::string_view, 3> tokens;  // The parts of these markers that may be special tokens.
 
   bool frames_answer() const { return !answer_open.empty(); }
 };
@@ -37,8 +37,8 @@ inline constexpr Framing kKimiK3Framing = {.think_open = "<|open|>think<|sep|>",
 struct OutputFormat {
   const ToolFormat* calls = nullptr;  // Null if there are none that we can read.
   bool reasoning = false;             // Whether the model may reason.
-  bool developer_role = false;        // Whether the template knows that role,
-  bool tool_choice_variable = false;  // and this variable.
+  bool developer_role = false;        // Whether the template knows the role "developer".
+  bool tool_choice_variable = false;  // Whether the template reads `tool_choice`.
   const Framing* framing = &kThinkTags;
 };
 

@@ -27,8 +27,8 @@ absl::StatusOr<Json> ConstraintFormat(const GrammarSpec& constraint) {
   return absl::InternalError("a request's constraint cannot be a structural tag");
 }
 
-// The tools as they hold when the model decides: only a strict one keeps its schema.
-std::vector<Tool> Loosen(std::vector<Tool> tools) {
+// When the model decides whether to call, only a strict tool keeps its schema.
+std::vector<Tool> KeepOnlyStrictSchemas(std::vector<Tool> tools) {
   for (Tool& tool : tools) {
     if (!tool.strict) tool.schema = R"({"type":"object","additionalProperties":true})";
   }
@@ -75,9 +75,10 @@ absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
       answer = SequenceFormat(answer,
                               TextFormat(absl::StrCat(framing.answer_close, framing.reply_close)));
     }
-    if (plan.calls) answer = EitherFormat(answer, OnlyCalls(plan, Loosen(plan.tools)));
+    if (plan.calls)
+      answer = EitherFormat(answer, OnlyCalls(plan, KeepOnlyStrictSchemas(plan.tools)));
   } else if (std::ranges::any_of(plan.tools, &Tool::strict)) {
-    answer = plan.calls->AnswerGrammar(Loosen(plan.tools));
+    answer = plan.calls->AnswerGrammar(KeepOnlyStrictSchemas(plan.tools));
   } else {
     return std::nullopt;
   }

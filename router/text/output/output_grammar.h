@@ -15,8 +15,8 @@ namespace tandem {
 absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
                                                          std::optional<GrammarSpec> constraint);
 
-// The compiler blames the tools for any fault in a structural tag. This names the `constraint`
-// that OutputGrammar wrapped in one.
+// The grammar compiler's errors about a structural tag name the field `tools`. This makes them name
+// the `constraint` that OutputGrammar wrapped in such a tag.
 absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constraint,
                              bool has_tools);
 

@@ -27,7 +27,7 @@ class SpecialMarkers {
   class Grammar;
 
   std::map<TokenId, std::vector<TokenId>>
-      spellings_;  // In ordinary tokens; empty if there is none.
+      spellings_;  // Each marker as ordinary tokens; empty if it cannot be written so.
 };
 
 }  // namespace tandem

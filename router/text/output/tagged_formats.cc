@@ -16,7 +16,8 @@ using Typing = ParameterSyntax::Typing;
 
 // Sorts each run of results by the calls that they answer, if all of those are known.
 void SortResults(Json::array_t& messages) {
-  absl::flat_hash_map<std::string, int> places;  // Of the latest calls, by id.
+  // From the id of each of the latest turn's calls to its position.
+  absl::flat_hash_map<std::string, int> places;
   const auto id = [](const Json& result) { return result.value("tool_call_id", ""); };
   const auto is_result = [](const Json& message) { return message["role"] == "tool"; };
   for (auto message = messages.begin(); message != messages.end();) {
@@ -37,7 +38,7 @@ void SortResults(Json::array_t& messages) {
   }
 }
 
-// A result whose id is unknown answers the call in its own place.
+// A result whose id is unknown is taken to answer the call at the same position.
 void NumberIds(std::string_view prefix, Json& messages) {
   absl::flat_hash_map<std::string, std::string> by_old_id;
   std::vector<std::string> by_place;

@@ -16,14 +16,14 @@ namespace {
 using Halves = std::pair<std::string, std::string>;
 using Typing = ParameterSyntax::Typing;
 
-std::string Spell(std::string_view tag) { return absl::StrReplaceAll(tag, {{"~", ""}}); }
+std::string AsGrammarText(std::string_view tag) { return absl::StrReplaceAll(tag, {{"~", ""}}); }
 
 // The start that all spellings of `tag` share.
 std::string_view Trigger(std::string_view tag) { return tag.substr(0, tag.find_first_of("~\n{")); }
 
-// What ParametersToEbnf takes.
+// Describes `syntax` as the JSON that ParametersToEbnf takes.
 Json Describe(const ParameterSyntax& syntax) {
-  const auto [before_key, after_key] = Halves(absl::StrSplit(Spell(syntax.open), "{key}"));
+  const auto [before_key, after_key] = Halves(absl::StrSplit(AsGrammarText(syntax.open), "{key}"));
   Json before_value;
   for (const std::string type : {"string", "number", "boolean", "null", "array", "object"}) {
     const std::string flag = type == "string" ? "true" : "false";
@@ -45,7 +45,7 @@ Json CallTags(const CallSyntax& syntax, std::span<const Tool> tools) {
   Json tags = Json::array();
   for (const Tool& tool : tools) {
     const std::string head = absl::StrReplaceAll(
-        Spell(syntax.head), {{"{name}", absl::StrCat(syntax.name_prefix, tool.name)}});
+        AsGrammarText(syntax.head), {{"{name}", absl::StrCat(syntax.name_prefix, tool.name)}});
     const auto [begin, after_index] = Halves(absl::StrSplit(head, "{index}"));
     Json content = SchemaFormat(ParseJson(tool.schema, tool.name).value_or(Json()));
     if (syntax.parameters) content["parameters"] = Describe(*syntax.parameters);
@@ -54,7 +54,7 @@ Json CallTags(const CallSyntax& syntax, std::span<const Tool> tools) {
                                content);
     }
     const std::string_view end = syntax.parameters ? syntax.parameters->end : "";
-    tags.push_back(TagFormat(begin, content, absl::StrCat(end, Spell(syntax.tail))));
+    tags.push_back(TagFormat(begin, content, absl::StrCat(end, AsGrammarText(syntax.tail))));
   }
   return tags;
 }
@@ -66,7 +66,7 @@ Json Calls(const CallSyntax& syntax, std::span<const Tool> tools, bool single_ca
                 {"at_least_one", true},
                 {"stop_after_first", single_call}};
   if (syntax.section_open.empty()) return calls;
-  return TagFormat(Spell(syntax.section_open), calls, Spell(syntax.section_close));
+  return TagFormat(AsGrammarText(syntax.section_open), calls, AsGrammarText(syntax.section_close));
 }
 
 }  // namespace

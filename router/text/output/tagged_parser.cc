@@ -30,7 +30,8 @@ struct TagMatch {
   std::string_view type;
 };
 
-// `next` follows the field in its tag.
+// Whether `c` can be part of a placeholder such as {key}. `next` is the byte that follows the
+// placeholder in its tag.
 bool FieldHolds(std::string_view field, char c, char next) {
   if (field == "{key}") return c != next && c != '<' && c != '\n';
   if (field == "{index}") return absl::ascii_isdigit(c);
@@ -257,7 +258,7 @@ class TaggedCallParser : public CallParser {
 
   void EndCall() { state_ = single_call_ ? State::kDone : State::kText; }
 
-  // Of the latest call.
+  // The arguments of the latest call in `out`.
   std::string& Arguments(OutputPiece& out) const {
     if (out.calls.empty()) out.calls.push_back({.index = calls_ - 1});
     return out.calls.back().arguments;
@@ -270,19 +271,19 @@ class TaggedCallParser : public CallParser {
   absl::flat_hash_map<std::string, std::string> schemas_;  // By the tool's name.
 
   State state_ = State::kText;
-  std::string unread_;  // Perhaps the start of a tag.
+  std::string unread_;  // Input that is held back, since it may be the start of a tag.
   bool at_end_ = false;
-  std::string space_;  // Text, unless a call follows.
+  std::string space_;  // White space that is held back: it is text unless a call follows.
   bool has_text_ = false;
   bool after_call_ = false;  // No text has followed the latest call.
   int calls_ = 0;
   int whole_calls_ = 0;
 
-  // Of a call whose arguments are JSON.
+  // The state of a call whose arguments are a JSON object.
   std::string object_;
   JsonNesting nesting_;
 
-  // Of a call with parameters.
+  // The state of a call whose arguments are tagged parameters.
   Json schema_;
   ArgumentValue value_;
   bool has_parameters_ = false;

@@ -75,7 +75,7 @@ const ToolFormat& HermesFormat();
 // Llama 3: {"name": ..., "parameters": {...}}, as the answer's start or after <|python_tag|>.
 const ToolFormat& Llama3Format();
 
-// tagged_formats.cc spells these out.
+// tagged_formats.cc gives the syntax of each of these.
 const ToolFormat& QwenXmlFormat();
 const ToolFormat& GlmFormat();
 const ToolFormat& DeepSeekV3Format();

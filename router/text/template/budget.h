@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 
-// What an untrusted template may use, and how its failures travel.
+// The limits on an untrusted template, and the errors that it raises when it passes them.
 namespace tandem::jinja {
 
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
@@ -23,7 +23,7 @@ inline constexpr size_t kMaxMemoryBytes = size_t{512} << 20;
 struct Error {
   std::string message;
   int line = 0;
-  bool raised = false;  // By the template's own raise_exception.
+  bool raised = false;  // Whether the template's own raise_exception threw it.
 };
 
 // What the render on this thread has used. No value outlives its render or leaves its thread.
@@ -53,28 +53,29 @@ inline void Spend(size_t steps) {
 // Pays for a loop over `bytes` bytes of text.
 inline void SpendOnScan(size_t bytes) { Spend(1 + bytes / 8); }
 
-// One level of recursion, and one step.
-class Descent {
+// Counts one step, and one level of recursion for as long as it lives.
+class RecursionGuard {
  public:
-  Descent() {
+  RecursionGuard() {
     Spend(1);
     if (++usage.recursion > kMaxRecursion) {
       Fail("rendering recurses deeper than ", kMaxRecursion, " levels");
     }
   }
-  ~Descent() { --usage.recursion; }
-  Descent(const Descent&) = delete;
-  Descent& operator=(const Descent&) = delete;
+  ~RecursionGuard() { --usage.recursion; }
+  RecursionGuard(const RecursionGuard&) = delete;
+  RecursionGuard& operator=(const RecursionGuard&) = delete;
 };
 
 // An allocator that bounds live memory, and charges steps for filling it.
 template <typename T>
-struct Metered {
+struct BudgetAllocator {
   using value_type = T;
 
-  Metered() = default;
+  BudgetAllocator() = default;
   template <typename U>
-  Metered(const Metered<U>&) {}  // NOLINT(google-explicit-constructor): containers rebind it.
+  BudgetAllocator(const BudgetAllocator<U>&) {
+  }  // NOLINT(google-explicit-constructor): containers rebind it.
 
   T* allocate(size_t count) {
     if (count > (kMaxMemoryBytes - usage.bytes) / sizeof(T)) {
@@ -88,15 +89,15 @@ struct Metered {
     usage.bytes -= count * sizeof(T);
     std::allocator<T>().deallocate(memory, count);
   }
-  bool operator==(const Metered&) const = default;
+  bool operator==(const BudgetAllocator&) const = default;
 };
 
 template <typename T>
-using Vector = std::vector<T, Metered<T>>;
+using Vector = std::vector<T, BudgetAllocator<T>>;
 
 template <typename T, typename... Parts>
 std::shared_ptr<T> MakeShared(Parts&&... parts) {
-  return std::allocate_shared<T>(Metered<T>(), std::forward<Parts>(parts)...);
+  return std::allocate_shared<T>(BudgetAllocator<T>(), std::forward<Parts>(parts)...);
 }
 
 }  // namespace tandem::jinja

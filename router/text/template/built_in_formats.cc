@@ -29,8 +29,9 @@ constexpr std::string_view kKimiK3 =
 #include "formats/kimi_k3.inc"
     ;
 
-// An instruction in a family's encoder: the first string that holds `mark` under a label that ends
-// so. A template finds it as `wording.NAME`.
+// An instruction to the model, to be read from a family's Python encoder. It is the first string
+// that contains `mark` and whose label ends with `label_end`. A template finds it as
+// `wording.NAME`.
 struct Passage {
   std::string_view name;
   std::string_view mark;

@@ -32,7 +32,7 @@ constexpr std::string_view kBreakVariable = "tandem_token_break";
 constexpr std::string_view kBreak = "\uFDD0";
 
 absl::Status ToStatus(const jinja::Error& error, std::string_view what) {
-  // A message may quote any amount of the request.
+  // An error may quote any amount of the request, so it is cut short.
   size_t size = std::min<size_t>(error.message.size(), 1000);
   if (size < error.message.size()) jinja::PreviousChar(error.message, size);
   const std::string message =
@@ -48,7 +48,7 @@ Value RequestString(std::string_view bytes) {
 }
 
 Value FromJson(const Json& json) {
-  const jinja::Descent descent;
+  const jinja::RecursionGuard guard;
   if (json.is_string()) return RequestString(json.get_ref<const std::string&>());
   if (json.is_boolean()) return Value::Bool(json.get<bool>());
   if (json.is_number_unsigned()) return Value::Integer(json.get<uint64_t>());
@@ -224,7 +224,8 @@ struct ChatTemplate::Contents {
   std::string source;
   jinja::Program program;
   std::optional<jinja::Program> tool_program;
-  bool tool_program_is_built_in = false;  // Then earlier calls need it too.
+  // If so, it also renders chats that have earlier calls but no tools.
+  bool tool_program_is_built_in = false;
   bool has_breaks = false;
   SpecialTokens tokens;
 };

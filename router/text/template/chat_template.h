@@ -11,8 +11,9 @@
 
 namespace tandem {
 
-// Every string in here, keys included, is marked in the prompt. The one exception is a message's
-// role if it matches [A-Za-z_]+, since templates build special tokens from roles.
+// Every string in here, keys included, is marked in the prompt as the request's own text, in which
+// no special token is recognised. The one exception is a message's role if it matches [A-Za-z_]+,
+// since templates build special tokens from roles.
 struct ChatInput {
   const Json* messages = nullptr;  // An array, in the shape that OpenAI and transformers use.
   const Json* tools = nullptr;     // An array, if any.
@@ -40,7 +41,7 @@ class ChatTemplate {
   // is InvalidArgument, and that of raise_exception carries the template's message.
   absl::StatusOr<MarkedText> Render(const ChatInput& input) const;
 
-  // Of the default template.
+  // The source of the default template.
   std::string_view source() const;
 
  private:

@@ -42,7 +42,7 @@ Value Sorted(const Values& items, const Value* attribute, const Value* case_sens
              bool reverse) {
   const Values keys = SortKeys(items, attribute, case_sensitive);
   // A merge sort stays in bounds even when NaN makes the order inconsistent.
-  std::list<size_t, Metered<size_t>> order;
+  std::list<size_t, BudgetAllocator<size_t>> order;
   for (size_t i = 0; i < items.size(); ++i) order.push_back(i);
   order.sort([&](size_t a, size_t b) {
     if (reverse) std::swap(a, b);
@@ -112,7 +112,7 @@ Arguments WithoutFirst(const Arguments& arguments, size_t count) {
 }
 
 Value Map(const Value& operand, const Arguments& arguments) {
-  const Descent descent;  // It may be asked to apply itself.
+  const RecursionGuard guard;  // A template can ask this filter to apply itself.
   const Arguments rest = WithoutFirst(arguments, 1);
   Values results;
   for (const Value all = (operand.Truth() ? operand : Value()).Iterate();
@@ -261,7 +261,7 @@ Value IntFilter(const Value& operand, const Arguments& arguments) {
     absl::int128 integer = 0;
     if (radix == 10 ? absl::SimpleAtoi(operand.view(), &integer)
                     : absl::SimpleHexAtoi(operand.view(), &integer)) {
-      // The product checks the range.
+      // Multiplying fails if the result is out of range.
       return Arithmetic("*", Value::Integer(static_cast<Int>(integer)), Value::Integer(1));
     }
   }

@@ -48,7 +48,7 @@ void AppendDictRepr(const Dict& dict, Text& out) {
 }
 
 void AppendRepr(const Value& value, Text& out) {
-  const Descent descent;
+  const RecursionGuard guard;
   switch (value.type()) {
     case Type::kUndefined:
       return out.Append("Undefined");

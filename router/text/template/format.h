@@ -4,7 +4,7 @@
 
 #include "router/text/template/value.h"
 
-// Python's ways of turning values into text. All of them keep marks.
+// Python's ways of turning values into text. Bytes that came from the request stay marked.
 namespace tandem::jinja {
 
 // str(value).

@@ -57,7 +57,7 @@ Dict MakeDict(const Arguments& arguments) {
   throw Error{std::string(Str(arguments.Only("message")).view()), usage.line, /*raised=*/true};
 }
 
-// The variables of the template, a macro call, a block or one turn of a loop.
+// The variables of the template, a macro call, a block or one iteration of a loop.
 struct Scope {
   explicit Scope(std::shared_ptr<Scope> outer) : outer(std::move(outer)) {}
 
@@ -109,7 +109,7 @@ class Interpreter {
   std::string_view NameOf(const Node& node) const { return program_.strings[node.name]; }
 
   Flow Execute(const Node& node, const ScopePtr& scope, Text& out) {
-    const Descent descent;
+    const RecursionGuard guard;
     usage.line = node.line;
     const std::vector<Node>& parts = node.children;
     switch (node.op) {
@@ -175,8 +175,8 @@ class Interpreter {
       return std::nullopt;
     };
     const Value loop_variable = Value::OfLoop(loop, source);
-    // Jinja runs the else branch unless some turn reached the end of the body.
-    bool finished_a_turn = false;
+    // Jinja runs the else branch unless some iteration reached the end of the body.
+    bool finished_an_iteration = false;
     for (size_t i = 0; loop->Reach(i); ++i) {
       loop->index = i;
       const ScopePtr inner = MakeShared<Scope>(scope);
@@ -185,9 +185,9 @@ class Interpreter {
       Assign(target, loop->items[i], *inner);
       const Flow flow = Execute(node.children[3], inner, out);
       if (flow == Flow::kBreak) break;
-      finished_a_turn |= flow == Flow::kNext;
+      finished_an_iteration |= flow == Flow::kNext;
     }
-    if (finished_a_turn || node.children[4].absent()) return Flow::kNext;
+    if (finished_an_iteration || node.children[4].absent()) return Flow::kNext;
     return Execute(node.children[4], MakeShared<Scope>(scope), out);
   }
 
@@ -240,7 +240,7 @@ class Interpreter {
   }
 
   Value Evaluate(const Node& node, const ScopePtr& scope) {
-    const Descent descent;
+    const RecursionGuard guard;
     const int outer_line = std::exchange(usage.line, node.line);
     Value value = Compute(node, scope);
     usage.line = outer_line;
@@ -293,7 +293,7 @@ class Interpreter {
     }
   }
 
-  // Apart from Compute, to keep the frames of deep recursion small.
+  // This is separate from Compute, to keep the stack frames of deep recursion small.
   [[gnu::noinline]] Value Construct(const Node& node, const ScopePtr& scope) {
     if (node.op == Op::kCapture) return Value(Capture(node.children[0], MakeShared<Scope>(scope)));
     if (node.op == Op::kMacro) {
@@ -420,8 +420,8 @@ class Interpreter {
   const int64_t unix_time_;
   Values strings_;
   // Owned here and not by their values, which would form cycles.
-  std::list<Dict, Metered<Dict>> namespaces_;
-  std::list<ScopePtr, Metered<ScopePtr>> closures_;
+  std::list<Dict, BudgetAllocator<Dict>> namespaces_;
+  std::list<ScopePtr, BudgetAllocator<ScopePtr>> closures_;
 };
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace tandem::jinja {
 
-// Parses `source`, and checks that its filters and tests exist. As in Jinja, one that only a
-// condition leads to is not missed until it runs. Throws Error.
+// Parses `source`, and checks that its filters and tests exist. As in Jinja, an unknown one inside
+// a condition's branch is an error only if that branch runs. Throws Error.
 Program Compile(std::string_view source);
 
 // Renders `program`. `unix_time` is what strftime_now shows. Throws Error.

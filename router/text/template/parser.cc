@@ -11,7 +11,7 @@ namespace {
 
 using Words = std::initializer_list<std::string_view>;
 
-// Recursive descent over Jinja's grammar, from statements down to the tightest operators.
+// Recursive guard over Jinja's grammar, from statements down to the tightest operators.
 class Parser {
  public:
   explicit Parser(std::vector<Token> tokens) : tokens_(std::move(tokens)) {
@@ -120,7 +120,8 @@ class Parser {
     return Statements(ends);
   }
 
-  // A body that runs as a value, so that no loop around it can be left from inside.
+  // Parses a body whose output becomes a value. `break` and `continue` in it cannot reach a loop
+  // around it.
   Node DetachedBody(std::string_view end) {
     const bool in_loop = std::exchange(in_loop_, false);
     Node body = Body({end});

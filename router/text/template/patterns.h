@@ -4,7 +4,8 @@
 
 #include "router/text/template/value.h"
 
-// Python's ways of filling in the fields of a pattern. All of them keep marks.
+// Python's ways of filling in the fields of a pattern. Bytes that came from the request stay
+// marked.
 namespace tandem::jinja {
 
 // pattern % values.

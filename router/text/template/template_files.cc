@@ -27,8 +27,8 @@ absl::StatusOr<Source> ReadSource(const fs::path& path) {
   return Source{std::move(text), path.string()};
 }
 
-// Any text is a template, and clients can read a template back. So a link in a stranger's folder
-// must not make one of another file on this machine, such as a key.
+// Any text is a valid template, and clients can read a template back. So a symbolic link in an
+// untrusted folder must not turn another file on this machine, such as a key, into the template.
 absl::Status CheckLinks(const fs::path& folder, const fs::path& name) {
   std::error_code missing;
   const fs::path target = fs::canonical(folder / name, missing);
@@ -110,7 +110,8 @@ void AddSpecialTokens(const Json& config, SpecialTokens& tokens) {
 
 absl::StatusOr<SpecialTokens> ReadSpecialTokens(const fs::path& folder, const Json& config) {
   ASSIGN_OR_RETURN(const Json map, ReadOptionalJsonObject(folder / "special_tokens_map.json"));
-  // As in transformers, the map has the last word only beside an old tokenizer_config.json.
+  // As in transformers, special_tokens_map.json wins only if tokenizer_config.json is of the old
+  // form.
   const bool map_first = !config.contains("added_tokens_decoder");
   SpecialTokens tokens;
   AddSpecialTokens(map_first ? map : config, tokens);

@@ -70,7 +70,7 @@ class Text {
   Vector<TextSpan>::const_iterator FirstSpanEndingAfter(size_t at) const;
   void Mark(size_t begin, size_t end);
 
-  std::basic_string<char, std::char_traits<char>, Metered<char>> bytes_;
+  std::basic_string<char, std::char_traits<char>, BudgetAllocator<char>> bytes_;
   Vector<TextSpan> spans_;  // Ascending, and neither empty nor touching.
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 struct Sequence {
   Values items;
-  size_t taken = 0;  // By readers of a generator.
+  size_t taken = 0;  // How many items have been read, if this is a generator.
 };
 
 bool SameBytes(std::string_view a, std::string_view b) {
@@ -54,14 +54,14 @@ Value::Value(Text text, bool markup)
 
 Value::Value(Values items, Type type) : type_(type) {
   Spend(items.size() / 4);
-  for (const Value& item : items) Enclose(item);
+  for (const Value& item : items) RecordDepthOf(item);
   object_ = MakeShared<Sequence>(std::move(items));
 }
 
 Value::Value(Dict dict) : type_(Type::kDict) {
   for (const auto& [key, value] : dict.entries()) {
-    Enclose(key);
-    Enclose(value);
+    RecordDepthOf(key);
+    RecordDepthOf(value);
   }
   object_ = MakeShared<Dict>(std::move(dict));
 }
@@ -86,7 +86,7 @@ Value Value::Namespace(Dict& attributes) {
 
 Value Value::OfLoop(std::shared_ptr<Loop> loop, const Value& source) {
   Value value(Type::kLoop, 0);
-  value.Enclose(source);
+  value.RecordDepthOf(source);
   value.object_ = std::move(loop);
   return value;
 }
@@ -95,14 +95,14 @@ Value Value::Callable(Function function, const Value& held) {
   // The second member stands for the function's captures, which it allocates unmetered.
   using Padded = std::pair<Function, std::array<char, 2 * sizeof(Value)>>;
   Value value(Type::kFunction, 0);
-  value.Enclose(held);
+  value.RecordDepthOf(held);
   const auto padded = MakeShared<Padded>();
   padded->first = std::move(function);
   value.object_ = std::shared_ptr<void>(padded, &padded->first);
   return value;
 }
 
-void Value::Enclose(const Value& inner) {
+void Value::RecordDepthOf(const Value& inner) {
   depth_ = std::max(depth_, inner.depth_ + 1);
   if (depth_ > kMaxValueDepth) Fail("a value nests deeper than ", kMaxValueDepth, " levels");
 }

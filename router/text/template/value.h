@@ -26,7 +26,7 @@ enum class Type : uint8_t {
   kList,
   kTuple,
   kRange,
-  kView,       // Of a dict's keys, values or items.
+  kView,       // A view of a dict's keys, values or items.
   kGenerator,  // From a filter: always true, of no known length, and read once.
   kDict,
   kNamespace,
@@ -48,7 +48,7 @@ class String {
 
   const Text& text() const { return text_; }
   size_t Length() const;
-  size_t Offset(size_t index) const;  // In bytes, of a character or of the end.
+  size_t Offset(size_t index) const;  // The byte offset of a character, or of the end.
   void Append(const Text& more);
 
  private:
@@ -56,7 +56,7 @@ class String {
 
   Text text_;
   mutable size_t length_ = kNowhere;
-  mutable Vector<uint32_t> offsets_;  // Of every kStride-th character.
+  mutable Vector<uint32_t> offsets_;  // The byte offset of every kStride-th character.
 };
 
 // A Python value. Copies share their contents, and only a namespace's contents ever change.
@@ -117,13 +117,13 @@ class Value {
 
  private:
   Value(Type type, Int integer) : type_(type), integer_(integer) {}
-  void Enclose(const Value& inner);
+  void RecordDepthOf(const Value& inner);
   template <typename T>
   T& As(bool fits, std::string_view expected) const;
 
   Type type_ = Type::kUndefined;
   bool markup_ = false;
-  int depth_ = 0;  // Bounded, since destruction recurses.
+  int depth_ = 0;  // How deeply values nest in it. It is bounded, since destruction recurses.
   double float_ = 0;
   Int integer_ = 0;
   std::shared_ptr<void> object_;
@@ -146,7 +146,7 @@ class Dict {
   Vector<Entry> entries_;
   // The string keys, once there are more than kMaxScanned entries.
   std::map<std::string_view, size_t, std::less<>,
-           Metered<std::pair<const std::string_view, size_t>>>
+           BudgetAllocator<std::pair<const std::string_view, size_t>>>
       positions_;
 };
 

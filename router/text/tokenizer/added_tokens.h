@@ -18,7 +18,8 @@ struct AddedToken {
   std::string content;
   TokenId id = 0;
   bool special = false;
-  bool is_markup = false;    // Though not special, it is never found in a literal span either.
+  // It is not special, but like a special token it is never recognised in a request's own text.
+  bool is_markup = false;
   bool normalized = false;   // Sought after normalization, not before.
   bool single_word = false;  // Not found next to a word character.
   bool lstrip = false;       // Swallows the white space before it.
@@ -29,8 +30,8 @@ struct AddedToken {
 class AddedTokenFinder {
  public:
   struct Part {
-    TextSpan text;                      // Ordinary text, perhaps empty,
-    const AddedToken* token = nullptr;  // then this token; null in the last part.
+    TextSpan text;                      // Ordinary text, perhaps empty.
+    const AddedToken* token = nullptr;  // The token that follows the text; null in the last part.
   };
 
   void Add(AddedToken token);

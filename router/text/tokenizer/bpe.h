@@ -71,7 +71,7 @@ class Bpe {
   void ApplyMerges(size_t first, Scratch& scratch, std::vector<TokenId>& ids) const;
   const Merge* FindMerge(TokenId left, TokenId right) const;
 
-  BpeSpec spec_;  // Less its merges.
+  BpeSpec spec_;  // Without its merges, which are in merges_.
   absl::flat_hash_set<TokenId> special_;
   absl::flat_hash_map<uint64_t, Merge> merges_;  // Keyed by the two ids.
   std::array<TokenId, 256> single_bytes_{};      // The token of a character of one byte.

@@ -52,7 +52,7 @@ class Rewriter {
 
   const MarkedText& source_;
   MarkedText result_;
-  size_t copied_ = 0;  // Bytes of the source that are dealt with.
+  size_t copied_ = 0;  // How many bytes of the source have been copied or replaced.
   size_t edge_ = 0;    // The first begin or end of a span that is still a source offset.
 };
 

@@ -27,14 +27,15 @@ class StopTable {
     // [n]: the length of the longest proper prefix of text[0, n) that also ends it.
     std::vector<uint32_t> border;
 
-    // How much of `text` ends a stream that ended with `matched` bytes of it, after `byte`.
+    // If the output ended with the first `matched` bytes of `text`, returns how many it ends with
+    // once `byte` is added.
     uint32_t Advance(uint32_t matched, char byte) const;
   };
 
   std::vector<Stop> stops_;  // The longest first.
 };
 
-// Ends a stream of text at its first stop string: the one that is complete first, and of several
+// Ends a growing text at its first stop string: the one that is complete first, and of several
 // that end together the longest. How the text is cut changes nothing. Time is linear in the text
 // for each stop.
 class StopMatcher {
@@ -61,9 +62,9 @@ class StopMatcher {
   std::shared_ptr<const StopTable> table_;
   bool keep_stop_;
   bool enabled_ = true;
-  std::vector<uint32_t> progress_;  // For each stop, its longest prefix that ends the stream.
+  std::vector<uint32_t> progress_;  // For each stop, its longest prefix that ends the text.
   std::string buffer_;
-  size_t released_ = 0;  // Bytes at the front of buffer_.
+  size_t released_ = 0;  // How many bytes at the front of buffer_ have been returned.
   std::optional<std::string> matched_;
 };
 

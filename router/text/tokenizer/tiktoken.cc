@@ -17,7 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kSpecialSlots = 256;  // They follow the ranks.
+// How many ids after the ordinary tokens' are kept for special tokens.
+constexpr int kSpecialTokenIds = 256;
 constexpr size_t kMaxTokenBytes = 4096;
 
 // The vocabulary does not hold its pattern: Kimi's is in the checkpoint's tokenization_kimi.py.
@@ -74,16 +75,16 @@ absl::StatusOr<Vocabulary> ReadRanks(const fs::path& file) {
 absl::StatusOr<std::vector<AddedToken>> SpecialTokens(const fs::path& file, const Json& config,
                                                       TokenId first) {
   std::vector<AddedToken> tokens;
-  for (TokenId id = first; id < first + kSpecialSlots; ++id) {
+  for (TokenId id = first; id < first + kSpecialTokenIds; ++id) {
     tokens.push_back({absl::StrCat("<|reserved_token_", id, "|>"), id, /*special=*/true});
   }
   const Json names = config.value("added_tokens_decoder", Json());
   if (!names.is_object()) return Invalid(file, "added_tokens_decoder must be an object");
   for (const auto& [key, entry] : names.items()) {
     TokenId id = 0;
-    if (!absl::SimpleAtoi(key, &id) || id < first || id - first >= kSpecialSlots) {
+    if (!absl::SimpleAtoi(key, &id) || id < first || id - first >= kSpecialTokenIds) {
       return Invalid(file, "added_tokens_decoder has the id ", key, "; special tokens have ", first,
-                     " to ", first + kSpecialSlots - 1);
+                     " to ", first + kSpecialTokenIds - 1);
     }
     const auto content = entry.find("content");
     if (content == entry.end() || !content->is_string()) {
@@ -110,7 +111,7 @@ absl::StatusOr<TokenizerSpec> ReadTiktokenFiles(const fs::path& model_folder) {
   ASSIGN_OR_RETURN(spec.bpe.vocabulary, ReadRanks(model_folder / "tiktoken.model"));
   const TokenId ranks = spec.bpe.vocabulary.size();
   ASSIGN_OR_RETURN(spec.added_tokens, SpecialTokens(config_file, config, ranks));
-  spec.size = ranks + kSpecialSlots;
+  spec.size = ranks + kSpecialTokenIds;
   ASSIGN_OR_RETURN(Pattern words, Pattern::Regex(KimiPattern()));
   spec.pre_tokenizer.emplace_back(SplitStep{std::move(words)});
   return spec;

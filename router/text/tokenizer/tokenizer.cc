@@ -74,7 +74,8 @@ struct Tokenizer::Encoder {
   Vocabulary added_ids;
   size_t longest_token = 1;  // In bytes, as the vocabulary spells it. No text of a token is longer.
 
-  // Appends to `ids`. Fails with OutOfRange once they are, or must become, more than `max_tokens`.
+  // Appends to `ids`. Fails with OutOfRange as soon as it is certain that they will number more
+  // than `max_tokens`.
   absl::Status Encode(std::string_view text, std::span<const TextSpan> literal_spans,
                       size_t max_tokens, std::vector<TokenId>& ids) const;
 };

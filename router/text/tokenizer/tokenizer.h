@@ -37,8 +37,9 @@ class Tokenizer {
   // added, except that a text that begins with BOS gets no second one. Invalid UTF-8 is an error.
   absl::StatusOr<std::vector<TokenId>> EncodeText(std::string_view text) const;
 
-  // The two steps of EncodeText. Encoding ends with OutOfRange as soon as there are more than
-  // `max_tokens`, so a long text costs little more than a look at its bytes.
+  // EncodeText in two steps: the text's own tokens, and then the post-processor's. Encoding ends
+  // with OutOfRange as soon as there are more than `max_tokens`, so a long text costs little more
+  // than a look at its bytes.
   absl::StatusOr<std::vector<TokenId>> EncodeBareText(std::string_view text,
                                                       size_t max_tokens = kNoLimit) const;
   std::vector<TokenId> AddSpecialTokens(std::vector<TokenId> ids) const;

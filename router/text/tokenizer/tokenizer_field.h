@@ -56,7 +56,7 @@ class TokenizerField {
     return items;
   }
 
-  // Set for a result of Items.
+  // The value's key in its object. Only the results of Items have one.
   const std::string& key() const { return key_; }
 
   absl::Status Invalid(std::string_view expected) const {

@@ -26,10 +26,10 @@ struct TokenizerSpec {
   std::vector<PreTokenizerStep> pre_tokenizer;
   BpeSpec bpe;
   std::vector<AddedToken> added_tokens;
-  std::vector<TokenId> prefix;  // The post-processor's tokens before a text,
-  std::vector<TokenId> suffix;  // and after it.
+  std::vector<TokenId> prefix;  // The post-processor's tokens before a text.
+  std::vector<TokenId> suffix;  // The post-processor's tokens after a text.
   DecoderSpec decoder;
-  int size = 0;  // Above every id here.
+  int size = 0;  // One more than the highest id.
 };
 
 // Reads tokenizer.json, and amends it from tokenizer_config.json as transformers does.

@@ -141,7 +141,8 @@ class Reader final : public json::json_sax_t {
 
 absl::Status ReadTokenizerJson(const std::filesystem::path& path, json& root, BpeSpec* bpe) {
   ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
-  // Python writes all of a tokenizer's files but the one with the vocabulary.
+  // Every file but the one with the vocabulary is written by Python, so it may hold NaN or
+  // Infinity.
   if (bpe == nullptr) text = TagSpecialFloats(text);
   Reader reader(root, bpe);
   if (!json::sax_parse(text, &reader)) {

@@ -453,7 +453,8 @@ TEST(GrammarCompiler, BlamesTheMachineIfTheWallTimePasses) {
 
 TEST(GrammarCompiler, CountsLongOutputsAgainstItsMemory) {
   const auto account = std::make_shared<MemoryAccount>(1 << 20);
-  const XGrammarAdapter adapter(GrammarVocabulary::Of(SmallTokenizer(), kVocabSize, {kEnd}), 0, account);
+  const XGrammarAdapter adapter(GrammarVocabulary::Of(SmallTokenizer(), kVocabSize, {kEnd}), 0,
+                                account);
   const auto start = Must(adapter.Load(Must(adapter.Compile({Kind::kRegex, "a*"})))).start;
   auto state = start->Clone();
   EXPECT_FALSE(Feed(*state, std::string(1 << 20, 'a')));

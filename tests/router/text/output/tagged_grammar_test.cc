@@ -25,8 +25,9 @@ absl::StatusOr<std::shared_ptr<const GrammarState>> Compile(const OutputPlan& pl
     folder.Write("tiktoken.model", ranks);
     folder.Write("tokenizer_config.json",
                  R"({"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": {}})");
-    return XGrammarAdapter(GrammarVocabulary::Of(*Tokenizer::Load(folder.path()).value(), kEnd + 1, {kEnd}),
-                           /*mask_bytes=*/1 << 20, std::make_shared<MemoryAccount>(SIZE_MAX));
+    return XGrammarAdapter(
+        GrammarVocabulary::Of(*Tokenizer::Load(folder.path()).value(), kEnd + 1, {kEnd}),
+        /*mask_bytes=*/1 << 20, std::make_shared<MemoryAccount>(SIZE_MAX));
   }();
   const absl::StatusOr<std::string> compiled =
       adapter.Compile(OutputGrammar(plan, std::nullopt).value().value());

@@ -9,22 +9,24 @@ namespace tandem {
 
 // Decides when each choice of a request starts: in order, a window of them at a time. The window
 // shrinks when the router has no room for one, and grows back as choices finish.
-class ChoiceFeed {
+class ChoiceWindow {
  public:
-  ChoiceFeed(int choices, size_t window)
-      : choices_(choices), widest_(static_cast<double>(window)), window_(widest_) {}
+  ChoiceWindow(int choices, size_t window)
+      : choices_(choices), max_window_(static_cast<double>(window)), window_(max_window_) {}
 
   // A choice to start now, if the window has room.
   std::optional<int> Next() {
     if (running_ + 1 > window_ || (put_back_.empty() && next_ == choices_)) return std::nullopt;
-    started_alone_ = running_++ == 0;
-    return put_back_.empty() ? next_++ : put_back_.extract(put_back_.begin()).value();
+    started_alone_ = running_ == 0;
+    ++running_;
+    if (put_back_.empty()) return next_++;
+    return put_back_.extract(put_back_.begin()).value();
   }
 
   void Finish() {
     constexpr double kGrowth = 0.125;  // So that few choices are started only to be refused.
     --running_;
-    window_ = std::min(window_ + kGrowth, widest_);
+    window_ = std::min(window_ + kGrowth, max_window_);
   }
 
   // For a choice that found no room. Returns false if none of the others was in its way, so that
@@ -41,11 +43,11 @@ class ChoiceFeed {
 
  private:
   const int choices_;
-  const double widest_;
+  const double max_window_;
   double window_;
   int next_ = 0;
   int running_ = 0;
-  bool started_alone_ = false;  // The last one to start, which is then the only one that runs.
+  bool started_alone_ = false;  // No other choice was running when the latest one started.
   std::set<int> put_back_;
 };
 
