@@ -44,10 +44,10 @@ tandem_library(tandem_runtime
           runtime/logging.cc runtime/metrics.cc runtime/process.cc
   DEPS absl::log_globals tandem_files tandem_network)
 target_link_libraries(tandem_runtime PRIVATE Boost::process prometheus-cpp::core)
-# Children are only polled and waited for. That takes no signal handler and no pidfd, which some
-# sandboxes lack, and leaves Asio nothing to do between fork and exec.
+# Children are only polled and waited for. That takes no pidfd, which some sandboxes lack, and leaves
+# Asio nothing to do between fork and exec.
 target_compile_definitions(tandem_runtime PRIVATE BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK
-                           BOOST_PROCESS_V2_DISABLE_PIDFD_OPEN BOOST_PROCESS_V2_DISABLE_SIGNALSET)
+                           BOOST_PROCESS_V2_DISABLE_PIDFD_OPEN)
 
 tandem_library(tandem_flags SOURCES runtime/flags.cc DEPS CLI11::CLI11)
 target_compile_definitions(tandem_flags PUBLIC CLI11_COMPILE

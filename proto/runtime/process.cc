@@ -92,10 +92,12 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Command&
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot run ", path, ", which belongs beside ",
                                                    self.filename().string()));
   }
-  signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, it would discard the child's exit code.
   try {
     std::unique_ptr<ChildProcess> child(new ChildProcess(command.program));
     Handles& handles = *child->handles_;
+    // Boost.Process has just set a handler for asynchronous waits, which we never make. It would
+    // interrupt other threads' system calls.
+    signal(SIGCHLD, SIG_DFL);
     boost::asio::readable_pipe output(handles.context);
     bp::process_stdio streams{.in = nullptr, .out = output};
     if (command.input) streams.in = *command.input;

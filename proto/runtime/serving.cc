@@ -105,7 +105,7 @@ absl::StatusOr<Listener> Listen(const std::string& host, int port, grpc::Service
   builder.AddListeningPort(JoinHostPort(host, port), Credentials(options.tls), &bound_port);
   // By default a second server would silently share the port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // Routers ping their workers.
+  // Clients may send keepalive pings this often without being cut off.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 100);
   if (options.max_connections > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
