@@ -17,7 +17,7 @@ import pytest
 from cli.mock_hub import NAME, MockHub
 from harness.server import eventually
 
-STAND_IN = Path(__file__).resolve().parents[1] / "deploy/cli/stand_in.py"
+STAND_IN = Path(__file__).resolve().parents[1] / "cli/stand_in.py"
 PATIENCE = 60  # Seconds after which a test counts as hung.
 
 
