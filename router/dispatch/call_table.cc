@@ -1,10 +1,12 @@
 #include "router/dispatch/call_table.h"
 
+#include <utility>
+
 namespace tandem {
 
-void CallTable::Add(std::shared_ptr<Call> call) {
+void CallTable::Add(const std::shared_ptr<Call>& call) {
   call->id = ++last_id_;
-  calls_.emplace(last_id_, std::move(call));
+  calls_.emplace(call->id, call);
 }
 
 Call* CallTable::Find(CallId id) const {

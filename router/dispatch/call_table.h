@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "router/dispatch/call.h"
@@ -18,7 +17,7 @@ class CallTable {
 
   size_t size() const { return calls_.size(); }
   // Gives the call its id.
-  void Add(std::shared_ptr<Call> call);
+  void Add(const std::shared_ptr<Call>& call);
   // Null if the call has ended.
   Call* Find(CallId id) const;
   Call& at(CallId id) const { return *calls_.at(id); }
