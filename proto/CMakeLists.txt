@@ -36,13 +36,11 @@ tandem_library(tandem_files
   DEPS absl::crc32c absl::flat_hash_map nlohmann_json::nlohmann_json OpenSSL::Crypto)
 target_link_libraries(tandem_files PRIVATE $<BUILD_INTERFACE:Boost::headers>)
 
-tandem_library(tandem_network SOURCES runtime/host_port.cc runtime/socket.cc runtime/tls.cc
-  DEPS tandem_files Boost::headers OpenSSL::SSL)
-
 tandem_library(tandem_runtime
-  SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/listen_on.cc
-          runtime/logging.cc runtime/metrics.cc runtime/process.cc
-  DEPS absl::log_globals tandem_files tandem_network)
+  SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/host_port.cc
+          runtime/listen_on.cc runtime/logging.cc runtime/metrics.cc runtime/process.cc
+          runtime/tls.cc
+  DEPS absl::log_globals tandem_files Boost::headers OpenSSL::SSL)
 target_link_libraries(tandem_runtime PRIVATE Boost::process prometheus-cpp::core)
 # Children are only polled and waited for. That takes no pidfd, which some sandboxes lack, and leaves
 # Asio nothing to do between fork and exec.

@@ -5,7 +5,7 @@ tandem_library(tandem_scheduler SOURCES ${scheduler_sources} DEPS tandem_engine 
 
 file(GLOB rank_sources CONFIGURE_DEPENDS ranks/*.cc)
 tandem_library(tandem_ranks SOURCES ${rank_sources}
-  DEPS tandem_engine tandem_network tandem_ranks_proto Boost::headers OpenSSL::SSL)
+  DEPS tandem_engine tandem_ranks_proto tandem_runtime)
 
 file(GLOB service_sources CONFIGURE_DEPENDS service/*.cc)
 tandem_program(tandem-worker

@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "proto/runtime/tls.h"
+#include "router/api/http/byte_stream.h"
 
 namespace tandem {
 
@@ -21,8 +21,7 @@ class HttpSocket {
   using executor_type = Tcp::executor_type;
 
   HttpSocket(Tcp socket, const TlsIdentity* tls)
-      : socket_(std::move(socket)),
-        stream_(socket_.native_handle(), tls, ByteStream::Side::kServer) {}
+      : socket_(std::move(socket)), stream_(socket_.native_handle(), tls) {}
 
   Tcp& tcp() { return socket_; }
   executor_type get_executor() { return socket_.get_executor(); }
