@@ -27,7 +27,7 @@ def start_router():
     from google.protobuf.json_format import MessageToDict
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    sys.path.append(str(Path(__file__).resolve().parents[3] / "proto"))
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "proto"))
     api, services = grpc.protos_and_services("tandem/v1/inference.proto")
     # Token prompts are answered only once this many are in flight.
     together = threading.Barrier(int(os.environ.get("STAND_IN_TOGETHER", "1")), timeout=30)
