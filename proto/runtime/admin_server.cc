@@ -67,7 +67,7 @@ class AdminServer::Listener {
 
   absl::StatusOr<tcp::endpoint> Listen(const std::string& host, int port) {
     RETURN_IF_ERROR(ListenOn(acceptor_, host, port, "--admin-port"));
-    const tcp::endpoint address = acceptor_.local_endpoint();
+    tcp::endpoint address = acceptor_.local_endpoint();
     Accept();
     thread_ = std::jthread([this] { context_.run(); });
     return address;
