@@ -58,6 +58,7 @@ void RankConnection::Handshake(const TlsIdentity* tls, asio::ssl::stream_base::h
                                Done done) {
   error_code ignored;  // A broken socket shows in the first read.
   std::ignore = socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
+  std::ignore = socket_.non_blocking(true, ignored);
   Completion completion = {shared_from_this(), std::move(done)};
   if (tls == nullptr) {
     asio::post(socket_.get_executor(), std::move(completion));
@@ -86,6 +87,17 @@ void RankConnection::Read(std::span<std::byte> bytes, Done done) {
   } else {
     asio::async_read(socket_, buffer, &AsMuchAsPossible, std::move(completion));
   }
+}
+
+std::span<const std::byte> RankConnection::TryWrite(std::span<const std::byte> bytes) {
+  error_code ignored;
+  return bytes.subspan(socket_.write_some(asio::const_buffer(bytes.data(), bytes.size()), ignored));
+}
+
+std::span<std::byte> RankConnection::TryRead(std::span<std::byte> bytes) {
+  error_code ignored;
+  const asio::mutable_buffer buffer(bytes.data(), bytes.size());
+  return bytes.subspan(socket_.read_some(buffer, ignored));
 }
 
 void RankConnection::Send(const v1::RankMessage& message, Done done) {

@@ -20,7 +20,7 @@ namespace tandem {
 
 // A TCP connection to another rank, in the clear or through TLS.
 //
-// No call waits. Each starts an operation, whose callback runs later on the thread that runs the
+// No call waits. Most start an operation, whose callback runs later on the thread that runs the
 // socket's event loop. Only that thread may use the connection, which must be held by a shared_ptr.
 // One read and one write may be in progress at a time.
 //
@@ -43,6 +43,13 @@ class RankConnection : public std::enable_shared_from_this<RankConnection> {
   // These move exactly the given bytes, which must stay valid until `done`.
   void Write(std::span<const std::byte> bytes, Done done);
   void Read(std::span<std::byte> bytes, Done done);
+
+  // These move what the socket takes or gives right now, without the event loop, and return the
+  // bytes that are left. A failure moves nothing, and shows in the next Write or Read. Asio's TLS
+  // stream cannot be used so.
+  bool has_tls() const { return tls_stream_.has_value(); }
+  std::span<const std::byte> TryWrite(std::span<const std::byte> bytes);
+  std::span<std::byte> TryRead(std::span<std::byte> bytes);
 
   // Unlike Write, this may be called while earlier messages are still being sent.
   void Send(const v1::RankMessage& message, Done done = nullptr);

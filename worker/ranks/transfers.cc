@@ -23,11 +23,20 @@ Transfers::Transfers(std::unique_ptr<Peers> peers, Watchdog& watchdog)
     : peers_(std::move(peers)), watchdog_(watchdog) {}
 
 void Transfers::Write(int rank, std::span<const std::byte> bytes) {
-  if (!aborted()) peers_->connections[rank]->Write(bytes, Track(rank));
+  if (aborted()) return;
+  RankConnection& connection = *peers_->connections[rank];
+  if (!connection.has_tls()) bytes = connection.TryWrite(bytes);
+  if (!bytes.empty()) connection.Write(bytes, Track(rank));
 }
 
 void Transfers::Read(int rank, std::span<std::byte> bytes) {
-  if (!aborted()) peers_->connections[rank]->Read(bytes, Track(rank));
+  if (aborted()) return;
+  RankConnection& connection = *peers_->connections[rank];
+  if (connection.has_tls()) {
+    connection.Read(bytes, Track(rank));
+  } else {
+    direct_reads_.push_back({rank, bytes});
+  }
 }
 
 void Transfers::Send(int rank, const v1::RankMessage& message) {
@@ -52,11 +61,25 @@ RankConnection::Done Transfers::Track(int rank) {
   };
 }
 
-absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience) {
-  boost::asio::io_context& loop = peers_->loop;
-  const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
-  while (waiting() && std::chrono::steady_clock::now() < spin_end) loop.poll_one();
+void Transfers::Spin() {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while ((waiting() || !direct_reads_.empty()) && std::chrono::steady_clock::now() < deadline) {
+    for (DirectRead& read : direct_reads_) {
+      read.left = peers_->connections[read.rank]->TryRead(read.left);
+    }
+    std::erase_if(direct_reads_, [](const DirectRead& read) { return read.left.empty(); });
+    if (waiting()) peers_->loop.poll_one();
+  }
+}
 
+absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience) {
+  Spin();
+  for (const DirectRead& read : direct_reads_) {
+    peers_->connections[read.rank]->Read(read.left, Track(read.rank));
+  }
+  direct_reads_.clear();
+
+  boost::asio::io_context& loop = peers_->loop;
   int idle_sleeps = 0;
   while (waiting() && idle_sleeps < kSleepsPerPatience) {
     const size_t events =

@@ -35,22 +35,32 @@ class Transfers {
   // group, and the result is then the cause of its end.
   absl::Status Finish(std::optional<std::chrono::milliseconds> patience = std::nullopt);
 
-  // Whether Finish has nothing to wait for, after waiting at most `time` for that.
+  // Whether the messages that were started are done or have failed, after at most `time`.
   bool ReadyWithin(std::chrono::milliseconds time);
 
   // Fails the Finish in progress and all later ones.
   void Abort() { peers_->loop.stop(); }
 
  private:
+  struct DirectRead {
+    int rank;
+    std::span<std::byte> left;
+  };
+
   bool aborted() const { return peers_->loop.stopped(); }
   bool waiting() const { return !unfinished_.empty() && broken_.empty() && !aborted(); }
   // Notes that a transfer with `rank` has started, and returns the callback for its end.
   RankConnection::Done Track(int rank);
+  // Works on the transfers without sleeping, for a short time at most.
+  void Spin();
   absl::Status EndGroup(std::string_view why);
 
   const std::unique_ptr<Peers> peers_;
   Watchdog& watchdog_;
-  std::vector<int> unfinished_;  // The rank of each transfer in progress.
+  // A pass makes two small transfers a layer, and the event loop would add microseconds to each. So
+  // without TLS, Write and Read first try the socket directly, and give the loop only what is left.
+  std::vector<DirectRead> direct_reads_;
+  std::vector<int> unfinished_;  // The rank of each transfer that the loop has in progress.
   std::string broken_;           // Says which connection broke, if one has.
 };
 
