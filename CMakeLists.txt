@@ -83,6 +83,12 @@ add_subdirectory(engine)
 add_subdirectory(worker)
 add_subdirectory(router)
 add_subdirectory(deploy/cli)
+# Nothing in these runs long enough to repay the time that full optimisation takes to compile.
+if(NOT TANDEM_SANITIZE)
+  foreach(name tandem tandem_cli tandem_flags tandem_health_proto tandem_runtime tandem_serving)
+    target_compile_options(${name} PRIVATE -O1)
+  endforeach()
+endif()
 include(deploy/install.cmake)
 
 if(TANDEM_BUILD_TESTS)

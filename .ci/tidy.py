@@ -1,4 +1,6 @@
-"""Runs clang-tidy on every translation unit that is not generated, skipping those known clean.
+"""Runs clang-tidy on every translation unit of our own sources, skipping those known clean.
+
+Most units are CMake's unity files, each of which includes all the sources of one target.
 
 A clean result is remembered under a hash of all that decides it: the tool's version, its
 configuration, the compiler's flags, and the contents of the unit and of every header it includes.
@@ -19,7 +21,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-OPTIONS = ["--quiet", "--warnings-as-errors=*"]
+OPTIONS = [
+    "--quiet",
+    "--warnings-as-errors=*",
+    "--extra-arg=-Wthread-safety",
+    "--extra-arg=-Wno-unknown-warning-option",  # The flags are GCC's.
+]
 KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -47,16 +54,25 @@ def read_includes(build: Path) -> dict[str, list[str]]:
     return includes
 
 
+def is_own_source(path: Path, root: Path, build: Path) -> bool:
+    return (
+        path.suffix in (".cc", ".cu")
+        and path.is_relative_to(root)
+        and not path.is_relative_to(build)
+    )
+
+
 def read_units(root: Path, build: Path) -> list[Unit]:
     includes = read_includes(build)
     units: dict[Path, Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
-        if source.is_relative_to(build) or not source.is_relative_to(root):
-            continue
+        inputs = includes.get(os.path.normpath(build / entry["output"]), [])
         # Kernels are checked as the emulator compiles them, since clang cannot read nvcc's flags.
-        if Path(shlex.split(entry["command"])[0]).name != "nvcc":
-            inputs = includes.get(os.path.normpath(build / entry["output"]), [])
+        if Path(shlex.split(entry["command"])[0]).name == "nvcc":
+            continue
+        # A unit whose inputs are not known may hold any source.
+        if not inputs or any(is_own_source(Path(path), root, build) for path in inputs):
             units.setdefault(source, Unit(source, entry, set(inputs)))
     return list(units.values())
 
@@ -93,13 +109,14 @@ def main() -> int:
     parser.add_argument("--clang-tidy", required=True, help="the program to run")
     parser.add_argument("--cache", type=Path, required=True, help="where clean results are kept")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("files", nargs="*", type=Path, help="check only these units")
+    parser.add_argument("files", nargs="*", type=Path, help="check only the units of these files")
     args = parser.parse_args()
     root = Path.cwd()
     build = root / "build"
     units = read_units(root, build)
     if args.files:
-        units = [unit for unit in units if unit.source in {file.resolve() for file in args.files}]
+        wanted = {str(file.resolve()) for file in args.files}
+        units = [unit for unit in units if wanted & {str(unit.source), *unit.inputs}]
     if not units:
         sys.exit(f"error: {build}/compile_commands.json names no file under {root}")
     database = build / "tidy"

@@ -38,7 +38,7 @@ foreach(name sampling files cpu engine samplers)
 endforeach()
 foreach(folder engine kernels proto/model_files proto/runtime proto/sampling router/sampling)
   install(DIRECTORY ${folder}/ DESTINATION include/tandem/${folder} COMPONENT library
-          FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE REGEX "/cuda$" EXCLUDE)
+          FILES_MATCHING PATTERN *.h REGEX "/(cuda|vector)$" EXCLUDE)
 endforeach()
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(TandemConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

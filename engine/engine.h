@@ -2,135 +2,89 @@
 
 #include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
-#include "proto/sampling/token.h"
+#include "engine/cache/cache_manager.h"
+#include "engine/memory_plan.h"
+#include "engine/runner.h"
+#include "engine/stacked_step.h"
 
 namespace tandem {
 
-// Whose carried state (keys and values, convolution history, recurrent memory) a group of rows
-// updates.
-enum class RowState {
-  kPerSequence,  // Batched decode: each row is the next token of its own sequence.
-  kShared,       // Prefill chunk or draft check: the rows update one sequence, in order.
-};
-
-// What an engine remembers of one sequence. Destroying it frees that; it must not outlive the
-// engine.
-class SequenceState {
- public:
-  virtual ~SequenceState() = default;
-  // Committed positions.
-  virtual int length() const = 0;
-  // Where the last of its blocks that Snapshot would give as resumable ends, or 0.
-  virtual int resumable_length() const = 0;
-};
-
-// An immutable share of one block of a sequence's state, which keeps that memory alive.
-class StateBlock {
- public:
-  virtual ~StateBlock() = default;
-  // Whether a sequence can go on from the end of this block. State that cannot be truncated is
-  // saved only at some boundaries, and the engine may take a saved one back to make room.
-  virtual bool resumable() const = 0;
-  // Whether a sequence holds it too, so that destroying this share would free nothing.
-  virtual bool in_use() const = 0;
-};
-
-struct RowGroup {
-  RowState row_state = RowState::kShared;
-  std::vector<SequenceState*> states;  // One for each row, or one for them all.
-  std::vector<TokenId> tokens;         // One for each row.
-  int tentative_rows = 0;              // The last ones of a kShared group. They await Commit.
-  // The rows end in the middle of a prompt, so the boundary that they save is the first to be taken
-  // back once the sequence has saved a later one.
-  bool waypoint = false;
-};
-
-// The work of one forward pass. Rows are numbered through the groups in order.
-struct StackedStep {
-  std::vector<RowGroup> groups;  // No sequence appears twice.
-  std::vector<int> logit_rows;
-  std::vector<int> tap_layers;  // Layers whose outputs are wanted.
-};
-
-// Views of the backend's memory, valid until the next pass.
 struct StepOutputs {
-  Tensor logits;             // [logit_rows, vocab_size]
-  std::vector<Tensor> taps;  // Each [rows, width]
+  Tensor logits;  // [logit_rows, vocab_size] in the backend's memory, valid until the next pass.
 };
 
 struct DraftRequest {
   SequenceState* state = nullptr;  // Room for info().draft_block more positions must be reserved.
   TokenId anchor = 0;              // The token that follows the state's last position.
   // How the token after the anchor will be drawn. Drafts are drawn alike, with the same noise.
-  // Without settings nothing is drawn, as on the ranks that only lend their shards.
   RowJob job;
 };
 
-struct DraftBlock {
-  std::vector<TokenId> tokens;
-  std::vector<float> confidence;  // That each token is right if those before it are.
+// Carries the leader's steps to the other ranks of its group.
+class StepRelay {
+ public:
+  virtual ~StepRelay() = default;
+
+  // Does not wait for them.
+  virtual absl::Status Send(const Step& step) = 0;
+  // For a step that was sent and then failed here, which leaves the ranks out of step. Ends the
+  // group, and returns the first reason that any rank had.
+  virtual absl::Status Abandon(const absl::Status& why) = 0;
 };
 
-struct EngineInfo {
-  std::string architecture;
-  int vocab_size = 0;
-  int context_length = 0;
-  int cache_tokens = 0;        // Positions that all sequences together can hold.
-  int block_tokens = 0;        // Positions in a StateBlock.
-  int max_rows = 0;            // In one pass.
-  int max_logit_rows = 0;      // In one pass.
-  int max_tentative_rows = 0;  // In one pass. With fixed state, less any that await Commit.
-  int max_sequences = 0;       // States alive at one time. 0 means any number.
-  int draft_block = 0;         // Tokens that Draft gives for a sequence. 0 without a drafter.
-
-  // Sequences in one call of Draft.
-  int max_drafts() const { return draft_block > 0 ? max_logit_rows / (draft_block + 1) : 0; }
-};
-
-// A loaded model of any architecture. The logits of a position depend on the tokens up to it alone,
+// A loaded model of any architecture: a CacheManager that turns each call into a Step, and a Runner
+// that queues the Step on the device. The logits of a position depend on the tokens up to it alone,
 // bit for bit, however they were grouped into passes. One thread at a time.
 class Engine {
  public:
-  virtual ~Engine() = default;
+  // `model` lives in `backend`. Every rank of a group must call this at the same point.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(std::shared_ptr<Backend> backend,
+                                                        std::shared_ptr<Communicator> ranks,
+                                                        std::shared_ptr<const LoadedModel> model,
+                                                        const EngineLimits& limits);
 
-  virtual const EngineInfo& info() const = 0;
+  const EngineInfo& info() const { return cache_.info(); }
   int vocab_size() const { return info().vocab_size; }
-  virtual Backend& backend() = 0;
-  // Positions that no sequence or block holds.
-  virtual int free_tokens() const = 0;
+  CacheManager& cache() { return cache_; }
+  Runner& runner() { return *runner_; }
+  Backend& backend() { return runner_->backend(); }
   // A count that moves with every layer of a pass, or more often. Thread-safe.
-  virtual uint64_t progress() const { return 0; }
+  uint64_t progress() const { return runner_->progress(); }
+
+  // Makes this the leader of a group: every later step also goes to `relay`.
+  void Lead(std::unique_ptr<StepRelay> relay) { relay_ = std::move(relay); }
 
   // Fails with kResourceExhausted while info().max_sequences states are alive.
-  virtual absl::StatusOr<std::unique_ptr<SequenceState>> NewState() = 0;
-  // Sets memory aside for the sequence to reach `length` positions: all of it, or none.
-  [[nodiscard]] virtual bool Reserve(SequenceState& state, int length) = 0;
+  absl::StatusOr<std::unique_ptr<SequenceState>> NewState() { return cache_.NewState(); }
 
-  // Enqueues all groups of the step as one pass, reading each weight once. It reserves what is not
-  // reserved yet. An invalid step advances no sequence. Fixed state is saved at the last block
-  // boundary before each sequence's last committed row.
-  virtual absl::StatusOr<StepOutputs> Forward(const StackedStep& step) = 0;
-  // Keeps the first `rows` tentative rows of the sequence's last pass. Nothing older is ever
-  // undone.
-  virtual absl::Status Commit(SequenceState& state, int rows) = 0;
+  // Queues all groups of the step as one pass, which reads each weight once, and does not wait for
+  // it. It reserves what is not reserved yet. An invalid step advances no sequence.
+  absl::StatusOr<StepOutputs> Forward(const StackedStep& step);
+  // Queues Backend::StartLogits. Later passes can take WinnerOf(i) as the token of job i.
+  PendingRows StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs);
 
   // Guesses how the sequences go on, from the hidden states that their passes left with the
   // drafter. It advances no sequence, and ends the life of the last pass's outputs.
-  virtual absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests);
+  absl::StatusOr<std::vector<DraftBlock>> Draft(std::span<const DraftRequest> requests);
 
-  // Shares block `index`, which must be wholly committed.
-  virtual std::unique_ptr<StateBlock> Snapshot(const SequenceState& state, int index) = 0;
-  // Starts a new state from a sequence's first blocks, the last of which must be resumable.
-  virtual absl::Status Restore(SequenceState& state, std::span<const StateBlock* const> blocks) = 0;
-
-  // One row, for tests and embedders. `position` must be the state's length.
+  // Runs one row and waits for its logits, for tests and embedders. `position` must be the state's
+  // length.
   absl::StatusOr<std::vector<float>> ForwardToken(TokenId token, int position,
                                                   SequenceState& state);
+
+ private:
+  Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner);
+
+  absl::Status Relay(const Step& step) { return relay_ ? relay_->Send(step) : absl::OkStatus(); }
+  absl::Status Abandon(const absl::Status& why) { return relay_ ? relay_->Abandon(why) : why; }
+
+  std::unique_ptr<Runner> runner_;
+  CacheManager cache_;
+  std::unique_ptr<StepRelay> relay_;  // Null unless it leads other ranks.
+  int draws_ = 0;                     // The jobs of the last StartLogits.
 };
 
 }  // namespace tandem

@@ -8,7 +8,8 @@
 #include "absl/strings/str_join.h"
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/synthetic.h"
-#include "engine/draft/dspark.h"
+#include "engine/draft/dspark/dspark.h"
+#include "engine/measure_scratch.h"
 #include "engine/models/architecture.h"
 #include "engine/probe.h"
 #include "proto/model_files/model_identity.h"
@@ -34,28 +35,29 @@ absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
   return config.status();
 }
 
-// The first rank of a group that never meets.
-class ImaginedGroup : public Communicator {
+// transformers lets any model's config turn the causal mask off.
+absl::Status CheckIsCausal(const Config& config) {
+  const Config text = config.Text();
+  if (!text.Bool("is_causal", true)) text.Refuse("is_causal", "only causal attention is supported");
+  return text.status();
+}
+
+// The first of so many ranks, for planning. The others do not exist.
+class PlannedGroup : public Communicator {
  public:
-  explicit ImaginedGroup(int size) : size_(size) {}
+  explicit PlannedGroup(int size) : size_(size) {}
   int size() const override { return size_; }
 
  private:
   int size_;
 };
 
-struct OpenedModel {
-  std::string architecture;
-  std::unique_ptr<Model> model;
-  WeightTotals weights;
-  uint32_t weights_hash;
-};
-
-using LoadFrom = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
-
-absl::StatusOr<OpenedModel> OpenFolder(const std::filesystem::path& folder, const Config& config,
-                                       Backend& backend, const LoadOptions& options,
-                                       bool count_only, LoadFrom load) {
+// Calls `load` with a loader of the folder's weights, and adds what it loads to `totals`. Returns
+// the checksum of that.
+absl::StatusOr<uint32_t> ReadFolder(const std::filesystem::path& folder, const Config& config,
+                                    Backend& backend, const LoadOptions& options, bool count_only,
+                                    StateLayout& layout, WeightTotals& totals,
+                                    absl::FunctionRef<absl::Status(const ModelSource&)> load) {
   ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    options.synthetic_weights ? NewSyntheticWeights(quantization)
@@ -64,53 +66,69 @@ absl::StatusOr<OpenedModel> OpenFolder(const std::filesystem::path& folder, cons
                       {.matrix_type = options.matrix_type,
                        .count_only = count_only,
                        .checksum = !options.synthetic_weights});
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, load({config, loader, backend, *options.ranks}));
-  return OpenedModel{"", std::move(model), loader.totals(), loader.checksum()};
+  RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout}));
+  totals.parameters += loader.totals().parameters;
+  totals.bytes += loader.totals().bytes;
+  return loader.checksum();
 }
 
-// The drafter stays out of the hashes, since it changes no answer.
-absl::Status AddDrafter(OpenedModel& target, Backend& backend, const LoadOptions& options,
-                        bool count_only) {
+absl::Status AddDrafter(LoadedModel& loaded, Backend& backend, const LoadOptions& options,
+                        bool count_only, StateLayout& layout) {
   ASSIGN_OR_RETURN(const Config config, Config::Read(options.draft / "config.json"));
-  const auto attach = [&](const ModelSource& source) {
-    return AttachDspark(std::move(target.model), source, options.capture);
+  const auto load = [&](const ModelSource& source) -> absl::Status {
+    ASSIGN_OR_RETURN(loaded.drafter, LoadDspark(source, *loaded.model));
+    loaded.sizes.draft_block = loaded.drafter->block_size();
+    return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(OpenedModel both,
-                   OpenFolder(options.draft, config, backend, options, count_only, attach));
-  target.model = std::move(both.model);
-  target.weights.parameters += both.weights.parameters;
-  target.weights.bytes += both.weights.bytes;
-  return absl::OkStatus();
+  return ReadFolder(options.draft, config, backend, options, count_only, layout, loaded.weights,
+                    load)
+      .status();
 }
 
-absl::StatusOr<OpenedModel> Open(const std::filesystem::path& folder, Backend& backend,
-                                 const LoadOptions& options, bool count_only = false) {
+// With `count_only` it reads no values and allocates nothing.
+absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backend& backend,
+                                      const LoadOptions& options, bool count_only) {
   ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
   ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
-  ASSIGN_OR_RETURN(OpenedModel opened,
-                   OpenFolder(folder, config, backend, options, count_only, architecture.load));
-  opened.architecture = architecture.name;
+  LoadedModel loaded = {.architecture = std::string(architecture.name), .capture = options.capture};
+  StateLayout layout;
+  const auto load = [&](const ModelSource& source) -> absl::Status {
+    RETURN_IF_ERROR(CheckIsCausal(config));
+    ASSIGN_OR_RETURN(loaded.model, architecture.load(source));
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(loaded.weights_hash, ReadFolder(folder, config, backend, options, count_only,
+                                                   layout, loaded.weights, load));
   if (!options.draft.empty()) {
-    RETURN_IF_ERROR(AddDrafter(opened, backend, options, count_only)).SetPrepend() << "--draft: ";
+    RETURN_IF_ERROR(AddDrafter(loaded, backend, options, count_only, layout)).SetPrepend()
+        << "--draft: ";
   }
-  return opened;
+  loaded.sizes.shape = loaded.model->shape();
+  layout.WriteSizes(loaded.sizes);
+  ASSIGN_OR_RETURN(loaded.sizes.scratch_columns, MeasureScratch(loaded));
+  return loaded;
 }
 
 }  // namespace
 
-absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
-                                        const std::shared_ptr<Backend>& backend,
+absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Backend& backend,
                                         const LoadOptions& options) {
   // Refuses a drafter that does not fit before the target's weights are read.
   if (!options.draft.empty()) {
-    RETURN_IF_ERROR(Open(folder, *backend, options, /*count_only=*/true).status());
+    RETURN_IF_ERROR(ReadModel(folder, backend, options, /*count_only=*/true).status());
   }
-  ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, *backend, options));
+  return ReadModel(folder, backend, options, /*count_only=*/false);
+}
+
+absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
+                                        const std::shared_ptr<Backend>& backend,
+                                        const LoadOptions& options) {
+  ASSIGN_OR_RETURN(LoadedModel weights, LoadWeights(folder, *backend, options));
   ASSIGN_OR_RETURN(const std::vector<uint64_t> capturing,
                    options.ranks->Exchange(options.capture.active() ? 1 : 0));
   if (std::ranges::max(capturing) > 0) backend->DisableGraphs();
 
-  const std::shared_ptr<const Model> model = std::move(opened.model);
+  const auto model = std::make_shared<const LoadedModel>(std::move(weights));
   // Of the config alone, without the keys that cannot change a logit.
   ASSIGN_OR_RETURN(const ModelIdentity settings, ModelIdentity::OfSynthetic(folder));
   absl::crc32c_t probe = absl::ComputeCrc32c(settings.hash());
@@ -118,30 +136,24 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
     ASSIGN_OR_RETURN(probe, ProbePrefill(backend, options.ranks, model, probe));
   }
   LoadedEngine loaded;
-  ASSIGN_OR_RETURN(loaded.engine, NewPagedEngine(opened.architecture, backend, options.ranks, model,
-                                                 options.limits));
+  ASSIGN_OR_RETURN(loaded.engine, Engine::Create(backend, options.ranks, model, options.limits));
   ASSIGN_OR_RETURN(probe, ProbeDecode(*loaded.engine, probe));
   ASSIGN_OR_RETURN(const std::vector<uint64_t> shards,
-                   options.ranks->Exchange(opened.weights_hash));
-  const absl::crc32c_t weights = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
+                   options.ranks->Exchange(model->weights_hash));
+  const absl::crc32c_t all_shards = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
   loaded.numeric_class =
       absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
-                      static_cast<uint32_t>(weights), static_cast<uint32_t>(probe));
+                      static_cast<uint32_t>(all_shards), static_cast<uint32_t>(probe));
   return loaded;
-}
-
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 Backend& backend, const LoadOptions& options) {
-  ASSIGN_OR_RETURN(OpenedModel opened, Open(folder, backend, options));
-  return std::move(opened.model);
 }
 
 absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
                                     const LoadOptions& options, int ranks) {
-  LoadOptions imagined = options;
-  imagined.ranks = std::make_shared<ImaginedGroup>(ranks);
-  ASSIGN_OR_RETURN(const OpenedModel opened, Open(folder, backend, imagined, /*count_only=*/true));
-  return ModelPlan{opened.architecture, opened.weights, opened.model->sizes()};
+  LoadOptions planned = options;
+  planned.ranks = std::make_shared<PlannedGroup>(ranks);
+  ASSIGN_OR_RETURN(const LoadedModel counted,
+                   ReadModel(folder, backend, planned, /*count_only=*/true));
+  return ModelPlan{counted.architecture, counted.weights, counted.sizes};
 }
 
 }  // namespace tandem

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "engine/draft/capture.h"
 #include "engine/engine.h"
-#include "engine/paged_engine.h"
+#include "engine/loaded_model.h"
 
 namespace tandem {
 
@@ -33,9 +33,9 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
                                         const std::shared_ptr<Backend>& backend,
                                         const LoadOptions& options = {});
 
-// The model alone, for callers that bring their own cache. `backend` must outlive it.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 Backend& backend, const LoadOptions& options);
+// The first half of LoadEngine: the weights, without a cache. `backend` must outlive the result.
+absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Backend& backend,
+                                        const LoadOptions& options);
 
 // What one rank would hold of a model.
 struct ModelPlan {

@@ -41,7 +41,8 @@ absl::StatusOr<int> Sequences(const EngineLimits& limits, size_t slot_stride, si
 absl::StatusOr<int> CacheTokens(const ModelSizes& sizes, const EngineLimits& limits, int context,
                                 size_t free_bytes) {
   const size_t block = sizes.block_tokens;
-  const size_t block_bytes = std::max<size_t>(sizes.page_bytes * (block / kPageTokens), 1);
+  const size_t block_bytes =
+      std::max<size_t>(sizes.cache.total_page_bytes() * (block / kPageTokens), 1);
   const size_t most = std::min(free_bytes / block_bytes, kMaxCacheTokens / block);
   const size_t usual =
       limits.fill_memory ? most : std::min(most / 2, kDefaultContexts * DivideUp(context, block));
@@ -60,15 +61,16 @@ absl::StatusOr<MemoryPlan> MemoryPlan::Make(const ModelSizes& sizes, const Engin
       limits.max_sequences < 0) {
     return absl::InvalidArgumentError("the context, cache and batch sizes must be positive");
   }
-  if (limits.context_length > sizes.context_length) {
+  if (limits.context_length > sizes.shape.context_length) {
     return absl::InvalidArgumentError(absl::StrCat("--context is ", limits.context_length,
                                                    "; the model allows at most ",
-                                                   sizes.context_length));
+                                                   sizes.shape.context_length));
   }
   MemoryPlan plan;
   EngineInfo& info = plan.info;
-  info.vocab_size = sizes.vocab_size;
-  info.context_length = limits.context_length > 0 ? limits.context_length : sizes.context_length;
+  info.vocab_size = sizes.shape.vocab_size;
+  info.context_length =
+      limits.context_length > 0 ? limits.context_length : sizes.shape.context_length;
   info.block_tokens = sizes.block_tokens;
   info.max_rows = limits.max_batch_tokens;
   info.max_logit_rows = std::min(info.max_rows, kMaxLogitRows);
@@ -79,16 +81,19 @@ absl::StatusOr<MemoryPlan> MemoryPlan::Make(const ModelSizes& sizes, const Engin
                                                    "; the drafter needs ", info.draft_block + 1));
   }
   plan.pass_bytes = sizeof(float) * (size_t{1} * info.max_rows * sizes.scratch_columns +
-                                     size_t{1} * info.max_logit_rows * sizes.vocab_size +
+                                     size_t{1} * info.max_logit_rows * sizes.shape.vocab_size +
                                      size_t{1} * info.max_tentative_rows * sizes.record_columns);
+  plan.slot_stride = DivideUp(sizes.slot_bytes, kSlotAlignment) * kSlotAlignment;
+  const size_t block_bytes = sizes.cache.page_bytes * (sizes.block_tokens / kPageTokens);
+  plan.pass_bytes += block_bytes + plan.slot_stride;
   free_bytes -= std::min(free_bytes, plan.pass_bytes);
 
-  plan.slot_stride = DivideUp(sizes.slot_bytes, kSlotAlignment) * kSlotAlignment;
   ASSIGN_OR_RETURN(info.max_sequences, Sequences(limits, plan.slot_stride, free_bytes));
   free_bytes -= plan.slots() * plan.slot_stride;
 
   ASSIGN_OR_RETURN(info.cache_tokens, CacheTokens(sizes, limits, info.context_length, free_bytes));
-  plan.cache_bytes = sizes.page_bytes * (info.cache_tokens / kPageTokens);
+  plan.blocks = info.cache_tokens / info.block_tokens * sizes.cache.count();
+  plan.cache_bytes = plan.blocks * block_bytes;
   return plan;
 }
 

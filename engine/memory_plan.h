@@ -3,8 +3,8 @@
 #include <cstddef>
 
 #include "absl/status/statusor.h"
-#include "engine/engine.h"
-#include "engine/models/model.h"
+#include "engine/engine_info.h"
+#include "engine/model_sizes.h"
 
 namespace tandem {
 
@@ -31,7 +31,8 @@ struct MemoryPlan {
   int slots() const { return kSlotsPerSequence * info.max_sequences; }
 
   EngineInfo info;         // All but the architecture.
-  size_t pass_bytes = 0;   // Scratch, logits and the journal.
+  size_t pass_bytes = 0;   // Scratch, logits, the journal, and the state of rows of padding.
+  int blocks = 0;          // Of pages, for all cache groups.
   size_t cache_bytes = 0;  // All pages.
   size_t slot_stride = 0;  // Bytes of each slot.
 };

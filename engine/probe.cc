@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
-#include "engine/paged_engine.h"
+#include "engine/loaded_model.h"
 
 namespace tandem {
 namespace {
@@ -35,15 +35,15 @@ absl::StatusOr<absl::crc32c_t> ProbeDecode(Engine& engine, absl::crc32c_t hash) 
 
 absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& backend,
                                             const std::shared_ptr<Communicator>& ranks,
-                                            const std::shared_ptr<const Model>& model,
+                                            const std::shared_ptr<const LoadedModel>& model,
                                             absl::crc32c_t hash) {
-  const ModelSizes& sizes = model->sizes();
-  const int rows = std::min(kPrefillProbeTokens, sizes.context_length);
+  const ModelSizes& sizes = model->sizes;
+  const int rows = std::min(kPrefillProbeTokens, sizes.shape.context_length);
   const EngineLimits limits = {.cache_tokens = rows,
                                .max_batch_tokens = std::max(rows, sizes.draft_block + 1),
                                .max_sequences = 1};
   ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
-                   NewPagedEngine("", backend, ranks, model, limits));
+                   Engine::Create(backend, ranks, model, limits));
   ASSIGN_OR_RETURN(const std::unique_ptr<SequenceState> state, engine->NewState());
   RowGroup prompt = {RowState::kShared, {state.get()}};
   for (int at = 0; at < rows; ++at) prompt.tokens.push_back(ProbeToken(*engine, at));

@@ -8,7 +8,6 @@
 #include "absl/crc/crc32c.h"
 #include "absl/status/statusor.h"
 #include "engine/engine.h"
-#include "engine/models/model.h"
 
 namespace tandem {
 
@@ -20,7 +19,7 @@ absl::StatusOr<absl::crc32c_t> ProbeDecode(Engine& engine, absl::crc32c_t hash);
 // cache is sized.
 absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& backend,
                                             const std::shared_ptr<Communicator>& ranks,
-                                            const std::shared_ptr<const Model>& model,
+                                            const std::shared_ptr<const LoadedModel>& model,
                                             absl::crc32c_t hash);
 
 }  // namespace tandem

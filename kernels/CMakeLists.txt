@@ -2,16 +2,7 @@ find_package(hwy CONFIG REQUIRED)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
 tandem_library(tandem_cpu SOURCES ${cpu_sources} DEPS tandem_sampling hwy::hwy)
-# Highway includes each file again for every vector target, so they cannot be compiled as one. The
-# sanitizers' builds have a single target.
-if(NOT TANDEM_SANITIZE)
-  foreach(source IN LISTS cpu_sources)
-    file(STRINGS ${source} repeats REGEX "HWY_TARGET_INCLUDE")
-    if(repeats)
-      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-    endif()
-  endforeach()
-endif()
+set_source_files_properties(cpu/vector_targets.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # That leaves SSE2, AVX2, and AVX-512 alone, with VNNI and with bfloat16: each other target would be
 # one more numeric class with nothing that these kernels use. Tiles are arrays, which scalable vectors
 # forbid.

@@ -1,24 +1,30 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernels/paged_cache.h"
+#include "kernels/pending_rows.h"
 #include "kernels/tensor.h"
+#include "kernels/token_map.h"
 #include "proto/sampling/row.h"
 
 namespace tandem {
 
 class ExpertOps;
+class HeadOps;
 class HyperOps;
 class LatentOps;
 class RecurrentOps;
 class Transport;
+struct RotationArgs;
 struct TransportSetup;
 
 // The coarse operations that every architecture is written against.
@@ -46,8 +52,9 @@ class Backend {
   virtual void Upload(std::span<const float> values, Tensor out) = 0;
   virtual absl::StatusOr<std::vector<float>> Download(Tensor in) = 0;
 
-  // out[i] = table[tokens[i]], or zeros where the token is -1.
-  virtual void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) = 0;
+  // out[i] = the row of `table` that `map` finds for tokens[i], or zeros if it finds none.
+  virtual void Embed(const Matrix& table, std::span<const TokenId> tokens, const TokenMap& map,
+                     Tensor out) = 0;
   // out[i] = in[rows[i]]
   virtual void GatherRows(Tensor in, std::span<const int> rows, Tensor out) = 0;
   // out[:, out_first : out_first + count] = in[:, in_first : in_first + count]
@@ -58,6 +65,11 @@ class Backend {
   virtual void Add(Tensor addend, Tensor sum) = 0;
   // out = in / sqrt(mean(in^2) + epsilon) * weight. `out` may be `in`.
   virtual void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) = 0;
+  // Add, and then RmsNorm of `sum` into `out`, with the same bits. The three do not overlap.
+  virtual void AddAndNorm(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out) {
+    Add(addend, sum);
+    RmsNorm(sum, weight, epsilon, out);
+  }
   // out = in * weights^T + bias. `bias` is [1, weights.rows] or empty.
   virtual void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) = 0;
 
@@ -66,8 +78,13 @@ class Backend {
   // Says which sequence and position each row has, until EndPass. The ranges cover the rows in
   // order, and they and their pages outlive the pass.
   virtual void BeginPass(std::span<const RowRange> ranges) = 0;
+  // Replaces the pass's ranges by others that differ only in their pages: those of another cache
+  // group. They too outlive the pass.
+  virtual void UsePages(std::span<const RowRange> ranges) = 0;
   // A backend may hold a pass's operations back until this call, to start them all at once.
   virtual void EndPass() {}
+  // Writes each row's cosines and then its sines. `out` is [rows, 2 * args.frequencies.columns].
+  virtual void Rotation(const RotationArgs& args, Tensor out) = 0;
   // Normalises and rotates the queries and keys of `qkv`, and writes its keys and values to the
   // cache. `rotation` is [rows, 2 * half]: cosines, then sines. Dimension i pairs with i + half,
   // and those from 2 * half on are left as they are.
@@ -79,9 +96,18 @@ class Backend {
   // ProcessRow of proto/sampling for each row, with the same bits.
   virtual absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,
                                                                   std::span<const RowJob> jobs) = 0;
+  // ProcessLogits that does not wait. It also leaves each row's BestCandidate in `winners`, which
+  // is [jobs] in the backend's memory. The result must be called, or dropped, before the next call.
+  virtual PendingRows StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs,
+                                  TokenId* winners) {
+    absl::StatusOr<std::vector<ProcessedRow>> results = ProcessLogits(rows, jobs);
+    if (results.ok()) std::ranges::transform(*results, winners, BestCandidate);
+    return [results = std::move(results)]() mutable { return std::move(results); };
+  }
 
   // The operations that only some architectures need, under the same rules.
   virtual ExpertOps& experts() = 0;
+  virtual HeadOps& heads() = 0;
   virtual HyperOps& hyper() = 0;
   virtual LatentOps& latent() = 0;
   virtual RecurrentOps& recurrent() = 0;
@@ -91,6 +117,10 @@ class Backend {
 
   // What follows matters only on a device that runs apart from the host.
 
+  // Whether operations return before they have run, so that the host can work meanwhile.
+  virtual bool asynchronous() const { return false; }
+  // How many rows a decode step of `rows` rows should be padded to, so that a few graphs serve all.
+  virtual int PaddedRows(int rows) const { return rows; }
   // Waits for all operations so far, and returns the first failure among them.
   virtual absl::Status Synchronize() { return absl::OkStatus(); }
   // The first failure that the host has seen. Nothing runs after it, so only a new process helps.

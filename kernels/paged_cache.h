@@ -9,6 +9,9 @@
 namespace tandem {
 
 inline constexpr int kPageTokens = 16;
+// Attention reads keys in tiles. With a sliding window it may therefore read, though it does not
+// use, the keys back to the last multiple of this before the window. Older pages are not touched.
+inline constexpr int kWindowAlignment = 64;
 
 // Consecutive rows of a pass that are consecutive positions of one sequence.
 struct RowRange {
@@ -45,8 +48,6 @@ struct AttentionShape {
   int window = 0;    // A row sees this many positions, its own included. 0 means all.
   // Without a window: a row also sees the later rows of its range, as those of a draft's block do.
   bool sees_ahead = false;
-
-  int qkv_columns() const { return (heads + 2 * kv_heads) * head_dim; }
 };
 
 // RMS norms over each head of the queries and keys. Empty tensors mean none.

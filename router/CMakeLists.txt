@@ -4,26 +4,22 @@ add_subdirectory(text/output)
 add_subdirectory(text/template)
 add_subdirectory(text/tokenizer)
 
-# What the APIs know of the rest of the router.
-set(inference_sources request/inference.cc request/memory_budget.cc request/memory_estimates.cc)
-tandem_library(tandem_inference SOURCES ${inference_sources} DEPS absl::flat_hash_map tandem_inference_proto)
-
 file(GLOB_RECURSE generation_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
      cluster/*.cc dispatch/*.cc request/*.cc)
 # The link to workers is compiled with the program, whose other files read gRPC's headers too.
-list(REMOVE_ITEM generation_sources ${inference_sources} cluster/grpc_link.cc)
+list(REMOVE_ITEM generation_sources cluster/grpc_link.cc)
 tandem_library(tandem_generation
-  SOURCES ${generation_sources} router.cc
+  SOURCES ${generation_sources} router.cc sampling/checkpoint_defaults.cc
+          sampling/resolve_sampler.cc
   DEPS absl::crc32c absl::flat_hash_map absl::flat_hash_set absl::node_hash_map tandem_grammar
-       tandem_inference tandem_output tandem_resolve_sampler tandem_runtime tandem_template
+       tandem_inference_proto tandem_output tandem_runtime tandem_samplers tandem_template
        tandem_tokenizer tandem_wire)
 
 file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
 file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)
 tandem_library(tandem_http
   SOURCES ${http_sources}
-  DEPS tandem_inference tandem_runtime tandem_tokenizer Boost::url absl::cord
-       absl::flat_hash_map absl::random_random)
+  DEPS tandem_generation Boost::url absl::cord absl::random_random)
 
 tandem_program(tandem-router
   SOURCES ${grpc_sources} cluster/grpc_link.cc main.cc memory_setup.cc

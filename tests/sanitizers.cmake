@@ -16,12 +16,14 @@ add_link_options(${sanitizers})
 
 # Runs once every target exists.
 function(tandem_tune_sanitized_targets)
-  target_compile_options(xgrammar PRIVATE -g0 -fno-sanitize=all)
+  foreach(name xgrammar xgrammar_converters)
+    target_compile_options(${name} PRIVATE -g0 -fno-sanitize=all)
+  endforeach()
   if(NOT TANDEM_SANITIZE STREQUAL "address")
     return()
   endif()
   # These hold the parsers, whose branches guide the fuzzers.
-  foreach(name engine files generation grammar http output resolve_sampler sampling scheduler
+  foreach(name engine files generation grammar http output sampling scheduler
                template tokenizer wire)
     target_compile_options(tandem_${name} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()

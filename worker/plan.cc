@@ -54,7 +54,7 @@ absl::StatusOr<std::string> DescribePlan(const std::filesystem::path& folder, Ba
   line("parameters", whole.weights.parameters);
   line("ranks", ranks);
   line("weights per rank", Size(rank.weights.bytes));
-  line("cache per token", Size(rank.sizes.page_bytes / kPageTokens));
+  line("cache per token", Size(rank.sizes.cache.total_page_bytes() / kPageTokens));
   line("fixed state per sequence", Size(rank.sizes.slot_bytes));
   line("memory per rank", Size(memory));
   if (rank.weights.bytes >= memory) {

@@ -10,7 +10,7 @@
 #include "proto/runtime/admin_server.h"
 #include "worker/follow.h"
 #include "worker/identify.h"
-#include "worker/ranks/mirror.h"
+#include "worker/ranks/step_relay.h"
 #include "worker/serve.h"
 #include "worker/supervisor.h"
 
@@ -72,13 +72,13 @@ absl::Status LoadShardAndRun(const Startup& startup, LoadOptions load,
                              const ModelIdentity& identity, Supervisor& supervisor) {
   RankGroup& group = supervisor.group();
   ASSIGN_OR_RETURN(load.ranks, NewGroupCommunicator(group, *startup.backend));
-  ASSIGN_OR_RETURN(LoadedEngine loaded, LoadEngine(startup.folder, startup.backend, load));
+  ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadEngine(startup.folder, startup.backend, load));
   RETURN_IF_ERROR(CheckUnchanged(startup.folder, startup.stamp, identity));
   if (group.rank() > 0) {
-    const auto run_steps = [&] { return Follow(*loaded.engine, group); };
+    const auto run_steps = [&] { return FollowSteps(loaded.engine->runner(), group); };
     return FollowLeader(startup.options.leader, group, startup.admin, run_steps);
   }
-  loaded.engine = Lead(std::move(loaded.engine), group);
+  loaded.engine->Lead(NewStepRelay(group));
   RETURN_IF_ERROR(ServeRouters(startup.options, identity, loaded, startup.admin, &supervisor));
   group.Stop();
   return absl::OkStatus();

@@ -26,6 +26,7 @@ class SlotPool {
 
     bool held() const { return slot_ >= 0; }
     int32_t slot() const { return slot_; }
+    // These make it the last, and the first, to be taken back.
     void Touch() { MoveBefore(pool_.saved_.end()); }
     void Demote() { MoveBefore(pool_.saved_.begin()); }
 

@@ -1,7 +1,7 @@
 #include "engine/layers/attention.h"
 
 #include "absl/status/status_macros.h"
-#include "kernels/ops/latent_attention.h"
+#include "kernels/ops/heads.h"
 
 namespace tandem {
 namespace {
@@ -18,9 +18,10 @@ std::vector<Part> HalfOfEachHead(const std::string& name, Slice heads, int dim, 
 
 }  // namespace
 
-absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicator& ranks,
-                                          const std::string& name, const AttentionConfig& config,
-                                          size_t page_offset) {
+absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::string& name,
+                                          const AttentionConfig& config) {
+  WeightLoader& loader = source.loader;
+  const Communicator& ranks = source.ranks;
   const int dim = config.shape.head_dim;
   ASSIGN_OR_RETURN(const Slice heads, ranks.Share("num_attention_heads", config.shape.heads));
   ASSIGN_OR_RETURN(const Slice kv_heads,
@@ -29,7 +30,8 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
 
   Attention layer;
   layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window, config.shape.sees_ahead};
-  layer.page_offset_ = page_offset;
+  layer.page_part_ =
+      source.layout.AddPagePart({source.backend.KvBytesPerPage(layer.shape_), config.shape.window});
   const std::string queries = name + ".q_proj";
   std::vector<Part> qkv = {{queries, heads.Times(dim)}};
   if (config.output_gate) {
@@ -56,24 +58,21 @@ absl::StatusOr<Attention> Attention::Load(WeightLoader& loader, const Communicat
   return layer;
 }
 
-void Attention::Store(const AttentionShape& shape, Tensor qkv, Tensor rotation,
-                      const Pass& pass) const {
-  const HeadNorms norms = {query_norm_.weight.values, key_norm_.weight.values, key_norm_.epsilon};
-  pass.backend.RotateAndStore(shape, norms, rotation, qkv, Cache(pass));
-}
-
 void Attention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
+  const AttentionShape no_queries = {.kv_heads = shape_.kv_heads, .head_dim = shape_.head_dim};
   const Tensor kv = context_kv_(pass, x);
-  Store({.heads = 0, .kv_heads = shape_.kv_heads, .head_dim = shape_.head_dim}, kv, rotation, pass);
+  const KvView cache = pass.Pages(page_part_);
+  pass.backend.RotateAndStore(no_queries, head_norms(), rotation, kv, cache);
 }
 
-absl::Status Attention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const {
+Tensor Attention::Partial(Pass& pass, Tensor x, Tensor rotation) const {
   const Tensor qkv = qkv_(pass, x);
-  Store(shape_, qkv, rotation, pass);
+  const KvView cache = pass.Pages(page_part_);
+  pass.backend.RotateAndStore(shape_, head_norms(), rotation, qkv, cache);
   const Tensor attended = pass.Take(shape_.heads * shape_.head_dim);
-  pass.backend.Attend(shape_, qkv, Cache(pass), attended);
-  if (gate_) pass.backend.latent().Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(attended));
-  return output_.AddTo(residual, attended, pass);
+  pass.backend.Attend(shape_, qkv, cache, attended);
+  if (gate_) pass.backend.heads().Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(attended));
+  return output_(pass, attended);
 }
 
 }  // namespace tandem

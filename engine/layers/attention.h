@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/layers/linear.h"
+#include "engine/layers/model_source.h"
 #include "engine/layers/rms_norm.h"
 
 namespace tandem {
@@ -22,29 +23,21 @@ struct AttentionConfig {
 // Grouped-query attention with rotary positions, over a paged cache.
 class Attention {
  public:
-  // The layer keeps its keys and values `page_offset` bytes into each page.
-  static absl::StatusOr<Attention> Load(WeightLoader& loader, const Communicator& ranks,
-                                        const std::string& name, const AttentionConfig& config,
-                                        size_t page_offset);
+  static absl::StatusOr<Attention> Load(const ModelSource& source, const std::string& name,
+                                        const AttentionConfig& config);
 
-  // This rank's part.
-  const AttentionShape& shape() const { return shape_; }
-  int scratch_columns() const {
-    return qkv_.outputs() + (gate_ ? 2 : 1) * shape_.heads * shape_.head_dim + output_.outputs();
-  }
-
-  absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass) const;
+  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
+  Tensor Partial(Pass& pass, Tensor x, Tensor rotation) const;
   // For a layer that sees ahead: writes the keys and values of `x` to the cache, and nothing else.
   void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
 
  private:
-  void Store(const AttentionShape& shape, Tensor qkv, Tensor rotation, const Pass& pass) const;
-  KvView Cache(const Pass& pass) const {
-    return {pass.cache.data + page_offset_, pass.cache.page_stride};
+  HeadNorms head_norms() const {
+    return {query_norm_.weight.values, key_norm_.weight.values, key_norm_.epsilon};
   }
 
-  AttentionShape shape_;
-  size_t page_offset_ = 0;
+  AttentionShape shape_;  // This rank's part.
+  int page_part_ = 0;
   Linear qkv_;
   Linear context_kv_;  // A copy of the end of qkv_: every row of a sequence needs just that.
   std::optional<Linear> gate_;

@@ -1,6 +1,5 @@
 #include "engine/layers/compressed_attention.h"
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <utility>
@@ -23,8 +22,8 @@ Tensor TakeAligned(Pass& pass, int columns) {
 
 Tensor NormalizeColumns(Pass& pass, const RmsNorm& norm, Tensor x, int first, int columns) {
   const Tensor y = pass.Take(columns);
-  pass.backend.latent().Normalize(Heads::Of(x).Columns(first, columns), norm.weight.values,
-                                  /*bias=*/{}, norm.epsilon, Heads::Of(y));
+  pass.backend.heads().Normalize(Heads::Of(x).Columns(first, columns), norm.weight.values,
+                                 /*bias=*/{}, norm.epsilon, Heads::Of(y));
   return y;
 }
 
@@ -111,19 +110,6 @@ CompressorConfig CompressedAttention::CompressorOf(int width) const {
           .ratio = config_.ratio,
           .overlap = config_.compression == Compression::kSparse,
           .norm_epsilon = config_.norm_epsilon};
-}
-
-int CompressedAttention::scratch_columns() const {
-  const int window =
-      config_.head_dim + window_.ring.listed() * kAddressColumns + 2 * kAlignmentColumns;
-  int columns = 2 * latent_and_key_.outputs() + 2 * queries_.outputs() + window +
-                by_group_.outputs() + output_.outputs();
-  if (compressor_) columns += compressor_->scratch_columns();
-  if (indexer_) {
-    columns += config_.index_top + std::max(indexer_->keys.scratch_columns(),
-                                            indexer_->queries.outputs() + config_.index_heads);
-  }
-  return columns;
 }
 
 Tensor CompressedAttention::Partial(Pass& pass, Tensor x, const Rotations& rotations) const {

@@ -33,7 +33,7 @@ struct CompressedAttentionConfig {
   int block = 0;
 };
 
-// Tables from Rotary.
+// From a RotationTable.
 struct Rotations {
   Tensor forward;   // To each row's position.
   Tensor backward;  // The inverse of that.
@@ -48,8 +48,6 @@ class CompressedAttention {
   static absl::StatusOr<CompressedAttention> Load(const HyperSource& source,
                                                   const std::string& name,
                                                   const CompressedAttentionConfig& config);
-
-  int scratch_columns() const;
 
   // This rank's part of the result, [rows, hidden], to be summed over the ranks.
   Tensor Partial(Pass& pass, Tensor x, const Rotations& rotations) const;

@@ -8,7 +8,7 @@ namespace tandem {
 
 void RotateEnds(const Pass& pass, Heads heads, Tensor rotation) {
   const Heads ends = heads.Columns(heads.width - rotation.columns, rotation.columns);
-  pass.backend.latent().Rotate(ends, rotation, Pairing::kAdjacent, ends);
+  pass.backend.heads().Rotate(ends, rotation, Pairing::kAdjacent, ends);
 }
 
 absl::StatusOr<Compressor> Compressor::Load(const HyperSource& source, const std::string& name,

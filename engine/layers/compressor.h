@@ -25,8 +25,6 @@ class Compressor {
   static absl::StatusOr<Compressor> Load(const HyperSource& source, const std::string& name,
                                          const CompressorConfig& config);
 
-  int scratch_columns() const { return values_and_gates_.outputs() + entries_.width; }
-
   // Stores the entries that the pass completes, and returns the cache. `rotation` is that of the
   // position ratio - 1 before each row's: an entry stands where its run began.
   EntryCache Append(Tensor x, Tensor rotation, Pass pass) const;

@@ -28,14 +28,14 @@ absl::StatusOr<std::vector<float>> ReadByHead(WeightLoader& loader, const std::s
 
 }  // namespace
 
-absl::StatusOr<DeltaAttention> DeltaAttention::Load(WeightLoader& loader, const Communicator& ranks,
+absl::StatusOr<DeltaAttention> DeltaAttention::Load(const ModelSource& source,
                                                     const std::string& name,
-                                                    const DeltaAttentionConfig& config,
-                                                    Place place) {
+                                                    const DeltaAttentionConfig& config) {
+  WeightLoader& loader = source.loader;
+  const Communicator& ranks = source.ranks;
   const bool kimi = config.family == DeltaFamily::kKimi;
   DeltaAttention layer;
   layer.config_ = config;
-  layer.place_ = place;
   ASSIGN_OR_RETURN(layer.value_heads_,
                    ranks.Share(kimi ? "linear_attn_config.num_heads" : "linear_num_value_heads",
                                config.shape.value_heads));
@@ -52,6 +52,10 @@ absl::StatusOr<DeltaAttention> DeltaAttention::Load(WeightLoader& loader, const 
   ASSIGN_OR_RETURN(layer.output_,
                    LoadLinear(loader, name + (kimi ? ".o_proj" : ".out_proj"),
                               Slice::All(config.hidden), layer.value_heads_.Times(dim)));
+  layer.slot_offset_ =
+      source.layout.AddSlotPart(source.backend.recurrent().DeltaStateBytes(layer.shape_));
+  layer.record_column_ = source.layout.AddRecordPart(
+      layer.qkv_.outputs() + layer.strength_.outputs() + layer.decay_.outputs());
   return layer;
 }
 
@@ -142,15 +146,9 @@ absl::Status DeltaAttention::LoadDecay(WeightLoader& loader, const std::string& 
   return absl::OkStatus();
 }
 
-int DeltaAttention::scratch_columns() const {
-  const int gate = gate_.outputs() + (gate_up_ ? gate_up_->outputs() : 0);
-  const int attend = (decay_up_ ? decay_up_->outputs() : 0) + shape_.scratch_columns();
-  return record_columns() + gate + shape_.value_columns() + std::max(attend, output_.outputs());
-}
-
-absl::Status DeltaAttention::AddTo(Tensor residual, Tensor x, Pass pass) const {
+Tensor DeltaAttention::Partial(Pass& pass, Tensor x) const {
   const Inputs inputs = {qkv_(pass, x), strength_(pass, x), decay_(pass, x)};
-  int column = place_.record_column;
+  int column = record_column_;
   for (const Tensor input : {inputs.qkv, inputs.strength, inputs.decay}) {
     pass.Record(input, column);
     column += input.columns;
@@ -159,11 +157,11 @@ absl::Status DeltaAttention::AddTo(Tensor residual, Tensor x, Pass pass) const {
   if (gate_up_) gate = (*gate_up_)(pass, gate);
   const Tensor attended = pass.Take(shape_.value_columns());
   Attend(pass, inputs, gate, attended);
-  return output_.AddTo(residual, attended, pass);
+  return output_(pass, attended);
 }
 
 void DeltaAttention::Replay(Pass pass) const {
-  int column = place_.record_column;
+  int column = record_column_;
   const auto recall = [&](const Linear& source) {
     const Tensor input = pass.Recall(column, source.outputs());
     column += input.columns;
@@ -188,7 +186,7 @@ void DeltaAttention::Attend(Pass pass, const Inputs& inputs, Tensor gate, Tensor
        .epsilon = norm_.epsilon,
        .lower_bound = config_.lower_bound,
        .silu_gate = config_.family == DeltaFamily::kQwen,
-       .state = pass.slots.At(place_.slot_offset),
+       .state = pass.slots.At(slot_offset_),
        .scratch = pass.Take(shape_.scratch_columns()),
        .out = out});
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/layers/linear.h"
+#include "engine/layers/model_source.h"
 #include "engine/layers/rms_norm.h"
 #include "kernels/ops/delta_attention.h"
 
@@ -26,21 +27,11 @@ struct DeltaAttentionConfig {
 // share of the heads, and of their state.
 class DeltaAttention {
  public:
-  // Where the layer's parts of each slot and of each record start.
-  struct Place {
-    size_t slot_offset = 0;
-    int record_column = 0;
-  };
+  static absl::StatusOr<DeltaAttention> Load(const ModelSource& source, const std::string& name,
+                                             const DeltaAttentionConfig& config);
 
-  static absl::StatusOr<DeltaAttention> Load(WeightLoader& loader, const Communicator& ranks,
-                                             const std::string& name,
-                                             const DeltaAttentionConfig& config, Place place);
-
-  size_t slot_bytes(Backend& backend) const { return backend.recurrent().DeltaStateBytes(shape_); }
-  int record_columns() const { return qkv_.outputs() + strength_.outputs() + decay_.outputs(); }
-  int scratch_columns() const;
-
-  absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const;
+  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
+  Tensor Partial(Pass& pass, Tensor x) const;
   void Replay(Pass pass) const;
 
  private:
@@ -62,7 +53,8 @@ class DeltaAttention {
   void Attend(Pass pass, const Inputs& inputs, Tensor gate, Tensor out) const;
 
   DeltaAttentionConfig config_;
-  Place place_;
+  size_t slot_offset_ = 0;  // Where its state starts in each slot.
+  int record_column_ = 0;   // Where its Inputs start in each record.
   Slice key_heads_;
   Slice value_heads_;
   DeltaShape shape_;  // This rank's part.

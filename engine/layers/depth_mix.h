@@ -18,6 +18,8 @@ class Depths {
   // Takes most * hidden columns. The first sum is left for the caller to fill.
   Depths(Pass& pass, int hidden, int most)
       : rows_(pass.scratch.rows), stack_{pass.Take(most * hidden).data, rows_, hidden} {}
+  // An ordinary residual that lies in `sum`.
+  explicit Depths(Tensor sum) : rows_(sum.rows), stack_(sum) {}
 
   Tensor stack() const { return stack_; }  // [depths * rows, hidden]
   Tensor sum() const { return stack_.Rows(stack_.rows - rows_, rows_); }

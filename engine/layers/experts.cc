@@ -17,9 +17,9 @@ absl::StatusOr<Experts> Experts::Load(WeightLoader& loader, const Communicator& 
   }
   if (config.shared_width > 0) {
     const std::string shared = name + (config.shared_gate ? ".shared_expert" : ".shared_experts");
-    ASSIGN_OR_RETURN(layer.shared_,
-                     GatedMlp::Load(loader, ranks, shared, config.hidden, config.shared_width,
-                                    /*bias=*/false, config.activation));
+    const MlpConfig mlp = {
+        .hidden = config.hidden, .width = config.shared_width, .activation = config.activation};
+    ASSIGN_OR_RETURN(layer.shared_, GatedMlp::Load(loader, ranks, shared, mlp));
   }
   if (config.shared_gate) {
     ASSIGN_OR_RETURN(layer.shared_gate_,
@@ -105,20 +105,13 @@ absl::Status Experts::LoadLatent(WeightLoader& loader, const Communicator& ranks
   return absl::OkStatus();
 }
 
-int Experts::scratch_columns() const {
-  const int features = down_->shape().rows;
-  const int routed = routing_.experts + 2 * routing_.chosen + features +
-                     ExpertOps::ScratchColumns(routing_.chosen, down_->shape());
-  return routed + (latent_ ? 3 * features + latent_->up.outputs() : 0) +
-         (shared_ ? shared_->scratch_columns() + 1 : 0);
-}
-
 ExpertChoices Experts::Route(Pass& pass, Tensor x) const {
   const Tensor logits = router_(pass, x);
   const ExpertChoices choices = {pass.Take(routing_.chosen), pass.Take(routing_.chosen)};
   for (size_t i = 0; i < experts_of_token_.size(); ++i) {
-    const Tensor part = i == 0 ? choices.experts : choices.weights;  // Those are not written yet.
-    pass.backend.Embed(*experts_of_token_[i], pass.tokens, part);
+    // The weights are not written yet, so their memory can hold the tables after the first.
+    const Tensor part = i == 0 ? choices.experts : choices.weights;
+    pass.backend.Embed(*experts_of_token_[i], pass.tokens, {.winners = pass.winners}, part);
     if (i > 0) pass.backend.Add(part, choices.experts);
   }
   pass.backend.experts().Route(routing_, logits, selection_bias_.values,
@@ -151,11 +144,6 @@ absl::StatusOr<Tensor> Experts::Partial(Pass& pass, Tensor x) const {
   if (shared_gate_) pass.backend.experts().GateRows((*shared_gate_)(pass, x), shared);
   pass.backend.Add(shared, sum);
   return sum;
-}
-
-absl::Status Experts::AddTo(Tensor residual, Tensor x, Pass pass) const {
-  ASSIGN_OR_RETURN(const Tensor partial, Partial(pass, x));
-  return pass.ranks.AddPartials(pass.backend, partial, residual);
 }
 
 }  // namespace tandem

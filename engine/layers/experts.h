@@ -45,12 +45,8 @@ class Experts {
   static absl::StatusOr<Experts> Load(WeightLoader& loader, const Communicator& ranks,
                                       const std::string& name, const ExpertsConfig& config);
 
-  // The most that either operation takes.
-  int scratch_columns() const;
-
   // This rank's part of the result, [rows, hidden], to be summed over the ranks.
   absl::StatusOr<Tensor> Partial(Pass& pass, Tensor x) const;
-  absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const;
 
  private:
   // Around the routed experts, where they are narrower than the model.

@@ -19,21 +19,21 @@ struct MlpNames {
   std::string down;
 };
 
+struct MlpConfig {
+  int hidden = 0;
+  int width = 0;
+  bool bias = false;
+  Activation activation;
+};
+
 // down(activation(gate(x), up(x)))
 class GatedMlp {
  public:
   static absl::StatusOr<GatedMlp> Load(WeightLoader& loader, const Communicator& ranks,
-                                       const std::string& name, int hidden, int width, bool bias,
-                                       const Activation& activation = {});
-
-  int scratch_columns() const { return gate_and_up_.outputs() + down_.outputs(); }
+                                       const std::string& name, const MlpConfig& config);
 
   // This rank's part of the result, to be summed over the ranks.
   Tensor Partial(Pass& pass, Tensor x) const { return down_(pass, gate_and_up_(pass, x)); }
-  absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const {
-    const Tensor gated = gate_and_up_(pass, x);
-    return down_.AddTo(residual, gated, pass);
-  }
 
  private:
   Linear gate_and_up_;

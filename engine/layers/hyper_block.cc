@@ -1,7 +1,5 @@
 #include "engine/layers/hyper_block.h"
 
-#include <algorithm>
-
 #include "absl/status/status_macros.h"
 
 namespace tandem {
@@ -34,11 +32,6 @@ absl::StatusOr<HyperBlock> HyperBlock::Load(const HyperSource& source, const std
                    Experts::Load(source.loader, source.ranks, source.Name(name, ".ffn", ".mlp"),
                                  config.experts));
   return block;
-}
-
-int HyperBlock::scratch_columns() const {
-  return attention_site_.connection.scratch_columns() +
-         std::max(attention_.scratch_columns(), experts_.scratch_columns());
 }
 
 absl::Status HyperBlock::Site::Apply(Tensor streams, Pass pass, Sublayer sublayer) const {

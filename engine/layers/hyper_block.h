@@ -21,8 +21,6 @@ class HyperBlock {
   static absl::StatusOr<HyperBlock> Load(const HyperSource& source, const std::string& name,
                                          const HyperBlockConfig& config);
 
-  int scratch_columns() const;
-
   // Updates `streams`, [rows, streams * hidden], alike on every rank.
   absl::Status Forward(Tensor streams, const Rotations& rotations, const Pass& pass) const;
   void Replay(const Pass& pass) const { attention_.Replay(pass); }

@@ -30,8 +30,6 @@ class HyperConnection {
   static absl::StatusOr<HyperConnection> Load(WeightLoader& loader, const std::string& prefix,
                                               const StreamMixing& mixing, int hidden, Role role);
 
-  int scratch_columns() const { return hidden_ + route_columns_ + product_columns(); }
-
   Collapsed Collapse(Pass& pass, Tensor streams) const;
 
  private:

@@ -17,7 +17,7 @@ struct HyperSource {
 
   WeightLoader& loader;
   const Communicator& ranks;
-  StateLayout& layout;
+  HyperLayout& layout;
   bool module_names;
 };
 

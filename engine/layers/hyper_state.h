@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "engine/cache/state_layout.h"
 #include "engine/layers/pass.h"
 #include "kernels/ops/hyper_connections.h"
 #include "kernels/ops/latent_attention.h"
@@ -36,37 +37,28 @@ struct SlidingRows {
 // Compressed entries in each sequence's pages.
 struct PagedEntries {
   EntryCache In(const Pass& pass) const {
-    const size_t stride = pass.cache.page_stride;
-    return {{pass.cache.data + page_offset - pages_back * stride, stride}, width, ratio};
+    KvView pages = pass.Pages(page_part);
+    pages.data -= pages_back * pages.page_stride;
+    return {pages, width, ratio};
   }
 
   int width = 0;
   int ratio = 0;
-  size_t page_offset = 0;
+  int page_part = 0;
   int pages_back = 0;  // An entry lies this far before its last token's page, in the same block.
 };
 
-// Deals out places to the layers as they load, and adds up their sizes.
-class StateLayout {
+// Finds places for rings and entries in a StateLayout.
+class HyperLayout {
  public:
-  // The sizes are those of the rings that come before these.
-  explicit StateLayout(Backend& backend, size_t slot_bytes = 0, int record_columns = 0)
-      : backend_(backend), slot_bytes_(slot_bytes), record_columns_(record_columns) {}
+  HyperLayout(Backend& backend, StateLayout& layout) : backend_(backend), layout_(layout) {}
 
   SlidingRows AddRing(const Ring& ring);
   PagedEntries AddEntries(int width, int ratio);
 
-  size_t page_bytes() const { return page_bytes_; }
-  int block_tokens() const { return block_tokens_; }
-  size_t slot_bytes() const { return slot_bytes_; }
-  int record_columns() const { return record_columns_; }
-
  private:
   Backend& backend_;
-  size_t page_bytes_ = 0;
-  int block_tokens_ = kPageTokens;
-  size_t slot_bytes_;
-  int record_columns_;
+  StateLayout& layout_;
   PagedEntries last_rare_;  // The last that were added with one entry to a block of pages.
 };
 

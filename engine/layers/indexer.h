@@ -26,7 +26,6 @@ class Indexer {
   size_t page_bytes(Backend& backend) const {
     return backend.latent().BytesPerPage({.width = config_.head_dim});
   }
-  int scratch_columns() const { return key_.outputs() + queries_.outputs() + gains_.outputs(); }
 
   // Stores the rows' keys in `pages`, and writes `selection`. `query_latent` is the attention's.
   void Select(Tensor x, Tensor query_latent, Tensor rotation, KvView pages, Pass pass,

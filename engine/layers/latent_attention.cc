@@ -1,6 +1,5 @@
 #include "engine/layers/latent_attention.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "absl/status/status_macros.h"
@@ -30,15 +29,13 @@ LatentAttentionConfig LatentAttentionConfig::Read(const Config& config) {
   return attention;
 }
 
-absl::StatusOr<LatentAttention> LatentAttention::Load(WeightLoader& loader,
-                                                      const Communicator& ranks,
+absl::StatusOr<LatentAttention> LatentAttention::Load(const ModelSource& source,
                                                       const std::string& name,
-                                                      const LatentAttentionConfig& config,
-                                                      size_t page_offset) {
+                                                      const LatentAttentionConfig& config) {
+  WeightLoader& loader = source.loader;
   LatentAttention layer;
   layer.config_ = config;
-  layer.page_offset_ = page_offset;
-  ASSIGN_OR_RETURN(layer.heads_, ranks.Share("num_attention_heads", config.heads));
+  ASSIGN_OR_RETURN(layer.heads_, source.ranks.Share("num_attention_heads", config.heads));
   std::vector<Part> down = {{name + ".kv_a_proj_with_mqa", Slice::All(layer.entry_width())}};
   if (config.query_rank > 0) down.push_back({name + ".q_a_proj", Slice::All(config.query_rank)});
   ASSIGN_OR_RETURN(layer.down_, Linear::Load(loader, down, Slice::All(config.hidden), false));
@@ -50,6 +47,9 @@ absl::StatusOr<LatentAttention> LatentAttention::Load(WeightLoader& loader,
   }
   RETURN_IF_ERROR(layer.LoadQueries(loader, name));
   RETURN_IF_ERROR(layer.LoadOutputs(loader, name));
+  layer.entry_bytes_ = source.backend.latent().BytesPerPage({.width = layer.entry_width()});
+  const size_t key_bytes = layer.indexer_ ? layer.indexer_->page_bytes(source.backend) : 0;
+  layer.page_part_ = source.layout.AddPagePart({layer.entry_bytes_ + key_bytes});
   return layer;
 }
 
@@ -101,23 +101,7 @@ absl::Status LatentAttention::LoadOutputs(WeightLoader& loader, const std::strin
   return absl::OkStatus();
 }
 
-size_t LatentAttention::entry_bytes(Backend& backend) const {
-  return backend.latent().BytesPerPage({.width = entry_width()});
-}
-
-size_t LatentAttention::page_bytes(Backend& backend) const {
-  return entry_bytes(backend) + (indexer_ ? indexer_->page_bytes(backend) : 0);
-}
-
-int LatentAttention::scratch_columns() const {
-  const int attention = query_nope_.outputs() + query_rope_.outputs() + 2 * absorb_.outputs() +
-                        (gate_ ? 2 : 1) * expand_.outputs() + output_.outputs();
-  return down_.outputs() + config_.query_rank +
-         std::max(attention, indexer_ ? indexer_->scratch_columns() : 0);
-}
-
-absl::Status LatentAttention::AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass,
-                                    Selection selection) const {
+Tensor LatentAttention::Partial(Pass& pass, Tensor x, Tensor rotation, Selection selection) const {
   LatentOps& ops = pass.backend.latent();
   const auto rotate = [&](Heads heads) {
     if (rotation.data != nullptr) ops.Rotate(heads, rotation, config_.pairing, heads);
@@ -128,8 +112,7 @@ absl::Status LatentAttention::AddTo(Tensor residual, Tensor x, Tensor rotation, 
 
   const Heads down = Heads::Of(down_(pass, x));
   const Heads latent = down.Columns(0, config_.latent);
-  const EntryCache cache = {{pass.cache.data + page_offset_, pass.cache.page_stride},
-                            entry_width()};
+  const EntryCache cache = {pass.Pages(page_part_), entry_width()};
   normalize(entry_norm_, latent, latent);
   rotate(down.Columns(config_.latent, config_.rope));
   ops.Store(down.Columns(0, entry_width()), cache);
@@ -140,7 +123,7 @@ absl::Status LatentAttention::AddTo(Tensor residual, Tensor x, Tensor rotation, 
     normalize(query_norm_, down.Columns(entry_width(), config_.query_rank), Heads::Of(query_input));
   }
   if (indexer_) {
-    const KvView keys = {cache.pages.data + entry_bytes(pass.backend), cache.pages.page_stride};
+    const KvView keys = {cache.pages.data + entry_bytes_, cache.pages.page_stride};
     indexer_->Select(x, query_input, rotation, keys, pass, selection);
   }
 
@@ -157,7 +140,7 @@ absl::Status LatentAttention::AddTo(Tensor residual, Tensor x, Tensor rotation, 
 
   const Tensor values = expand_(pass, attended);
   if (gate_) ops.Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(values));
-  return output_.AddTo(residual, values, pass);
+  return output_(pass, values);
 }
 
 }  // namespace tandem

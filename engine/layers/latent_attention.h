@@ -7,6 +7,7 @@
 #include "engine/checkpoint/config.h"
 #include "engine/layers/indexer.h"
 #include "engine/layers/linear.h"
+#include "engine/layers/model_source.h"
 #include "engine/layers/rms_norm.h"
 #include "kernels/ops/latent_attention.h"
 
@@ -34,19 +35,13 @@ struct LatentAttentionConfig {
 // space and results move out of it, so keys and values are never expanded.
 class LatentAttention {
  public:
-  // The layer keeps page_bytes() bytes, `page_offset` bytes into each page.
-  static absl::StatusOr<LatentAttention> Load(WeightLoader& loader, const Communicator& ranks,
-                                              const std::string& name,
-                                              const LatentAttentionConfig& config,
-                                              size_t page_offset);
+  static absl::StatusOr<LatentAttention> Load(const ModelSource& source, const std::string& name,
+                                              const LatentAttentionConfig& config);
 
-  size_t page_bytes(Backend& backend) const;
-  int scratch_columns() const;
-
-  // An empty `rotation` rotates nothing. A layer with an indexer writes `selection`; any other
-  // reads it, and the default one is dense attention.
-  absl::Status AddTo(Tensor residual, Tensor x, Tensor rotation, Pass pass,
-                     Selection selection = {}) const;
+  // This rank's part of the result, [rows, hidden], to be summed over the ranks. An empty
+  // `rotation` rotates nothing. A layer with an indexer writes `selection`; any other reads it, and
+  // an empty one is dense attention.
+  Tensor Partial(Pass& pass, Tensor x, Tensor rotation, Selection selection) const;
 
  private:
   absl::Status LoadQueries(WeightLoader& loader, const std::string& name);
@@ -55,12 +50,12 @@ class LatentAttention {
   std::vector<Part> OfEachHead(const std::string& name, int size, int first, int count) const;
 
   int entry_width() const { return config_.latent + config_.rope; }
-  size_t entry_bytes(Backend& backend) const;
 
   LatentAttentionConfig config_;
   Slice heads_;
-  size_t page_offset_ = 0;
-  Linear down_;  // x -> the entry, then any query latent
+  int page_part_ = 0;       // It holds the entries, and then any indexer's keys.
+  size_t entry_bytes_ = 0;  // In each page.
+  Linear down_;             // x -> the entry, then any query latent
   RmsNorm entry_norm_;
   RmsNorm query_norm_;
   Linear query_nope_;

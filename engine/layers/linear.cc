@@ -30,8 +30,4 @@ Tensor Linear::operator()(Pass& pass, Tensor x) const {
   return y;
 }
 
-absl::Status Linear::AddTo(Tensor residual, Tensor x, Pass pass) const {
-  return pass.ranks.AddPartials(pass.backend, (*this)(pass, x), residual);
-}
-
 }  // namespace tandem

@@ -20,9 +20,6 @@ class Linear {
   int outputs() const { return weights_->shape().count * weights_->shape().outputs(); }
   Tensor operator()(Pass& pass, Tensor x) const;
 
-  // For a layer whose inputs are split over the ranks: adds the whole result to `residual`.
-  absl::Status AddTo(Tensor residual, Tensor x, Pass pass) const;
-
  private:
   std::unique_ptr<Matrix> weights_;
   Vector bias_;

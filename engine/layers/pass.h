@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <span>
+#include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/log/check.h"
+#include "engine/cache/cache_groups.h"
 #include "engine/parallel/communicator.h"
 #include "kernels/backend.h"
 
@@ -24,18 +27,40 @@ struct Journal {
   }
 };
 
+// The KV cache, and a pass's way into it.
+struct PagedCache {
+  std::byte* data = nullptr;  // Page 0.
+  const CacheGroups* groups = nullptr;
+  std::span<const std::vector<RowRange>> ranges;  // The pass's ranges, with each group's pages.
+};
+
 // What every layer of one forward pass works with.
 struct Pass {
+  using Tap = std::function<void(int layer, Tensor output)>;
+
   Backend& backend;
   Communicator& ranks;
-  std::span<const TokenId> tokens;  // [rows]
+  std::span<const TokenId> tokens;   // [rows]
+  const TokenId* winners = nullptr;  // As TokenMap::winners.
   std::span<const RowRange> ranges;
-  KvView cache;    // Whole pages; a layer adds its own offset.
+  PagedCache cache;
   Tensor scratch;  // [rows, the columns that are still free]
-  // To be called with each layer's output.
-  absl::FunctionRef<void(int layer, Tensor output)> tap;
   SlotView slots;  // Whole slots; a layer adds its own offset.
   Journal journal;
+  const Tap* tap = nullptr;           // If set, it is shown each layer's output.
+  int* least_free_columns = nullptr;  // If set, it follows how far the scratch has been used.
+
+  void ShowOutput(int layer, Tensor output) const {
+    if (tap != nullptr) (*tap)(layer, output);
+  }
+
+  // The pages of a part that StateLayout gave out. The backend's operations use its group's page
+  // table from now on.
+  KvView Pages(int part) const {
+    const CacheGroups::Place place = cache.groups->places[part];
+    if (cache.ranges.size() > 1) backend.UsePages(cache.ranges[place.group]);
+    return {cache.data + place.offset, cache.groups->page_bytes};
+  }
 
   // Takes [rows, columns] of the scratch. A function that is given a copy of the pass gives back
   // all that it took when it returns.
@@ -43,6 +68,9 @@ struct Pass {
     CHECK_LE(columns, scratch.columns);
     const Tensor taken = {scratch.data, scratch.rows, columns};
     scratch = {scratch.data + taken.size(), scratch.rows, scratch.columns - columns};
+    if (least_free_columns != nullptr) {
+      *least_free_columns = std::min(*least_free_columns, scratch.columns);
+    }
     return taken;
   }
 

@@ -120,29 +120,4 @@ void Rotary::ScaleAsYarn(const Config& config, const Config& rope, double theta,
   }
 }
 
-Rotary Rotary::Inverse() const {
-  Rotary inverse = *this;
-  for (float& frequency : inverse.frequencies_) frequency = -frequency;
-  return inverse;
-}
-
-Tensor Rotary::operator()(Pass& pass, int offset) const {
-  const int half = frequencies_.size();
-  const Tensor rotation = pass.Take(2 * half);
-  std::vector<float> values(rotation.size());
-  float* row = values.data();
-  for (const RowRange& range : pass.ranges) {
-    for (int at = 0; at < range.rows; ++at, row += 2 * half) {
-      const auto position = static_cast<float>(range.first_position + at - offset);
-      for (int i = 0; i < half; ++i) {
-        const auto [sine, cosine] = portable::SinCos(position * frequencies_[i]);
-        row[i] = static_cast<float>(cosine) * amplitude_;
-        row[half + i] = static_cast<float>(sine) * amplitude_;
-      }
-    }
-  }
-  pass.backend.Upload(values, rotation);
-  return rotation;
-}
-
 }  // namespace tandem

@@ -4,11 +4,10 @@
 #include <vector>
 
 #include "engine/checkpoint/config.h"
-#include "engine/layers/pass.h"
 
 namespace tandem {
 
-// Rotary position embedding: plain, linear, llama3 or YaRN.
+// What a config says of rotary position embedding (RoPE): plain, linear, llama3 or YaRN.
 class Rotary {
  public:
   // Reads both the old layout (rope_theta, rope_scaling) and the new (rope_parameters). Errors go
@@ -21,18 +20,14 @@ class Rotary {
   Rotary(const Config& config, const Config& rope, double theta, int columns,
          std::optional<double> attention_factor = {});
 
-  // The values of a head that turn.
-  int columns() const { return 2 * static_cast<int>(frequencies_.size()); }
+  // For each pair of values that turns, in radians for each position.
+  const std::vector<float>& frequencies() const { return frequencies_; }
+  // What the cosines and sines are multiplied by.
+  float amplitude() const { return amplitude_; }
   // The positions that the model is meant for: YaRN may extend max_position_embeddings.
   int context_length() const { return context_length_; }
   // What latent attention multiplies its scores by under YaRN's mscale_all_dim.
   float softmax_gain() const { return softmax_gain_; }
-
-  // The rotation that turns the other way.
-  Rotary Inverse() const;
-
-  // [rows, columns()]: the cosines, then the sines, at each row's position less `offset`.
-  Tensor operator()(Pass& pass, int offset = 0) const;
 
  private:
   void Read(const Config& config, const Config& rope, double theta, int columns,
@@ -41,7 +36,7 @@ class Rotary {
   void ScaleAsYarn(const Config& config, const Config& rope, double theta,
                    std::optional<double> attention_factor);
 
-  std::vector<float> frequencies_;  // [columns / 2], radians per position
+  std::vector<float> frequencies_;
   float amplitude_ = 1;
   float softmax_gain_ = 1;
   int context_length_ = 0;

@@ -1,8 +1,5 @@
 #include "engine/layers/vocabulary.h"
 
-#include <algorithm>
-#include <vector>
-
 #include "absl/status/status_macros.h"
 
 namespace tandem {
@@ -40,12 +37,7 @@ absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& rank
 }
 
 absl::Status Vocabulary::Embed(Pass pass, Tensor out) const {
-  std::vector<TokenId> rows(pass.tokens.size());
-  std::ranges::transform(pass.tokens, rows.begin(), [&](TokenId token) {
-    const TokenId row = token - share_.first;
-    return token >= first_embedded_ && row < share_.count ? row : -1;
-  });
-  pass.backend.Embed(*embedding_, rows, out);
+  pass.backend.Embed(*embedding_, pass.tokens, {pass.winners, share_.first, first_embedded_}, out);
   return pass.ranks.Sum(pass.backend, out);
 }
 

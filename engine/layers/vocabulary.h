@@ -24,8 +24,6 @@ class Vocabulary {
                         int tokens);
 
   int hidden() const { return embedding_->shape().columns; }
-  // The most that either operation takes.
-  int scratch_columns() const { return hidden(); }
 
   // Writes the embeddings of the pass's tokens to `out`.
   absl::Status Embed(Pass pass, Tensor out) const;

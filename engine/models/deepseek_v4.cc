@@ -1,12 +1,12 @@
 // DeepSeek V4: docs/deepseek-v4.md has its equations.
 
-#include <algorithm>
 #include <array>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "engine/layers/rotation_table.h"
 #include "engine/layers/vocabulary.h"
 #include "engine/models/architecture.h"
 #include "engine/models/deepseek_v4_config.h"
@@ -24,7 +24,7 @@ class DeepseekV4Model : public Model {
     const std::string root = loader.Has("layers") || !loader.Has("model") ? "" : "model.";
     const bool module_names =
         !loader.Has(root + "layers.0.attn") && loader.Has(root + "layers.0.self_attn");
-    StateLayout layout(from.backend);
+    HyperLayout layout(from.backend, from.layout);
     const HyperSource source = {loader, from.ranks, layout, module_names};
     for (const HyperBlockConfig& layer : config_.layers) {
       ASSIGN_OR_RETURN(
@@ -34,37 +34,34 @@ class DeepseekV4Model : public Model {
       ratios_.insert(layer.attention.ratio);
     }
     RETURN_IF_ERROR(LoadEnds(source, root));
-    sizes_ = {.vocab_size = config_.vocab_size,
+    ASSIGN_OR_RETURN(window_rotation_, RotationTable::Load(loader, config_.window_rotary));
+    ASSIGN_OR_RETURN(compressed_rotation_, RotationTable::Load(loader, config_.compressed_rotary));
+    shape_ = {.vocab_size = config_.vocab_size,
               .context_length = config_.context_length,
               .layers = static_cast<int>(blocks_.size()),
-              .width = config_.layers[0].mixing.streams * hidden_,
-              .page_bytes = layout.page_bytes(),
-              .block_tokens = layout.block_tokens(),
-              .slot_bytes = layout.slot_bytes(),
-              .record_columns = layout.record_columns()};
-    sizes_.scratch_columns = ScratchColumns();
+              .width = config_.layers[0].mixing.streams * hidden_};
     return absl::OkStatus();
   }
 
-  const ModelSizes& sizes() const override { return sizes_; }
+  const ModelShape& shape() const override { return shape_; }
   const Vocabulary& vocabulary() const override { return vocabulary_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
-    const Tensor streams = pass.Take(sizes_.width);
+    const Tensor streams = pass.Take(shape_.width);
     RETURN_IF_ERROR(Embed(pass, streams));
     std::map<int, Rotations> rotations;
     for (const int ratio : ratios_) rotations[ratio] = Rotate(pass, ratio);
-    for (int index = 0; index < sizes_.layers; ++index) {
+    for (int index = 0; index < shape_.layers; ++index) {
       const int ratio = config_.layers[index].attention.ratio;
       RETURN_IF_ERROR(blocks_[index].Forward(streams, rotations[ratio], pass));
-      pass.tap(index, streams);
+      pass.ShowOutput(index, streams);
     }
     if (logit_rows.empty()) return absl::OkStatus();
     const Tensor x = exit_.Collapse(pass, streams).x;
     return vocabulary_.Logits(pass, x, logit_rows, norm_, logits);
   }
 
-  void Replay(Pass pass) const override {
+  void Replay(const Pass& pass) const override {
     for (const HyperBlock& block : blocks_) block.Replay(pass);
   }
 
@@ -86,14 +83,6 @@ class DeepseekV4Model : public Model {
     return absl::OkStatus();
   }
 
-  // The streams, the rotations, and the most that a block or an end takes.
-  int ScratchColumns() const {
-    int most = exit_.scratch_columns() + vocabulary_.scratch_columns();
-    for (const HyperBlock& block : blocks_) most = std::max(most, block.scratch_columns());
-    return sizes_.width + 3 * static_cast<int>(ratios_.size()) * config_.window_rotary.columns() +
-           most;
-  }
-
   absl::Status Embed(Pass pass, Tensor streams) const {
     const Tensor x = pass.Take(hidden_);
     RETURN_IF_ERROR(vocabulary_.Embed(pass, x));
@@ -102,15 +91,17 @@ class DeepseekV4Model : public Model {
   }
 
   Rotations Rotate(Pass& pass, int ratio) const {
-    const Rotary& rotary = ratio == 0 ? config_.window_rotary : config_.compressed_rotary;
-    return {.forward = rotary(pass),
-            .backward = rotary.Inverse()(pass),
-            .entry = ratio == 0 ? Tensor() : rotary(pass, ratio - 1)};
+    const RotationTable& table = ratio == 0 ? window_rotation_ : compressed_rotation_;
+    return {.forward = table.At(pass),
+            .backward = table.Inverse(pass),
+            .entry = ratio == 0 ? Tensor() : table.At(pass, ratio - 1)};
   }
 
   const DeepseekV4Config config_;
   const int hidden_;
-  ModelSizes sizes_;
+  ModelShape shape_;
+  RotationTable window_rotation_;
+  RotationTable compressed_rotation_;
   std::set<int> ratios_;  // Those that any layer has.
   Vocabulary vocabulary_;
   std::vector<HyperBlock> blocks_;
@@ -119,7 +110,10 @@ class DeepseekV4Model : public Model {
 };
 
 absl::StatusOr<std::unique_ptr<Model>> LoadDeepseekV4(const ModelSource& source) {
-  return LoadStack<DeepseekV4Model>(DeepseekV4Config::Read(source.config), source);
+  ASSIGN_OR_RETURN(DeepseekV4Config config, DeepseekV4Config::Read(source.config));
+  auto model = std::make_unique<DeepseekV4Model>(std::move(config));
+  RETURN_IF_ERROR(model->Load(source));
+  return model;
 }
 
 constexpr std::array kHyperArchitectures = {

@@ -24,13 +24,6 @@ class Communicator {
   // Replaces `values` with the sum of every rank's, taken in rank order whatever their size.
   virtual absl::Status Sum(Backend& /*backend*/, Tensor /*values*/) { return absl::OkStatus(); }
 
-  // Adds the Sum of every rank's `partial`, which is overwritten, to `sum`.
-  absl::Status AddPartials(Backend& backend, Tensor partial, Tensor sum) {
-    RETURN_IF_ERROR(Sum(backend, partial));
-    backend.Add(partial, sum);
-    return absl::OkStatus();
-  }
-
   // The memory of `whole` starts with this rank's Cover of its columns, as a tensor of its own.
   // Fills all of `whole` on the first rank.
   virtual absl::Status JoinColumns(Backend& /*backend*/, Tensor /*whole*/) {

@@ -14,6 +14,8 @@
 #include "kernels/cpu/row_scanner.h"
 #include "kernels/cpu/split_scanner.h"
 #include "kernels/transport.h"
+#include "kernels/ops/latent_attention.h"
+#include "kernels/ops/rotation.h"
 
 namespace tandem {
 namespace cpu {
@@ -54,12 +56,14 @@ class CpuBackend : public Backend {
     return std::vector<float>(in.data, in.data + in.size());
   }
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, const TokenMap& map,
+             Tensor out) override {
     pool_.Run(out.rows, [&](int row) {
-      if (tokens[row] < 0) {
+      const int found = map.Row(tokens[row], table.shape().rows);
+      if (found < 0) {
         std::fill_n(out.row(row), out.columns, 0.0F);
       } else {
-        static_cast<const PackedMatrix&>(table).ReadRow(tokens[row], out.row(row));
+        static_cast<const PackedMatrix&>(table).ReadRow(found, out.row(row));
       }
     });
   }
@@ -97,19 +101,29 @@ class CpuBackend : public Backend {
     return SizeOf(type) * shape.kv_heads * KvLayout(shape).head_elements;
   }
 
-  void BeginPass(std::span<const RowRange> ranges) override {
+  void BeginPass(std::span<const RowRange> ranges) override { UsePages(ranges); }
+
+  void UsePages(std::span<const RowRange> ranges) override {
     context_.ranges = ranges;
-    context_.slots.clear();
+    places_.clear();
     for (const RowRange& range : ranges) {
       for (int at = range.first_position; at < range.first_position + range.rows; ++at) {
-        context_.slots.push_back({range.pages[at / kPageTokens], at % kPageTokens});
+        places_.push_back({range.pages[at / kPageTokens], at});
       }
     }
   }
 
+  void Rotation(const RotationArgs& args, Tensor out) override {
+    pool_.RunGrouped(out.rows, kRowGrain, [&](int row) {
+      for (int pair = 0; pair < args.frequencies.columns; ++pair) {
+        args.Write(places_[row].position, pair, out.row(row));
+      }
+    });
+  }
+
   void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                       Tensor qkv, KvView cache) override {
-    RotateAndStoreRows({shape, norms, rotation, qkv, cache, context_.slots, precision_}, pool_);
+    RotateAndStoreRows({shape, norms, rotation, qkv, cache, places_, precision_}, pool_);
   }
 
   void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
@@ -128,6 +142,7 @@ class CpuBackend : public Backend {
   }
 
   ExpertOps& experts() override { return *experts_; }
+  HeadOps& heads() override { return *latent_; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
@@ -143,7 +158,8 @@ class CpuBackend : public Backend {
   Arena buffers_;
   MatMulScratch products_;
   std::vector<float> partials_;
-  Context context_ = {*this, precision_, pool_};
+  std::vector<StorePlace> places_;  // Of the current pass.
+  Context context_ = {precision_, pool_};
   std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);
   std::shared_ptr<HyperOps> hyper_ = NewHyperOps(context_);
   std::shared_ptr<LatentOps> latent_ = NewLatentOps(context_);

@@ -13,9 +13,9 @@ namespace tandem::cpu {
 inline constexpr int kRowGrain = 16;
 
 // Where a row's key and value go.
-struct CacheSlot {
+struct StorePlace {
   int32_t page;
-  int offset;
+  int position;  // In its sequence.
 };
 
 struct RotateArgs {
@@ -24,7 +24,7 @@ struct RotateArgs {
   Tensor rotation;
   Tensor qkv;
   KvView cache;
-  std::span<const CacheSlot> slots;  // [rows]
+  std::span<const StorePlace> places;  // [rows]
   Precision precision;
 };
 

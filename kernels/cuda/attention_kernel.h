@@ -12,6 +12,7 @@ namespace tandem::cuda {
 inline constexpr int kWarpQueries = 16;
 inline constexpr int kMaxAttentionWarps = 8;
 inline constexpr int kTileKeys = 32;
+static_assert(kWindowAlignment % kTileKeys == 0);
 // Keys are split at multiples of this. Each segment gives a partial softmax, and a query's partials
 // are merged in order, so it makes no difference which block computed which.
 inline constexpr int kSegmentKeys = 128;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -12,6 +13,7 @@
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/transport.h"
 #include "kernels/cuda_module.h"
+#include "kernels/ops/latent_attention.h"
 
 namespace tandem {
 namespace cuda {
@@ -26,6 +28,8 @@ constexpr size_t kMostMargin = size_t{1} << 30;
 // A pass whose ranges are no longer than this is a decode step or a check of drafts.
 constexpr int kMaxRepeatingRows = 16;
 constexpr size_t kLeastPageRoom = 1024;
+// The rows of a tensor core's tile, within which more rows cost a product nothing.
+constexpr int kLeastPaddingStep = 8;
 
 size_t HeldBackBytes(const Card& card, double memory_fraction) {
   const size_t unwanted = static_cast<double>(card.memory) * (1 - memory_fraction);
@@ -122,8 +126,10 @@ class CudaBackend : public Backend {
     return values;
   }
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
-    cuda::Embed(context_, static_cast<const DeviceMatrix&>(table), stream_->Stage(tokens), out);
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, const TokenMap& map,
+             Tensor out) override {
+    cuda::Embed(context_, static_cast<const DeviceMatrix&>(table), stream_->Stage(tokens), map,
+                out);
   }
 
   void GatherRows(Tensor in, std::span<const int> rows, Tensor out) override {
@@ -139,7 +145,11 @@ class CudaBackend : public Backend {
   void Add(Tensor addend, Tensor sum) override { cuda::Add(context_, addend, sum); }
 
   void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
-    cuda::RmsNorm(context_, in, weight, epsilon, out);
+    cuda::AddAndNorm(context_, /*addend=*/{}, in, weight, epsilon, out);
+  }
+
+  void AddAndNorm(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out) override {
+    cuda::AddAndNorm(context_, addend, sum, weight, epsilon, out);
   }
 
   void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
@@ -151,27 +161,25 @@ class CudaBackend : public Backend {
   }
 
   void BeginPass(std::span<const RowRange> ranges) override {
-    ranges_.clear();
-    row_ranges_.clear();
-    pages_.clear();
-    bool repeats = true;
-    for (const RowRange& range : ranges) {
-      row_ranges_.insert(row_ranges_.end(), range.rows, ranges_.size());
-      ranges_.push_back({range.first_row, range.rows, range.first_position,
-                         static_cast<int>(pages_.size()), range.slot, range.held_rows});
-      pages_.insert(pages_.end(), range.pages.begin(), range.pages.end());
-      repeats &= range.rows <= kMaxRepeatingRows;
-    }
-    stream_->BeginPass(repeats);
+    const auto is_short = [](const RowRange& range) { return range.rows <= kMaxRepeatingRows; };
+    stream_->BeginPass(/*repeat=*/std::ranges::all_of(ranges, is_short));
     ++context_.pass_number;
+    staged_passes_.clear();
+    UsePages(ranges);
+  }
+
+  void UsePages(std::span<const RowRange> ranges) override {
+    const auto [staged, is_new] = staged_passes_.try_emplace(ranges.data());
+    if (is_new) staged->second = StagePass(ranges);
     context_.ranges = ranges;
-    context_.pass = {
-        stream_->Stage<DeviceRange>(ranges_), stream_->Stage<int>(row_ranges_),
-        stream_->Stage<int32_t>(pages_, Bucket(std::max(pages_.size(), kLeastPageRoom))),
-        static_cast<int>(ranges.size())};
+    context_.pass = staged->second;
   }
 
   void EndPass() override { stream_->EndPass(); }
+
+  void Rotation(const RotationArgs& args, Tensor out) override {
+    cuda::Rotation(context_, args, out);
+  }
 
   void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                       Tensor qkv, KvView cache) override {
@@ -187,7 +195,13 @@ class CudaBackend : public Backend {
     return cuda::ProcessLogits(context_, rows, jobs);
   }
 
+  PendingRows StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs,
+                          TokenId* winners) override {
+    return cuda::StartLogits(context_, rows, jobs, winners);
+  }
+
   ExpertOps& experts() override { return *experts_; }
+  HeadOps& heads() override { return *latent_; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
@@ -196,12 +210,36 @@ class CudaBackend : public Backend {
     return cuda::Connect(context_, setup);
   }
 
+  bool asynchronous() const override { return true; }
+
+  // 1, 2, 4, 8, 16, 24, ... 64, 80, ... 128, 160: from 32 on, less than a fifth is padding.
+  int PaddedRows(int rows) const override {
+    if (rows <= kLeastPaddingStep) return Bucket(rows);
+    const int step = std::max(kLeastPaddingStep, Bucket(rows) / 8);
+    return DivideUp(rows, step) * step;
+  }
+
   absl::Status Synchronize() override { return stream_->Synchronize(); }
   absl::Status health() const override { return stream_->status(); }
   bool needs_warm_up() const override { return true; }
   void DisableGraphs() override { stream_->DisableGraphs(); }
 
  private:
+  PassView StagePass(std::span<const RowRange> ranges) {
+    ranges_.clear();
+    row_ranges_.clear();
+    pages_.clear();
+    for (const RowRange& range : ranges) {
+      row_ranges_.insert(row_ranges_.end(), range.rows, ranges_.size());
+      ranges_.push_back({range.first_row, range.rows, range.first_position,
+                         static_cast<int>(pages_.size()), range.slot, range.held_rows});
+      pages_.insert(pages_.end(), range.pages.begin(), range.pages.end());
+    }
+    return {stream_->Stage<DeviceRange>(ranges_), stream_->Stage<int>(row_ranges_),
+            stream_->Stage<int32_t>(pages_, Bucket(std::max(pages_.size(), kLeastPageRoom))),
+            static_cast<int>(ranges.size())};
+  }
+
   // Stages whole items, a piece at a time, and calls use(first item, items, their device address).
   template <class Use>
   void InPieces(std::span<const std::byte> bytes, size_t item_bytes, Use use) {
@@ -225,7 +263,9 @@ class CudaBackend : public Backend {
   std::shared_ptr<LatentOps> latent_;
   std::shared_ptr<RecurrentOps> recurrent_;
 
-  // The current pass, on its way to the device.
+  // Where the current pass lies on the device, for each cache group that it has used.
+  std::map<const RowRange*, PassView> staged_passes_;
+  // One of those, on its way to the device.
   std::vector<DeviceRange> ranges_;
   std::vector<int> row_ranges_;
   std::vector<int32_t> pages_;

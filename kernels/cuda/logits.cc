@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -56,35 +57,61 @@ ProcessedRow Unpack(const std::byte* bytes) {
           .top = {result.top, result.top + result.top_count}};
 }
 
-// Results take the start of the workspace, and scratch the rest.
-absl::Status ProcessBatch(Context& context, std::span<const Tensor> rows,
-                          std::span<const RowJob> jobs, std::vector<ProcessedRow>& results) {
+// Launches the jobs. Their results take the start of the workspace, and scratch the rest. Returns
+// where each result starts, and then where the last one ends.
+absl::StatusOr<std::vector<size_t>> LaunchJobs(Context& context, std::span<const Tensor> rows,
+                                               std::span<const RowJob> jobs, TokenId* winners) {
   std::vector<DeviceJob> staged;
-  size_t result_bytes = 0;
+  std::vector<size_t> offsets = {0};
   int scratch_tokens = 0;
   for (size_t i = 0; i < jobs.size(); ++i) {
-    staged.push_back(
-        StageJob(context.stream, jobs[i], rows[i], context.workspace.data() + result_bytes));
-    result_bytes += ResultBytes(jobs[i], rows[i]);
+    std::byte* result = context.workspace.data() + offsets.back();
+    staged.push_back(StageJob(context.stream, jobs[i], rows[i], result));
+    if (winners != nullptr) staged.back().winner = winners + i;
+    offsets.push_back(offsets.back() + ResultBytes(jobs[i], rows[i]));
     scratch_tokens = std::max(scratch_tokens, rows[i].columns + rows[i].columns % 2);
   }
   const size_t block_bytes = kScratchBytesPerToken * scratch_tokens;
-  if (result_bytes + block_bytes > context.workspace.size()) {
+  if (offsets.back() + block_bytes > context.workspace.size()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a vocabulary of ", scratch_tokens, " tokens is too large for this GPU"));
   }
-  const std::span<std::byte> scratch = context.workspace.subspan(result_bytes);
+  const std::span<std::byte> scratch = context.workspace.subspan(offsets.back());
   LaunchLogits(context,
                {context.stream.Stage<DeviceJob>(staged), static_cast<int>(staged.size()),
                 scratch.data(), scratch_tokens},
                std::min(jobs.size(), scratch.size() / block_bytes));
+  return offsets;
+}
 
-  std::vector<std::byte> bytes(result_bytes);
-  RETURN_IF_ERROR(context.stream.Read(context.workspace.data(), bytes));
-  for (size_t i = 0, at = 0; i < jobs.size(); at += ResultBytes(jobs[i], rows[i]), ++i) {
-    results.push_back(Unpack(&bytes[at]));
+void UnpackAll(const std::byte* bytes, std::span<const size_t> offsets,
+               std::vector<ProcessedRow>& results) {
+  for (const size_t offset : offsets.first(offsets.size() - 1)) {
+    results.push_back(Unpack(bytes + offset));
   }
-  return absl::OkStatus();
+}
+
+// Only rows that ask for a great many candidates make a second batch.
+absl::StatusOr<std::vector<ProcessedRow>> ProcessInBatches(Context& context,
+                                                           std::span<const Tensor> rows,
+                                                           std::span<const RowJob> jobs,
+                                                           TokenId* winners) {
+  std::vector<ProcessedRow> results;
+  while (!jobs.empty()) {
+    size_t count = 0;
+    for (size_t bytes = 0; count < jobs.size() && bytes < Stream::kPieceBytes; ++count) {
+      bytes += ResultBytes(jobs[count], rows[count]);
+    }
+    ASSIGN_OR_RETURN(const std::vector<size_t> offsets,
+                     LaunchJobs(context, rows.first(count), jobs.first(count), winners));
+    std::vector<std::byte> bytes(offsets.back());
+    RETURN_IF_ERROR(context.stream.Read(context.workspace.data(), bytes));
+    UnpackAll(bytes.data(), offsets, results);
+    rows = rows.subspan(count);
+    jobs = jobs.subspan(count);
+    if (winners != nullptr) winners += count;
+  }
+  return results;
 }
 
 }  // namespace
@@ -92,18 +119,26 @@ absl::Status ProcessBatch(Context& context, std::span<const Tensor> rows,
 absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(Context& context,
                                                         std::span<const Tensor> rows,
                                                         std::span<const RowJob> jobs) {
-  // Only rows that ask for a great many candidates make a second batch.
-  std::vector<ProcessedRow> results;
-  while (!jobs.empty()) {
-    size_t count = 0;
-    for (size_t bytes = 0; count < jobs.size() && bytes < Stream::kPieceBytes; ++count) {
-      bytes += ResultBytes(jobs[count], rows[count]);
-    }
-    RETURN_IF_ERROR(ProcessBatch(context, rows.first(count), jobs.first(count), results));
-    rows = rows.subspan(count);
-    jobs = jobs.subspan(count);
+  return ProcessInBatches(context, rows, jobs, /*winners=*/nullptr);
+}
+
+PendingRows StartLogits(Context& context, std::span<const Tensor> rows,
+                        std::span<const RowJob> jobs, TokenId* winners) {
+  size_t result_bytes = 0;
+  for (size_t i = 0; i < jobs.size(); ++i) result_bytes += ResultBytes(jobs[i], rows[i]);
+  if (jobs.empty() || result_bytes > Stream::kPieceBytes) {
+    return [results = ProcessInBatches(context, rows, jobs, winners)] { return results; };
   }
-  return results;
+  Stream& stream = context.stream;
+  absl::StatusOr<std::vector<size_t>> offsets = LaunchJobs(context, rows, jobs, winners);
+  if (offsets.ok()) stream.StartRead(context.workspace.data(), result_bytes);
+  return [&stream, offsets = std::move(offsets)]() -> absl::StatusOr<std::vector<ProcessedRow>> {
+    RETURN_IF_ERROR(offsets.status());
+    ASSIGN_OR_RETURN(const std::byte* bytes, stream.FinishRead());
+    std::vector<ProcessedRow> results;
+    UnpackAll(bytes, *offsets, results);
+    return results;
+  };
 }
 
 }  // namespace tandem::cuda

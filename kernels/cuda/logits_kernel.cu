@@ -60,6 +60,9 @@ class RowBlock {
     SyncBlock();
     if (fault == RowFault::kNone && job_.top_logprobs >= 0) AddLogprobs(ValueOf(raw_best));
     if (leads()) job_.result->fault = fault;
+    if (leads() && job_.winner != nullptr) {
+      *job_.winner = job_.result->candidates > 0 ? candidates()[0].token : 0;
+    }
     SyncBlock();
   }
 

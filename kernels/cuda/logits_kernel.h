@@ -22,6 +22,7 @@ struct DeviceJob {
   const float* logits;
   int vocab_size;
   RowResult* result;
+  TokenId* winner;  // Unless it is null, it gets the BestCandidate.
 
   bool samples;  // If not, `given` is scored under the raw distribution.
   float temperature;

@@ -106,15 +106,17 @@ TANDEM_KERNEL(kThreads) WriteCodesKernel(WriteParams p) {
 
 struct EmbedParams {
   MatrixView table;
-  const int32_t* tokens;
+  int table_rows;
+  const TokenId* tokens;
+  TokenMap map;
   Tensor out;
 };
 
 TANDEM_KERNEL(kThreads) EmbedKernel(EmbedParams p) {
   const int column = BlockY() * kThreads + ThreadIndex();
   if (column >= p.out.columns) return;
-  const int token = p.tokens[BlockX()];
-  RowOf(p.out, BlockX())[column] = token < 0 ? 0 : PackedRow(p.table, token).Value(column);
+  const int row = p.map.Row(p.tokens[BlockX()], p.table_rows);
+  RowOf(p.out, BlockX())[column] = row < 0 ? 0 : PackedRow(p.table, row).Value(column);
 }
 
 }  // namespace
@@ -130,10 +132,11 @@ void WriteRows(Context& context, const DeviceMatrix& matrix, int first_row, int 
           static_cast<int>(shape.row_bytes()), word_columns});
 }
 
-void Embed(Context& context, const DeviceMatrix& table, const int32_t* tokens, Tensor out) {
+void Embed(Context& context, const DeviceMatrix& table, const TokenId* tokens, const TokenMap& map,
+           Tensor out) {
   Launch(context, EmbedKernel,
          {.x = out.rows, .y = DivideUp(out.columns, kThreads), .threads = kThreads},
-         {table.view(), tokens, out});
+         {table.view(), table.shape().rows, tokens, map, out});
 }
 
 }  // namespace tandem::cuda

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "kernels/cuda/context.h"
+#include "kernels/token_map.h"
 
 namespace tandem::cuda {
 
@@ -91,7 +92,8 @@ class DeviceMatrix : public Matrix {
 // `values` and `tokens` are on the device.
 void WriteRows(Context& context, const DeviceMatrix& matrix, int first_row, int rows,
                const std::byte* values);
-void Embed(Context& context, const DeviceMatrix& table, const int32_t* tokens, Tensor out);
+void Embed(Context& context, const DeviceMatrix& table, const TokenId* tokens, const TokenMap& map,
+           Tensor out);
 void MatMul(Context& context, Tensor in, const DeviceMatrix& weights, Tensor bias, Tensor out);
 
 }  // namespace tandem::cuda

@@ -96,6 +96,20 @@ TANDEM_KERNEL(kMaxNormThreads) NormKernel(NormParams p) {
                  [&](int at, float value) { p.out[start + at] = value; });
 }
 
+struct RotationParams {
+  RotationArgs args;
+  PassView pass;
+  Tensor out;
+};
+
+// A thread for each pair of each row.
+TANDEM_KERNEL(kThreads) RotationKernel(RotationParams p) {
+  const int pairs = p.args.frequencies.columns;
+  const int row = GlobalThread() / pairs;
+  if (row >= p.out.rows) return;
+  p.args.Write(p.pass.PositionOf(row), GlobalThread() % pairs, RowOf(p.out, row));
+}
+
 }  // namespace
 
 void GatherRows(Context& context, Tensor in, const int* rows, Tensor out) {
@@ -117,21 +131,16 @@ void Add(Context& context, Tensor addend, Tensor sum) {
   Launch(context, AddKernel, ThreadForEach(sum.size()), {addend.data, sum.data, sum.size()});
 }
 
-void RmsNorm(Context& context, Tensor in, Tensor weight, float epsilon, Tensor out) {
-  NormParams params = {in, nullptr, weight.data, out.data, epsilon};
-  AddParams add = {};
-  if (context.stream.PeekLast(KernelAddress(AddKernel), add) && add.sum == in.data &&
-      add.size == in.size()) {
-    // Scratch is reused, so the output may lie where another row's addend does.
-    const bool apart = out.data + out.size() <= add.addend || add.addend + add.size <= out.data;
-    if (apart || out.data == add.addend) {
-      context.stream.DropLast();
-      params.addend = add.addend;
-    }
-  }
-  const int warps = std::min(DivideUp(in.columns, 4 * kWarpLanes), kMaxNormThreads / kWarpLanes);
+void AddAndNorm(Context& context, Tensor addend, Tensor sum, Tensor weight, float epsilon,
+                Tensor out) {
+  const int warps = std::min(DivideUp(sum.columns, 4 * kWarpLanes), kMaxNormThreads / kWarpLanes);
   Launch(context, NormKernel,
-         {.x = in.rows, .threads = warps * kWarpLanes, .shared_bytes = warps * 4}, params);
+         {.x = sum.rows, .threads = warps * kWarpLanes, .shared_bytes = warps * 4},
+         {sum, addend.data, weight.data, out.data, epsilon});
+}
+
+void Rotation(Context& context, const RotationArgs& args, Tensor out) {
+  Launch(context, RotationKernel, ThreadForEach(out.size() / 2), {args, context.pass, out});
 }
 
 }  // namespace tandem::cuda

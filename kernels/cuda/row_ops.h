@@ -4,6 +4,7 @@
 // pointers are the device's.
 
 #include "kernels/cuda/context.h"
+#include "kernels/ops/rotation.h"
 
 namespace tandem::cuda {
 
@@ -11,7 +12,9 @@ void GatherRows(Context& context, Tensor in, const int* rows, Tensor out);
 void CopyColumns(Context& context, Tensor in, int in_first, Tensor out, int out_first, int count);
 void SumParts(Context& context, Tensor parts, Tensor out);
 void Add(Context& context, Tensor addend, Tensor sum);
-// Takes over an Add to `in` that came just before.
-void RmsNorm(Context& context, Tensor in, Tensor weight, float epsilon, Tensor out);
+// An empty `addend` adds nothing.
+void AddAndNorm(Context& context, Tensor addend, Tensor sum, Tensor weight, float epsilon,
+                Tensor out);
+void Rotation(Context& context, const RotationArgs& args, Tensor out);
 
 }  // namespace tandem::cuda

@@ -31,7 +31,7 @@ void Staging::AddChunk(size_t size) {
   void* device = nullptr;
   void* pinned = nullptr;
   queue_.Check(cudaMalloc(&device, size), "allocating memory for a step's inputs");
-  queue_.Check(cudaMallocHost(&pinned, 2 * size), "allocating pinned memory");
+  queue_.Check(cudaMallocHost(&pinned, kSides * size), "allocating pinned memory");
   chunks_.push_back({static_cast<std::byte*>(device), static_cast<std::byte*>(pinned), size});
 }
 
@@ -69,7 +69,7 @@ void Staging::Send() {
 void Staging::Recycle() {
   if (!filling_) return;
   for (Chunk& chunk : chunks_) chunk.used = chunk.sent = 0;
-  side_ ^= 1;
+  side_ = (side_ + 1) % kSides;
   filling_ = false;
 }
 

@@ -11,8 +11,8 @@ namespace tandem::cuda {
 
 // Carries host data to the device through pinned memory, many small pieces in one copy.
 //
-// The same sequence of sizes gets the same device addresses, which lets graphs replay. There are
-// two pinned sides, so that the host fills one while the other is on its way.
+// The same sequence of sizes gets the same device addresses, which lets graphs replay. The
+// pinned memory is several sides, so that the host fills one while the others are on their way.
 class Staging {
  public:
   explicit Staging(Queue& queue);
@@ -28,9 +28,12 @@ class Staging {
   void Recycle();
 
  private:
+  // Enough for the draws and the pass of one step, and those of the next.
+  static constexpr int kSides = 4;
+
   struct Chunk {
     std::byte* device = nullptr;  // [size]
-    std::byte* pinned = nullptr;  // [2, size]
+    std::byte* pinned = nullptr;  // [kSides, size]
     size_t size = 0;
     size_t used = 0;
     size_t sent = 0;
@@ -40,7 +43,7 @@ class Staging {
 
   Queue& queue_;
   std::vector<Chunk> chunks_;
-  std::array<cudaEvent_t, 2> side_sent_ = {};
+  std::array<cudaEvent_t, kSides> side_sent_ = {};
   int side_ = 0;
   bool filling_ = false;  // Whether this side is known to be free, and holds new data.
 };

@@ -1,6 +1,7 @@
 #include "kernels/cuda/stream.h"
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_map>
 
 #include "kernels/cuda/graph_cache.h"
@@ -25,18 +26,24 @@ struct Stream::Parts {
   Staging staging{queue};
   GraphCache graphs{queue};
   ProgressCounter progress{queue};
-  void* pinned_results = nullptr;  // [kPieceBytes]
+  void* pinned_results = nullptr;   // [2, kPieceBytes]: for Read, and for StartRead.
+  cudaEvent_t read_done = nullptr;  // Follows the last StartRead.
   std::unordered_map<const void*, int> shared_bytes_allowed;
 };
 
 Stream::Stream(int device) : parts_(std::make_unique<Parts>(device)) {
-  parts_->queue.Check(cudaMallocHost(&parts_->pinned_results, kPieceBytes),
+  parts_->queue.Check(cudaMallocHost(&parts_->pinned_results, 2 * kPieceBytes),
                       "allocating pinned memory");
+  parts_->queue.Check(cudaEventCreateWithFlags(&parts_->read_done, cudaEventDisableTiming),
+                      "creating an event");
 }
 
 Stream::~Stream() {
   ForgetGraphs();
   parts_->queue.Check(cudaFreeHost(parts_->pinned_results), "freeing pinned memory");
+  if (parts_->read_done != nullptr) {
+    parts_->queue.Check(cudaEventDestroy(parts_->read_done), "destroying an event");
+  }
 }
 
 int Stream::device() const { return parts_->queue.device(); }
@@ -81,21 +88,8 @@ void Stream::Append(const Command& command, const void* params) {
                              shape.shared_bytes),
         "asking for " + std::to_string(shape.shared_bytes) + " bytes of shared memory");
   }
-  last_ = commands_.size();
   commands_.append(reinterpret_cast<const char*>(&command), sizeof(command));
   commands_.append(static_cast<const char*>(params), command.params_bytes);
-}
-
-const char* Stream::LastParams(const void* kernel) const {
-  if (last_ == std::string::npos) return nullptr;
-  Command command;
-  std::memcpy(&command, &commands_[last_], sizeof(command));
-  return command.kernel == kernel ? &commands_[last_ + sizeof(command)] : nullptr;
-}
-
-void Stream::DropLast() {
-  commands_.resize(last_);
-  last_ = std::string::npos;
 }
 
 void Stream::BeginPass(bool repeat) {
@@ -121,7 +115,6 @@ void Stream::Submit(bool as_graph) {
   if (!replayed) Enqueue(commands_, parts_->queue, &parts_->progress);
   if (!in_pass_) parts_->staging.Recycle();
   commands_.clear();
-  last_ = std::string::npos;
   whole_repeating_pass_ = false;
 }
 
@@ -143,6 +136,23 @@ absl::Status Stream::Read(const void* from, std::span<std::byte> to) {
     std::memcpy(&to[done], parts_->pinned_results, bytes);
   }
   return status();
+}
+
+void Stream::StartRead(const void* from, size_t bytes) {
+  Submit(/*as_graph=*/false);
+  Queue& queue = parts_->queue;
+  if (!queue.ok()) return;
+  std::byte* to = static_cast<std::byte*>(parts_->pinned_results) + kPieceBytes;
+  queue.Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue.stream()),
+              "copying from the device");
+  queue.Check(cudaEventRecord(parts_->read_done, queue.stream()), "recording an event");
+}
+
+absl::StatusOr<const std::byte*> Stream::FinishRead() {
+  Queue& queue = parts_->queue;
+  if (queue.ok()) queue.Wait(parts_->read_done);
+  if (!queue.ok()) return queue.status();
+  return static_cast<const std::byte*>(parts_->pinned_results) + kPieceBytes;
 }
 
 bool Stream::waiting() const { return parts_->queue.waiting(); }

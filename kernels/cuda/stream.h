@@ -2,14 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/cuda/commands.h"
 
 namespace tandem::cuda {
@@ -51,16 +50,6 @@ class Stream {
     Record({.call = call}, params);
   }
 
-  // If the latest command launches `kernel` and is still held back, copies its parameters.
-  template <class Params>
-  bool PeekLast(const void* kernel, Params& params) const {
-    const char* found = LastParams(kernel);
-    if (found != nullptr) std::memcpy(&params, found, sizeof(params));
-    return found != nullptr;
-  }
-  // Takes back what PeekLast found, to fuse it with the next kernel.
-  void DropLast();
-
   // A pass that may `repeat` is worth a graph.
   void BeginPass(bool repeat);
   void EndPass();
@@ -70,6 +59,10 @@ class Stream {
   absl::Status Synchronize();
   // Copies from the device after all commands so far, and waits.
   absl::Status Read(const void* from, std::span<std::byte> to);
+  // A Read of at most kPieceBytes in two halves. FinishRead waits only for what came before the
+  // last StartRead, and its result is valid until the next.
+  void StartRead(const void* from, size_t bytes);
+  absl::StatusOr<const std::byte*> FinishRead();
 
   // Whether the host is waiting for the device. Thread-safe.
   bool waiting() const;
@@ -95,13 +88,11 @@ class Stream {
   }
 
   void Append(const Command& command, const void* params);
-  const char* LastParams(const void* kernel) const;
   const std::byte* StageBytes(std::span<const std::byte> bytes, size_t room);
   void Submit(bool as_graph);
 
   std::unique_ptr<Parts> parts_;
   std::string commands_;
-  size_t last_ = std::string::npos;  // Where the latest command starts.
   bool in_pass_ = false;
   bool uses_graphs_ = true;
   bool whole_repeating_pass_ = false;  // What commands_ holds.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/ops/heads.h"
 #include "kernels/paged_cache.h"
 #include "kernels/tensor.h"
 #include "proto/sampling/host_device.h"
@@ -13,41 +14,6 @@ namespace tandem {
 
 // The widest entry that the operations take.
 inline constexpr int kMaxEntryWidth = 576;
-
-// Columns [first, first + width) of each of the `count` equal runs of a tensor's columns.
-struct Heads {
-  Tensor tensor;
-  int count = 1;
-  int first = 0;
-  int width = 0;
-
-  static Heads Of(Tensor tensor, int count = 1) {
-    return {tensor, count, 0, tensor.columns / count};
-  }
-  Heads Columns(int from, int columns) const { return {tensor, count, first + from, columns}; }
-
-  TANDEM_HOST_DEVICE float* at(int row, int head) const {
-    return tensor.data + static_cast<size_t>(row) * tensor.columns +
-           head * (tensor.columns / count) + first;
-  }
-};
-
-// Which two of `width` values turn together, by the angle of index i.
-enum class Pairing {
-  kAdjacent,  // 2i and 2i + 1
-  kHalves,    // i and i + width / 2
-};
-
-// Turns one of a head's `half` pairs by a row of a rotation, or copies it if that is null.
-TANDEM_HOST_DEVICE inline void RotatePair(const float* in, const float* rotation, Pairing pairing,
-                                          int half, int pair, float* out) {
-  const int first = pairing == Pairing::kAdjacent ? 2 * pair : pair;
-  const int second = first + (pairing == Pairing::kAdjacent ? 1 : half);
-  const float x = in[first];
-  const float y = in[second];
-  out[first] = rotation == nullptr ? x : x * rotation[pair] - y * rotation[half + pair];
-  out[second] = rotation == nullptr ? y : y * rotation[pair] + x * rotation[half + pair];
-}
 
 // One layer's entries, one for every `ratio` tokens. An entry lies in the page of its last token,
 // and is `width` consecutive values: float32 or bfloat16, as the backend's precision says.
@@ -122,20 +88,8 @@ struct LatentAttendArgs {
 };
 
 // All addresses are in the backend's memory. Store, Select and Attend work on the rows of the pass.
-class LatentOps {
+class LatentOps : public HeadOps {
  public:
-  virtual ~LatentOps() = default;
-
-  // out = in / sqrt(mean(in^2) + epsilon) * weight for each head; an empty `weight` is ones. With a
-  // `bias` it is a layer norm: the mean is removed first and the bias is added last. `out` may be
-  // `in`.
-  virtual void Normalize(Heads in, Tensor weight, Tensor bias, float epsilon, Heads out) = 0;
-  // Turns each head, of an even width, by `rotation`, which is [rows, width]: cosines, then sines.
-  // An empty one copies. `out` may be `in`.
-  virtual void Rotate(Heads in, Tensor rotation, Pairing pairing, Heads out) = 0;
-  // values *= sigmoid(gates)
-  virtual void Gate(Heads gates, Heads values) = 0;
-
   // Bytes that the cache needs in each page, a multiple of 64.
   virtual size_t BytesPerPage(const EntryCache& cache) const = 0;
   // Each row that is an entry's last token stores its one head as that entry.

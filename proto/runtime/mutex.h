@@ -10,7 +10,7 @@
 
 namespace tandem {
 
-// To wait on one, give it to a std::condition_variable_any.
+// For a wait with a time limit, give it to a std::condition_variable_any.
 class ABSL_LOCKABLE Mutex {
  public:
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }

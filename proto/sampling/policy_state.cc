@@ -17,6 +17,11 @@ PolicyState::PolicyState(SamplingSettings settings, std::span<const TokenId> pro
   Reset();
 }
 
+bool PolicyState::penalizes() const {
+  const Penalties& penalties = settings_.penalties;
+  return penalties.repeat != 1 || penalties.frequency != 0 || penalties.presence != 0;
+}
+
 RowJob PolicyState::NextJob() const {
   return {.settings = &settings_,
           .seen = seen_,
@@ -36,8 +41,8 @@ void PolicyState::CommitWithSurprise(TokenId token, double bits) {
 
 void PolicyState::Append(TokenId token) {
   output_.push_back(token);
+  if (!penalizes()) return;
   const Penalties& penalties = settings_.penalties;
-  if (penalties.repeat == 1 && penalties.frequency == 0 && penalties.presence == 0) return;
   Count(token, 1);
   if (penalties.last_n >= 0 && output_.size() > penalties.last_n) {
     Count(output_[output_.size() - 1 - penalties.last_n], -1);

@@ -20,6 +20,8 @@ class PolicyState {
   const std::vector<TokenId>& output() const { return output_; }
   double mu() const { return mu_; }
   void set_mu(double mu) { mu_ = mu; }
+  // Whether a job's `seen` depends on the output.
+  bool penalizes() const;
 
   // The job for the next output token. It is valid until this state changes.
   RowJob NextJob() const;

@@ -54,7 +54,7 @@ struct SineCosine {
 };
 
 // Absolute error below 1e-12 for |x| < 2^26.
-inline SineCosine SinCos(double x) {
+TANDEM_HOST_DEVICE inline SineCosine SinCos(double x) {
   constexpr double kHigh = 0x1.921fb5p0;  // pi / 2 in two parts; n * kHigh is exact.
   constexpr double kLow = 0x1.110b4611a6263p-26;
   const double n = std::nearbyint(x * (2 / std::numbers::pi));
@@ -82,7 +82,7 @@ inline SineCosine SinCos(double x) {
   }
 }
 
-// The float32 exponential is part of the sampling contract: every backend evaluates these very
+// The float32 exponential decides what is sampled: every backend evaluates these very
 // operations, unfused. It is 0 below kExpMin, and its argument is clamped to kExpMax.
 inline constexpr float kExpMin = -87.0F;
 inline constexpr float kExpMax = 88.0F;

@@ -107,7 +107,8 @@ void Measure() {
   Engine& engine = *loaded.engine;
   if (apart) {
     for (Case& one : cases) {
-      if (one.CacheTokens(steps) <= engine.free_tokens()) RunInTurns(engine, {&one, 1}, steps);
+      if (one.CacheTokens(steps) <= engine.cache().free_tokens())
+        RunInTurns(engine, {&one, 1}, steps);
     }
   } else {
     RunInTurns(engine, cases, steps);
@@ -115,7 +116,8 @@ void Measure() {
   std::cout
       << absl::StrFormat(
              R"({"class": "%s", "weight_bytes": %d, "page_bytes": %d, "load_seconds": %g, "cases": [%s]})",
-             loaded.numeric_class, plan.weights.bytes, plan.sizes.page_bytes, load_seconds,
+             loaded.numeric_class, plan.weights.bytes, plan.sizes.cache.total_page_bytes(),
+             load_seconds,
              absl::StrJoin(cases, ", ",
                            [](std::string* out, const Case& one) {
                              absl::StrAppendFormat(

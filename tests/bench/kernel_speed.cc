@@ -17,6 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "kernels/ops/experts.h"
 #include "tests/bench/device_flags.h"
+#include "tests/kernels/qkv_columns.h"
 
 namespace tandem {
 namespace {
@@ -56,7 +57,7 @@ class Case {
   double Attention() {
     const AttentionShape shape = {size(3), size(4), size(5)};
     const std::vector<KvView> caches = PlaceStreams(shape);
-    const Tensor qkv = RandomTensor(size(0) * size(1), shape.qkv_columns());
+    const Tensor qkv = RandomTensor(size(0) * size(1), QkvColumns(shape));
     const Tensor out = RandomTensor(qkv.rows, shape.heads * shape.head_dim);
     return TimeInAPass([&](int copy) { backend_.Attend(shape, qkv, caches[copy], out); });
   }
@@ -66,7 +67,7 @@ class Case {
     const AttentionShape shape = {size(3), size(4), size(5)};
     const std::vector<KvView> caches = PlaceStreams(shape);
     const HeadNorms norms = {RandomTensor(1, shape.head_dim), RandomTensor(1, shape.head_dim), 1};
-    const Tensor qkv = RandomTensor(size(0) * size(1), shape.qkv_columns());
+    const Tensor qkv = RandomTensor(size(0) * size(1), QkvColumns(shape));
     const Tensor rotation = RandomTensor(qkv.rows, shape.head_dim);
     return TimeInAPass(
         [&](int copy) { backend_.RotateAndStore(shape, norms, rotation, qkv, caches[copy]); });
@@ -78,10 +79,7 @@ class Case {
     const Tensor sum = RandomTensor(size(0), size(1));
     const Tensor out = RandomTensor(size(0), size(1));
     const Tensor weight = RandomTensor(1, size(1));
-    return TimeInAPass([&](int /*copy*/) {
-      backend_.Add(addend, sum);
-      backend_.RmsNorm(sum, weight, 1e-6, out);
-    });
+    return TimeInAPass([&](int /*copy*/) { backend_.AddAndNorm(addend, sum, weight, 1e-6, out); });
   }
 
   // Sizes: rows, experts, those chosen for a row, the model's width, and an expert's. The choices

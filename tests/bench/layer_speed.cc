@@ -42,40 +42,40 @@ void Measure() {
   const int steps = absl::GetFlag(FLAGS_steps);
   const auto backend = NewCpuBackend(Precision::kBFloat16, absl::GetFlag(FLAGS_threads));
   const LoadOptions options = {.synthetic_weights = true};
-  const auto model = Must(LoadModel(absl::GetFlag(FLAGS_model), *backend, options));
-  const ModelSizes& sizes = model->sizes();
+  const LoadedModel model = Must(LoadWeights(absl::GetFlag(FLAGS_model), *backend, options));
+  const ModelSizes& sizes = model.sizes;
 
   const int blocks = (std::ranges::max(contexts) + steps) / sizes.block_tokens + 1;
   std::vector<int32_t> pages(blocks * sizes.block_tokens / kPageTokens);
   std::iota(pages.begin(), pages.end(), 0);
-  const auto cache = Noise(*backend, pages.size() * sizes.page_bytes);
+  const auto cache = Noise(*backend, pages.size() * sizes.cache.page_bytes);
   const auto slot = Noise(*backend, sizes.slot_bytes);
   const auto scratch = Must(backend->Allocate(sizeof(float) * sizes.scratch_columns));
-  const auto logits = Must(backend->Allocate(sizeof(float) * sizes.vocab_size));
+  const auto logits = Must(backend->Allocate(sizeof(float) * sizes.shape.vocab_size));
 
   std::vector<std::string> records;
   for (int step = -1; step < steps; ++step) {
     for (const int context : contexts) {
-      const TokenId token = (step + 1) * 97 % sizes.vocab_size;
+      const TokenId token = (step + 1) * 97 % sizes.shape.vocab_size;
       const RowRange range = {0, 1, context + step, pages};
       std::vector<double> seconds;  // Each layer, then the head.
       Clock::time_point last = Clock::now();
-      const auto lap = [&](int /*layer*/, Tensor /*output*/) {
+      const Pass::Tap lap = [&](int /*layer*/, Tensor /*output*/) {
         const Clock::time_point now = Clock::now();
         seconds.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
       };
       backend->BeginPass({&range, 1});
-      CHECK_OK(model->Forward({.backend = *backend,
-                               .ranks = *options.ranks,
-                               .tokens = {&token, 1},
-                               .ranges = {&range, 1},
-                               .cache = {cache->data(), sizes.page_bytes},
-                               .scratch = scratch->View(1, sizes.scratch_columns),
-                               .tap = lap,
-                               .slots = {slot->data()}},
-                              std::array{0}, logits->View(1, sizes.vocab_size)));
+      CHECK_OK(model.model->Forward({.backend = *backend,
+                                     .ranks = *options.ranks,
+                                     .tokens = {&token, 1},
+                                     .ranges = {&range, 1},
+                                     .cache = {cache->data(), &sizes.cache},
+                                     .scratch = scratch->View(1, sizes.scratch_columns),
+                                     .slots = {slot->data()},
+                                     .tap = &lap},
+                                    std::array{0}, logits->View(1, sizes.shape.vocab_size)));
       backend->EndPass();
-      lap(sizes.layers, {});
+      lap(sizes.shape.layers, {});
       CHECK(std::isfinite(*logits->View(1, 1).data));
       if (step < 0) continue;  // It warms up.
       records.push_back(absl::StrFormat(R"({"context": %d, "seconds": [%s]})", context,

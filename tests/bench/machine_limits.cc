@@ -18,7 +18,7 @@
 #define HWY_TARGET_INCLUDE "tests/bench/machine_limits.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/vector/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {

@@ -6,7 +6,7 @@ import os
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -59,31 +59,61 @@ class Server:
 
 
 @contextmanager
-def started(
-    program: str, *flags: object, log: IO[str] | None = None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    command = [str(word) for word in (BUILD / "bin" / program, "--port", 0, *flags)]
+def launched(
+    program: str, *flags: object, log: IO[str] | None = None, build: Path = BUILD
+) -> Iterator[subprocess.Popen[str]]:
+    command = [str(word) for word in (build / "bin" / program, "--port", 0, *flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
-            addresses: dict[str, str] = {}
-            while "listening" not in addresses:
-                if process.stdout is None or not (words := process.stdout.readline().split()):
-                    raise SystemExit(f"error: {program} did not start")
-                addresses[words[0]] = words[-1]
-            yield process.pid, addresses
+            yield process
         finally:
             process.terminate()
 
 
+def read_addresses(process: subprocess.Popen[str], last: str = "listening") -> dict[str, str]:
+    """The addresses that a program prints, by their line's first word, up to that of `last`."""
+    addresses: dict[str, str] = {}
+    while last not in addresses:
+        if process.stdout is None or not (words := process.stdout.readline().split()):
+            raise SystemExit(f"error: {process.args!r} did not start")
+        addresses[words[0]] = words[-1]
+    return addresses
+
+
+@contextmanager
+def started(
+    program: str, *flags: object, log: IO[str] | None = None, build: Path = BUILD
+) -> Iterator[tuple[int, dict[str, str]]]:
+    with launched(program, *flags, log=log, build=build) as process:
+        yield process.pid, read_addresses(process)
+
+
 @contextmanager
 def served(
-    folder: Path, threads: int, *worker_flags: object, router_flags: Sequence[object] = ()
+    folder: Path,
+    threads: int,
+    *worker_flags: object,
+    router_flags: Sequence[object] = (),
+    ranks: int = 1,
+    build: Path = BUILD,
 ) -> Iterator[Server]:
-    worker_flags = ("--model", folder, "--threads", threads, *worker_flags)
-    with started("tandem-worker", *worker_flags) as (pid, worker):
-        flags = ("--model", folder, "--http-port", 0, "--workers", worker["listening"])
-        with started("tandem-router", *flags, *router_flags) as (_, router):
-            yield Server(router["listening"], f"http://{router['http']}", pid)
+    """A router and one replica, each of whose ranks has `threads` threads."""
+    flags = ("--model", folder, "--threads", threads, "--tensor-parallel", ranks, *worker_flags)
+    with ExitStack() as stack:
+
+        def launch_rank(rank: int, leader: str) -> subprocess.Popen[str]:
+            own = ("--rank", rank, "--leader", leader)
+            return stack.enter_context(launched("tandem-worker", *flags, *own, build=build))
+
+        worker = launch_rank(0, "127.0.0.1:0")
+        if ranks > 1:
+            leader = read_addresses(worker, "leading")["leading"]
+            for rank in range(1, ranks):
+                launch_rank(rank, leader)
+        address = read_addresses(worker)["listening"]
+        router_flags = ("--model", folder, "--http-port", 0, "--workers", address, *router_flags)
+        _, router = stack.enter_context(started("tandem-router", *router_flags, build=build))
+        yield Server(router["listening"], f"http://{router['http']}", worker.pid)
 
 
 @dataclass

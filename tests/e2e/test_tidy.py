@@ -14,10 +14,11 @@ def tidy(clone, header="", config="", flag="-O2", version=1, deps="VALID"):
     """Lints a clone of one unit with stand-in tools. Gives the exit code and the units checked."""
     command = shlex.join(["c++", flag, f"-I{clone}", "-c", f"{clone}/unit.cc"])
     units = [
-        {"file": f"{clone}/{name}.cc", "output": "unit.o", "command": command}
-        for name in ["unit", "build/generated"]
+        {"file": f"{clone}/build/{name}.cxx", "output": f"{name}.o", "command": command}
+        for name in ["unity", "generated"]
     ]
-    includes = f"unit.o: #deps 2, deps mtime 1 ({deps})\n    ../unit.cc\n    {clone}/unit.h\n"
+    includes = f"unity.o: #deps 2, deps mtime 1 ({deps})\n    ../unit.cc\n    {clone}/unit.h\n\n"
+    includes += "generated.o: #deps 1, deps mtime 1 (VALID)\n    message.pb.cc\n"
     files = {
         "unit.cc": '#include "unit.h"',
         "unit.h": header,

@@ -84,6 +84,7 @@ plant_fault(index_off_by_one row_ops.cu "at < p.size" "at <= p.size" RowOperatio
 plant_fault(swapped_fragment attention_kernel.cu "keys.at[0], keys.at[1]" "keys.at[1], keys.at[0]"
             Attention)
 
-tandem_test(cuda_step_test SOURCES card_test.cc step_test.cc
-            DEPS tandem_cpu tandem_device tandem_emulator tandem_random_mixes)
+tandem_test(cuda_step_test SOURCES card_test.cc overlap_test.cc step_test.cc
+            DEPS tandem_cpu tandem_device tandem_emulator tandem_random_mixes tandem_scheduler
+                 tandem_tiny_engine)
 add_dependencies(cuda_step_test tandem_cuda_emulated)

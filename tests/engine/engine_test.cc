@@ -9,7 +9,6 @@ namespace tandem {
 namespace {
 
 using testing::HasSubstr;
-using Logits = std::vector<float>;
 
 class EachArchitecture : public testing::TestWithParam<std::string> {};
 
@@ -21,24 +20,6 @@ TEST_P(EachArchitecture, AnyMixOfChunksDraftsRestoresAndDropsEqualsPlainDecoding
 INSTANTIATE_TEST_SUITE_P(Engine, EachArchitecture, testing::ValuesIn(TinyConfigs()),
                          [](const auto& test) { return test.param; });
 
-TEST(Engine, TapsEachLayerThatIsAskedFor) {
-  const auto engine = Must(LoadTinyEngine()).engine;
-  const auto tap = [&](const std::vector<int>& layers) {
-    const auto state = Must(engine->NewState());
-    const StackedStep step = {.groups = {{RowState::kShared, {state.get()}, {1, 2, 3}}},
-                              .tap_layers = layers};
-    const StepOutputs outputs = Must(engine->Forward(step));
-    std::vector<Logits> taps(outputs.taps.size());
-    for (size_t i = 0; i < taps.size(); ++i)
-      taps[i] = Must(engine->backend().Download(outputs.taps[i]));
-    return taps;
-  };
-  const std::vector<Logits> both = tap({1, 0});
-  EXPECT_EQ(both[0].size(), 3 * kTinyWidth);
-  EXPECT_NE(both[0], both[1]);
-  EXPECT_EQ(tap({0})[0], both[1]);
-}
-
 TEST(Engine, RefusesBadStepsAndAdvancesNothing) {
   const auto engine = Must(LoadTinyEngine({.limits = {40, 32, 64}})).engine;
   const auto state = Must(engine->NewState());
@@ -48,6 +29,7 @@ TEST(Engine, RefusesBadStepsAndAdvancesNothing) {
   };
   const auto zeros = [](int count) { return std::vector<TokenId>(count); };
   EXPECT_THAT(error({RowState::kShared, {one}, {1, 70}}), HasSubstr("token 70"));
+  EXPECT_THAT(error({RowState::kShared, {one}, {WinnerOf(0)}}), HasSubstr("is outside"));
   EXPECT_THAT(error({RowState::kShared, {one}, {1}}, {1}), HasSubstr("logit row 1"));
   EXPECT_THAT(error({RowState::kShared, {one}, {1}, 2}), HasSubstr("tentative"));
   EXPECT_THAT(error({RowState::kPerSequence, {one}, {1, 2}}), HasSubstr("2 rows and 1 states"));
@@ -60,7 +42,7 @@ TEST(Engine, RefusesBadStepsAndAdvancesNothing) {
 
   EXPECT_EQ(error({RowState::kShared, {one}, {1, 2}, 1}), "");
   EXPECT_THAT(error({RowState::kShared, {one}, {3}}), HasSubstr("awaits Commit"));
-  EXPECT_THAT(ErrorOf(engine->Commit(*one, 2)), HasSubstr("cannot keep 2 of 1"));
+  EXPECT_THAT(ErrorOf(engine->cache().Commit(*one, 2)), HasSubstr("cannot keep 2 of 1"));
 }
 
 TEST(Engine, BoundsTheCacheByFreeMemory) {

@@ -16,11 +16,10 @@
 namespace tandem {
 namespace {
 
-constexpr int kTracks = 4;
+constexpr int kTracks = kTinyLimits.max_sequences;
 constexpr int kMaxChunk = 30;
 constexpr int kMaxLength = 300;  // Past two of the largest blocks.
 constexpr size_t kMaxPrefixes = 6;
-constexpr EngineLimits kLimits = {.cache_tokens = 8192, .max_sequences = kTracks};
 
 using Logits = std::vector<float>;
 
@@ -44,6 +43,12 @@ struct Track {
 };
 
 struct Prefix {
+  std::vector<const StateBlock*> Chain() const {
+    std::vector<const StateBlock*> chain(blocks.size());
+    std::ranges::transform(blocks, chain.begin(), [](auto& block) { return block.get(); });
+    return chain;
+  }
+
   std::vector<std::unique_ptr<StateBlock>> blocks;
   History history;
 };
@@ -109,7 +114,7 @@ class Mixer {
       group.tokens.push_back(track.history.tokens.emplace_back(Below(engine_.vocab_size())));
     }
     if (rows > 1 && OneIn(2)) track.tentative_rows = group.tentative_rows = 1 + Below(rows);
-    group.waypoint = rows > 1 && track.tentative_rows == 0 && OneIn(2);
+    group.mid_prompt = rows > 1 && track.tentative_rows == 0 && OneIn(2);
     return rows;
   }
 
@@ -126,7 +131,7 @@ class Mixer {
   void Commit(Track& track) {
     const int kept = Below(track.tentative_rows + 1);
     if (kept > 0 && kept < track.tentative_rows) ++partial_commits_;
-    EXPECT_EQ(ErrorOf(engine_.Commit(*track.state, kept)), "");
+    EXPECT_EQ(ErrorOf(engine_.cache().Commit(*track.state, kept)), "");
     const int length = std::ssize(track.history.tokens) - track.tentative_rows + kept;
     EXPECT_EQ(track.state->length(), length);
     track.history = Head(std::move(track.history), length);
@@ -134,15 +139,16 @@ class Mixer {
   }
 
   void Remember(const Track& track) {
-    const int length = track.state->resumable_length();
-    if (length == 0) return;
-    Prefix& prefix = prefixes_.emplace_back();
-    prefix.history = Head(track.history, length);
-    for (int index = 0; index < length / engine_.info().block_tokens; ++index) {
-      prefix.blocks.push_back(engine_.Snapshot(*track.state, index));
+    const int block_tokens = engine_.info().block_tokens;
+    Prefix prefix;
+    for (int index = 0; index < track.state->length() / block_tokens; ++index) {
+      prefix.blocks.push_back(engine_.cache().Share(*track.state, index));
     }
-    EXPECT_TRUE(prefix.blocks.back()->resumable());
+    prefix.blocks.resize(engine_.cache().CountResumable(prefix.Chain()));
+    if (prefix.blocks.empty()) return;
     EXPECT_TRUE(prefix.blocks.back()->in_use());
+    prefix.history = Head(track.history, prefix.blocks.size() * block_tokens);
+    prefixes_.push_back(std::move(prefix));
     if (prefixes_.size() > kMaxPrefixes) prefixes_.pop_front();
   }
 
@@ -153,13 +159,10 @@ class Mixer {
     track.state = Must(engine_.NewState());
     if (prefixes_.empty() || (restores_ > 0 && OneIn(3))) return;
     const Prefix& prefix = prefixes_[Below(prefixes_.size())];
-    std::vector<const StateBlock*> chain(prefix.blocks.size());
-    std::ranges::transform(prefix.blocks, chain.begin(), [](auto& block) { return block.get(); });
-    while (!chain.empty() && (!chain.back()->resumable() ||
-                              chain.size() * engine_.info().block_tokens > kMaxLength - 100)) {
-      chain.pop_back();
-    }
-    EXPECT_EQ(ErrorOf(engine_.Restore(*track.state, chain)), "");
+    std::vector<const StateBlock*> chain = prefix.Chain();
+    chain.resize(std::min<size_t>(chain.size(), (kMaxLength - 100) / engine_.info().block_tokens));
+    chain.resize(engine_.cache().CountResumable(chain));
+    EXPECT_EQ(ErrorOf(engine_.cache().Restore(*track.state, chain)), "");
     track.history = Head(prefix.history, chain.size() * engine_.info().block_tokens);
     if (!chain.empty()) ++restores_;
   }
@@ -200,12 +203,13 @@ std::vector<std::string> TinyConfigs() {
 }
 
 std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
-                                       const std::shared_ptr<Backend>& backend) {
+                                       const std::shared_ptr<Backend>& backend,
+                                       const EngineLimits& limits) {
   const TemporaryFolder folder;
   const TemporaryFolder draft;
   const std::filesystem::path configs(TANDEM_TINY_CONFIGS);
   std::filesystem::copy(configs / (config + ".json"), folder.path() / "config.json");
-  LoadOptions options = {.limits = kLimits, .synthetic_weights = true};
+  LoadOptions options = {.limits = limits, .synthetic_weights = true};
   if (const auto drafter = configs / "../drafters" / (config + ".json"); exists(drafter)) {
     std::filesystem::copy(drafter, draft.path() / "config.json");
     options.draft = draft.path();
@@ -225,7 +229,7 @@ void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>&
     }
     mixer.Finish();
   }
-  EXPECT_EQ(engine->free_tokens(), engine->info().cache_tokens);
+  EXPECT_EQ(engine->cache().free_tokens(), engine->info().cache_tokens);
 }
 
 }  // namespace tandem

@@ -8,11 +8,14 @@
 
 namespace tandem {
 
+inline constexpr EngineLimits kTinyLimits = {.cache_tokens = 8192, .max_sequences = 4};
+
 // The names of the tiny configs in tests/engine/configs, one or more for each kind of state.
 std::vector<std::string> TinyConfigs();
 // One of them, on synthetic weights.
 std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
-                                       const std::shared_ptr<Backend>& backend);
+                                       const std::shared_ptr<Backend>& backend,
+                                       const EngineLimits& limits = kTinyLimits);
 
 // Runs seeded mixes of prefill, decode, partly kept drafts, prefix reuse and drops over several
 // sequences. Expects each row's logits to have the bits of plain decoding.

@@ -1,4 +1,4 @@
-// A router's orders as a worker obeys them, and a worker's reports as a router takes them.
+// A router's orders as a worker applies them, and a worker's reports as a router takes them.
 
 #include "router/request/generation.h"
 #include "tests/engine/tiny_engine.h"
@@ -9,17 +9,19 @@
 namespace tandem {
 namespace {
 
-void Obey(const v1::SessionRequest& request) {
+void ApplyOrders(const v1::SessionRequest& request, bool overlaps) {
   static const auto kEngine = Must(LoadTinyEngine({.limits = {.cache_tokens = 96}})).engine;
   Inbox inbox;
-  Scheduler scheduler(*kEngine, inbox, [](SessionId, const v1::SessionResponse&) {});
+  Scheduler scheduler(*kEngine, inbox, [](SessionId, const v1::SessionResponse&) {},
+                      {.overlaps = overlaps});
+  inbox.Post({1, Inbox::Kind::kOpened});
   for (const v1::Order& order : request.orders()) {
     v1::SessionRequest one;
     *one.add_orders() = order;
-    inbox.Post({1, one});
+    inbox.Post({1, Inbox::Kind::kRequest, one});
     for (int step = 0; step < 2; ++step) scheduler.Step();
   }
-  inbox.Post({1, std::nullopt});
+  inbox.Post({1, Inbox::Kind::kClosed});
   while (scheduler.Step()) continue;
   const SchedulerLoad load = scheduler.load();
   CHECK_EQ(load.running + load.waiting, 0);
@@ -58,7 +60,9 @@ void Take(const v1::SessionResponse& response, bool mirostat) {
 }  // namespace
 
 void Fuzz(std::string_view input) {
-  if (v1::SessionRequest request; request.ParseFromString(input)) Obey(request);
+  if (v1::SessionRequest request; request.ParseFromString(input)) {
+    for (const bool overlaps : {false, true}) ApplyOrders(request, overlaps);
+  }
   if (v1::SessionResponse response; response.ParseFromString(input)) {
     for (const bool mirostat : {false, true}) Take(response, mirostat);
   }

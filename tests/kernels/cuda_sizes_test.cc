@@ -7,6 +7,7 @@
 
 #include "tests/kernels/harness.h"
 #include "tests/kernels/long_and_short.h"
+#include "tests/kernels/qkv_columns.h"
 #include "tests/kernels/random_matrix.h"
 
 namespace tandem {
@@ -64,7 +65,7 @@ TEST_P(BackendTest, PagesPast4Gib) {
   Device device = Tested();
   const auto cache = Must(device->Allocate(kFourGib + 2 * kPageStride));
   const auto run = [&](std::array<int32_t, 2> pages, uint32_t seed, bool store) {
-    const int columns = kShape.qkv_columns();
+    const int columns = QkvColumns(kShape);
     const Tensor qkv = device.Put(RandomValues(kRows * columns, seed), columns);
     const Tensor rotation = device.Put(RandomValues(kRows * 64, 4, 0.6), 64);
     const Tensor out = device.Poisoned(kRows, kShape.heads * kShape.head_dim);
@@ -105,7 +106,7 @@ TEST_P(BackendTest, AnEmbeddingTablePast4Gib) {
   for (int i = 0; i < kColumns; ++i) StoreValue(expected[i], DType::kBFloat16, &row[2 * i]);
   device->WriteRows(*table, kFarRow, row);
   const Tensor out = device.Poisoned(2, kColumns);
-  device->Embed(*table, std::array{kFarRow, 0}, out);
+  device->Embed(*table, std::array{kFarRow, 0}, {}, out);
   expected.resize(2 * kColumns, 0);
   EXPECT_EQ(device.Read(out), expected);
 }

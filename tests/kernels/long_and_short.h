@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tests/kernels/device.h"
+#include "tests/kernels/qkv_columns.h"
 
 namespace tandem {
 
@@ -20,7 +21,7 @@ inline Values DecodeBesideALongSequence(Device& device, const AttentionShape& sh
   for (int row = 0; row < sequences; ++row) {
     ranges[row] = {row, 1, row == sequences - 1 ? length - 1 : row % 20, pages};
   }
-  const int columns = shape.qkv_columns();
+  const int columns = QkvColumns(shape);
   const Tensor qkv = device.Put(RandomValues(sequences * columns, 2), columns);
   const Tensor out = device.Poisoned(sequences, shape.heads * shape.head_dim);
   device->BeginPass(ranges);

@@ -16,8 +16,8 @@
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
-#include "worker/ranks/mirror.h"
 #include "worker/ranks/rank_group.h"
+#include "worker/ranks/step_relay.h"
 
 namespace tandem {
 namespace {
@@ -225,22 +225,20 @@ TEST(RankGroupTest, TheLeaderIsNotIntactOnceAFollowerHasFailed) {
   });
 }
 
-// Gives `body` the leader's engine. Returns how the last rank ended, after `meddle` had its engine.
-absl::Status OnLeader(int size, const std::function<void(Engine&)>& body,
-                      const std::function<std::shared_ptr<void>(Engine&)>& meddle = nullptr) {
+// Gives `body` the leader's engine. Returns how the last rank ended.
+absl::Status OnLeader(int size, const std::function<void(Engine&, RankGroup&)>& body) {
   absl::Status end;
   OnEachRank({.size = size}, [&](Rank& own) {
-    LoadedEngine loaded = Must(
+    const LoadedEngine loaded = Must(
         LoadTinyEngine({.limits = {.cache_tokens = 512}, .ranks = own.ranks}, Precision::kFloat32));
     if (own.ranks->rank() == 0) {
-      body(*Lead(std::move(loaded.engine), own.group));
+      loaded.engine->Lead(NewStepRelay(own.group));
+      body(*loaded.engine, own.group);
       own.group.Stop();
-    } else if (own.ranks->rank() < size - 1) {
-      Follow(*loaded.engine, own.group).IgnoreError();
-    } else {
-      const std::shared_ptr<void> held = meddle ? meddle(*loaded.engine) : nullptr;
-      end = Follow(*loaded.engine, own.group);
+      return;
     }
+    const absl::Status own_end = FollowSteps(loaded.engine->runner(), own.group);
+    if (own.ranks->rank() == size - 1) end = own_end;
   });
   return end;
 }
@@ -250,8 +248,7 @@ std::vector<float> LastLogits(Engine& engine, SequenceState& state, std::vector<
   const int last = tokens.size() - 1;
   const StackedStep step = {
       .groups = {{RowState::kShared, {&state}, std::move(tokens), tentative_rows}},
-      .logit_rows = {last},
-      .tap_layers = {1}};
+      .logit_rows = {last}};
   return Must(engine.backend().Download(Must(engine.Forward(step)).logits));
 }
 
@@ -262,63 +259,79 @@ void CheckDetours(Engine& engine, const std::vector<float>& of_one_rank,
   EXPECT_THAT(plain, testing::Pointwise(testing::FloatNear(1e-4), of_one_rank));
 
   std::unique_ptr<SequenceState> first = Must(engine.NewState());
-  EXPECT_FALSE(engine.Reserve(*first, 9999));
-  EXPECT_TRUE(engine.Reserve(*first, 100));
+  EXPECT_FALSE(engine.cache().Reserve(*first, 9999));
+  EXPECT_TRUE(engine.cache().Reserve(*first, 100));
   std::vector<TokenId> guess(text.begin(), text.begin() + 34);
   guess.insert(guess.end(), {1, 2, 3});
   LastLogits(engine, *first, guess, /*tentative_rows=*/7);
-  EXPECT_NE(ErrorOf(engine.Commit(*first, 8)), "");
-  EXPECT_EQ(ErrorOf(engine.Commit(*first, 4)), "");
+  EXPECT_NE(ErrorOf(engine.cache().Commit(*first, 8)), "");
+  EXPECT_EQ(ErrorOf(engine.cache().Commit(*first, 4)), "");
   EXPECT_THAT(ErrorOf(engine.ForwardToken(kTinyVocabulary, 34, *first)), HasSubstr("outside"));
   EXPECT_EQ(LastLogits(engine, *first, {text.begin() + 34, text.end()}), plain);
 
-  std::array blocks = {engine.Snapshot(*first, 0), engine.Snapshot(*first, 1)};
+  std::array blocks = {engine.cache().Share(*first, 0), engine.cache().Share(*first, 1)};
   first = nullptr;
   const std::unique_ptr<SequenceState> second = Must(engine.NewState());
   const std::array<const StateBlock*, 2> prefix = {blocks[0].get(), blocks[1].get()};
-  EXPECT_EQ(ErrorOf(engine.Restore(*second, prefix)), "");
+  EXPECT_EQ(ErrorOf(engine.cache().Restore(*second, prefix)), "");
   EXPECT_TRUE(blocks[1]->in_use());
   blocks = {};
   EXPECT_EQ(LastLogits(engine, *second, {text.begin() + 32, text.end()}), plain);
+
+  // Only the leader draws, and any rank's share of the embedding may hold the winner.
+  for (const TokenId token : {1, kTinyVocabulary - 1}) {
+    const SamplingSettings forced = {.temperature = 0, .logit_bias = {{token, 100}}};
+    const std::array states = {Must(engine.NewState()), Must(engine.NewState())};
+    const StackedStep start = {
+        {{RowState::kPerSequence, {states[0].get(), states[1].get()}, {5, 5}}}, {0}};
+    const Tensor logits = Must(engine.Forward(start)).logits;
+    const PendingRows pending =
+        engine.StartLogits({&logits, 1}, std::array{RowJob{.settings = &forced}});
+    EXPECT_EQ(LastLogits(engine, *states[0], {WinnerOf(0)}),
+              LastLogits(engine, *states[1], {token}));
+  }
 }
 
-TEST(MirrorTest, EveryCallReachesTheOtherRanks) {
+TEST(StepRelayTest, TheOtherRanksFollowEveryUseOfTheEngine) {
   std::vector<TokenId> text(kTinyVocabulary);
   std::iota(text.begin(), text.end(), 0);
   const LoadedEngine alone = Must(LoadTinyEngine({}, Precision::kFloat32));
   const std::vector<float> logits =
       LastLogits(*alone.engine, *Must(alone.engine->NewState()), text);
   for (const int size : {2, 4}) {
-    const absl::Status end = OnLeader(size, [&](Engine& led) { CheckDetours(led, logits, text); });
+    const absl::Status end = OnLeader(
+        size, [&](Engine& leader, RankGroup& /*group*/) { CheckDetours(leader, logits, text); });
     EXPECT_EQ(end, absl::CancelledError("rank 0 was stopped"));
   }
 }
 
-TEST(MirrorTest, ARankThatIsOutOfStepEndsTheGroup) {
-  const auto take_a_page = [](Engine& engine) {
-    std::shared_ptr<SequenceState> state = Must(engine.NewState());
-    EXPECT_TRUE(engine.Reserve(*state, 1));
-    return state;
-  };
-  const auto step = [](Engine& engine) {
-    EXPECT_NE(ErrorOf(engine.ForwardToken(0, 0, *Must(engine.NewState()))), "");
-  };
-  EXPECT_THAT(ErrorOf(OnLeader(2, step, take_a_page)), HasSubstr("the free cache is 496 here"));
+TEST(StepRelayTest, AStepArrivesWhole) {
+  const StepRows rows = {{{2, 17, {kNoPage, 3}, 4, 1}, {1, 0, {5}}}, {1}, 6};
+  const Step step = {.replays = {{{{1, 2}}, rows}, {}},
+                     .copies = {{3, 4}, {5, 6}},
+                     .rows = rows,
+                     .tokens = {7, WinnerOf(2), 0},
+                     .logit_rows = {2},
+                     .drafts = true};
+  EXPECT_TRUE(Must(DecodeStep(EncodeStep(step))) == step);
 }
 
-TEST(MirrorTest, ARankDoesNotShareABlockThatItLacks) {
-  // In mirror.cc's codes: state 1 was made (0), and its block 0 is to become block 2 (5).
-  constexpr std::array<int64_t, 7> kCalls = {0, 1, 1, 5, 1, 0, 2};
-  OnEachRank({}, [&](Rank& own) {
-    const LoadedEngine loaded = Must(LoadTinyEngine({.ranks = own.ranks}, Precision::kFloat32));
-    if (own.ranks->rank() == 0) {
-      own.group.SendWork({reinterpret_cast<const char*>(kCalls.data()), sizeof(kCalls)})
-          .IgnoreError();
-    } else {
-      Follow(*loaded.engine, own.group).IgnoreError();
-    }
-    EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("block 0 of a sequence with 0 tokens"));
-  });
+TEST(StepRelayTest, ARankRefusesAStepThatLeavesItsMemory) {
+  const auto refusal = [](const std::function<void(Step&)>& spoil) {
+    Step step = {.rows = {{{.rows = 1, .pages = {0}}}}, .tokens = {0}};
+    spoil(step);
+    return ErrorOf(OnLeader(2, [&](Engine& /*leader*/, RankGroup& group) {
+      group.SendWork(EncodeStep(step)).IgnoreError();
+      group.AwaitEnd().IgnoreError();
+    }));
+  };
+  EXPECT_THAT(refusal([](Step& step) { step.rows.ranges[0].pages = {32}; }),
+              HasSubstr("a page is 32; it must be from 0 to 31"));
+  EXPECT_THAT(refusal([](Step& step) { step.rows.ranges[0].first_position = 16; }),
+              HasSubstr("a position is 16"));
+  EXPECT_THAT(refusal([](Step& step) { step.tokens = {0, 0}; }), HasSubstr("count of tokens is 2"));
+  EXPECT_THAT(refusal([](Step& step) { step.copies = {{0, 1}}; }), HasSubstr("a slot is 0"));
+  EXPECT_THAT(refusal([](Step& step) { step.drafts = true; }), HasSubstr("a draft's rows"));
 }
 
 }  // namespace

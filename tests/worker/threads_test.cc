@@ -71,16 +71,16 @@ TEST(Scheduler, ServesSessionsThatPostAndHangUpFromTheirOwnThreads) {
   const auto drive = [&](SessionId session) {
     for (int request = 0; request < kRequests; ++request) {
       std::future<std::string> whole = answers[session][request].whole.get_future();
-      inbox.Post({session, RequestToOpen(request)});
+      inbox.Post({session, Inbox::Kind::kRequest, RequestToOpen(request)});
       while (whole.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
         EXPECT_LE(scheduler.load().free_tokens, engine->info().cache_tokens);
-        EXPECT_LE(scheduler.census().all.sequences, kSessions * (kRequests + 1));
+        EXPECT_LE(scheduler.load().running, kSessions * (kRequests + 1));
         std::ignore = engine->progress() + scheduler.in_step();
       }
       seen[session].push_back(whole.get());
     }
-    inbox.Post({session, RequestToOpen(kRequests)});
-    inbox.Post({session, std::nullopt});
+    inbox.Post({session, Inbox::Kind::kRequest, RequestToOpen(kRequests)});
+    inbox.Post({session, Inbox::Kind::kClosed});
   };
   std::vector<std::jthread> sessions(kSessions);
   for (int session = 0; session < kSessions; ++session) {

@@ -60,7 +60,7 @@ std::string LocalHost(RankConnection& connection) {
 
 absl::StatusOr<std::unique_ptr<RankGroup>> RankGroup::Form(Options options) {
   std::unique_ptr<RankGroup> group(new RankGroup(std::move(options)));
-  const absl::Status status = group->rank() == 0 ? group->AcceptFollowers() : group->JoinLeader();
+  absl::Status status = group->rank() == 0 ? group->AcceptFollowers() : group->JoinLeader();
   if (!status.ok()) {
     if (group->watchdog_ != nullptr) group->Fail(status);
     return status;

@@ -1,63 +1,63 @@
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
-#include <optional>
 #include <utility>
 #include <vector>
 
+#include "proto/runtime/mutex.h"
 #include "tandem/v1/worker.pb.h"
+#include "worker/scheduler/clock.h"
 
 namespace tandem {
 
-// One router's stream.
+// One router's connection.
 using SessionId = uint64_t;
 
 // Carries orders from the network's threads to the scheduler's. Thread-safe.
 class Inbox {
  public:
-  struct Letter {
+  enum class Kind { kOpened, kRequest, kClosed };
+
+  struct Message {
     SessionId session;
-    std::optional<v1::SessionRequest> request;  // Unset when the session has ended.
+    Kind kind;
+    v1::SessionRequest request;  // For kRequest.
   };
 
-  void Post(Letter letter) {
-    const std::lock_guard lock(mutex_);
-    letters_.push_back(std::move(letter));
+  void Post(Message message) {
+    const MutexLock lock(mutex_);
+    messages_.push_back(std::move(message));
     changed_.notify_one();
   }
 
-  std::vector<Letter> TakeAll() {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(letters_, {});
+  std::vector<Message> TakeAll() {
+    const MutexLock lock(mutex_);
+    return std::exchange(messages_, {});
   }
 
-  // Waits until there is a letter or the inbox is closed, but not for long: time alone changes
-  // which sequences may be preempted.
-  void Await() {
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, std::chrono::milliseconds(500),
-                      [&] { return closed_ || !letters_.empty(); });
+  // Waits at most `limit` for a message, or for the inbox to be closed.
+  void Await(Seconds limit) {
+    const MutexLock lock(mutex_);
+    if (!closed_ && messages_.empty()) changed_.wait_for(mutex_, limit);
   }
 
   void Close() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
     changed_.notify_one();
   }
 
   bool closed() const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return closed_;
   }
 
  private:
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<Letter> letters_;
-  bool closed_ = false;
+  mutable Mutex mutex_;
+  std::condition_variable_any changed_;
+  std::vector<Message> messages_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tandem

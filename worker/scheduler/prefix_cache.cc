@@ -6,9 +6,16 @@
 #include "absl/status/status_macros.h"
 
 namespace tandem {
+namespace {
+
+// A block behind the window of a model whose layers are all windowed holds no page, so the cache's
+// size alone does not limit the tree. It may name this many times the tokens of the cache.
+constexpr int64_t kMostCacheSizes = 8;
+
+}  // namespace
 
 std::vector<TokenId> PrefixCache::Key(std::span<const TokenId> tokens, size_t block) const {
-  const size_t size = engine_.info().block_tokens;
+  const size_t size = cache_.info().block_tokens;
   const std::span<const TokenId> key = tokens.subspan(block * size, size);
   return {key.begin(), key.end()};
 }
@@ -19,7 +26,7 @@ std::vector<PrefixCache::Nodes::iterator> PrefixCache::Match(const std::string& 
   std::vector<Nodes::iterator> path;
   if (const auto node = from.lock()) path.push_back(*node);
   const Children* children = path.empty() ? &roots_[tenant] : &path.back()->children;
-  while (EndOf(path) < tokens.size() / engine_.info().block_tokens) {
+  while (EndOf(path) < tokens.size() / cache_.info().block_tokens) {
     const auto found = children->find(Key(tokens, EndOf(path)));
     if (found == children->end()) break;
     path.push_back(found->second);
@@ -39,35 +46,36 @@ void PrefixCache::Touch(const std::vector<Nodes::iterator>& path) {
 absl::StatusOr<int> PrefixCache::Restore(const std::string& tenant, std::span<const TokenId> tokens,
                                          SequenceState& state) {
   std::vector<Nodes::iterator> path = Match(tenant, tokens);
-  const int matched = static_cast<int>(path.size()) * engine_.info().block_tokens;
-  while (!path.empty() && !path.back()->block->resumable()) path.pop_back();
-  Touch(path);
+  const int matched = static_cast<int>(path.size()) * cache_.info().block_tokens;
   std::vector<const StateBlock*> blocks(path.size());
   std::ranges::transform(path, blocks.begin(), [](auto node) { return node->block.get(); });
-  RETURN_IF_ERROR(engine_.Restore(state, blocks));
+  blocks.resize(cache_.CountResumable(blocks));
+  path.resize(blocks.size());
+  Touch(path);
+  RETURN_IF_ERROR(cache_.Restore(state, blocks));
   return matched;
 }
 
 PrefixCache::Bookmark PrefixCache::Insert(const std::string& tenant,
-                                          std::span<const TokenId> tokens,
-                                          const SequenceState& state, const Bookmark& from) {
-  std::vector<Nodes::iterator> path = Match(tenant, tokens.first(state.length()), from);
-  // A block that is cached already may only now have had its end saved.
-  const int saved = state.resumable_length() / engine_.info().block_tokens - 1;
-  for (const auto node : path) {
-    if (std::cmp_equal(node->depth, saved) && !node->block->resumable())
-      node->block = engine_.Snapshot(state, saved);
-  }
-  for (size_t depth = EndOf(path); depth < state.length() / engine_.info().block_tokens; ++depth) {
+                                          std::span<const TokenId> tokens, SequenceState& state,
+                                          const Bookmark& from) {
+  const int block_tokens = cache_.info().block_tokens;
+  const int64_t most_nodes = kMostCacheSizes * cache_.info().cache_tokens / block_tokens;
+  while (std::ssize(nodes_) > most_nodes && EvictOne()) continue;
+
+  tokens = tokens.first(std::min<size_t>(tokens.size(), state.length()));
+  std::vector<Nodes::iterator> path = Match(tenant, tokens, from);
+  for (const auto node : path) cache_.Complete(*node->block, state, node->depth);
+  for (size_t depth = EndOf(path); depth < tokens.size() / block_tokens; ++depth) {
     Children& siblings = path.empty() ? roots_[tenant] : path.back()->children;
-    const auto node = nodes_.insert(nodes_.end(), {engine_.Snapshot(state, depth)});
+    const auto node = nodes_.insert(nodes_.end(), {cache_.Share(state, depth)});
     node->depth = depth;
     node->self = std::make_shared<Nodes::iterator>(node);
     node->siblings = &siblings;
     node->entry = siblings.emplace(Key(tokens, depth), node).first;
     node->marker = path.empty() ? PrefixMarker(tenant) : path.back()->marker;
     node->marks = node->marker.Extend(node->entry->first);
-    for (const uint64_t mark : node->marks) news_[mark] = true;
+    for (const uint64_t mark : node->marks) changes_[mark] = true;
     path.push_back(node);
   }
   Touch(path);
@@ -81,7 +89,7 @@ std::vector<uint64_t> PrefixCache::AllMarks() const {
 }
 
 bool PrefixCache::Reserve(SequenceState& state, int length) {
-  while (!engine_.Reserve(state, length)) {
+  while (!cache_.Reserve(state, length)) {
     if (!EvictOne()) return false;
   }
   return true;
@@ -93,7 +101,7 @@ bool PrefixCache::EvictOne() {
   if (victim == nodes_.end()) return false;
   // What was passed over is in use, and so recent. Left in front, it would lengthen every search.
   nodes_.splice(nodes_.end(), nodes_, nodes_.begin(), victim);
-  for (const uint64_t mark : victim->marks) news_[mark] = false;
+  for (const uint64_t mark : victim->marks) changes_[mark] = false;
   victim->siblings->erase(victim->entry);
   nodes_.erase(victim);
   return true;

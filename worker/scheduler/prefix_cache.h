@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/engine.h"
+#include "engine/cache/cache_manager.h"
 #include "proto/sampling/prefix_marks.h"
 
 namespace tandem {
@@ -26,25 +26,24 @@ class PrefixCache {
   // by chunk does not walk the tree from its root each time.
   using Bookmark = std::weak_ptr<Nodes::iterator>;
 
-  explicit PrefixCache(Engine& engine) : engine_(engine) {}
-
-  int tokens() const { return static_cast<int>(nodes_.size()) * engine_.info().block_tokens; }
+  explicit PrefixCache(CacheManager& cache) : cache_(cache) {}
 
   // Starts the new `state` from the longest cached prefix of `tokens` that can be resumed. Returns
   // the length of the longest cached prefix, resumable or not.
   absl::StatusOr<int> Restore(const std::string& tenant, std::span<const TokenId> tokens,
                               SequenceState& state);
-  // Adds the whole blocks of `state`, whose positions hold the first of `tokens`. The blocks from
-  // `from` on, which an earlier call for this state returned, count as just used.
-  Bookmark Insert(const std::string& tenant, std::span<const TokenId> tokens,
-                  const SequenceState& state, const Bookmark& from = {});
+  // Adds the whole blocks of `state`, as far as `tokens` say what its positions hold. The blocks
+  // from `from` on, which an earlier call for this state returned, count as just used.
+  Bookmark Insert(const std::string& tenant, std::span<const TokenId> tokens, SequenceState& state,
+                  const Bookmark& from = {});
 
-  // Engine::Reserve, which drops blocks that no sequence uses until it succeeds.
+  // CacheManager::Reserve, which drops blocks that no sequence uses until it succeeds.
   bool Reserve(SequenceState& state, int length);
 
+  // Marks name cached prefixes for the routers; see PrefixMarker.
   std::vector<uint64_t> AllMarks() const;
   // For each mark that has come or gone since the last call, whether it is cached now.
-  std::map<uint64_t, bool> TakeNews() { return std::exchange(news_, {}); }
+  std::map<uint64_t, bool> TakeChanges() { return std::exchange(changes_, {}); }
 
  private:
   using Children = std::map<std::vector<TokenId>, Nodes::iterator>;
@@ -67,10 +66,10 @@ class PrefixCache {
   bool EvictOne();
   void Touch(const std::vector<Nodes::iterator>& path);
 
-  Engine& engine_;
+  CacheManager& cache_;
   Nodes nodes_;  // Least recently used first. A touched node comes before its parent.
   std::map<std::string, Children> roots_;
-  std::map<uint64_t, bool> news_;
+  std::map<uint64_t, bool> changes_;
 };
 
 }  // namespace tandem

@@ -8,86 +8,105 @@
 
 namespace tandem {
 
-bool RowReporter::Process(std::span<Slot* const> slots) {
-  bool progressed = false;
-  while (ProcessWave(slots)) progressed = true;
-  for (Slot* slot : slots) {
-    if (slot->ended || slot->logits.rows == 0) {
-      Unpark(*slot);
-    } else if (slot->parked_logits == nullptr) {
-      if (const absl::Status parked = Park(*slot); !parked.ok()) slot->Fail(parked);
-    }
-  }
-  return progressed;
-}
-
-// A row under a policy depends on the row before it, so a wave has one such row for each sequence.
-bool RowReporter::ProcessWave(std::span<Slot* const> slots) {
-  std::vector<Slot*> owners;
+bool RowReporter::Start(std::span<Task* const> tasks) {
   std::vector<Tensor> rows;
   std::vector<RowJob> jobs;
-  for (Slot* slot : slots) {
-    const Sequence& sequence = *slot->sequence;
-    if (slot->ended || sequence.awaits_mask()) continue;
-    for (int row = 0; row < slot->logits.rows; ++row) {
-      if (row > 0 && !sequence.IsPromptRow(sequence.next_row() + row)) break;
-      owners.push_back(slot);
-      rows.push_back(slot->logits.Rows(row, 1));
-      jobs.push_back(sequence.Job(sequence.next_row() + row));
+  for (Task* task : tasks) {
+    if (task->ended || task->logits.rows == 0) continue;
+    const int room = engine_.info().max_logit_rows - static_cast<int>(jobs.size());
+    const int most = std::min(task->logits.rows, room);
+    for (const RowJob& job : task->sequence->NextJobs(most, whole_drafts_)) {
+      task->last_job = jobs.size();
+      ++task->rows_in_flight;
+      owners_.push_back(task);
+      jobs.push_back(job);
+      rows.push_back(task->logits.Rows(0, 1));
+      task->logits = task->logits.Rows(1, task->logits.rows - 1);
     }
   }
   if (jobs.empty()) return false;
-
-  const absl::StatusOr<std::vector<ProcessedRow>> results = backend_.ProcessLogits(rows, jobs);
-  for (size_t i = 0; i < owners.size(); ++i) {
-    Slot& slot = *owners[i];
-    if (slot.ended) continue;
-    if (!results.ok()) {
-      slot.Fail(results.status());
-    } else if (const ProcessedRow& row = (*results)[i]; row.fault != RowFault::kNone) {
-      slot.Fail(absl::FailedPreconditionError(Describe(row.fault)));
-    } else {
-      *slot.Report().add_rows() = slot.sequence->Take(row);
-      Advance(slot);
-    }
-  }
+  pending_ = engine_.StartLogits(rows, jobs);
   return true;
 }
 
-// Drops the row that was taken, and with the first wrong token of a draft, all rows after it.
-void RowReporter::Advance(Slot& slot) {
-  slot.logits = slot.logits.Rows(1, slot.logits.rows - 1);
-  if (!slot.awaits_commit || slot.sequence->draft_holds()) return;
-  slot.logits = {};
-  slot.awaits_commit = false;
+void RowReporter::Collect() {
+  if (owners_.empty()) return;
+  const absl::StatusOr<std::vector<ProcessedRow>> results = pending_();
+  for (size_t i = 0; i < owners_.size(); ++i) {
+    Task& task = *owners_[i];
+    if (task.ended || task.rows_in_flight == 0) continue;
+    --task.rows_in_flight;
+    if (!results.ok()) {
+      task.Fail(results.status());
+    } else if (const ProcessedRow& row = (*results)[i]; row.fault != RowFault::kNone) {
+      task.Fail(absl::FailedPreconditionError(Describe(row.fault)));
+    } else {
+      Take(task, row);
+    }
+  }
+  owners_.clear();
+}
+
+void RowReporter::Finish(std::span<Task* const> tasks) {
+  do {
+    Collect();
+  } while (Start(tasks));
+}
+
+void RowReporter::Take(Task& task, const ProcessedRow& row) {
+  Sequence& sequence = *task.sequence;
+  const bool ran_ahead = sequence.expects_winner() && task.state->length() > sequence.next_row();
+  *task.Report().add_rows() = sequence.Take(row);
+  if (ran_ahead && sequence.tokens().size() == task.state->length() &&
+      sequence.tokens().back() != BestCandidate(row)) {
+    // The device went on with another token than the host drew, so the state is of no use.
+    task.state = nullptr;
+    task.Drop();
+  }
+  if (!task.awaits_commit || sequence.draft_holds()) return;
+
+  // The draft has ended, or this token of it was wrong and the rows after it do not count.
+  task.logits = {};
+  task.rows_in_flight = 0;
+  task.awaits_commit = false;
   // The last winner has had no row yet.
-  const int kept = static_cast<int>(slot.sequence->tokens().size()) - 1 - slot.state->length();
-  if (const absl::Status status = engine_.Commit(*slot.state, std::max(kept, 0)); !status.ok()) {
-    slot.Fail(status);
+  const int kept = static_cast<int>(sequence.tokens().size()) - 1 - task.state->length();
+  const absl::Status committed = engine_.cache().Commit(*task.state, std::max(kept, 0));
+  if (!committed.ok()) task.Fail(committed);
+}
+
+void RowReporter::Park(std::span<Task* const> tasks) {
+  for (Task* task : tasks) {
+    if (task->ended || task->logits.rows == 0) {
+      Unpark(*task);
+    } else if (task->parked_logits == nullptr) {
+      if (const absl::Status parked = Park(*task); !parked.ok()) task->Fail(parked);
+    }
   }
 }
 
-absl::Status RowReporter::Park(Slot& slot) {
+absl::Status RowReporter::Park(Task& task) {
   // Only rows that are drawn from have to wait for the router to compute their masks.
-  if (slot.logits.rows > 1 && !slot.awaits_commit) {
+  if (task.logits.rows > 1 && !task.awaits_commit) {
     return absl::InvalidArgumentError("a scored token has no mask");
   }
-  slot.parked_capacity = std::bit_ceil<unsigned>(slot.logits.rows);
-  if (auto spare = spare_rows_.extract(slot.parked_capacity)) {
-    slot.parked_logits = std::move(spare.mapped());
+  task.parked_capacity = std::bit_ceil<unsigned>(task.logits.rows);
+  if (auto spare = spare_rows_.extract(task.parked_capacity)) {
+    task.parked_logits = std::move(spare.mapped());
   } else {
-    ASSIGN_OR_RETURN(slot.parked_logits,
-                     backend_.Allocate(sizeof(float) * slot.parked_capacity * slot.logits.columns));
+    ASSIGN_OR_RETURN(
+        task.parked_logits,
+        engine_.backend().Allocate(sizeof(float) * task.parked_capacity * task.logits.columns));
   }
-  const Tensor parked = slot.parked_logits->View(slot.logits.rows, slot.logits.columns);
-  backend_.CopyColumns(slot.logits, 0, parked, 0, parked.columns);
-  slot.logits = parked;
+  const Tensor parked = task.parked_logits->View(task.logits.rows, task.logits.columns);
+  engine_.backend().CopyColumns(task.logits, 0, parked, 0, parked.columns);
+  task.logits = parked;
   return absl::OkStatus();
 }
 
-void RowReporter::Unpark(Slot& slot) {
-  if (slot.parked_logits != nullptr) {
-    spare_rows_.emplace(slot.parked_capacity, std::move(slot.parked_logits));
+void RowReporter::Unpark(Task& task) {
+  if (task.parked_logits != nullptr) {
+    spare_rows_.emplace(task.parked_capacity, std::move(task.parked_logits));
   }
 }
 

@@ -6,29 +6,38 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "worker/scheduler/slot.h"
+#include "worker/scheduler/task.h"
 
 namespace tandem {
 
-// Turns the slots' logits into rows for their routers.
+// Has the backend process the tasks' logits, and turns the results into rows for their routers.
 class RowReporter {
  public:
-  explicit RowReporter(Engine& engine) : engine_(engine), backend_(engine.backend()) {}
+  // With `whole_drafts`, all rows of a draft are processed at once where the policy allows. That
+  // saves a wait for each right token, but wastes the work on the rows after a wrong one.
+  RowReporter(Engine& engine, bool whole_drafts) : engine_(engine), whole_drafts_(whole_drafts) {}
 
-  // Processes every row that can be, and parks those whose masks are late, so that the next pass
-  // need not wait for them. Returns whether any row was processed.
-  bool Process(std::span<Slot* const> slots);
+  // Gives the backend every row whose job can be made now, and does not wait. Returns whether there
+  // was any. Collect must come before the next call, and before any of the tasks is destroyed.
+  bool Start(std::span<Task* const> tasks);
+  // Waits for the rows in flight, if any, and adds them to their tasks' reports.
+  void Collect();
+  // Collect, and then Start and Collect for as long as there are rows.
+  void Finish(std::span<Task* const> tasks);
 
-  // Takes back the memory of a slot's parked rows.
-  void Unpark(Slot& slot);
+  // Moves the logits that are left, which wait for their masks, out of the next pass's way.
+  void Park(std::span<Task* const> tasks);
+  // Takes back the memory of a task's parked rows.
+  void Unpark(Task& task);
 
  private:
-  bool ProcessWave(std::span<Slot* const> slots);
-  void Advance(Slot& slot);
-  absl::Status Park(Slot& slot);
+  void Take(Task& task, const ProcessedRow& row);
+  absl::Status Park(Task& task);
 
   Engine& engine_;
-  Backend& backend_;
+  const bool whole_drafts_;
+  PendingRows pending_;
+  std::vector<Task*> owners_;                               // Of each row in flight.
   std::multimap<int, std::unique_ptr<Buffer>> spare_rows_;  // By capacity.
 };
 

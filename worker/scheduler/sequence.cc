@@ -11,7 +11,8 @@ namespace tandem {
 namespace {
 
 constexpr uint64_t kMaxAgeMicros = uint64_t{1} << 50;  // Keeps the arrival time in range.
-// One that insists on drafts runs out of credit after every pass, though its client reads.
+// A sequence that insists on drafts runs out of credit after every pass, though its client reads.
+// It counts as stalled only after this long without an order.
 constexpr std::chrono::seconds kLockStepPause(2);
 
 // How likely a router's guess is to go on after so many right tokens, until its record is known.
@@ -39,7 +40,7 @@ absl::Status CheckSizes(const v1::OpenOrder& order, const EngineInfo& engine) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Open(const v1::OpenOrder& order,
-                                                         const EngineInfo& engine) {
+                                                         const EngineInfo& engine, TimePoint now) {
   RETURN_IF_ERROR(CheckSizes(order, engine));
   std::vector<TokenId> tokens(order.prompt().begin(), order.prompt().end());
   tokens.insert(tokens.end(), order.committed().begin(), order.committed().end());
@@ -54,15 +55,14 @@ absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Open(const v1::OpenOrder& or
     return absl::InvalidArgumentError(*problem);
   }
   std::unique_ptr<Sequence> sequence(
-      new Sequence(order, std::move(tokens), std::move(settings), engine.vocab_size));
-  RETURN_IF_ERROR(sequence->Apply(order.step()));
+      new Sequence(order, std::move(tokens), std::move(settings), engine.vocab_size, now));
+  RETURN_IF_ERROR(sequence->Apply(order.step(), now));
   return sequence;
 }
 
 Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
-                   SamplingSettings settings, int vocab_size)
-    : arrival_(Clock::now() -
-               std::chrono::microseconds(std::min(order.age_micros(), kMaxAgeMicros))),
+                   SamplingSettings settings, int vocab_size, TimePoint now)
+    : arrival_(now - std::chrono::microseconds(std::min(order.age_micros(), kMaxAgeMicros))),
       tenant_(order.tenant()),
       is_replay_(order.committed_size() > 0),
       alone_until_(order.alone_until()),
@@ -85,8 +85,8 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
   policy_.set_mu(order.mu());
 }
 
-absl::Status Sequence::Apply(const v1::StepOrder& order) {
-  last_order_ = Clock::now();
+absl::Status Sequence::Apply(const v1::StepOrder& order, TimePoint now) {
+  last_order_ = now;
   credit_ = std::max<int>(credit_, std::min<uint32_t>(order.credit(), max_tokens_));
   for (const v1::Mask& mask : order.masks()) {
     auto words = std::make_shared<const std::vector<uint32_t>>(MaskFromWire(mask.words()));
@@ -110,6 +110,7 @@ absl::Status Sequence::Offer(const v1::Draft& draft) {
   const auto [ahead, known] =
       std::mismatch(tokens.begin(), tokens.end(), tokens_.begin() + prompt_length_ + draft.first(),
                     tokens_.end());
+  // A draft that came late is of use only if it has matched all that was drawn meanwhile.
   if (known != tokens_.end()) return absl::OkStatus();
   offered_.Restart(offered_rates_);
   for (auto token = ahead; token != tokens.end(); ++token) {
@@ -120,6 +121,7 @@ absl::Status Sequence::Offer(const v1::Draft& draft) {
 
 int Sequence::draft_room() const {
   if (speculation_ == v1::SPECULATION_UNSPECIFIED || next_row_ < tokens_.size()) return 0;
+  if (expects_winner_) return 0;  // A draft must follow a token that the host knows.
   return std::max(0, prompt_length_ + max_tokens_ - next_row_ - 1);
 }
 
@@ -143,37 +145,65 @@ void Sequence::CheckDraft(std::optional<TokenId> winner, v1::Row& wire) {
   if (next_verified_ == verified_.size()) return;
   if (next_verified_ == 0) wire.set_drafted(verified_.size());
   wire.set_draft(verified_[next_verified_]);
-  draft_holds_ = verified_[next_verified_++] == winner && !stopped_;
+  draft_holds_ = verified_[next_verified_] == winner && !stopped_;
+  ++next_verified_;
 }
 
 int Sequence::wanted_length() const {
-  const int known = tokens_.size();
+  const int known = static_cast<int>(tokens_.size()) + (expects_winner_ ? 1 : 0);
   return !stopped_ && known - prompt_length_ < credit_ ? known : known - 1;
 }
 
-bool Sequence::stalled() const {
+bool Sequence::stalled(TimePoint now) const {
   if (finished() || wanted_length() >= next_row_) return false;
-  return speculation_ != v1::SPECULATION_ALWAYS || Clock::now() - last_order_ > kLockStepPause;
+  return speculation_ != v1::SPECULATION_ALWAYS || now - last_order_ > kLockStepPause;
 }
 
 bool Sequence::awaits_mask() const {
   return masked_ && !IsPromptRow(next_row_) && !masks_.contains(next_row_ - prompt_length_);
 }
 
-RowJob Sequence::Job(int position) const {
-  RowJob job;
-  if (!IsPromptRow(position)) {
-    job = policy_.NextJob();
-    job.candidates = candidates_;
-    if (masked_) job.mask = *masks_.at(job.index);
+std::optional<TokenId> Sequence::ExpectedToken(int position, bool through_draft) const {
+  if (position < tokens_.size()) return tokens_[position];
+  const size_t in_draft = next_verified_ + (position - next_row_);
+  if (!through_draft || in_draft >= verified_.size()) return std::nullopt;
+  return verified_[in_draft];
+}
+
+std::vector<RowJob> Sequence::NextJobs(int rows, bool through_draft) {
+  std::vector<RowJob> jobs;
+  std::optional<PolicyState> penalized;  // The policy, had it seen the tokens before this row.
+  seen_by_jobs_.clear();
+  for (int position = next_row_; position < next_row_ + rows; ++position) {
+    RowJob job;
+    if (!IsPromptRow(position)) {
+      job = policy_.NextJob();
+      job.index = position - prompt_length_;
+      job.candidates = candidates_;
+      if (masked_ && !masks_.contains(job.index)) break;
+      if (masked_) job.mask = *masks_.at(job.index);
+    }
+    if (position > std::max(next_row_, prompt_length_)) {
+      // Mirostat's cutoff follows from the whole row before, and not just from its token.
+      const std::optional<TokenId> before = ExpectedToken(position - 1, through_draft);
+      if (!before || policy_.settings().mirostat) break;
+      if (policy_.penalizes()) {
+        if (!penalized) penalized = policy_;
+        penalized->Append(*before);
+        const std::span<const SeenToken> seen = penalized->NextJob().seen;
+        job.seen = seen_by_jobs_.emplace_back(seen.begin(), seen.end());
+      }
+    }
+    if (position < tokens_.size()) job.given = tokens_[position];
+    job.top_logprobs = top_logprobs_;
+    jobs.push_back(job);
   }
-  if (position < tokens_.size()) job.given = tokens_[position];
-  job.top_logprobs = top_logprobs_;
-  return job;
+  return jobs;
 }
 
 v1::Row Sequence::Take(const ProcessedRow& row) {
   const int position = next_row_++;
+  expects_winner_ = false;
   v1::Row wire = ToWire(row, position, policy_.mu());
   if (IsPromptRow(position)) return wire;
 

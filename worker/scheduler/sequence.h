@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,9 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/engine.h"
+#include "engine/engine_info.h"
 #include "proto/sampling/policy_state.h"
 #include "tandem/v1/worker.pb.h"
+#include "worker/scheduler/clock.h"
 #include "worker/scheduler/speculation/guess.h"
 
 namespace tandem {
@@ -20,13 +20,11 @@ namespace tandem {
 // is for. The logits computed at position p - 1 make the row for position p.
 class Sequence {
  public:
-  using Clock = std::chrono::steady_clock;
-
   static absl::StatusOr<std::unique_ptr<Sequence>> Open(const v1::OpenOrder& order,
-                                                        const EngineInfo& engine);
-  absl::Status Apply(const v1::StepOrder& order);
+                                                        const EngineInfo& engine, TimePoint now);
+  absl::Status Apply(const v1::StepOrder& order, TimePoint now);
 
-  Clock::time_point arrival() const { return arrival_; }
+  TimePoint arrival() const { return arrival_; }
   const std::string& tenant() const { return tenant_; }
   // It had output when it was opened, so a client is waiting in the middle of a stream.
   bool is_replay() const { return is_replay_; }
@@ -38,19 +36,26 @@ class Sequence {
   std::span<const TokenId> tokens() const { return tokens_; }
   // The position of the next row. No cached state may reach its logits.
   int next_row() const { return next_row_; }
+  // Says that the next row is being drawn from, so that the next pass can take its winner unseen.
+  // Take ends that.
+  void ExpectWinner() { expects_winner_ = true; }
+  bool expects_winner() const { return expects_winner_; }
+  // The first row that no pass has computed logits for, if none are waiting.
+  int next_planned_row() const { return next_row_ + (expects_winner_ ? 1 : 0); }
   // How many positions must be computed to give every row that is allowed now.
   int wanted_length() const;
   // It will give no more rows.
   bool finished() const { return stopped_ || next_row_ >= prompt_length_ + max_tokens_; }
   // It could go on, but has no credit.
-  bool stalled() const;
+  bool stalled(TimePoint now) const;
 
-  // Rows for the prompt do not depend on each other, so their jobs can be made ahead.
   bool IsPromptRow(int position) const { return position < prompt_length_; }
   // Whether the next row still lacks its mask.
   bool awaits_mask() const;
-  // For the next row or a later prompt row. Valid until that row is taken.
-  RowJob Job(int position) const;
+  // The jobs of the next rows, at most `rows`, as far as they can be made before any is processed.
+  // With `through_draft` that includes rows which count only if the draft is right up to them.
+  // Valid until the sequence changes.
+  std::vector<RowJob> NextJobs(int rows, bool through_draft);
   // Takes the result of the next row, runs ahead on its winner, and returns it for the router.
   v1::Row Take(const ProcessedRow& row);
 
@@ -70,12 +75,14 @@ class Sequence {
   bool draft_holds() const { return draft_holds_; }
 
  private:
+  // The token at a position from next_row() on, if it is given or in the draft.
+  std::optional<TokenId> ExpectedToken(int position, bool through_draft) const;
   absl::Status Offer(const v1::Draft& draft);
   void CheckDraft(std::optional<TokenId> winner, v1::Row& wire);
   Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens, SamplingSettings settings,
-           int vocab_size);
+           int vocab_size, TimePoint now);
 
-  const Clock::time_point arrival_;
+  const TimePoint arrival_;
   const std::string tenant_;
   const bool is_replay_;
   const uint32_t alone_until_;
@@ -92,10 +99,12 @@ class Sequence {
   int next_row_;
   int credit_ = 0;
   bool stopped_ = false;
+  bool expects_winner_ = false;
+  std::vector<std::vector<SeenToken>> seen_by_jobs_;  // What the last NextJobs point to.
   std::map<uint32_t, std::shared_ptr<const std::vector<uint32_t>>> masks_;  // By output index.
 
   const v1::Speculation speculation_;
-  Clock::time_point last_order_;
+  TimePoint last_order_;
   HitRates offered_rates_;
   Guess offered_;
   Guess own_guess_;

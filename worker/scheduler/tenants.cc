@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::chrono::minutes kSharedFor(1);
 
-Holding HoldingOf(const Slot& slot) { return {std::ssize(slot.sequence->tokens()), 1}; }
+Holding HoldingOf(const Task& task) { return {std::ssize(task.sequence->tokens()), 1}; }
 
 bool Needier(const Tenant& a, const Tenant& b) {
   if (a.holding.tokens != b.holding.tokens) return a.holding.tokens < b.holding.tokens;
@@ -19,41 +19,41 @@ bool Needier(const Tenant& a, const Tenant& b) {
 
 }  // namespace
 
-bool Older::operator()(const Slot* a, const Slot* b) const {
-  const auto rank = [](const Slot* slot) {
-    return std::tuple(!slot->sequence->opened_alone(), slot->sequence->arrival(), slot->session,
-                      slot->id);
+bool Older::operator()(const Task* a, const Task* b) const {
+  const auto rank = [](const Task* task) {
+    return std::tuple(!task->sequence->opened_alone(), task->sequence->arrival(), task->session,
+                      task->id);
   };
   return rank(a) < rank(b);
 }
 
-bool Shorter::operator()(const Slot* a, const Slot* b) const {
+bool Shorter::operator()(const Task* a, const Task* b) const {
   const size_t first = a->sequence->tokens().size();
   const size_t second = b->sequence->tokens().size();
   return first != second ? first < second : Older()(a, b);
 }
 
-void Tenants::Join(Slot& slot) {
-  const std::string& name = slot.sequence->tenant();
-  slot.tenant = &tenants_[name];
-  ++slot.tenant->slots;
-  if (last_name_ && *last_name_ != name) shared_until_ = Sequence::Clock::now() + kSharedFor;
+void Tenants::Join(Task& task, TimePoint now) {
+  const std::string& name = task.sequence->tenant();
+  task.tenant = &tenants_[name];
+  ++task.tenant->tasks;
+  if (last_name_ && *last_name_ != name) shared_until_ = now + kSharedFor;
   last_name_ = name;
 }
 
-void Tenants::Leave(Slot& slot) {
-  Tenant* tenant = std::exchange(slot.tenant, nullptr);
-  if (tenant == nullptr || --tenant->slots > 0) return;
+void Tenants::Leave(Task& task) {
+  Tenant* tenant = std::exchange(task.tenant, nullptr);
+  if (tenant == nullptr || --tenant->tasks > 0) return;
   if (neediest_ == tenant) neediest_ = nullptr;
-  tenants_.erase(slot.sequence->tenant());
+  tenants_.erase(task.sequence->tenant());
 }
 
-bool Tenants::shared() const { return size() > 1 || Sequence::Clock::now() < shared_until_; }
+bool Tenants::shared(TimePoint now) const { return size() > 1 || now < shared_until_; }
 
-void Tenants::CountHoldings(std::span<Slot* const> running) {
+void Tenants::CountHoldings(std::span<Task* const> running) {
   for (auto& [name, tenant] : tenants_) tenant.holding = {};
-  for (const Slot* slot : running) {
-    if (!slot->ended) Hold(*slot);
+  for (const Task* task : running) {
+    if (!task->ended) Hold(*task);
   }
   neediest_ = nullptr;
   for (auto& [name, tenant] : tenants_) {
@@ -63,37 +63,37 @@ void Tenants::CountHoldings(std::span<Slot* const> running) {
   }
 }
 
-void Tenants::Hold(const Slot& slot) {
-  slot.tenant->holding.tokens += HoldingOf(slot).tokens;
-  ++slot.tenant->holding.sequences;
+void Tenants::Hold(const Task& task) {
+  task.tenant->holding.tokens += HoldingOf(task).tokens;
+  ++task.tenant->holding.sequences;
 }
 
-void Tenants::Release(const Slot& slot) {
-  slot.tenant->holding.tokens -= HoldingOf(slot).tokens;
-  --slot.tenant->holding.sequences;
+void Tenants::Release(const Task& task) {
+  task.tenant->holding.tokens -= HoldingOf(task).tokens;
+  --task.tenant->holding.sequences;
 }
 
-std::vector<Slot*> Tenants::SortOut(std::span<Slot* const> running) {
+std::vector<Task*> Tenants::OrderDecoders(std::span<Task* const> running, TimePoint now) {
   for (auto& [name, tenant] : tenants_) {
     tenant.prompts.clear();
     tenant.decoders_left = 0;
   }
-  std::vector<Slot*> decoders;
-  for (Slot* slot : running) {
-    if (slot->rows_wanted() == 1) decoders.push_back(slot);
-    if (slot->rows_wanted() > 1) slot->tenant->prompts.push_back(slot);
+  std::vector<Task*> decoders;
+  for (Task* task : running) {
+    if (task->rows_wanted() == 1) decoders.push_back(task);
+    if (task->rows_wanted() > 1) task->tenant->prompts.push_back(task);
   }
-  if (!shared()) {
-    for (const Slot* slot : decoders) ++slot->tenant->decoders_left;
+  if (!shared(now)) {
+    for (const Task* task : decoders) ++task->tenant->decoders_left;
     return decoders;
   }
   // Each key's first, then each key's second, and so on. Within a key, the one that has waited
   // longest for a row is first.
-  std::ranges::stable_sort(decoders, {}, &Slot::planned_in);
-  std::vector<std::pair<int, Slot*>> ranked;
+  std::ranges::stable_sort(decoders, {}, &Task::planned_in);
+  std::vector<std::pair<int, Task*>> ranked;
   ranked.reserve(decoders.size());
-  for (Slot* slot : decoders) ranked.emplace_back(slot->tenant->decoders_left++, slot);
-  std::ranges::stable_sort(ranked, {}, &std::pair<int, Slot*>::first);
+  for (Task* task : decoders) ranked.emplace_back(task->tenant->decoders_left++, task);
+  std::ranges::stable_sort(ranked, {}, &std::pair<int, Task*>::first);
   std::ranges::copy(ranked | std::views::values, decoders.begin());
   return decoders;
 }
@@ -112,20 +112,20 @@ bool Tenants::MustYieldMemory(const Tenant& tenant) const {
          neediest_->holding.tokens <= tenant.holding.tokens;
 }
 
-Slot* Tenants::YoungestOfLargest(std::span<Slot* const> running, int64_t Holding::* measure) {
-  Slot* chosen = nullptr;
-  for (Slot* slot : running | std::views::reverse) {
-    if (slot->ended) continue;
-    if (chosen == nullptr || slot->tenant->holding.*measure > chosen->tenant->holding.*measure) {
-      chosen = slot;
+Task* Tenants::YoungestOfLargest(std::span<Task* const> running, int64_t Holding::* measure) {
+  Task* chosen = nullptr;
+  for (Task* task : running | std::views::reverse) {
+    if (task->ended) continue;
+    if (chosen == nullptr || task->tenant->holding.*measure > chosen->tenant->holding.*measure) {
+      chosen = task;
     }
   }
   return chosen;
 }
 
-Slot* Tenants::VictimFor(const Slot& waiter, std::span<Slot* const> running,
+Task* Tenants::VictimFor(const Task& waiter, std::span<Task* const> running,
                          int64_t Holding::* measure) {
-  Slot* victim = YoungestOfLargest(running, measure);
+  Task* victim = YoungestOfLargest(running, measure);
   if (victim == nullptr) return nullptr;
   const int64_t theirs = victim->tenant->holding.*measure - HoldingOf(*victim).*measure;
   const int64_t own = waiter.tenant->holding.*measure + HoldingOf(waiter).*measure;

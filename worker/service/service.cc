@@ -30,8 +30,7 @@ class WorkerService::SessionStream
  public:
   SessionStream(WorkerService& service, grpc::CallbackServerContext& context, SessionId id)
       : service_(service), context_(context), id_(id) {
-    // The scheduler answers a session's first request by telling it what is cached.
-    service_.inbox_.Post({id_, v1::SessionRequest()});
+    service_.inbox_.Post({id_, Inbox::Kind::kOpened});
     StartRead(&request_);
   }
 
@@ -50,11 +49,11 @@ class WorkerService::SessionStream
 
   void OnReadDone(bool ok) override {
     if (ok) {
-      service_.inbox_.Post({id_, std::exchange(request_, {})});
+      service_.inbox_.Post({id_, Inbox::Kind::kRequest, std::exchange(request_, {})});
       StartRead(&request_);
       return;
     }
-    service_.inbox_.Post({id_, std::nullopt});
+    service_.inbox_.Post({id_, Inbox::Kind::kClosed});
     const MutexLock lock(service_.mutex_);
     service_.streams_.erase(id_);
     ended_ = true;
@@ -90,7 +89,7 @@ WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
       options_(std::move(options)),
       stall_watch_(options_.stall_limit / kHeartbeatPeriod),
       scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
-                 /*paces_prompts=*/true) {
+                 {.paces_prompts = true}) {
   *greeting_.mutable_replica() = DescribeReplica(loaded, options_.identity);
   scheduler_thread_ = std::thread([this] { scheduler_.Run(); });
   ticker_ = std::jthread([this](const std::stop_token& stop) {
@@ -133,7 +132,7 @@ std::string WorkerService::Metrics() const {
   const SchedulerLoad load = scheduler_.load();
   MetricsPage page;
   page.AddLoad(load.running, load.waiting,
-               static_cast<double>(scheduler_.census().held_tokens) / load.cache_tokens);
+               static_cast<double>(load.held_tokens) / load.cache_tokens);
   page.Gauge("tandem_cache_tokens", "The size of the cache.", load.cache_tokens);
   page.Gauge("tandem_free_tokens", "Positions that nothing holds.", load.free_tokens);
   page.Gauge("tandem_prefix_tokens", "Positions in the prefix cache.", load.prefix_tokens);
@@ -147,10 +146,10 @@ void WorkerService::Tick() {
     Close();
     return options_.on_device_failure(health);
   }
-  const Scheduler::Census census = scheduler_.census();
+  const SchedulerLoad load = scheduler_.load();
   const MutexLock lock(mutex_);
   const bool was_stalled = stall_watch_.stalled();
-  stall_watch_.Tick(scheduler_.in_step(), engine_.progress() + census.steps);
+  stall_watch_.Tick(scheduler_.in_step(), engine_.progress() + load.steps);
   if (stall_watch_.needs_restart()) {
     LOG(ERROR) << "a pass is stuck for good; exiting (see --stall-seconds)";
     std::_Exit(1);
@@ -164,14 +163,14 @@ void WorkerService::Tick() {
   }
   for (const auto& [session, stream] : streams_) {
     if (!stream->wants_heartbeat()) continue;
-    const auto found = census.by_session.find(session);
-    const Scheduler::Count own =
-        found != census.by_session.end() ? found->second : Scheduler::Count();
+    const auto found = load.by_session.find(session);
+    const SchedulerLoad::Count own =
+        found != load.by_session.end() ? found->second : SchedulerLoad::Count();
     v1::SessionResponse response;
     v1::Heartbeat& heartbeat = *response.mutable_heartbeat();
-    heartbeat.set_others(census.all.sequences - own.sequences);
-    heartbeat.set_others_waiting(census.all.waiting - own.waiting);
-    heartbeat.set_held_tokens(census.held_tokens);
+    heartbeat.set_others(load.running + load.waiting - own.sequences);
+    heartbeat.set_others_waiting(load.waiting - own.waiting);
+    heartbeat.set_held_tokens(load.held_tokens);
     heartbeat.set_draining(draining_);
     stream->Write(std::move(response));
   }

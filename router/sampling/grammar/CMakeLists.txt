@@ -35,19 +35,30 @@ insert_in_parser("if (ref_id != state.rule_id) {" "if (--parser_work_left < 0) b
 file(CONFIGURE OUTPUT ${counting_parser} CONTENT "@source@" @ONLY)
 list(REMOVE_ITEM xgrammar_sources ${parser})
 
-add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser})
-target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include
-                           ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
-target_include_directories(xgrammar PRIVATE ${xgrammar}/cpp)
-# XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define. Our files that include its
-# inner headers need the same settings.
-target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
-                           XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
-target_compile_options(xgrammar PRIVATE -w)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
-# It has a private name that another of the files has too.
-set_source_files_properties(${xgrammar}/cpp/converter_ext/minimax_m3.cc PROPERTIES
-                            SKIP_UNITY_BUILD_INCLUSION ON)
+# The converters run once for a grammar and never for a token, so they are optimised less, which
+# shortens the build. minimax_m3.cc stays apart from them, since it repeats one of their private names.
+set(converters ${xgrammar_sources})
+list(FILTER converters INCLUDE REGEX "(_converter|/structural_tag|/testing|/converter_ext/[^/]*)\\.cc$")
+list(FILTER converters EXCLUDE REGEX "/minimax_m3\\.cc$")
+list(REMOVE_ITEM xgrammar_sources ${converters})
+add_library(xgrammar_converters OBJECT ${converters})
+if(NOT TANDEM_SANITIZE)
+  target_compile_options(xgrammar_converters PRIVATE -O1)
+endif()
+add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser}
+            $<TARGET_OBJECTS:xgrammar_converters>)
+
+foreach(name xgrammar xgrammar_converters)
+  target_include_directories(${name} SYSTEM PUBLIC ${xgrammar}/include
+                             ${xgrammar}/3rdparty/dlpack/include ${xgrammar}/3rdparty/picojson)
+  target_include_directories(${name} PRIVATE ${xgrammar}/cpp)
+  # XGRAMMAR_LOG_CUSTOMIZE sends its log lines to functions that we define. Our files that include
+  # its inner headers need the same settings.
+  target_compile_definitions(${name} PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0
+                             XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+  target_compile_options(${name} PRIVATE -w)
+  set_target_properties(${name} PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+endforeach()
 
 install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojson/picojson.h
         DESTINATION share/tandem/licenses/xgrammar COMPONENT router)

@@ -73,9 +73,9 @@ struct BudgetAllocator {
   using value_type = T;
 
   BudgetAllocator() = default;
+  // Implicit, since containers convert it for their own nodes.
   template <typename U>
-  BudgetAllocator(const BudgetAllocator<U>&) {
-  }  // NOLINT(google-explicit-constructor): containers rebind it.
+  BudgetAllocator(const BudgetAllocator<U>&) {}  // NOLINT(google-explicit-constructor)
 
   T* allocate(size_t count) {
     if (count > (kMaxMemoryBytes - usage.bytes) / sizeof(T)) {

@@ -33,7 +33,7 @@ absl::Status CheckText(std::string_view text) {
   return absl::OkStatus();
 }
 
-std::string DecodeToken(const DecoderSpec& decoder, std::string token) {
+std::string DecodeToken(const DetokenizerSpec& decoder, std::string token) {
   for (const auto& [from, to] : decoder.replacements) absl::StrReplaceAll({{from, to}}, &token);
   if (decoder.byte_level) return UnspellBytes(token).value_or(token);
   if (decoder.decoding.byte_fallback && token.size() == 6 && token.starts_with("<0x") &&

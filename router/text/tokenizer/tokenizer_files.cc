@@ -203,10 +203,10 @@ absl::Status ReadPostProcessorStep(const Field& step, TokenizerSpec& spec) {
 }
 
 // Accepts the orders of steps in which a token's bytes do not depend on its neighbours.
-absl::StatusOr<DecoderSpec> ReadDecoder(const Field& stage) {
+absl::StatusOr<DetokenizerSpec> ReadDecoder(const Field& stage) {
   ASSIGN_OR_RETURN(const std::vector<Field> steps, Steps(stage, "decoders"));
   if (steps.empty()) return stage.Unsupported("only tokenizers with a decoder");
-  DecoderSpec decoder;
+  DetokenizerSpec decoder;
   Tokenizer::Decoding& decoding = decoder.decoding;
   bool fused = false;
   for (const Field& step : steps) {

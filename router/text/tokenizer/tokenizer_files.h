@@ -14,7 +14,7 @@
 namespace tandem {
 
 // How a token's spelling in the vocabulary becomes bytes.
-struct DecoderSpec {
+struct DetokenizerSpec {
   std::vector<std::pair<std::string, std::string>> replacements;  // In order, before all else.
   bool byte_level = false;
   Tokenizer::Decoding decoding;
@@ -28,7 +28,7 @@ struct TokenizerSpec {
   std::vector<AddedToken> added_tokens;
   std::vector<TokenId> prefix;  // The post-processor's tokens before a text.
   std::vector<TokenId> suffix;  // The post-processor's tokens after a text.
-  DecoderSpec decoder;
+  DetokenizerSpec decoder;
   int size = 0;  // One more than the highest id.
 };
 

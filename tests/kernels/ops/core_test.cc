@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/ops/rotation.h"
 #include "proto/sampling/policy_state.h"
 #include "tests/kernels/harness.h"
+#include "tests/kernels/qkv_columns.h"
 
 namespace tandem {
 namespace {
@@ -21,8 +23,8 @@ TEST_P(BackendTest, RowOperations) {
         const Tensor embedded = device.Poisoned(40, columns);
         const Tensor out = device.Poisoned(40, columns);
         std::vector<TokenId> tokens = rows;
-        tokens[9] = -1;
-        device->Embed(*table, tokens, embedded);
+        tokens[9] = kNoToken;
+        device->Embed(*table, tokens, {}, embedded);
         device->GatherRows(embedded, rows, out);
         device->RmsNorm(out, device.Put(RandomValues(columns, 2), columns), 0.01, out);
         device->Add(embedded, out);
@@ -45,25 +47,77 @@ TEST_P(BackendTest, CopyColumnsAndSumParts) {
   EXPECT_EQ(run(Tested()), run(Plain()));
 }
 
-// A backend may fuse the two, wherever the output lies.
-TEST_P(BackendTest, AddThenNorm) {
+TEST_P(BackendTest, AddAndNormHasTheBitsOfItsTwoHalves) {
   for (const int columns : {5, 300, 9001}) {
-    for (const int out_row : {0, 1, 3}) {
-      const auto run = [&](Device device, bool apart) {
-        const Tensor sum = device.Put(RandomValues(3 * columns, 1), columns);
-        const Tensor scratch = device.Put(RandomValues(6 * columns, 2), columns);
-        const Tensor weight = device.Put(RandomValues(columns, 3), columns);
-        device->Add(scratch.Rows(0, 3), sum);
-        if (apart) device.Read(sum);
-        device->RmsNorm(sum, weight, 0.01, scratch.Rows(out_row, 3));
-        return std::pair(device.Read(sum), device.Read(scratch));
-      };
-      const auto results = run(Tested(), false);
-      EXPECT_EQ(results, run(Tested(), true));
-      EXPECT_EQ(results.first, run(Plain(), true).first);
-      EXPECT_TRUE(Near(results.second, run(Plain(), true).second, 1e-6));
-    }
+    const auto run = [&](Device device, bool apart) {
+      const Tensor sum = device.Put(RandomValues(3 * columns, 1), columns);
+      const Tensor addend = device.Put(RandomValues(3 * columns, 2), columns);
+      const Tensor weight = device.Put(RandomValues(columns, 3), columns);
+      const Tensor out = device.Poisoned(3, columns);
+      if (apart) {
+        device->Add(addend, sum);
+        device->RmsNorm(sum, weight, 0.01, out);
+      } else {
+        device->AddAndNorm(addend, sum, weight, 0.01, out);
+      }
+      return std::pair(device.Read(sum), device.Read(out));
+    };
+    const auto results = run(Tested(), false);
+    EXPECT_EQ(results, run(Tested(), true));
+    EXPECT_EQ(results.first, run(Plain(), true).first);
+    EXPECT_TRUE(Near(results.second, run(Plain(), true).second, 1e-6));
   }
+}
+
+TEST_P(BackendTest, RotationHasTheHostsBits) {
+  const Values frequencies = {1, 0.37F, 1e-4F};
+  const std::vector<int32_t> pages(1 << 16);
+  const std::vector<RowRange> ranges = {{0, 100, 0, pages}, {100, 2, 1'000'000, pages}};
+  const auto run = [&](Device device, int offset, bool backward) {
+    const RotationArgs args = {device.Put(frequencies, 3), 1.5F, offset, backward};
+    const Tensor out = device.Poisoned(102, 6);
+    device->BeginPass(ranges);
+    device->Rotation(args, out);
+    device->EndPass();
+    return device.Read(out);
+  };
+  EXPECT_EQ(run(Tested(), 0, false), run(Plain(), 0, false));
+  const Values turned_back = run(Tested(), 3, true);
+  EXPECT_EQ(turned_back, run(Plain(), 3, true));
+  EXPECT_NEAR(turned_back[100 * 6], 1.5 * std::cos(-999'997.0), 1e-6);
+  EXPECT_NEAR(turned_back[100 * 6 + 3], 1.5 * std::sin(-999'997.0), 1e-6);
+}
+
+TEST_P(BackendTest, WinnersAreEmbeddedBeforeTheHostHasSeenThem) {
+  constexpr int kTokens = 40;
+  constexpr int kFirstToken = 10;  // The table is a share of the vocabulary, as a rank's is.
+  Device device = Tested();
+  Values own_ids(kTokens - kFirstToken);
+  std::iota(own_ids.begin(), own_ids.end(), kFirstToken);
+  const auto table = device.PutMatrix(own_ids, {kTokens - kFirstToken, 1});
+  const SamplingSettings settings;
+  std::vector<Tensor> rows;
+  std::vector<RowJob> jobs;
+  std::vector<TokenId> tokens;
+  for (uint32_t draw = 0; draw < 30; ++draw) {
+    rows.push_back(device.Put(RandomValues(kTokens, draw), kTokens));
+    jobs.push_back({.settings = &settings, .index = draw});
+    tokens.push_back(WinnerOf(draw));
+  }
+  const std::unique_ptr<Buffer> memory = Must(device->Allocate(sizeof(TokenId) * jobs.size()));
+  auto* winners = reinterpret_cast<TokenId*>(memory->data());
+  const Tensor embedded = device.Poisoned(tokens.size(), 1);
+
+  const PendingRows pending = device->StartLogits(rows, jobs, winners);
+  device->Embed(*table, tokens, {winners, kFirstToken, kFirstToken + 2}, embedded);
+  const std::vector<ProcessedRow> results = Must(pending());
+  EXPECT_TRUE(results == Must(device->ProcessLogits(rows, jobs)));
+  Values expected;
+  for (const RowJob& job : jobs) {
+    const TokenId winner = Draw(results[job.index], job.noise, job.index)->token;
+    expected.push_back(winner >= kFirstToken + 2 ? winner : 0);
+  }
+  EXPECT_EQ(device.Read(embedded), expected);
 }
 
 // Runs two sequences of `length` rows side by side, on scattered pages that start as NaNs. The
@@ -84,7 +138,7 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
   if (shape.heads % 2 == 0) {
     norms = {device.Put(RandomValues(dim, 1), dim), device.Put(RandomValues(dim, 2), dim), 0.01};
   }
-  const int columns = shape.qkv_columns();
+  const int columns = QkvColumns(shape);
   const Tensor all_qkv = device.Put(RandomValues(2 * length * columns, 3), columns);
   const Tensor all_rotation = device.Put(RandomValues(2 * length * rotated, 4, 0.6), rotated);
 
@@ -191,7 +245,7 @@ void CheckProcessLogits(Device tested, Device plain, const std::vector<int>& voc
   }
 }
 
-TEST_P(BackendTest, ProcessLogitsHasTheContractsBits) {
+TEST_P(BackendTest, ProcessLogitsHasTheHostsBits) {
   CheckProcessLogits(Tested(), Plain(), {1, 6, 33, 1000, 9001}, 400);
 }
 

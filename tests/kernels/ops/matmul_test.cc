@@ -178,7 +178,7 @@ TEST_P(BackendTest, EmbedWidensQuantizedRows) {
     const auto run = [&](Device device) {
       const auto table = RandomMatrix(device, {70, 96, type}, 1);
       const Tensor out = device.Poisoned(3, 96);
-      device->Embed(*table, std::array{69, 0, 33}, out);
+      device->Embed(*table, std::array{69, 0, 33}, {}, out);
       return device.Read(out);
     };
     EXPECT_EQ(run(Tested()), run(Plain()));

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "kernels/formats/convert.h"
+#include "kernels/ops/latent_attention.h"
+#include "kernels/ops/rotation.h"
 #include "proto/sampling/process_row.h"
 #include "tests/kernels/plain/context.h"
 
@@ -66,11 +68,12 @@ class PlainBackend : public Backend {
     return std::vector<float>(in.data, in.data + in.size());
   }
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, const TokenMap& map,
+             Tensor out) override {
     for (int row = 0; row < out.rows; ++row) {
+      const int found = map.Row(tokens[row], table.shape().rows);
       for (int i = 0; i < out.columns; ++i) {
-        out.row(row)[i] =
-            tokens[row] < 0 ? 0 : static_cast<const PlainMatrix&>(table).row(tokens[row])[i];
+        out.row(row)[i] = found < 0 ? 0 : static_cast<const PlainMatrix&>(table).row(found)[i];
       }
     }
   }
@@ -116,12 +119,22 @@ class PlainBackend : public Backend {
     return sizeof(float) * kPageTokens * 2 * shape.kv_heads * shape.head_dim;
   }
 
-  void BeginPass(std::span<const RowRange> ranges) override {
+  void BeginPass(std::span<const RowRange> ranges) override { UsePages(ranges); }
+
+  void UsePages(std::span<const RowRange> ranges) override {
     context_.ranges = ranges;
     context_.places.clear();
     for (const RowRange& range : ranges) {
       for (int i = 0; i < range.rows; ++i)
         context_.places.push_back({range.pages, range.first_position + i});
+    }
+  }
+
+  void Rotation(const RotationArgs& args, Tensor out) override {
+    for (int row = 0; row < out.rows; ++row) {
+      for (int pair = 0; pair < args.frequencies.columns; ++pair) {
+        args.Write(context_.places[row].position, pair, out.row(row));
+      }
     }
   }
 
@@ -178,6 +191,7 @@ class PlainBackend : public Backend {
   }
 
   ExpertOps& experts() override { return *experts_; }
+  HeadOps& heads() override { return *latent_; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }

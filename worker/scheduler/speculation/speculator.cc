@@ -16,8 +16,9 @@ constexpr float kGoodOffer = 0.7F;
 constexpr double kAllowance = 0.004;
 constexpr double kMostCredit = 3;
 
+// Its request wants every draft verified, whether or not that pays.
 bool Insists(const Chunk& chunk) {
-  return chunk.slot->sequence->speculation() == v1::SPECULATION_ALWAYS;
+  return chunk.task->sequence->speculation() == v1::SPECULATION_ALWAYS;
 }
 
 float FirstChance(const Guess& guess) { return guess.size() == 0 ? 0 : guess.Survival(1)[0]; }
@@ -34,12 +35,12 @@ const Guess& BetterGuess(const Sequence& sequence) {
 // gain it nothing while unmasked sequences keep the passes coming.
 std::vector<Speculator::Round> Speculator::Rounds(PassPlan& plan) const {
   const bool all_masked = std::ranges::all_of(
-      plan.chunks, [](const Chunk& chunk) { return chunk.slot->sequence->masked(); });
+      plan.chunks, [](const Chunk& chunk) { return chunk.task->sequence->masked(); });
   std::vector<Round> rounds;
   for (Chunk& chunk : plan.chunks) {
-    const Sequence& sequence = *chunk.slot->sequence;
+    const Sequence& sequence = *chunk.task->sequence;
     const int room = sequence.draft_room();
-    if (room == 0 || chunk.rows > 1 || chunk.slot->state->length() + 1 < sequence.tokens().size()) {
+    if (room == 0 || chunk.rows > 1 || chunk.task->state->length() + 1 < sequence.tokens().size()) {
       continue;
     }
     if (Insists(chunk) || all_masked || !sequence.masked()) {
@@ -49,22 +50,41 @@ std::vector<Speculator::Round> Speculator::Rounds(PassPlan& plan) const {
   return rounds;
 }
 
-void Speculator::Extend(PassPlan& plan, int pending) {
+bool Speculator::WouldDraftAfterDraws(std::span<Task* const> tasks) const {
+  std::vector<std::vector<float>> survivals;
+  int plain_rows = 0;
+  for (const Task* task : tasks) {
+    if (task->ended || task->rows_in_flight == 0) continue;
+    ++plain_rows;
+    const Sequence& sequence = *task->sequence;
+    if (sequence.draft_room() <= 1) continue;
+    if (sequence.speculation() == v1::SPECULATION_ALWAYS) return true;
+    // A guess starts with the token that is being drawn, which needs no row of its own.
+    std::vector<float>& survival =
+        survivals.emplace_back(BetterGuess(sequence).Survival(1 + kMaxDraftTokens));
+    if (!survival.empty()) survival.erase(survival.begin());
+  }
+  if (survivals.empty()) return false;
   const EngineInfo& info = engine_.info();
-  plain_rows_ = plan.rows();
-  expected_tokens_ = 0;
-  drafter_time_ = {};
+  if (info.draft_block > 0 && balances_[LoadLevel(plain_rows)] > 0) return true;
+  return ChooseLengths(survivals, plain_rows, info.max_logit_rows - plain_rows, costs_).rows > 0;
+}
+
+PassFacts Speculator::AddDrafts(PassPlan& plan, int pending) {
+  const EngineInfo& info = engine_.info();
+  PassFacts facts = {.plain_rows = plan.rows(),
+                     .has_forced_drafts = std::ranges::any_of(plan.chunks, Insists)};
   // Rounds that await Commit break up the journal of fixed state. Its largest gap is at least this.
   const int held = info.max_sequences > 0 ? pending : 0;
   const int gap = (info.max_tentative_rows - held * (kMaxDraftTokens + 1)) / (held + 1);
   int spare_rows = std::min({plan.rows_left, plan.logit_rows_left, gap});
   std::vector<Round> rounds = Rounds(plan);
-  if (rounds.empty() || spare_rows <= 0) return;
-  if (info.draft_block > 0) RunDrafter(rounds, plain_rows_);
+  if (rounds.empty() || spare_rows <= 0) return facts;
+  if (info.draft_block > 0) facts.drafter_time = RunDrafter(rounds, facts.plain_rows);
 
   std::vector<std::vector<float>> survivals;
   std::erase_if(rounds, [&](const Round& round) {
-    const Guess& guess = BetterGuess(*round.chunk->slot->sequence);
+    const Guess& guess = BetterGuess(*round.chunk->task->sequence);
     if (Insists(*round.chunk)) {
       spare_rows -= Attach(round, guess, std::min({guess.size(), round.most, spare_rows}));
       return true;
@@ -74,37 +94,39 @@ void Speculator::Extend(PassPlan& plan, int pending) {
   });
   const DraftLengths chosen = ChooseLengths(survivals, plan.rows(), spare_rows, costs_);
   for (size_t i = 0; i < rounds.size(); ++i) {
-    Attach(rounds[i], BetterGuess(*rounds[i].chunk->slot->sequence), chosen.lengths[i]);
+    Attach(rounds[i], BetterGuess(*rounds[i].chunk->task->sequence), chosen.lengths[i]);
   }
-  expected_tokens_ = chosen.tokens + (plan.rows() - plain_rows_ - chosen.rows);
+  const int forced_rows = plan.rows() - facts.plain_rows - chosen.rows;
+  facts.expected_draft_tokens = chosen.tokens + forced_rows;
+  return facts;
 }
 
-void Speculator::RunDrafter(std::span<const Round> rounds, int plain_rows) {
+Seconds Speculator::RunDrafter(std::span<const Round> rounds, int plain_rows) {
   const EngineInfo& info = engine_.info();
-  const bool pays = Balance(plain_rows) > 0;
+  const bool pays = balances_[LoadLevel(plain_rows)] > 0;
   std::vector<DraftRequest> requests;
   std::vector<Sequence*> owners;
   for (const Round& round : rounds) {
-    const Slot& slot = *round.chunk->slot;
-    const int end = slot.state->length() + info.draft_block;
+    const Task& task = *round.chunk->task;
+    const int end = task.state->length() + info.draft_block;
     const bool wanted =
-        (pays || Insists(*round.chunk)) && FirstChance(slot.sequence->offered()) < kGoodOffer;
+        (pays || Insists(*round.chunk)) && FirstChance(task.sequence->offered()) < kGoodOffer;
     if (!wanted || requests.size() == info.max_drafts() || end > info.context_length ||
-        !prefixes_.Reserve(*slot.state, end)) {
+        !prefixes_.Reserve(*task.state, end)) {
       continue;
     }
     requests.push_back(
-        {slot.state.get(), slot.sequence->tokens().back(), slot.sequence->DraftJob()});
-    owners.push_back(slot.sequence.get());
+        {task.state.get(), task.sequence->tokens().back(), task.sequence->DraftJob()});
+    owners.push_back(task.sequence.get());
   }
-  if (requests.empty()) return;
+  if (requests.empty()) return Seconds::zero();
 
-  const auto start = std::chrono::steady_clock::now();
+  const TimePoint start = clock_();
   const absl::StatusOr<std::vector<DraftBlock>> blocks = engine_.Draft(requests);
-  drafter_time_ = std::chrono::steady_clock::now() - start;
+  const Seconds time = clock_() - start;
   if (!blocks.ok()) {
     LOG_EVERY_N_SEC(WARNING, 10) << "the drafter failed: " << blocks.status().message();
-    return;
+    return time;
   }
   for (size_t i = 0; i < owners.size(); ++i) {
     const auto& [tokens, confidence] = (*blocks)[i];
@@ -112,35 +134,38 @@ void Speculator::RunDrafter(std::span<const Round> rounds, int plain_rows) {
     guess.Restart(drafter_rates_);
     for (size_t at = 0; at < tokens.size(); ++at) guess.Add(tokens[at], confidence[at]);
   }
+  return time;
 }
 
-// Returns the tokens that it added. A draft is never worth preempting a sequence for.
+// A draft is never worth preempting a sequence for.
 int Speculator::Attach(const Round& round, const Guess& guess, int length) {
-  SequenceState& state = *round.chunk->slot->state;
+  SequenceState& state = *round.chunk->task->state;
   if (length == 0 || !prefixes_.Reserve(state, state.length() + 1 + length)) return 0;
   round.chunk->draft = guess.First(length);
   return length;
 }
 
-void Speculator::Observe(const PassPlan& plan, std::chrono::duration<double> time) {
-  const int rows = plan.rows();
-  if (std::ranges::all_of(plan.chunks, [](const Chunk& chunk) { return chunk.rows == 1; })) {
-    costs_.Observe(rows, time.count());
+void Speculator::Observe(const PassFacts& pass, Seconds time) {
+  if (pass.prompt_rows == 0) {
+    costs_.Observe(pass.rows, time.count());
   } else {
     costs_.Interrupt();
   }
   double gain = kAllowance;
   // A request that insists pays for its own drafts.
-  if (drafter_time_.count() > 0 && std::ranges::none_of(plan.chunks, Insists)) {
-    const double cost = costs_.Of(rows) / costs_.Of(plain_rows_) * (1 + drafter_time_ / time);
-    gain = std::max(1 + expected_tokens_ / plain_rows_ - cost, -1.0);
+  if (pass.drafter_time.count() > 0 && !pass.has_forced_drafts) {
+    // Both as multiples of what the pass would have been without drafts.
+    const double tokens = 1 + pass.expected_draft_tokens / pass.plain_rows;
+    const double cost =
+        costs_.Of(pass.rows) / costs_.Of(pass.plain_rows) * (1 + pass.drafter_time / time);
+    gain = std::max(tokens - cost, -1.0);
   }
-  double& balance = Balance(plain_rows_);
+  double& balance = balances_[LoadLevel(pass.plain_rows)];
   balance = std::min(balance + gain, kMostCredit);
 }
 
-double& Speculator::Balance(int plain_rows) {
-  return balances_[std::min<size_t>(std::bit_width<unsigned>(plain_rows), balances_.size() - 1)];
+size_t Speculator::LoadLevel(int plain_rows) const {
+  return std::min<size_t>(std::bit_width<unsigned>(plain_rows), balances_.size() - 1);
 }
 
 }  // namespace tandem

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <span>
 #include <vector>
 
@@ -15,38 +14,44 @@ namespace tandem {
 // Decides which draft tokens a pass verifies: the routers', or those of the engine's own drafter.
 class Speculator {
  public:
-  Speculator(Engine& engine, PrefixCache& prefixes) : engine_(engine), prefixes_(prefixes) {}
+  // All must outlive it.
+  Speculator(Engine& engine, PrefixCache& prefixes, const SchedulerClock& clock)
+      : engine_(engine), prefixes_(prefixes), clock_(clock) {}
 
   const PassCosts& costs() const { return costs_; }
 
-  // Adds drafts to the plan's decoding rows. `pending` sequences still await Commit.
-  void Extend(PassPlan& plan, int pending);
-  // For the plan that was last extended: how long its pass and its logits took.
-  void Observe(const PassPlan& plan, std::chrono::duration<double> time);
+  // Whether AddDrafts is likely to have a draft for a task whose next token is being drawn. The
+  // host must then wait for that token.
+  bool WouldDraftAfterDraws(std::span<Task* const> tasks) const;
+  // Adds drafts to the plan's decoding rows. `pending` sequences still await Commit. Returns the
+  // facts of the pass that concern drafts.
+  PassFacts AddDrafts(PassPlan& plan, int pending);
+  // `time` is that of the pass and of its logits.
+  void Observe(const PassFacts& pass, Seconds time);
 
  private:
+  // A decoding row that a draft could follow.
   struct Round {
     Chunk* chunk;
     int most;  // Tokens.
   };
 
   std::vector<Round> Rounds(PassPlan& plan) const;
-  void RunDrafter(std::span<const Round> rounds, int plain_rows);
+  // Returns the time that it took.
+  Seconds RunDrafter(std::span<const Round> rounds, int plain_rows);
+  // Returns the tokens that it added.
   int Attach(const Round& round, const Guess& guess, int length);
-  double& Balance(int plain_rows);
+  // The place in balances_ for passes of this size.
+  size_t LoadLevel(int plain_rows) const;
 
   Engine& engine_;
   PrefixCache& prefixes_;
+  const SchedulerClock& clock_;
   PassCosts costs_;
   HitRates drafter_rates_;
   // What the engine's drafter has gained, in plain passes, at each octave of load. Its own time is
   // spent whether or not its tokens are verified, so it runs only while it is in credit.
   std::array<double, 12> balances_ = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-
-  // The last plan.
-  int plain_rows_ = 0;
-  double expected_tokens_ = 0;
-  std::chrono::duration<double> drafter_time_{0};
 };
 
 }  // namespace tandem

@@ -1,0 +1,47 @@
+#pragma once
+
+// A layer with a sliding window needs only a sequence's last pages, and the others need them all.
+// So the layers are dealt into cache groups, each with a page table of its own. The pages of all
+// groups are of one size and come from one pool, so what a window gives back serves any layer.
+//
+// With two full layers (F) and four windowed ones (W), a long sequence holds the pages marked #:
+//
+//   group 0  F F   # # # # # # # #
+//   group 1  W W   . . . . . . # #
+//   group 2  W W   . . . . . . # #
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace tandem {
+
+// What one layer keeps in the KV cache.
+struct PagePart {
+  size_t bytes = 0;  // For each page.
+  int window = 0;    // The positions that the layer sees; 0 is all.
+};
+
+struct CacheGroups {
+  struct Place {
+    int group = 0;
+    size_t offset = 0;  // Within a page of that group.
+  };
+
+  // Chooses the size of page that wastes least. Parts that are all of one kind make one group.
+  static CacheGroups Arrange(std::span<const PagePart> parts);
+
+  int count() const { return full + windowed; }
+  // Of one page in every group.
+  size_t total_page_bytes() const { return count() * page_bytes; }
+  // The first position that a windowed layer may read for a row at `position`.
+  int FirstInWindow(int position) const;
+
+  int full = 1;  // These groups come first.
+  int windowed = 0;
+  int window = 0;  // The longest of any layer.
+  size_t page_bytes = 0;
+  std::vector<Place> places;  // For each part.
+};
+
+}  // namespace tandem

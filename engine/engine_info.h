@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+namespace tandem {
+
+struct EngineInfo {
+  // Sequences in one call of Engine::Draft.
+  int max_drafts() const { return draft_block > 0 ? max_logit_rows / (draft_block + 1) : 0; }
+
+  std::string architecture;
+  int vocab_size = 0;
+  int context_length = 0;
+  // Positions that all sequences together can hold in every layer. With sliding windows more fit.
+  int cache_tokens = 0;
+  int block_tokens = 0;        // Positions in a StateBlock.
+  int max_rows = 0;            // In one pass.
+  int max_logit_rows = 0;      // In one pass, and in one call of Engine::StartLogits.
+  int max_tentative_rows = 0;  // In one pass. With fixed state, less any that await Commit.
+  int max_sequences = 0;       // States alive at one time. 0 means any number.
+  int draft_block = 0;         // Tokens that Draft gives for a sequence. 0 without a drafter.
+};
+
+}  // namespace tandem

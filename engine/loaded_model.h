@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "engine/draft/drafter.h"
+#include "engine/model_sizes.h"
+#include "engine/models/model.h"
+
+namespace tandem {
+
+// One rank's weights, and what running them takes. It holds nothing of any sequence.
+struct LoadedModel {
+  // Model::Forward and Model::Replay, which also keep any drafter's state up to date.
+  absl::Status Forward(const Pass& pass, std::span<const int> logit_rows, Tensor logits,
+                       const DraftCapture& shown_to) const {
+    if (drafter == nullptr) return model->Forward(pass, logit_rows, logits);
+    return drafter->Forward(*model, pass, logit_rows, logits, shown_to);
+  }
+
+  void Replay(const Pass& pass) const {
+    model->Replay(pass);
+    if (drafter != nullptr) drafter->Replay(pass);
+  }
+
+  std::string architecture;
+  std::unique_ptr<Model> model;
+  std::unique_ptr<EngineDrafter> drafter;  // May be null.
+  DraftCapture capture;
+  ModelSizes sizes;
+  WeightTotals weights;
+  uint32_t weights_hash = 0;  // Without the drafter, which changes no answer.
+};
+
+}  // namespace tandem

@@ -1,0 +1,59 @@
+#include "engine/models/decoder.h"
+
+#include "engine/layers/vocabulary.h"
+#include "engine/models/decoder_layers.h"
+
+namespace tandem {
+namespace {
+
+class Decoder : public Model {
+ public:
+  absl::Status Load(const ModelSource& source, const DecoderSpec& spec) {
+    shape_ = {.vocab_size = spec.vocab_size,
+              .context_length = spec.context_length,
+              .layers = static_cast<int>(spec.layers.size()),
+              .width = spec.hidden};
+    depths_ = spec.depths();
+    ASSIGN_OR_RETURN(
+        vocabulary_,
+        Vocabulary::Load(source.loader, source.ranks, spec.prefix + "embed_tokens", spec.head,
+                         spec.tied_embeddings, spec.vocab_size, spec.hidden));
+    ASSIGN_OR_RETURN(layers_, DecoderLayers::Load(source, spec));
+    ASSIGN_OR_RETURN(head_input_,
+                     ResidualReader::Load(source.loader, spec, spec.prefix + "output_attn_res",
+                                          spec.prefix + "norm"));
+    return absl::OkStatus();
+  }
+
+  const ModelShape& shape() const override { return shape_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
+
+  absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
+    Depths depths(pass, shape_.width, depths_);
+    RETURN_IF_ERROR(vocabulary_.Embed(pass, depths.sum()));
+    RETURN_IF_ERROR(layers_.Forward(depths, pass));
+    if (logit_rows.empty()) return absl::OkStatus();
+    const Tensor x = head_input_.Mixed(pass, depths);
+    return vocabulary_.Logits(pass, x, logit_rows, head_input_.norm, logits);
+  }
+
+  void Replay(const Pass& pass) const override { layers_.Replay(pass); }
+
+ private:
+  ModelShape shape_;
+  int depths_ = 1;
+  Vocabulary vocabulary_;
+  DecoderLayers layers_;
+  ResidualReader head_input_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Model>> LoadDecoder(const ModelSource& source,
+                                                   const DecoderSpec& spec) {
+  auto model = std::make_unique<Decoder>();
+  RETURN_IF_ERROR(model->Load(source, spec));
+  return model;
+}
+
+}  // namespace tandem

@@ -1,0 +1,144 @@
+#include "engine/models/decoder_layers.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+
+absl::StatusOr<ResidualReader> ResidualReader::Load(WeightLoader& loader, const DecoderSpec& spec,
+                                                    const std::string& mix,
+                                                    const std::string& norm) {
+  ResidualReader reader;
+  if (spec.block_layers > 0) {
+    ASSIGN_OR_RETURN(reader.mix, DepthMix::Load(loader, mix, spec.hidden, spec.norm_epsilon));
+  }
+  ASSIGN_OR_RETURN(reader.norm,
+                   RmsNorm::Load(loader, norm, spec.hidden, spec.norm_epsilon, spec.norm_offset));
+  return reader;
+}
+
+void ResidualReader::Read(Pass pass, const Depths& depths, Tensor out) const {
+  const Tensor mixed = Mixed(pass, depths);
+  pass.backend.RmsNorm(mixed, norm.weight.values, norm.epsilon, out);
+}
+
+void ResidualReader::AddAndRead(const Pass& pass, Tensor update, const Depths& depths,
+                                Tensor out) const {
+  if (mix) {
+    pass.backend.Add(update, depths.sum());
+    Read(pass, depths, out);
+  } else {
+    pass.backend.AddAndNorm(update, depths.sum(), norm.weight.values, norm.epsilon, out);
+  }
+}
+
+absl::StatusOr<DecoderLayers> DecoderLayers::Load(const ModelSource& source,
+                                                  const DecoderSpec& spec) {
+  DecoderLayers stack;
+  stack.selected_ = spec.selected;
+  if (spec.rotary) {
+    ASSIGN_OR_RETURN(stack.rotation_, RotationTable::Load(source.loader, *spec.rotary));
+  }
+  for (int index = 0; index < std::ssize(spec.layers); ++index) {
+    ASSIGN_OR_RETURN(stack.layers_.emplace_back(), LoadLayer(source, spec, index));
+  }
+  return stack;
+}
+
+absl::StatusOr<DecoderLayers::Layer> DecoderLayers::LoadLayer(const ModelSource& source,
+                                                              const DecoderSpec& spec, int index) {
+  const LayerSpec& own = spec.layers[index];
+  const std::string name = absl::StrCat(spec.prefix, "layers.", index, ".");
+  Layer layer = {.starts_block = spec.block_layers > 0 && index % spec.block_layers == 0};
+  ASSIGN_OR_RETURN(layer.attention_input,
+                   ResidualReader::Load(source.loader, spec, name + "self_attention_res",
+                                        name + "input_layernorm"));
+  const std::string attention = name + own.attention_module;
+  if (const auto* plain = std::get_if<AttentionConfig>(&own.attention)) {
+    ASSIGN_OR_RETURN(layer.attention, Attention::Load(source, attention, *plain));
+  } else if (const auto* latent = std::get_if<LatentAttentionConfig>(&own.attention)) {
+    ASSIGN_OR_RETURN(layer.attention, LatentAttention::Load(source, attention, *latent));
+  } else {
+    const auto& delta = std::get<DeltaAttentionConfig>(own.attention);
+    ASSIGN_OR_RETURN(layer.attention, DeltaAttention::Load(source, attention, delta));
+  }
+
+  ASSIGN_OR_RETURN(layer.mlp_input, ResidualReader::Load(source.loader, spec, name + "mlp_res",
+                                                         name + "post_attention_layernorm"));
+  const std::string mlp = name + own.mlp_module;
+  if (const auto* experts = std::get_if<ExpertsConfig>(&own.mlp)) {
+    ASSIGN_OR_RETURN(layer.mlp, Experts::Load(source.loader, source.ranks, mlp, *experts));
+  } else {
+    const auto& dense = std::get<MlpConfig>(own.mlp);
+    ASSIGN_OR_RETURN(layer.mlp, GatedMlp::Load(source.loader, source.ranks, mlp, dense));
+  }
+  return layer;
+}
+
+absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
+  Positions positions;
+  if (rotation_) positions.rotation = rotation_->At(pass);
+  if (selected_ > 0) positions.selection = Selection::In(pass.Take(selected_));
+  const Tensor x = pass.Take(depths.sum().columns);  // The input of the next sublayer.
+  layers_[0].attention_input.Read(pass, depths, x);
+
+  for (int index = 0; index < std::ssize(layers_); ++index) {
+    const Layer& layer = layers_[index];
+    if (layer.starts_block) depths.StartBlock(pass.backend);
+    Pass attention_pass = pass;
+    ASSIGN_OR_RETURN(const Tensor attended, Attend(layer, attention_pass, x, positions));
+    layer.mlp_input.AddAndRead(attention_pass, attended, depths, x);
+
+    Pass mlp_pass = pass;
+    ASSIGN_OR_RETURN(const Tensor fed, FeedForward(layer, mlp_pass, x));
+    if (index + 1 < std::ssize(layers_)) {
+      layers_[index + 1].attention_input.AddAndRead(mlp_pass, fed, depths, x);
+    } else {
+      pass.backend.Add(fed, depths.sum());
+    }
+    pass.ShowOutput(index, depths.sum());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> DecoderLayers::Attend(const Layer& layer, Pass& pass, Tensor x,
+                                             const Positions& positions) {
+  Tensor result;
+  if (const auto* plain = std::get_if<Attention>(&layer.attention)) {
+    result = plain->Partial(pass, x, positions.rotation);
+  } else if (const auto* latent = std::get_if<LatentAttention>(&layer.attention)) {
+    result = latent->Partial(pass, x, positions.rotation, positions.selection);
+  } else {
+    result = std::get<DeltaAttention>(layer.attention).Partial(pass, x);
+  }
+  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, result));
+  return result;
+}
+
+absl::StatusOr<Tensor> DecoderLayers::FeedForward(const Layer& layer, Pass& pass, Tensor x) {
+  Tensor result;
+  if (const auto* experts = std::get_if<Experts>(&layer.mlp)) {
+    ASSIGN_OR_RETURN(result, experts->Partial(pass, x));
+  } else {
+    result = std::get<GatedMlp>(layer.mlp).Partial(pass, x);
+  }
+  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, result));
+  return result;
+}
+
+void DecoderLayers::Replay(const Pass& pass) const {
+  for (const Layer& layer : layers_) {
+    if (const auto* delta = std::get_if<DeltaAttention>(&layer.attention)) delta->Replay(pass);
+  }
+}
+
+void DecoderLayers::StoreContext(Tensor context, Pass pass) const {
+  const Tensor rotation = rotation_->At(pass);
+  for (const Layer& layer : layers_) {
+    std::get<Attention>(layer.attention).StoreContext(context, rotation, pass);
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,139 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "engine/loaded_model.h"
+
+namespace tandem {
+
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(std::shared_ptr<Backend> backend,
+                                                       std::shared_ptr<Communicator> ranks,
+                                                       std::shared_ptr<const LoadedModel> model,
+                                                       const MemoryPlan& plan) {
+  const ModelSizes& sizes = model->sizes;
+  const EngineInfo& info = plan.info;
+  const auto allocate = [&](size_t count, size_t bytes_each) {
+    return backend->Allocate(std::max<size_t>(count * bytes_each, 1));
+  };
+  const int block_pages = info.block_tokens / kPageTokens;
+  std::unique_ptr<Runner> runner(new Runner());
+  ASSIGN_OR_RETURN(runner->scratch_,
+                   allocate(info.max_rows, sizeof(float) * sizes.scratch_columns));
+  ASSIGN_OR_RETURN(runner->logits_, allocate(info.max_logit_rows, sizeof(float) * info.vocab_size));
+  ASSIGN_OR_RETURN(runner->winners_, allocate(info.max_logit_rows, sizeof(TokenId)));
+  ASSIGN_OR_RETURN(runner->journal_,
+                   allocate(info.max_tentative_rows, sizeof(float) * sizes.record_columns));
+  ASSIGN_OR_RETURN(runner->pages_, allocate(plan.blocks + 1, block_pages * sizes.cache.page_bytes));
+  ASSIGN_OR_RETURN(runner->slots_, allocate(plan.slots() + 1, plan.slot_stride));
+  runner->padding_pages_.resize(block_pages);
+  std::iota(runner->padding_pages_.begin(), runner->padding_pages_.end(),
+            plan.blocks * block_pages);
+  runner->ranges_.resize(sizes.cache.count());
+  runner->plan_ = plan;
+  runner->backend_ = std::move(backend);
+  runner->ranks_ = std::move(ranks);
+  runner->model_ = std::move(model);
+  return runner;
+}
+
+absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
+  PrepareSlots(step);
+  const int padding_rows = PaddingRows(step);
+  std::vector<TokenId> tokens = step.tokens;
+  std::vector<int> logit_rows = step.logit_rows;
+  for (int i = 0; i < padding_rows; ++i) {
+    logit_rows.push_back(tokens.size());
+    tokens.push_back(0);
+  }
+  Pass pass = NewPass(step.rows, padding_rows, tokens);
+  const Pass::Tap count_layer = [this](int /*layer*/, Tensor /*output*/) { ++layers_queued_; };
+  pass.tap = &count_layer;
+  const Tensor logits = logits_->View(logit_rows.size(), plan_.info.vocab_size);
+
+  backend_->BeginPass(pass.ranges);
+  absl::Status status;
+  if (std::ranges::any_of(tokens, IsWinner)) {
+    // Only the leader has logits, and so only it has drawn.
+    status = ranks_->CopyFromLeader(*backend_, winners_->View(1, plan_.info.max_logit_rows));
+  }
+  if (status.ok()) status = model_->Forward(pass, logit_rows, logits, model_->capture);
+  backend_->EndPass();
+  RETURN_IF_ERROR(status);
+  return logits.Rows(0, step.logit_rows.size());
+}
+
+absl::StatusOr<std::vector<DraftBlock>> Runner::Draft(const Step& step,
+                                                      std::span<const RowJob> jobs) {
+  PrepareSlots(step);
+  const Pass pass = NewPass(step.rows, /*padding_rows=*/0, step.tokens);
+  const Tensor logits = logits_->View(plan_.info.max_logit_rows, plan_.info.vocab_size);
+  return model_->drafter->Propose(pass, logits, jobs, model_->capture);
+}
+
+PendingRows Runner::StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs) {
+  CHECK_LE(jobs.size(), plan_.info.max_logit_rows);
+  return backend_->StartLogits(rows, jobs, reinterpret_cast<TokenId*>(winners_->data()));
+}
+
+void Runner::PrepareSlots(const Step& step) {
+  for (const StepReplay& replay : step.replays) {
+    CopySlots(replay.copies);
+    const Pass pass = NewPass(replay.rows, /*padding_rows=*/0, /*tokens=*/{});
+    backend_->BeginPass(pass.ranges);
+    model_->Replay(pass);
+    backend_->EndPass();
+  }
+  CopySlots(step.copies);
+}
+
+void Runner::CopySlots(std::span<const SlotCopy> copies) {
+  constexpr int kColumns = MemoryPlan::kSlotAlignment / sizeof(float);
+  const int rows = plan_.slot_stride / MemoryPlan::kSlotAlignment;
+  const auto view = [&](int32_t slot) {
+    return Tensor{reinterpret_cast<float*>(slots_->data() + slot * plan_.slot_stride), rows,
+                  kColumns};
+  };
+  for (const auto [from, to] : copies) backend_->CopyColumns(view(from), 0, view(to), 0, kColumns);
+}
+
+int Runner::PaddingRows(const Step& step) const {
+  const int rows = step.tokens.size();
+  const bool only_decodes = step.rows.ranges.size() == rows && step.logit_rows.size() == rows;
+  if (!only_decodes) return 0;
+  return std::min(backend_->PaddedRows(rows), plan_.info.max_logit_rows) - rows;
+}
+
+Pass Runner::NewPass(const StepRows& rows, int padding_rows, std::span<const TokenId> tokens) {
+  int row_count = 0;
+  for (size_t group = 0; group < ranges_.size(); ++group) {
+    std::vector<RowRange>& ranges = ranges_[group];
+    ranges.clear();
+    row_count = 0;
+    for (const StepRange& range : rows.ranges) {
+      const size_t table_size = range.pages.size() / ranges_.size();
+      const auto table = std::span(range.pages).subspan(group * table_size, table_size);
+      ranges.push_back(
+          {row_count, range.rows, range.first_position, table, range.slot, range.held_rows});
+      row_count += range.rows;
+    }
+    // Each is the first position of a sequence that nobody reads.
+    for (int i = 0; i < padding_rows; ++i) {
+      ranges.push_back({row_count++, 1, 0, padding_pages_, plan_.slots()});
+    }
+  }
+  return {.backend = *backend_,
+          .ranks = *ranks_,
+          .tokens = tokens,
+          .winners = reinterpret_cast<const TokenId*>(winners_->data()),
+          .ranges = ranges_[0],
+          .cache = {pages_->data(), &model_->sizes.cache, ranges_},
+          .scratch = scratch_->View(row_count, model_->sizes.scratch_columns),
+          .slots = {slots_->data(), plan_.slot_stride},
+          .journal = {reinterpret_cast<float*>(journal_->data()), plan_.info.max_tentative_rows,
+                      rows.journal_rows, rows.first_record}};
+}
+
+}  // namespace tandem

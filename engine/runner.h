@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/draft/draft_block.h"
+#include "engine/memory_plan.h"
+#include "engine/step.h"
+#include "kernels/backend.h"
+
+namespace tandem {
+
+class Communicator;
+struct LoadedModel;
+struct Pass;
+
+// One rank's weights and device memory. It runs Steps, and knows nothing of sequences. One thread
+// at a time.
+class Runner {
+ public:
+  static absl::StatusOr<std::unique_ptr<Runner>> Create(std::shared_ptr<Backend> backend,
+                                                        std::shared_ptr<Communicator> ranks,
+                                                        std::shared_ptr<const LoadedModel> model,
+                                                        const MemoryPlan& plan);
+
+  Backend& backend() { return *backend_; }
+  const LoadedModel& model() const { return *model_; }
+  const MemoryPlan& plan() const { return plan_; }
+  // Thread-safe.
+  uint64_t progress() const { return layers_queued_ + backend_->progress(); }
+
+  // Queues a step of the model. Returns where its logits will be, until the next step.
+  absl::StatusOr<Tensor> Submit(const Step& step);
+  // Runs a step of the drafter. `jobs` are as EngineDrafter::Propose takes them.
+  absl::StatusOr<std::vector<DraftBlock>> Draft(const Step& step, std::span<const RowJob> jobs);
+  // Queues at most max_logit_rows draws, and keeps their winners on the device for the next step.
+  PendingRows StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs);
+
+ private:
+  Runner() = default;
+
+  // Does the step's replays and copies.
+  void PrepareSlots(const Step& step);
+  void CopySlots(std::span<const SlotCopy> copies);
+  // The rows that make a decode step one of the sizes that the backend keeps graphs for.
+  int PaddingRows(const Step& step) const;
+  // A pass over `rows` and then so many rows of padding, valid until the next call.
+  Pass NewPass(const StepRows& rows, int padding_rows, std::span<const TokenId> tokens);
+
+  std::shared_ptr<Backend> backend_;
+  std::shared_ptr<Communicator> ranks_;
+  std::shared_ptr<const LoadedModel> model_;
+  MemoryPlan plan_;
+  // Rows of padding use a block and a slot that lie after those of the CacheManager.
+  std::unique_ptr<Buffer> pages_;    // [blocks + 1, pages in a block, a group's page_bytes]
+  std::unique_ptr<Buffer> slots_;    // [slots + 1, slot_stride]
+  std::unique_ptr<Buffer> journal_;  // For each layer, [max_tentative_rows, its columns]
+  std::unique_ptr<Buffer> scratch_;  // [max_rows, scratch_columns]
+  std::unique_ptr<Buffer> logits_;   // [max_logit_rows, vocab_size]
+  std::unique_ptr<Buffer> winners_;  // [max_logit_rows] of TokenId
+  std::vector<int32_t> padding_pages_;
+  std::atomic<uint64_t> layers_queued_ = 0;
+  std::vector<std::vector<RowRange>> ranges_;  // Of the current pass, for each cache group.
+};
+
+}  // namespace tandem

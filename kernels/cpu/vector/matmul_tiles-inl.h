@@ -1,0 +1,167 @@
+// A product's work on one tile of registers. Highway includes this once for each target.
+#if defined(TANDEM_KERNELS_CPU_MATMUL_TILES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef TANDEM_KERNELS_CPU_MATMUL_TILES_INL_H_
+#undef TANDEM_KERNELS_CPU_MATMUL_TILES_INL_H_
+#else
+#define TANDEM_KERNELS_CPU_MATMUL_TILES_INL_H_
+#endif
+
+#include "kernels/cpu/matmul.h"
+#include "kernels/cpu/vector/matmul_arithmetic-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu::HWY_NAMESPACE {
+
+// A tile is up to kTileRows rows times one panel, held in registers. Its inputs are packed as
+// [columns / kMatrixBlock, kTileRows, kMatrixBlock], so each lies at a constant offset.
+using Tile = MatMulScratch::Tile;
+inline constexpr int kTileRows = kRegisters * 3 / 8;  // Their sums fill 3/4 of the registers.
+// A tile that is not full has at most this many rows, since each size is code of its own.
+inline constexpr int kShortTileRows = HWY_MIN(kTileRows - 1, 8);
+inline constexpr size_t kLineBytes = 64;
+
+// The weights that a tile fetches for later use while it computes.
+struct Lookahead {
+  size_t distance;  // From the start of the tile's panel.
+  size_t gap;       // Between the cache lines that one step fetches.
+  size_t slowness;  // It moves on this many times slower than the tile.
+};
+
+// bound * tanh(x / bound), by its series where the exponential would cancel.
+HWY_INLINE Vector Bounded(Vector x, float bound) {
+  if (bound == 0) return x;
+  const Vector t = hn::Div(x, Splat(bound));
+  const Vector square = hn::Mul(t, t);
+  const Vector series =
+      hn::MulAdd(square, hn::MulAdd(square, Splat(2.0F / 15), Splat(-1.0F / 3)), Splat(1));
+  const Vector grown = Exp(hn::Add(t, t));
+  const Vector tanh = hn::Div(hn::Sub(grown, Splat(1)), hn::Add(grown, Splat(1)));
+  return hn::IfThenElse(hn::Lt(square, Splat(0.01F)), hn::Mul(x, series),
+                        hn::Mul(tanh, Splat(bound)));
+}
+
+HWY_INLINE Vector Activate(const Activation& activation, Vector gate, Vector value) {
+  if (activation.limit > 0) {
+    gate = hn::Min(gate, Splat(activation.limit));
+    value = hn::Clamp(value, Splat(-activation.limit), Splat(activation.limit));
+  }
+  const Vector opened =
+      hn::Div(Bounded(gate, activation.gate_bound), hn::Add(Splat(1), Exp(hn::Neg(gate))));
+  return hn::Mul(opened, Bounded(value, activation.value_bound));
+}
+
+HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector first,
+                           Vector second) {
+  const MatrixShape& shape = args.weights.shape();
+  const int feature = panel * (shape.gated ? kLanes : 2 * kLanes);
+  const int count = shape.outputs() - feature;
+  if (args.bias.data != nullptr) {
+    const float* bias = args.bias.data + feature;
+    first = hn::Add(first, LoadUpTo(bias, count));
+    second = hn::Add(second, shape.gated ? LoadUpTo(bias + shape.outputs(), count)
+                                         : LoadUpTo(bias + kLanes, count - kLanes));
+  }
+  float* out = args.out.row(row) + feature;
+  if (shape.gated) {
+    StoreUpTo(Activate(shape.activation, first, second), out, count);
+  } else {
+    StoreUpTo(first, out, count);
+    StoreUpTo(second, out + kLanes, count - kLanes);
+  }
+}
+
+// Kept out of line so that its constants take no registers from the loop that feeds it.
+inline HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int panel,
+                                   const float* sums) {
+  for (const int row : tile.rows) {
+    StorePanel(args, row, panel, Widen(sums), Widen(sums + kLanes));
+    sums += 2 * kLanes;
+  }
+}
+
+// A lone row uses what it fetches at once, so that goes into the nearest cache.
+template <int kRows, size_t kBytes>
+HWY_INLINE void Prefetch(const std::byte* from, const Lookahead& lookahead) {
+  TANDEM_UNROLL
+  for (size_t line = 0; line * kLineBytes < kBytes; ++line) {
+    __builtin_prefetch(from + line * lookahead.gap, 0, kRows == 1 ? 3 : 2);
+  }
+}
+
+// Inputs in one tile's memory.
+template <class Arithmetic>
+size_t TileInputs(Arithmetic /*kind*/, const PackedMatrix& weights) {
+  return static_cast<size_t>(kTileRows) * weights.padded_columns();
+}
+
+template <int kRows, int kPanels, class Arithmetic>
+HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
+                               const typename Arithmetic::Input* in, const Tile& tile,
+                               int first_panel, Lookahead lookahead) {
+  Vector sums[kPanels][kRows][2];
+  TANDEM_UNROLL
+  for (int i = 0; i < kPanels * kRows; ++i) {
+    sums[i / kRows][i % kRows][0] = sums[i / kRows][i % kRows][1] = hn::Zero(kFloats);
+  }
+  Vector scales[kPanels][2] = {};
+  const int blocks_per_scale = args.weights.shape().scale_columns / kMatrixBlock;
+  int scaled_blocks = 0;  // Those that are left to the current scales.
+  const size_t panel_bytes = args.weights.panel_bytes();
+  const std::byte* step = args.weights.panel(tile.matrix, first_panel);
+  const std::byte* ahead = step + lookahead.distance;
+  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.slowness);
+  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.slowness);
+  for (const std::byte* end = step + panel_bytes; step < end; in += kTileRows * kMatrixBlock) {
+    if constexpr (Arithmetic::kScaleBytes > 0) {
+      if (scaled_blocks-- == 0) {
+        TANDEM_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) {
+          Prefetch<kRows, Arithmetic::kScaleBytes>(ahead + panel * panel_bytes, lookahead);
+          scales[panel][0] = Arithmetic::Scale(step + panel * panel_bytes, 0);
+          scales[panel][1] = Arithmetic::Scale(step + panel * panel_bytes, 1);
+        }
+        step += Arithmetic::kScaleBytes;
+        ahead += scale_stride;
+        scaled_blocks = blocks_per_scale - 1;
+      }
+    }
+#pragma GCC unroll 1
+    for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
+      TANDEM_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        Prefetch<kRows, Arithmetic::kStepBytes>(ahead + panel * panel_bytes, lookahead);
+        Arithmetic::Step(in + column, step + panel * panel_bytes, scales[panel], sums[panel]);
+      }
+      step += Arithmetic::kStepBytes;
+      ahead += stride;
+    }
+  }
+  HWY_ALIGN float stored[kPanels][kRows * 2 * kLanes];
+  TANDEM_UNROLL
+  for (int i = 0; i < kPanels * kRows * 2; ++i) {
+    hn::Store(sums[i / (2 * kRows)][i / 2 % kRows][i % 2], kFloats,
+              stored[i / (2 * kRows)] + i % (2 * kRows) * kLanes);
+  }
+  for (int panel = 0; panel < kPanels; ++panel) {
+    StoreTile(args, tile, first_panel + panel, stored[panel]);
+  }
+}
+
+template <class Arithmetic>
+void PackTile(Arithmetic /*kind*/, const MatMulArgs& args, const Tile& tile,
+              typename Arithmetic::Input* to) {
+  for (const int row : tile.rows) {
+    const float* from = args.in.row(row / args.groups.fan_out);
+    for (int column = 0; column < args.weights.padded_columns(); column += kLanes) {
+      Arithmetic::Pack(
+          LoadUpTo(from + column, args.in.columns - column),
+          to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
+    }
+    to += kMatrixBlock;
+  }
+}
+
+}  // namespace tandem::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,101 @@
+#include "kernels/cpu/row_ops.h"
+
+#include "kernels/cpu/kv_layout.h"
+
+#include "kernels/cpu/vector/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu::HWY_NAMESPACE {
+namespace {
+
+void Rotate(const float* rotation, int half, float* head) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const Vector cosine = LoadUpTo(rotation + i, count);
+    const Vector sine = LoadUpTo(rotation + half + i, count);
+    const Vector x = LoadUpTo(head + i, count);
+    const Vector y = LoadUpTo(head + half + i, count);
+    StoreUpTo(hn::NegMulAdd(y, sine, hn::Mul(x, cosine)), head + i, count);
+    StoreUpTo(hn::MulAdd(x, sine, hn::Mul(y, cosine)), head + half + i, count);
+  }
+}
+
+template <class Element>
+void RotateAndStoreRow(const RotateArgs& args, int row) {
+  const AttentionShape& shape = args.shape;
+  const int dim = shape.head_dim;
+  float* qkv = args.qkv.row(row);
+  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
+    float* values = qkv + head * dim;
+    const Tensor& norm = head < shape.heads ? args.norms.query : args.norms.key;
+    if (norm.data != nullptr) Normalize(values, norm.data, dim, args.norms.epsilon, values);
+    Rotate(args.rotation.row(row), args.rotation.columns / 2, values);
+  }
+
+  const KvLayout layout(shape);
+  const int32_t page = args.places[row].page;
+  const int offset = args.places[row].position % kPageTokens;
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const float* key = qkv + (shape.heads + head) * dim;
+    const float* value = key + shape.kv_heads * dim;
+    Element* keys = layout.Keys<Element>(args.cache, page, head);
+    Element* values = keys + layout.key_elements + offset * layout.value_dim;
+    for (int i = 0; i < dim; i += kLanes) {
+      HWY_ALIGN Element narrow[kLanes];
+      StoreAs(LoadUpTo(key + i, dim - i), narrow);
+      for (int lane = 0; lane < HWY_MIN(kLanes, dim - i); ++lane) {
+        keys[(i + lane) * kPageTokens + offset] = narrow[lane];
+      }
+      StoreAs(LoadUpTo(value + i, dim - i), values + i);
+    }
+  }
+}
+
+}  // namespace
+
+void AddForTarget(Tensor addend, Tensor sum, ThreadPool& pool) {
+  pool.RunGrouped(sum.rows, kRowGrain, [&](int row) HWY_ATTR {
+    for (int i = 0; i < sum.columns; i += kLanes) {
+      const int count = sum.columns - i;
+      float* to = sum.row(row) + i;
+      StoreUpTo(hn::Add(LoadUpTo(to, count), LoadUpTo(addend.row(row) + i, count)), to, count);
+    }
+  });
+}
+
+void NormalizeForTarget(Tensor in, Tensor weight, float epsilon, Tensor out, ThreadPool& pool) {
+  pool.RunGrouped(in.rows, kRowGrain, [&](int row) HWY_ATTR {
+    Normalize(in.row(row), weight.data, in.columns, epsilon, out.row(row));
+  });
+}
+
+void RotateForTarget(const RotateArgs& args, ThreadPool& pool) {
+  const auto rotate = args.precision == Precision::kFloat32 ? RotateAndStoreRow<float>
+                                                            : RotateAndStoreRow<hwy::bfloat16_t>;
+  pool.RunGrouped(args.qkv.rows, kRowGrain / 4, [&](int row) { rotate(args, row); });
+}
+
+}  // namespace tandem::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu {
+
+HWY_EXPORT(AddForTarget);
+HWY_EXPORT(NormalizeForTarget);
+HWY_EXPORT(RotateForTarget);
+
+void AddRows(Tensor addend, Tensor sum, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(AddForTarget)(addend, sum, pool);
+}
+
+void NormalizeRows(Tensor in, Tensor weight, float epsilon, Tensor out, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(NormalizeForTarget)(in, weight, epsilon, out, pool);
+}
+
+void RotateAndStoreRows(const RotateArgs& args, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(RotateForTarget)(args, pool);
+}
+
+}  // namespace tandem::cpu
+#endif

@@ -1,0 +1,66 @@
+#include "worker/scheduler/queue_pass.h"
+
+namespace tandem {
+namespace {
+
+// Neighbouring chunks of one row share a group.
+RowGroup& GroupFor(const Chunk& chunk, StackedStep& step) {
+  const bool one_row = chunk.rows == 1 && chunk.draft.empty();
+  const RowState row_state = one_row ? RowState::kPerSequence : RowState::kShared;
+  if (!one_row || step.groups.empty() || step.groups.back().row_state != row_state) {
+    step.groups.push_back({row_state});
+  }
+  return step.groups.back();
+}
+
+StackedStep StackChunks(const PassPlan& plan) {
+  StackedStep step;
+  int rows = 0;
+  for (const Chunk& chunk : plan.chunks) {
+    const Task& task = *chunk.task;
+    const std::span<const TokenId> known = task.sequence->tokens();
+    const int start = task.state->length();
+    const int end = start + chunk.rows;
+    const int drafted = chunk.draft.size();
+    RowGroup& group = GroupFor(chunk, step);
+    group.states.push_back(task.state.get());
+    if (task.sequence->expects_winner()) {
+      group.tokens.push_back(WinnerOf(task.last_job));
+    } else {
+      group.tokens.insert(group.tokens.end(), known.begin() + start, known.begin() + end);
+    }
+    group.tokens.insert(group.tokens.end(), chunk.draft.begin(), chunk.draft.end());
+    group.tentative_rows = drafted;
+    group.mid_prompt = chunk.rows > 1 && end < known.size() && end != task.shared_prefix + 1;
+    rows += chunk.rows + drafted;
+    for (int row = rows - chunk.logit_rows - drafted; row < rows; ++row) {
+      step.logit_rows.push_back(row);
+    }
+  }
+  return step;
+}
+
+}  // namespace
+
+void QueuePass(const PassPlan& plan, Engine& engine, PrefixCache& prefixes) {
+  const absl::StatusOr<StepOutputs> outputs = engine.Forward(StackChunks(plan));
+  int first_row = 0;
+  for (const Chunk& chunk : plan.chunks) {
+    Task& task = *chunk.task;
+    if (!outputs.ok()) {
+      task.Fail(outputs.status());
+      continue;
+    }
+    Sequence& sequence = *task.sequence;
+    task.logits = outputs->logits.Rows(first_row, chunk.logit_rows + chunk.draft.size());
+    first_row += task.logits.rows;
+    task.awaits_commit = !chunk.draft.empty();
+    sequence.Verify(chunk.draft);
+    if (chunk.rows > 1 || sequence.IsPromptRow(task.state->length() - 1)) {
+      task.bookmark =
+          prefixes.Insert(sequence.tenant(), sequence.tokens(), *task.state, task.bookmark);
+    }
+  }
+}
+
+}  // namespace tandem
