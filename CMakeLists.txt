@@ -22,7 +22,7 @@ set(cxx_options -Wall -Wextra -Werror -Wno-sign-compare -Wno-missing-field-initi
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 # The prebuilt Abseil links only with NDEBUG, so use CHECK and never assert.
 add_compile_definitions(NDEBUG ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
-add_link_options(LINKER:--as-needed)
+add_link_options(LINKER:--as-needed LINKER:--gc-sections)
 # Libraries beside the binaries come first, so that a copy runs where the toolchain is absent.
 set(CMAKE_BUILD_RPATH $ORIGIN/../lib)
 include_directories(${PROJECT_SOURCE_DIR})
@@ -55,7 +55,7 @@ find_package(gRPC CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
-find_package(Boost CONFIG REQUIRED COMPONENTS process url)
+find_package(Boost CONFIG REQUIRED COMPONENTS url)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
 # tandem_library(NAME SOURCES files... DEPS targets...)
@@ -84,9 +84,10 @@ add_subdirectory(worker)
 add_subdirectory(router)
 add_subdirectory(deploy/cli)
 # Nothing in these runs long enough to repay the time that full optimisation takes to compile.
+# Each program calls only part of them, and a section for each function lets the linker drop the rest.
 if(NOT TANDEM_SANITIZE)
   foreach(name tandem tandem_cli tandem_flags tandem_health_proto tandem_runtime tandem_serving)
-    target_compile_options(${name} PRIVATE -O1)
+    target_compile_options(${name} PRIVATE -O1 -ffunction-sections)
   endforeach()
 endif()
 include(deploy/install.cmake)

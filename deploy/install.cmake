@@ -35,6 +35,13 @@ foreach(name sampling files cpu engine samplers)
     "$<INSTALL_INTERFACE:NDEBUG;ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS>")
   install(TARGETS tandem_${name} EXPORT Tandem ARCHIVE DESTINATION lib COMPONENT library
           INCLUDES DESTINATION include/tandem)
+  # CMake strips programs and shared libraries, but not static ones.
+  install(CODE "if(CMAKE_INSTALL_DO_STRIP)
+                  execute_process(COMMAND \"${CMAKE_STRIP}\" --strip-unneeded
+                    \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/lib/libtandem_${name}.a\"
+                    COMMAND_ERROR_IS_FATAL ANY)
+                endif()"
+          COMPONENT library)
 endforeach()
 foreach(folder engine kernels proto/model_files proto/runtime proto/sampling router/sampling)
   install(DIRECTORY ${folder}/ DESTINATION include/tandem/${folder} COMPONENT library

@@ -41,11 +41,7 @@ tandem_library(tandem_runtime
           runtime/listen_on.cc runtime/logging.cc runtime/metrics.cc runtime/process.cc
           runtime/tls.cc
   DEPS absl::log_globals tandem_files Boost::headers OpenSSL::SSL)
-target_link_libraries(tandem_runtime PRIVATE Boost::process prometheus-cpp::core)
-# Children are only polled and waited for. That takes no pidfd, which some sandboxes lack, and leaves
-# Asio nothing to do between fork and exec.
-target_compile_definitions(tandem_runtime PRIVATE BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK
-                           BOOST_PROCESS_V2_DISABLE_PIDFD_OPEN)
+target_link_libraries(tandem_runtime PRIVATE prometheus-cpp::core)
 
 tandem_library(tandem_flags SOURCES runtime/flags.cc DEPS CLI11::CLI11)
 target_compile_definitions(tandem_flags PUBLIC CLI11_COMPILE

@@ -1,23 +1,20 @@
+// Boost.Process would do this, but its packaged library brings 4 MB of ICU and others into the
+// release, and we would still need our own code between fork and exec.
+
 #include "proto/runtime/process.h"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/posix/stream_descriptor.hpp>
-#include <boost/asio/readable_pipe.hpp>
-#include <boost/process/v2/environment.hpp>
-#include <boost/process/v2/process.hpp>
-#include <boost/process/v2/stdio.hpp>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -25,131 +22,133 @@
 namespace tandem {
 namespace {
 
-namespace bp = boost::process::v2;
+constexpr int kCannotExecute = 127;
 
-// What Boost.Process does for us in the child, between fork and exec. Only async-signal-safe calls
-// are allowed there.
-struct ChildSetup {
-  template <class... Unused>
-  boost::system::error_code on_exec_setup(Unused&&... /*unused*/) const {
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return {errno, boost::system::system_category()};
-    if (getppid() != parent) _exit(1);  // The parent died before that call.
-    if (own_group) {
-      setpgid(0, 0);
-      signal(SIGTTOU, SIG_IGN);  // Lets a background group write to a terminal set to `tostop`.
-    }
-    // Ignored and blocked signals would stay so across exec.
-    signal(SIGPIPE, SIG_DFL);
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, nullptr);
-    return {};
+int HighestDescriptor() {
+  int highest = STDERR_FILENO;
+  std::error_code ignored;  // Start has just read /proc.
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    highest = std::max(highest, std::stoi(entry.path().filename()));
   }
-
-  pid_t parent;
-  bool own_group;
-};
-
-// This process's variables as NAME=VALUE, but for the hidden ones.
-std::vector<std::string> EnvironmentWithout(const std::vector<std::string>& hidden) {
-  std::vector<std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
-    if (std::ranges::count(hidden, name) == 0) variables.emplace_back(*entry);
-  }
-  return variables;
+  return highest;
 }
 
-absl::Status DescribeEnd(std::string_view program, int wait_status) {
-  if (WIFSIGNALED(wait_status)) {
-    const int signal = WTERMSIG(wait_status);
-    return absl::AbortedError(
-        absl::StrCat(program, " was ended by signal ", signal, " (", strsignal(signal), ")"));
+// Runs between fork and exec, where only async-signal-safe calls are allowed.
+[[noreturn]] void BecomeChild(const Command& command, pid_t parent, int output, int highest,
+                              char** argv, char** envp) {
+  // The second test catches a parent that died before the first call.
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kCannotExecute);
+  if (command.own_group) {
+    setpgid(0, 0);
+    signal(SIGTTOU, SIG_IGN);  // Lets a background group write to a terminal set to `tostop`.
   }
-  if (WEXITSTATUS(wait_status) == 0) return absl::OkStatus();
-  return absl::UnknownError(absl::StrCat(program, " exited with code ", WEXITSTATUS(wait_status)));
+  // Ignored and blocked signals would stay so across exec.
+  signal(SIGPIPE, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  dup2(output, STDOUT_FILENO);
+  dup2(command.input ? *command.input : open("/dev/null", O_RDONLY), STDIN_FILENO);
+  for (int other = STDERR_FILENO + 1; other <= highest; ++other) close(other);
+  execve(argv[0], argv, envp);
+  _exit(kCannotExecute);
 }
 
 }  // namespace
-
-struct ChildProcess::Handles {
-  boost::asio::io_context context{1};  // Never run, since no operation is asynchronous.
-  boost::asio::posix::stream_descriptor output{context};
-  bp::process process{context.get_executor()};
-};
-
-ChildProcess::ChildProcess(std::string program)
-    : program_(std::move(program)), handles_(std::make_unique<Handles>()) {}
-
-ChildProcess::~ChildProcess() = default;
 
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Command& command) {
   std::error_code error;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot find the running program");
-  const std::string path = self.parent_path() / command.program;
-  if (access(path.c_str(), X_OK) != 0) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot run ", path, ", which belongs beside ",
-                                                   self.filename().string()));
+  std::vector<std::string> words = {self.parent_path() / command.program};
+  if (access(words[0].c_str(), X_OK) != 0) {
+    return absl::ErrnoToStatus(
+        errno,
+        absl::StrCat("cannot run ", words[0], ", which belongs beside ", self.filename().string()));
   }
-  try {
-    std::unique_ptr<ChildProcess> child(new ChildProcess(command.program));
-    Handles& handles = *child->handles_;
-    // Boost.Process has just set a handler for asynchronous waits, which we never make. It would
-    // interrupt other threads' system calls.
-    signal(SIGCHLD, SIG_DFL);
-    boost::asio::readable_pipe output(handles.context);
-    bp::process_stdio streams{.in = nullptr, .out = output};
-    if (command.input) streams.in = *command.input;
-    const std::vector<std::string> variables = EnvironmentWithout(command.hidden_variables);
-    handles.process =
-        bp::process(handles.context, path, command.arguments, streams,
-                    bp::process_environment(variables), ChildSetup{getpid(), command.own_group});
-    handles.output.assign(output.release());
-    handles.output.non_blocking(true);
-    return child;
-  } catch (const boost::system::system_error& failure) {
-    return absl::ErrnoToStatus(failure.code().value(), absl::StrCat("cannot start ", path));
+  words.insert(words.end(), command.arguments.begin(), command.arguments.end());
+  std::vector<char*> argv(words.size() + 1);
+  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+  std::vector<char*> envp;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (std::ranges::count(command.hidden_variables, name) == 0) envp.push_back(*entry);
   }
+  envp.push_back(nullptr);
+
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
+  signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, it would discard the child's exit code.
+  const pid_t parent = getpid();
+  const int highest = HighestDescriptor();
+  const pid_t pid = fork();
+  if (pid == 0) BecomeChild(command, parent, ends[1], highest, argv.data(), envp.data());
+  const int fork_error = errno;
+  close(ends[1]);
+  if (pid < 0) {
+    close(ends[0]);
+    return absl::ErrnoToStatus(fork_error, absl::StrCat("cannot start ", command.program));
+  }
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return std::unique_ptr<ChildProcess>(new ChildProcess(command.program, pid, ends[0]));
 }
 
-int ChildProcess::output() const { return handles_->output.native_handle(); }
+ChildProcess::~ChildProcess() {
+  Signal(SIGKILL);
+  Reap(0);
+  if (output_ >= 0) close(output_);
+}
 
 std::vector<std::string> ChildProcess::ReadLines() {
-  std::array<char, 1 << 16> buffer;  // All that a pipe holds.
-  boost::system::error_code error;
-  const size_t count = handles_->output.read_some(boost::asio::buffer(buffer), error);
-  if (error == boost::asio::error::eof) handles_->output.close();
   std::vector<std::string> lines;
-  for (const char byte : std::string_view(buffer.data(), count)) {
-    if (byte == '\n') {
+  if (output_ < 0) return lines;
+  char buffer[1 << 16];  // All that a pipe holds.
+  const ssize_t count = read(output_, buffer, sizeof(buffer));
+  if (count == 0) close(std::exchange(output_, -1));
+  for (ssize_t i = 0; i < count; ++i) {
+    if (buffer[i] == '\n') {
       lines.push_back(std::exchange(partial_line_, {}));
     } else {
-      partial_line_ += byte;
+      partial_line_ += buffer[i];
     }
   }
   return lines;
 }
 
 void ChildProcess::Signal(int signal) {
-  if (!Ended()) kill(handles_->process.id(), signal);
+  if (!end_) kill(pid_, signal);
 }
 
 std::optional<absl::Status> ChildProcess::Ended() {
-  boost::system::error_code error;
-  if (handles_->process.running(error)) return std::nullopt;
-  if (error) return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot wait for ", program_));
-  return DescribeEnd(program_, handles_->process.native_exit_code());
+  Reap(WNOHANG);
+  return end_;
 }
 
 absl::Status ChildProcess::Wait() {
-  boost::system::error_code ignored;  // Ended reports a failure to wait.
-  while (handles_->output.is_open()) {
-    std::ignore = handles_->output.wait(boost::asio::posix::stream_descriptor::wait_read, ignored);
+  while (output_ >= 0) {
+    pollfd ready{.fd = output_, .events = POLLIN};
+    poll(&ready, 1, -1);
     ReadLines();
   }
-  handles_->process.wait(ignored);
-  return Ended().value();
+  Reap(0);
+  return *end_;
+}
+
+void ChildProcess::Reap(int options) {
+  if (end_) return;
+  int status = 0;
+  const pid_t result = TEMP_FAILURE_RETRY(waitpid(pid_, &status, options));
+  if (result == 0) return;
+  if (result < 0) {
+    end_ = absl::ErrnoToStatus(errno, absl::StrCat("cannot wait for ", program_));
+  } else if (WIFSIGNALED(status)) {
+    end_ = absl::AbortedError(absl::StrCat(program_, " was ended by signal ", WTERMSIG(status),
+                                           " (", strsignal(WTERMSIG(status)), ")"));
+  } else if (WEXITSTATUS(status) != 0) {
+    end_ = absl::UnknownError(absl::StrCat(program_, " exited with code ", WEXITSTATUS(status)));
+  } else {
+    end_ = absl::OkStatus();
+  }
 }
 
 }  // namespace tandem

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -27,7 +30,7 @@ class ChildProcess {
   ~ChildProcess();  // Kills the child if it still runs.
 
   // The pipe's descriptor, to be polled. It is -1, which poll skips, once the output has ended.
-  int output() const;
+  int output() const { return output_; }
   // Returns the whole lines written since the last call, without waiting.
   std::vector<std::string> ReadLines();
 
@@ -39,12 +42,15 @@ class ChildProcess {
   absl::Status Wait();
 
  private:
-  struct Handles;
+  ChildProcess(std::string program, pid_t pid, int output)
+      : program_(std::move(program)), pid_(pid), output_(output) {}
 
-  explicit ChildProcess(std::string program);
+  void Reap(int options);  // Sets `end_` if waitpid, with these options, finds the child ended.
 
   const std::string program_;
-  const std::unique_ptr<Handles> handles_;
+  const pid_t pid_;
+  int output_;
+  std::optional<absl::Status> end_;
   std::string partial_line_;
 };
 

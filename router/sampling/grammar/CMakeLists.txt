@@ -43,10 +43,13 @@ list(FILTER converters EXCLUDE REGEX "/minimax_m3\\.cc$")
 list(REMOVE_ITEM xgrammar_sources ${converters})
 add_library(xgrammar_converters OBJECT ${converters})
 if(NOT TANDEM_SANITIZE)
-  target_compile_options(xgrammar_converters PRIVATE -O1)
+  target_compile_options(xgrammar_converters PRIVATE -O1 -ffunction-sections)
 endif()
 add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser}
             $<TARGET_OBJECTS:xgrammar_converters>)
+if(NOT TANDEM_SANITIZE)
+  target_compile_options(xgrammar PRIVATE -ffunction-sections)  # Lets the linker drop what we never call.
+endif()
 
 foreach(name xgrammar xgrammar_converters)
   target_include_directories(${name} SYSTEM PUBLIC ${xgrammar}/include
