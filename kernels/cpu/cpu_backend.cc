@@ -13,9 +13,9 @@
 #include "kernels/cpu/row_ops.h"
 #include "kernels/cpu/row_scanner.h"
 #include "kernels/cpu/split_scanner.h"
-#include "kernels/transport.h"
 #include "kernels/ops/latent_attention.h"
 #include "kernels/ops/rotation.h"
+#include "kernels/transport.h"
 
 namespace tandem {
 namespace cpu {

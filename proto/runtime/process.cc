@@ -15,6 +15,7 @@
 #include <cstring>
 #include <filesystem>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -33,11 +34,12 @@ int HighestDescriptor() {
   return highest;
 }
 
-// Runs between fork and exec, where only async-signal-safe calls are allowed.
-[[noreturn]] void BecomeChild(const Command& command, pid_t parent, int output, int highest,
-                              char** argv, char** envp) {
+// Runs between fork and exec, where only async-signal-safe calls are allowed. Returns only on
+// failure, with errno set.
+void BecomeChild(const Command& command, pid_t parent, int output, int highest, char** argv,
+                 char** envp) {
   // The second test catches a parent that died before the first call.
-  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kCannotExecute);
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
   if (command.own_group) {
     setpgid(0, 0);
     signal(SIGTTOU, SIG_IGN);  // Lets a background group write to a terminal set to `tostop`.
@@ -49,9 +51,8 @@ int HighestDescriptor() {
   sigprocmask(SIG_SETMASK, &none, nullptr);
   dup2(output, STDOUT_FILENO);
   dup2(command.input ? *command.input : open("/dev/null", O_RDONLY), STDIN_FILENO);
-  for (int other = STDERR_FILENO + 1; other <= highest; ++other) close(other);
+  for (int other = STDERR_FILENO + 1; other <= highest; ++other) fcntl(other, F_SETFD, FD_CLOEXEC);
   execve(argv[0], argv, envp);
-  _exit(kCannotExecute);
 }
 
 }  // namespace
@@ -76,21 +77,38 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Command&
   }
   envp.push_back(nullptr);
 
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
+  // The child writes errno to `failure`, or else closes it by exec. Until then it would not die
+  // with this thread, so we wait.
+  int output[2];
+  int failure[2];
+  if (pipe2(output, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
+  if (pipe2(failure, O_CLOEXEC) != 0) {
+    const absl::Status status = absl::ErrnoToStatus(errno, "cannot create a pipe");
+    close(output[0]);
+    close(output[1]);
+    return status;
+  }
   signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, it would discard the child's exit code.
   const pid_t parent = getpid();
   const int highest = HighestDescriptor();
   const pid_t pid = fork();
-  if (pid == 0) BecomeChild(command, parent, ends[1], highest, argv.data(), envp.data());
-  const int fork_error = errno;
-  close(ends[1]);
-  if (pid < 0) {
-    close(ends[0]);
-    return absl::ErrnoToStatus(fork_error, absl::StrCat("cannot start ", command.program));
+  if (pid == 0) {
+    BecomeChild(command, parent, output[1], highest, argv.data(), envp.data());
+    std::ignore = write(failure[1], &errno, sizeof(errno));
+    _exit(kCannotExecute);
   }
-  fcntl(ends[0], F_SETFL, O_NONBLOCK);
-  return std::unique_ptr<ChildProcess>(new ChildProcess(command.program, pid, ends[0]));
+  int cause = pid < 0 ? errno : 0;
+  close(output[1]);
+  close(failure[1]);
+  std::ignore = TEMP_FAILURE_RETRY(read(failure[0], &cause, sizeof(cause)));
+  close(failure[0]);
+  if (cause != 0) {
+    close(output[0]);
+    if (pid > 0) TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
+    return absl::ErrnoToStatus(cause, absl::StrCat("cannot start ", words[0]));
+  }
+  fcntl(output[0], F_SETFL, O_NONBLOCK);
+  return std::unique_ptr<ChildProcess>(new ChildProcess(command.program, pid, output[0]));
 }
 
 ChildProcess::~ChildProcess() {
