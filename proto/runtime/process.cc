@@ -83,10 +83,10 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Command&
   int failure[2];
   if (pipe2(output, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
   if (pipe2(failure, O_CLOEXEC) != 0) {
-    const absl::Status status = absl::ErrnoToStatus(errno, "cannot create a pipe");
+    const int cause = errno;
     close(output[0]);
     close(output[1]);
-    return status;
+    return absl::ErrnoToStatus(cause, "cannot create a pipe");
   }
   signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, it would discard the child's exit code.
   const pid_t parent = getpid();

@@ -20,7 +20,7 @@ from harness.relay import Relay
 from harness.server import TIMEOUT, Router, Worker, bits, eventually, join, request, serve
 
 FAULTS = ["kill", "pause", "partition", "drain"]
-WORKER_PORT = 50061
+WORKER_PORT, ADMIN_PORT = 50061, 50062
 WORKER_FLAGS = ["--threads", 1, "--cache-tokens", 16384, "--rank-timeout-seconds", 4]
 LETTERS = {"logit_bias": {ord(letter): 6 for letter in "abcdef"}}
 KINDS = [
@@ -59,12 +59,12 @@ class Replica:
         self.start()
         self.port = self.worker.address.rsplit(":", 1)[1]
         self.cables = hosts or [Relay(self.worker.address)]
-        self.address = self.worker.address if hosts else self.cables[0].address
+        self.address = f"{hosts[0].address}:{self.port}" if hosts else self.cables[0].address
 
     def start(self):
         flags, options = [*WORKER_FLAGS, *self.flags], {}
         if hosts := self.hosts:
-            flags = [*flags, "--host", hosts[0].address]
+            flags = [*flags, "--host", "0.0.0.0", "--admin-port", ADMIN_PORT]
             options["leader"] = f"{hosts[0].address}:0"
             options["launch"] = lambda rank: {"prefix": hosts[rank].prefix}
         self.worker = Worker(self.model, *flags, port=self.port, ranks=self.ranks, **options)
@@ -220,8 +220,9 @@ def haproxy_config(folder, routers, replicas):
     lines = ["defaults", "mode tcp", *(f"timeout {t} 5m" for t in ("connect", "client", "server"))]
     lines += ["listen public", "mode http", f"bind {folder}/public proto h2", "balance roundrobin"]
     lines += [f"server router{i} {router.address} proto h2" for i, router in enumerate(routers)]
-    for i, server in enumerate([*routers, *replicas]):
-        lines += [f"listen direct{i}", f"bind {folder}/{i}", f"server one {server.address}"]
+    admins = [f"{replica.hosts[0].address}:{ADMIN_PORT}" for replica in replicas]
+    for i, address in enumerate([*(router.address for router in routers), *admins]):
+        lines += [f"listen direct{i}", f"bind {folder}/{i}", f"server one {address}"]
     (folder / "haproxy.cfg").write_text("\n".join(lines) + "\n")
     return folder / "haproxy.cfg"
 
@@ -252,7 +253,7 @@ def test_chaos_across_namespaces(ranks, tiny_model, tmp_path_factory, record_pro
 
         def workers():
             for index, replica in enumerate(replicas):
-                replica.worker.channel = channel(len(routers) + index)
+                replica.worker.admin_socket = f"{folder}/{len(routers) + index}"
                 yield replica.worker
 
         public, *direct = (pb_grpc.InferenceServiceStub(channel(name)) for name in ("public", 0, 1))

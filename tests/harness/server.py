@@ -2,6 +2,7 @@
 
 import http.client
 import signal
+import socket
 import subprocess
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -150,6 +151,7 @@ class Worker(Program):
         if "--admin-port" not in flags:
             flags += ["--admin-port", 0]
         self.ranks = [self]
+        self.admin_socket = None  # A Unix socket that leads to an admin port out of our reach.
         if ranks == 1:
             super().__init__(*flags, **launch(0))
             return
@@ -183,6 +185,10 @@ class Worker(Program):
     def load(self):
         admin = http.client.HTTPConnection(self.admin.removeprefix("http://"), timeout=TIMEOUT)
         with closing(admin):
+            if self.admin_socket:
+                admin.sock = socket.socket(socket.AF_UNIX)
+                admin.sock.settimeout(TIMEOUT)
+                admin.sock.connect(self.admin_socket)
             admin.request("GET", "/metrics")
             lines = admin.getresponse().read().decode().splitlines()
         samples = dict(line.split() for line in lines if line.startswith("tandem_"))
