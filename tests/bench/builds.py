@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the other checkout's build folder")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--int8", action="store_true", help="round the weights to 8 bits")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="each in turn")
     parser.add_argument("--only", default="", help="run the cases whose names hold this")
     parser.add_argument("--pairs", type=int, default=25)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="in all")

@@ -1,6 +1,7 @@
 #include "worker/ranks/transfers.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -8,8 +9,9 @@
 namespace tandem {
 namespace {
 
-// Ranks do equal work, so most waits are shorter than going to sleep and being woken.
-constexpr std::chrono::microseconds kSpinTime(100);
+// Ranks do equal work, so most waits are short. A rank that sleeps through them wakes late and then
+// keeps the others waiting, which costs single-stream decoding over a tenth of its speed.
+constexpr std::chrono::microseconds kSpinTime(2000);
 // Patience is used up in this many sleeps, and not by the clock. However long this process is
 // paused, that costs only one of them.
 constexpr int kSleepsPerPatience = 50;
@@ -69,6 +71,8 @@ void Transfers::Spin() {
     }
     std::erase_if(direct_reads_, [](const DirectRead& read) { return read.left.empty(); });
     if (waiting()) peers_->loop.poll_one();
+    // The rank that we wait for may need this very core.
+    if (waiting() || !direct_reads_.empty()) std::this_thread::yield();
   }
 }
 
