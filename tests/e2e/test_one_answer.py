@@ -91,8 +91,10 @@ def test_on_a_warm_prefix_cache(case):
 
 
 def test_after_preemption(case):
+    # These outgrow the cache by themselves, however fast a window frees the others' prompts.
+    older = crowd(3, case.prompt_tokens // 2)
     with case.serve("--cache-tokens", case.prompt_tokens + 100) as server:
-        replies = generate_together(server, [*crowd(3), *case.requests])
+        replies = generate_together(server, [*older, *case.requests])
         assert server.worker.load().preemptions > 0
     case.check(replies[3:])
 

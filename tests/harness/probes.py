@@ -41,7 +41,7 @@ def probes(prompt_tokens):
     ]
 
 
-def crowd(count):
+def crowd(count, output_tokens=40):
     rng = random.Random(1)
     prompts = [rng.choices(range(256), k=rng.randint(1, 70)) for _ in range(count)]
-    return [request(p, 40, stopping={"ignore_eos": True}) for p in prompts]
+    return [request(p, output_tokens, stopping={"ignore_eos": True}) for p in prompts]
