@@ -23,6 +23,5 @@ dependencies:
   - cli11=2.7.2
   - libboost-devel=1.91.0
   - prometheus-cpp=1.3.0
-  - libcrc32c=1.1.2
   - gtest=1.17.0
   - gmock=1.17.0

@@ -1,5 +1,3 @@
-find_package(Crc32c CONFIG REQUIRED)
-
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS *.cc)
 tandem_library(tandem_engine SOURCES ${engine_sources}
-  DEPS tandem_files tandem_sampling absl::crc32c Crc32c::crc32c)
+  DEPS tandem_files tandem_sampling absl::crc32c)

@@ -4,15 +4,14 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/synthetic.h"
 #include "engine/draft/dspark/dspark.h"
 #include "engine/measure_scratch.h"
 #include "engine/models/architecture.h"
+#include "engine/numeric_class.h"
 #include "engine/probe.h"
-#include "proto/model_files/model_identity.h"
 
 namespace tandem {
 namespace {
@@ -53,23 +52,21 @@ class PlannedGroup : public Communicator {
 };
 
 // Calls `load` with a loader of the folder's weights, and adds what it loads to `totals`. Returns
-// the checksum of that.
-absl::StatusOr<uint32_t> ReadFolder(const std::filesystem::path& folder, const Config& config,
-                                    Backend& backend, const LoadOptions& options, bool count_only,
-                                    StateLayout& layout, WeightTotals& totals,
-                                    absl::FunctionRef<absl::Status(const ModelSource&)> load) {
+// the types of its matrices.
+absl::StatusOr<std::set<DType>> ReadFolder(
+    const std::filesystem::path& folder, const Config& config, Backend& backend,
+    const LoadOptions& options, bool count_only, StateLayout& layout, WeightTotals& totals,
+    absl::FunctionRef<absl::Status(const ModelSource&)> load) {
   ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    options.synthetic_weights ? NewSyntheticWeights(quantization)
                                              : OpenCheckpoint(folder, quantization));
   WeightLoader loader(*source, backend,
-                      {.matrix_type = options.matrix_type,
-                       .count_only = count_only,
-                       .checksum = !options.synthetic_weights});
+                      {.matrix_type = options.matrix_type, .count_only = count_only});
   RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout}));
   totals.parameters += loader.totals().parameters;
   totals.bytes += loader.totals().bytes;
-  return loader.checksum();
+  return loader.matrix_types();
 }
 
 absl::Status AddDrafter(LoadedModel& loaded, Backend& backend, const LoadOptions& options,
@@ -97,7 +94,7 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backe
     ASSIGN_OR_RETURN(loaded.model, architecture.load(source));
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(loaded.weights_hash, ReadFolder(folder, config, backend, options, count_only,
+  ASSIGN_OR_RETURN(loaded.matrix_types, ReadFolder(folder, config, backend, options, count_only,
                                                    layout, loaded.weights, load));
   if (!options.draft.empty()) {
     RETURN_IF_ERROR(AddDrafter(loaded, backend, options, count_only, layout)).SetPrepend()
@@ -129,21 +126,14 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   if (std::ranges::max(capturing) > 0) backend->DisableGraphs();
 
   const auto model = std::make_shared<const LoadedModel>(std::move(weights));
-  // Of the config alone, without the keys that cannot change a logit.
-  ASSIGN_OR_RETURN(const ModelIdentity settings, ModelIdentity::OfSynthetic(folder));
-  absl::crc32c_t probe = absl::ComputeCrc32c(settings.hash());
+  absl::crc32c_t probe{0};
   if (backend->needs_warm_up()) {
     ASSIGN_OR_RETURN(probe, ProbePrefill(backend, options.ranks, model, probe));
   }
   LoadedEngine loaded;
   ASSIGN_OR_RETURN(loaded.engine, Engine::Create(backend, options.ranks, model, options.limits));
   ASSIGN_OR_RETURN(probe, ProbeDecode(*loaded.engine, probe));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> shards,
-                   options.ranks->Exchange(model->weights_hash));
-  const absl::crc32c_t all_shards = absl::ComputeCrc32c(absl::StrJoin(shards, ","));
-  loaded.numeric_class =
-      absl::StrFormat("%s-tp%d-%08x%08x", backend->numeric_class(), options.ranks->size(),
-                      static_cast<uint32_t>(all_shards), static_cast<uint32_t>(probe));
+  loaded.numeric_class = NameNumericClass(*backend, model->matrix_types, probe);
   return loaded;
 }
 

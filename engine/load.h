@@ -23,8 +23,7 @@ struct LoadOptions {
 
 struct LoadedEngine {
   std::unique_ptr<Engine> engine;
-  // Engines with equal names give equal bits. It holds the backend's class, the number of ranks and
-  // a hash of the config, the weights and the logits of a fixed probe.
+  // Engines of one model give equal bits if these are equal. Only the first rank's is meaningful.
   std::string numeric_class;
 };
 

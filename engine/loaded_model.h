@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -30,7 +31,7 @@ struct LoadedModel {
   DraftCapture capture;
   ModelSizes sizes;
   WeightTotals weights;
-  uint32_t weights_hash = 0;  // Without the drafter, which changes no answer.
+  std::set<DType> matrix_types;  // Without those of the drafter, which changes no answer.
 };
 
 }  // namespace tandem

@@ -38,7 +38,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The facts that decide this backend's bits, such as "cpu-avx2-bf16".
+  // The facts that decide this backend's bits, such as "cpu-bf16".
   virtual std::string numeric_class() const = 0;
   // Bytes that could be allocated now.
   virtual size_t FreeMemory() const = 0;
@@ -59,8 +59,11 @@ class Backend {
   virtual void GatherRows(Tensor in, std::span<const int> rows, Tensor out) = 0;
   // out[:, out_first : out_first + count] = in[:, in_first : in_first + count]
   virtual void CopyColumns(Tensor in, int in_first, Tensor out, int out_first, int count) = 0;
-  // out = parts[0] + parts[1] + ..., in that order. `parts` is [any, out.size()].
-  virtual void SumParts(Tensor parts, Tensor out) = 0;
+  // Puts `parts`, which is [any, out.rows * width], side by side: row p holds the `width` columns
+  // of `out` from CoverStart(p, width, out.columns) on. Parts that overlap must agree.
+  virtual void JoinParts(Tensor parts, Tensor out) = 0;
+  // out = parts[0] | parts[1] | ..., bit by bit. `parts` is [any, out.size()].
+  virtual void MergeParts(Tensor parts, Tensor out) = 0;
   // sum += addend
   virtual void Add(Tensor addend, Tensor sum) = 0;
   // out = in / sqrt(mean(in^2) + epsilon) * weight. `out` may be `in`.

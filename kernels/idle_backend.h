@@ -36,7 +36,8 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
   void Embed(const Matrix&, std::span<const TokenId>, const TokenMap&, Tensor) override {}
   void GatherRows(Tensor, std::span<const int>, Tensor) override {}
   void CopyColumns(Tensor, int, Tensor, int, int) override {}
-  void SumParts(Tensor, Tensor) override {}
+  void JoinParts(Tensor, Tensor) override {}
+  void MergeParts(Tensor, Tensor) override {}
   void Add(Tensor, Tensor) override {}
   void RmsNorm(Tensor, Tensor, float, Tensor) override {}
   void MatMul(Tensor, const Matrix&, Tensor, Tensor) override {}
@@ -57,7 +58,8 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
   static absl::Status Unable() { return absl::UnimplementedError("the idle backend only idles"); }
 
   void Route(const Routing&, Tensor, Tensor, bool, ExpertChoices) override {}
-  void Mix(Tensor, ExpertChoices, const Matrix&, const Matrix&, Tensor, Tensor) override {}
+  void Activate(Tensor, Tensor, const Matrix&, Tensor, Tensor) override {}
+  void Combine(Tensor, ExpertChoices, const Matrix&, Tensor, Tensor, Tensor) override {}
   void GateRows(Tensor, Tensor) override {}
 
   void Normalize(Heads, Tensor, Tensor, float, Heads) override {}

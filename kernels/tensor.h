@@ -42,6 +42,11 @@ struct Tensor {
   Tensor Rows(int first, int count) const { return {row(first), count, columns}; }
 };
 
+// Runs of `width` cover `count` things in order. The last ones are moved back to fit, and overlap.
+constexpr int CoverStart(int run, int width, int count) {
+  return run * width < count - width ? run * width : count - width;
+}
+
 // Owns a block of a backend's memory, which starts as zeros.
 class Buffer {
  public:

@@ -23,8 +23,6 @@ class Transport {
   virtual absl::Status AllGather(Tensor in, Tensor out) = 0;
   // As AllGather, but only rank 0 gets `out`.
   virtual absl::Status Gather(Tensor in, Tensor out) = 0;
-  // On rank s, row r of `out` becomes row s of rank r's `in`. Both are [ranks, any].
-  virtual absl::Status AllToAll(Tensor in, Tensor out) = 0;
 
   // Whether the first call of each kind and size may take long, and take memory, to connect ranks.
   virtual bool connects_on_first_use() const { return false; }

@@ -4,10 +4,12 @@
 #include <string_view>
 
 #include "absl/log/log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/target_choice.h"
 #include "kernels/cuda_module.h"
 
 namespace tandem {
@@ -56,6 +58,10 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
     }
     LOG(INFO) << "--device auto chose the CPU: " << gpu.status().message();
   }
+  if (!options.vector_target.empty()) {
+    RETURN_IF_ERROR(cpu::UseTarget(options.vector_target));
+  }
+  LOG(INFO) << "the CPU's kernels are those for " << cpu::TargetName();
   return OpenedDevice{NewCpuBackend(options.precision, options.threads)};
 }
 

@@ -17,6 +17,7 @@ struct DeviceOptions {
   double gpu_memory_fraction = 0.9;
   std::string cuda_module;  // Empty is the one that was built with this program.
   std::filesystem::path device_files = "/dev";
+  std::string vector_target;  // On the CPU; empty is the fastest.
 };
 
 struct OpenedDevice {

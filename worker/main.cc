@@ -53,6 +53,8 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"int8"}));
   app.add_option("--threads", flags.device.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 1024));
+  app.add_option("--vector-target", flags.device.vector_target,
+                 "The CPU's kernels, such as avx2 (default: the fastest that it can run)");
   app.add_option("--first-gpu", flags.first_gpu,
                  "Rank r takes this visible GPU plus r, counting round if there are fewer")
       ->capture_default_str()

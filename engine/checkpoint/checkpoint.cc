@@ -15,9 +15,6 @@
 namespace tandem {
 namespace {
 
-// Rows up to this long are read whole, since the disk delivers whole pages anyway.
-constexpr size_t kShortRowBytes = 4096;
-
 constexpr uint64_t kComparedBytes = 1 << 20;  // At a time.
 
 // Far above any real scale. Kernels fold a factor of 2^120 into it, which must not overflow.
@@ -47,28 +44,18 @@ bool Contains(std::span<const std::byte> bytes, int value) {
   return std::memchr(bytes.data(), value, bytes.size()) != nullptr;
 }
 
-// The same bytes of each row of a tensor.
+// The codes or the scales of a quantised matrix, which a backend takes row by row in turn.
 struct Stripe {
   const StoredTensor* tensor;
-  size_t row_bytes;
-  size_t start;
-  size_t bytes;
+  size_t bytes;  // Of a row.
 
-  // Puts one row's bytes at each multiple of `stride` in `out`.
+  // Puts one row at each multiple of `stride` in `out`.
   absl::Status Read(int64_t first_row, std::span<std::byte> out, size_t stride) const {
-    if (bytes == row_bytes && bytes == stride) return tensor->Read(first_row * row_bytes, out);
     const size_t rows = Blocks(out.size(), stride);
-    if (bytes < row_bytes && row_bytes > kShortRowBytes) {
-      for (size_t row = 0; row < rows; ++row) {
-        RETURN_IF_ERROR(
-            tensor->Read((first_row + row) * row_bytes + start, out.subspan(row * stride, bytes)));
-      }
-      return absl::OkStatus();
-    }
-    std::vector<std::byte> whole(rows * row_bytes);
-    RETURN_IF_ERROR(tensor->Read(first_row * row_bytes, whole));
+    std::vector<std::byte> stored(rows * bytes);
+    RETURN_IF_ERROR(tensor->Read(first_row * bytes, stored));
     for (size_t row = 0; row < rows; ++row) {
-      std::memcpy(&out[row * stride], &whole[row * row_bytes + start], bytes);
+      std::memcpy(&out[row * stride], &stored[row * bytes], bytes);
     }
     return absl::OkStatus();
   }
@@ -123,10 +110,10 @@ class Checkpoint : public WeightSource {
     ASSIGN_OR_RETURN(const MatrixShape shape,
                      quantization_.ShapeOf(window, FloatType(tensor->type)));
     const size_t size = SizeOf(shape.type);
-    const Stripe stripe = {tensor, window.columns.whole * size, window.columns.first * size,
-                           shape.row_bytes()};
-    return StoredRows{shape, [stripe, top = window.first_row](int first, std::span<std::byte> out) {
-                        return stripe.Read(top + first, out, stripe.bytes);
+    const size_t row_bytes = window.columns.whole * size;
+    const size_t start = window.first_row * row_bytes + window.columns.first * size;
+    return StoredRows{shape, [=](int first, std::span<std::byte> out) {
+                        return tensor->Read(start + first * row_bytes, out);
                       }};
   }
 
@@ -190,8 +177,7 @@ class Checkpoint : public WeightSource {
                             Blocks(window.extents[1], quantization_.block_columns)};
     ASSIGN_OR_RETURN(const StoredTensor* scales,
                      Find(ScaleName(window), blocks, {{"F32", 4}, {"BF16", 2}, {"F8_E8M0", 1}}));
-    const Stripe stripe = {codes, static_cast<size_t>(window.columns.whole),
-                           static_cast<size_t>(window.columns.first), shape.value_bytes()};
+    const Stripe stripe = {codes, shape.value_bytes()};
     return StoredRows{
         shape, [=, this](int first, std::span<std::byte> out) -> absl::Status {
           RETURN_IF_ERROR(stripe.Read(window.first_row + first, out, shape.row_bytes()));
@@ -220,8 +206,7 @@ class Checkpoint : public WeightSource {
     RETURN_IF_ERROR(scales.Read(row / quantization_.block_rows * stored.size(), stored));
     std::vector<float> values(shape.scales_per_row());
     for (size_t i = 0; i < values.size(); ++i) {
-      const size_t column = window.columns.first + i * shape.scale_columns;
-      const std::byte* from = &stored[column / quantization_.block_columns * size];
+      const std::byte* from = &stored[i * size];
       values[i] = powers ? PowerOfTwoValue(*from) : LoadValue(FloatType(scales.type), from);
       if (std::abs(values[i]) < kFloat8ScaleBound) continue;
       return Refuse(ScaleName(window), " holds ", values[i], "; a scale must be below ",
@@ -238,8 +223,7 @@ class Checkpoint : public WeightSource {
                           const Types& types) -> absl::StatusOr<Stripe> {
       ASSIGN_OR_RETURN(const StoredTensor* tensor,
                        Find(name, {window.extents[0], Blocks(window.extents[1], columns)}, types));
-      return Stripe{tensor, window.columns.whole / columns, window.columns.first / columns,
-                    window.columns.count / columns};
+      return Stripe{tensor, shape.columns / columns};
     };
     ASSIGN_OR_RETURN(const Stripe codes, find(codes_name, 2, {{"U8", 1}, {"I8", 1}}));
     ASSIGN_OR_RETURN(const Stripe scales,

@@ -1,7 +1,5 @@
 #include "engine/checkpoint/quantization.h"
 
-#include <numeric>
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -70,18 +68,12 @@ absl::StatusOr<Quantization> Quantization::Read(const Config& config) {
 }
 
 absl::StatusOr<MatrixShape> Quantization::ShapeOf(const TensorWindow& window, DType type) const {
-  const Slice& columns = window.columns;
-  MatrixShape shape = {.rows = window.rows, .columns = columns.count, .type = type};
-  if (!IsQuantized(type)) return shape;
+  MatrixShape shape = {.rows = window.rows, .columns = window.columns.count, .type = type};
   if (type == DType::kFloat8) shape.scale_columns = block_columns;
-  if (type == DType::kFloat8 && columns.count == columns.whole) return shape;
-  // A block that is cut gives its scale to each of its pieces.
-  shape.scale_columns = std::gcd(shape.scale_columns, std::gcd(columns.first, columns.count));
-  if (shape.scale_columns % kScaleGroup == 0) return shape;
-  return absl::InvalidArgumentError(
-      absl::StrCat("tensor ", window.name, " is quantised, and a rank would hold ", columns.count,
-                   " of its ", columns.whole, " columns; that must be a multiple of ", kScaleGroup,
-                   " (see --tensor-parallel)"));
+  if (type != DType::kMxFloat4 || shape.columns % kScaleGroup == 0) return shape;
+  return absl::InvalidArgumentError(absl::StrCat("tensor ", window.name, " has ", shape.columns,
+                                                 " columns; MXFP4 needs a multiple of ",
+                                                 kScaleGroup));
 }
 
 }  // namespace tandem

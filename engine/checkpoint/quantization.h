@@ -14,7 +14,7 @@ struct Quantization {
   // Refuses a scheme that is not implemented.
   static absl::StatusOr<Quantization> Read(const Config& config);
 
-  // The shape of `window` in `type`, unless it would cut through a group of scaled columns.
+  // The shape of `window` in `type`, if that can hold it.
   absl::StatusOr<MatrixShape> ShapeOf(const TensorWindow& window, DType type) const;
 
   bool float8 = false;

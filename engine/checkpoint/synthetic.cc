@@ -126,13 +126,12 @@ class SyntheticWeights : public WeightSource {
     }
   }
 
-  // `random` has a byte for each block of the whole row.
-  void FillScales(const TensorWindow& window, const MatrixShape& shape, const std::byte* random,
-                  std::byte* out) const {
+  // `random` has a byte for each scale.
+  static void FillScales(const TensorWindow& window, const MatrixShape& shape,
+                         const std::byte* random, std::byte* out) {
     const int count = shape.scales_per_row();
     if (shape.type == DType::kMxFloat4) {
       const int exponent = 127 + std::ilogb(Deviation(window) / kFloat4Deviation);
-      random += window.columns.first / kScaleGroup;
       for (int i = 0; i < count; ++i) {
         out[i] = static_cast<std::byte>(exponent + (std::to_integer<int>(random[i]) & 1));
       }
@@ -140,8 +139,7 @@ class SyntheticWeights : public WeightSource {
     }
     const float usual = Deviation(window) / kFloat8Deviation;
     for (int i = 0; i < count; ++i) {
-      const int column = window.columns.first + i * shape.scale_columns;
-      const int step = std::to_integer<int>(random[column / quantization_.block_columns]) % 16;
+      const int step = std::to_integer<int>(random[i]) % 16;
       StoreValue(usual * (0.75F + step / 32.0F), DType::kFloat32, out + i * sizeof(float));
     }
   }

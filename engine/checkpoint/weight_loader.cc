@@ -1,7 +1,5 @@
 #include "engine/checkpoint/weight_loader.h"
 
-#include <crc32c/crc32c.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -23,12 +21,12 @@ int ChunkRows(const MatrixShape& shape) {
   return kChunkRowMultiple * std::max<int>(1, kChunkBytes / shape.row_bytes() / kChunkRowMultiple);
 }
 
-TensorWindow WindowOf(const Part& part, Slice columns) {
+TensorWindow WindowOf(const Part& part, int columns) {
   TensorWindow window = {.name = part.name,
-                         .extents = {part.rows.whole, columns.whole},
+                         .extents = {part.rows.whole, columns},
                          .first_row = int64_t{part.stack.first} * part.rows.whole + part.rows.first,
                          .rows = part.rows.count,
-                         .columns = columns};
+                         .columns = Slice::All(columns)};
   if (part.stack.whole > 0) window.extents.insert(window.extents.begin(), part.stack.whole);
   return window;
 }
@@ -61,7 +59,7 @@ std::string WeightLoader::Spelling(std::initializer_list<std::string> names) con
 }
 
 absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vector<Part>& parts,
-                                                                 Slice columns,
+                                                                 int columns,
                                                                  const MatrixOptions& options) {
   std::vector<StoredRows> stored;
   int64_t rows = 0;
@@ -87,6 +85,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
     shape.type = options_.matrix_type.value_or(shape.type);
     if (shape.type == DType::kInt8) shape.scale_columns = kInt8ScaleColumns;
   }
+  if (!options.exact) matrix_types_.insert(shape.type);
 
   ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
   if (options_.count_only) return matrix;
@@ -126,7 +125,6 @@ absl::StatusOr<std::vector<float>> WeightLoader::ReadIndices(const std::string& 
                                                              const Extents& extents, int end) {
   ASSIGN_OR_RETURN(const std::vector<int64_t> indices, source_.ReadIndices(name, extents, end));
   totals_.parameters += indices.size();
-  AddToChecksum(std::as_bytes(std::span(indices)));
   return std::vector<float>(indices.begin(), indices.end());
 }
 
@@ -165,7 +163,6 @@ absl::StatusOr<std::span<const std::byte>> WeightLoader::ReadChunk(const StoredR
   if (chunk_.size() < bytes) chunk_.resize(bytes);
   const std::span<std::byte> chunk(chunk_.data(), bytes);
   RETURN_IF_ERROR(stored.read(first, chunk));
-  AddToChecksum(chunk);
   return chunk;
 }
 
@@ -221,15 +218,7 @@ void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int firs
     const size_t size = SizeOf(shape.type);
     for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);
   }
-  AddToChecksum(bytes);  // Rounded weights are other weights.
   backend_.WriteRows(matrix, first_row, bytes);
-}
-
-void WeightLoader::AddToChecksum(std::span<const std::byte> bytes) {
-  if (!options_.checksum) return;
-  // The prebuilt Abseil's CRC-32C does not use the processor's instruction, and would slow a start.
-  checksum_ =
-      crc32c::Extend(checksum_, reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
 }
 
 }  // namespace tandem

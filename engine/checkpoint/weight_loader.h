@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -50,7 +51,6 @@ class WeightLoader {
     std::optional<DType> matrix_type;
     // Reads and allocates nothing: what is returned has a shape and no values.
     bool count_only = false;
-    bool checksum = true;
   };
 
   WeightLoader(WeightSource& source, Backend& backend, const Options& options)
@@ -70,7 +70,7 @@ class WeightLoader {
   std::string Spelling(std::initializer_list<std::string> names) const;
 
   // Each part is quantised or not as its tensor is. Parts of different types are widened.
-  absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const std::vector<Part>& parts, Slice columns,
+  absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const std::vector<Part>& parts, int columns,
                                                      const MatrixOptions& options = {});
   absl::StatusOr<Vector> LoadVector(const std::vector<Part>& parts);
 
@@ -85,7 +85,8 @@ class WeightLoader {
   absl::StatusOr<Vector> MakeVector(std::span<const float> values);
 
   const WeightTotals& totals() const { return totals_; }
-  uint32_t checksum() const { return checksum_; }  // CRC-32C of what was read.
+  // The types in which LoadMatrix has left matrices, but for the exact ones.
+  const std::set<DType>& matrix_types() const { return matrix_types_; }
 
  private:
   absl::StatusOr<StoredRows> Open(const TensorWindow& window);
@@ -96,14 +97,13 @@ class WeightLoader {
   absl::Status Stream(const StoredRows& stored, Matrix& matrix, int first_row);
   absl::Status Transpose(std::span<const StoredRows> parts, Matrix& matrix);
   void Write(std::span<const float> values, Matrix& matrix, int first_row);
-  void AddToChecksum(std::span<const std::byte> bytes);
 
   WeightSource& source_;
   Backend& backend_;
   Options options_;
   std::vector<std::byte> chunk_;
   WeightTotals totals_;
-  uint32_t checksum_ = 0;
+  std::set<DType> matrix_types_;
 };
 
 }  // namespace tandem

@@ -35,7 +35,7 @@ struct TensorWindow {
   Extents extents;
   int64_t first_row = 0;
   int rows = 0;
-  Slice columns;
+  Slice columns;  // All of them, unless the tensor is a vector.
 };
 
 // A window that is known to exist. It must not outlive its source.
@@ -60,7 +60,7 @@ class WeightSource {
     return false;
   }
 
-  // Fails, naming the tensor, unless it exists with these extents and can be cut so.
+  // Fails, naming the tensor, unless it exists with these extents.
   virtual absl::StatusOr<StoredRows> Open(const TensorWindow& window) = 0;
   // A whole tensor of integers, each of which must lie in [0, end).
   virtual absl::StatusOr<std::vector<int64_t>> ReadIndices(const std::string& name,

@@ -26,7 +26,7 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
   ASSIGN_OR_RETURN(const Slice heads, ranks.Share("num_attention_heads", config.shape.heads));
   ASSIGN_OR_RETURN(const Slice kv_heads,
                    ranks.Share("num_key_value_heads", config.shape.kv_heads, /*replicate=*/true));
-  const Slice hidden = Slice::All(config.hidden);
+  const int hidden = config.hidden;
 
   Attention layer;
   layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window, config.shape.sees_ahead};
@@ -46,8 +46,8 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
     ASSIGN_OR_RETURN(layer.context_kv_,
                      Linear::Load(loader, {qkv.end() - 2, qkv.end()}, hidden, config.qkv_bias));
   }
-  ASSIGN_OR_RETURN(layer.output_, Linear::Load(loader, {{name + ".o_proj", hidden}},
-                                               heads.Times(dim), config.output_bias));
+  ASSIGN_OR_RETURN(layer.output_, OutputLinear::Load(loader, ranks, name + ".o_proj", hidden,
+                                                     heads.whole * dim, config.output_bias));
   if (const auto epsilon = config.head_norm_epsilon) {
     const auto load = [&](const char* module) {
       return RmsNorm::Load(loader, name + module, dim, *epsilon, config.head_norm_offset);
@@ -65,7 +65,7 @@ void Attention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
   pass.backend.RotateAndStore(no_queries, head_norms(), rotation, kv, cache);
 }
 
-Tensor Attention::Partial(Pass& pass, Tensor x, Tensor rotation) const {
+absl::StatusOr<Tensor> Attention::OwnColumns(Pass& pass, Tensor x, Tensor rotation) const {
   const Tensor qkv = qkv_(pass, x);
   const KvView cache = pass.Pages(page_part_);
   pass.backend.RotateAndStore(shape_, head_norms(), rotation, qkv, cache);

@@ -26,8 +26,8 @@ class Attention {
   static absl::StatusOr<Attention> Load(const ModelSource& source, const std::string& name,
                                         const AttentionConfig& config);
 
-  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
-  Tensor Partial(Pass& pass, Tensor x, Tensor rotation) const;
+  // This rank's columns of the result, [rows, its Cover of hidden].
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, Tensor rotation) const;
   // For a layer that sees ahead: writes the keys and values of `x` to the cache, and nothing else.
   void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
 
@@ -41,7 +41,7 @@ class Attention {
   Linear qkv_;
   Linear context_kv_;  // A copy of the end of qkv_: every row of a sequence needs just that.
   std::optional<Linear> gate_;
-  Linear output_;
+  OutputLinear output_;
   RmsNorm query_norm_;
   RmsNorm key_norm_;
 };

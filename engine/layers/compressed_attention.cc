@@ -61,7 +61,7 @@ absl::Status CompressedAttention::LoadProjections(const HyperSource& source,
   ASSIGN_OR_RETURN(const Slice groups, source.ranks.Share("o_groups", config_.groups));
   const Slice heads = groups.Times(group_heads);
   const Slice group_outputs = groups.Times(config_.group_rank);
-  const Slice hidden = Slice::All(config_.hidden);
+  const int hidden = config_.hidden;
   const Slice latent = Slice::All(config_.query_rank);
   heads_ = heads.count;
   ASSIGN_OR_RETURN(
@@ -74,15 +74,15 @@ absl::Status CompressedAttention::LoadProjections(const HyperSource& source,
       queries_,
       Linear::Load(loader,
                    {{source.Name(name, ".wq_b", ".q_b_proj"), heads.Times(config_.head_dim)}},
-                   latent, /*bias=*/false));
+                   latent.whole, /*bias=*/false));
   ASSIGN_OR_RETURN(sinks_, loader.LoadVector({{source.Name(name, ".attn_sink", ".sinks"), heads}}));
-  ASSIGN_OR_RETURN(by_group_,
-                   Linear::Load(loader, {{source.Name(name, ".wo_a", ".o_a_proj"), group_outputs}},
-                                Slice::All(group_heads * config_.head_dim), /*bias=*/false,
-                                {.count = groups.count}));
+  ASSIGN_OR_RETURN(
+      by_group_,
+      Linear::Load(loader, {{source.Name(name, ".wo_a", ".o_a_proj"), group_outputs}},
+                   group_heads * config_.head_dim, /*bias=*/false, {.count = groups.count}));
   ASSIGN_OR_RETURN(output_,
-                   Linear::Load(loader, {{source.Name(name, ".wo_b", ".o_b_proj"), hidden}},
-                                group_outputs, /*bias=*/false));
+                   OutputLinear::Load(loader, source.ranks, source.Name(name, ".wo_b", ".o_b_proj"),
+                                      hidden, group_outputs.whole));
   return absl::OkStatus();
 }
 
@@ -95,12 +95,12 @@ absl::Status CompressedAttention::LoadIndexer(const HyperSource& source, const s
       indexer.queries,
       Linear::Load(source.loader,
                    {{source.Name(name, ".wq_b", ".q_b_proj"), heads.Times(config_.index_head_dim)}},
-                   Slice::All(config_.query_rank), /*bias=*/false));
+                   config_.query_rank, /*bias=*/false));
   ASSIGN_OR_RETURN(
       indexer.head_weights,
       Linear::Load(source.loader,
                    {{source.Name(name, ".weights_proj", ".scorer.weights_proj"), heads}},
-                   Slice::All(config_.hidden), /*bias=*/false));
+                   config_.hidden, /*bias=*/false));
   return absl::OkStatus();
 }
 
@@ -112,7 +112,8 @@ CompressorConfig CompressedAttention::CompressorOf(int width) const {
           .norm_epsilon = config_.norm_epsilon};
 }
 
-Tensor CompressedAttention::Partial(Pass& pass, Tensor x, const Rotations& rotations) const {
+absl::StatusOr<Tensor> CompressedAttention::OwnColumns(Pass& pass, Tensor x,
+                                                       const Rotations& rotations) const {
   LatentOps& ops = pass.backend.latent();
   const int dim = config_.head_dim;
   const Tensor projected = latent_and_key_(pass, x);
@@ -174,7 +175,8 @@ void CompressedAttention::Select(Pass pass, Tensor x, Tensor latent, const Rotat
 }
 
 // The values are rotated keys, so their mean is turned back to depend on distances alone.
-Tensor CompressedAttention::Output(Pass& pass, Tensor attended, Tensor backward) const {
+absl::StatusOr<Tensor> CompressedAttention::Output(Pass& pass, Tensor attended,
+                                                   Tensor backward) const {
   RotateEnds(pass, Heads::Of(attended, heads_), backward);
   return output_(pass, by_group_(pass, attended));
 }

@@ -49,8 +49,8 @@ class CompressedAttention {
                                                   const std::string& name,
                                                   const CompressedAttentionConfig& config);
 
-  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
-  Tensor Partial(Pass& pass, Tensor x, const Rotations& rotations) const;
+  // This rank's columns of the result, [rows, its Cover of hidden].
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, const Rotations& rotations) const;
   void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
   void Replay(const Pass& pass) const;
 
@@ -68,7 +68,7 @@ class CompressedAttention {
   Tensor Keys(Pass& pass, Tensor projected, Tensor rotation) const;
   ListedEntries Window(Pass& pass, Tensor keys) const;
   void Select(Pass pass, Tensor x, Tensor latent, const Rotations& rotations, Selection out) const;
-  Tensor Output(Pass& pass, Tensor attended, Tensor backward) const;
+  absl::StatusOr<Tensor> Output(Pass& pass, Tensor attended, Tensor backward) const;
 
   CompressedAttentionConfig config_;
   int heads_ = 0;  // On this rank.
@@ -78,7 +78,7 @@ class CompressedAttention {
   Linear queries_;
   Vector sinks_;
   Linear by_group_;
-  Linear output_;
+  OutputLinear output_;
   SlidingRows window_;
   std::optional<Compressor> compressor_;
   std::optional<Indexer> indexer_;

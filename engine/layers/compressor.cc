@@ -20,7 +20,7 @@ absl::StatusOr<Compressor> Compressor::Load(const HyperSource& source, const std
                    Linear::Load(loader,
                                 {{source.Name(name, ".wkv", ".kv_proj"), Slice::All(gates)},
                                  {source.Name(name, ".wgate", ".gate_proj"), Slice::All(gates)}},
-                                Slice::All(config.hidden), /*bias=*/false));
+                                config.hidden, /*bias=*/false));
   ASSIGN_OR_RETURN(
       const std::vector<float> bias,
       loader.ReadFloats(source.Name(name, ".ape", ".position_bias"), {config.ratio, gates}));

@@ -10,7 +10,7 @@ namespace tandem {
 namespace {
 
 absl::StatusOr<Linear> LoadLinear(WeightLoader& loader, const std::string& name, Slice outputs,
-                                  Slice inputs) {
+                                  int inputs) {
   return Linear::Load(loader, {{name, outputs}}, inputs, /*bias=*/false);
 }
 
@@ -50,8 +50,8 @@ absl::StatusOr<DeltaAttention> DeltaAttention::Load(const ModelSource& source,
   ASSIGN_OR_RETURN(layer.norm_, RmsNorm::Load(loader, name + (kimi ? ".o_norm" : ".norm"), dim,
                                               config.norm_epsilon));
   ASSIGN_OR_RETURN(layer.output_,
-                   LoadLinear(loader, name + (kimi ? ".o_proj" : ".out_proj"),
-                              Slice::All(config.hidden), layer.value_heads_.Times(dim)));
+                   OutputLinear::Load(loader, ranks, name + (kimi ? ".o_proj" : ".out_proj"),
+                                      config.hidden, layer.value_heads_.whole * dim));
   layer.slot_offset_ =
       source.layout.AddSlotPart(source.backend.recurrent().DeltaStateBytes(layer.shape_));
   layer.record_column_ = source.layout.AddRecordPart(
@@ -61,7 +61,7 @@ absl::StatusOr<DeltaAttention> DeltaAttention::Load(const ModelSource& source,
 
 // As released, or as transformers names its modules.
 absl::Status DeltaAttention::LoadKimi(WeightLoader& loader, const std::string& name) {
-  const Slice hidden = Slice::All(config_.hidden);
+  const int hidden = config_.hidden;
   const Slice low_rank = Slice::All(shape_.key_dim);
   const Slice columns = value_heads_.Times(shape_.key_dim);
   const bool module_names = !loader.Has(name + ".q_conv1d") && loader.Has(name + ".conv1d");
@@ -71,18 +71,18 @@ absl::Status DeltaAttention::LoadKimi(WeightLoader& loader, const std::string& n
       loader, module_names ? Channels(name + ".conv1d") : Channels(name, "_conv1d")));
   ASSIGN_OR_RETURN(strength_, LoadLinear(loader, name + ".b_proj", value_heads_, hidden));
   ASSIGN_OR_RETURN(decay_, LoadLinear(loader, forget + ".f_a_proj", low_rank, hidden));
-  ASSIGN_OR_RETURN(decay_up_, LoadLinear(loader, forget + ".f_b_proj", columns, low_rank));
+  ASSIGN_OR_RETURN(decay_up_, LoadLinear(loader, forget + ".f_b_proj", columns, low_rank.whole));
   if (config_.full_rank_gate) {
     ASSIGN_OR_RETURN(gate_, LoadLinear(loader, name + ".g_proj", columns, hidden));
   } else {
     ASSIGN_OR_RETURN(gate_, LoadLinear(loader, name + ".g_a_proj", low_rank, hidden));
-    ASSIGN_OR_RETURN(gate_up_, LoadLinear(loader, name + ".g_b_proj", columns, low_rank));
+    ASSIGN_OR_RETURN(gate_up_, LoadLinear(loader, name + ".g_b_proj", columns, low_rank.whole));
   }
   return LoadDecay(loader, forget);
 }
 
 absl::Status DeltaAttention::LoadQwen(WeightLoader& loader, const std::string& name) {
-  const Slice hidden = Slice::All(config_.hidden);
+  const int hidden = config_.hidden;
   const Slice columns = value_heads_.Times(shape_.value_dim);
   ASSIGN_OR_RETURN(qkv_,
                    Linear::Load(loader, Channels(name + ".in_proj_qkv"), hidden, /*bias=*/false));
@@ -146,7 +146,7 @@ absl::Status DeltaAttention::LoadDecay(WeightLoader& loader, const std::string& 
   return absl::OkStatus();
 }
 
-Tensor DeltaAttention::Partial(Pass& pass, Tensor x) const {
+absl::StatusOr<Tensor> DeltaAttention::OwnColumns(Pass& pass, Tensor x) const {
   const Inputs inputs = {qkv_(pass, x), strength_(pass, x), decay_(pass, x)};
   int column = record_column_;
   for (const Tensor input : {inputs.qkv, inputs.strength, inputs.decay}) {

@@ -30,8 +30,8 @@ class DeltaAttention {
   static absl::StatusOr<DeltaAttention> Load(const ModelSource& source, const std::string& name,
                                              const DeltaAttentionConfig& config);
 
-  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
-  Tensor Partial(Pass& pass, Tensor x) const;
+  // This rank's columns of the result, [rows, its Cover of hidden].
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x) const;
   void Replay(Pass pass) const;
 
  private:
@@ -68,7 +68,7 @@ class DeltaAttention {
   Vector decay_bias_;
   Vector decay_rate_;
   RmsNorm norm_;
-  Linear output_;
+  OutputLinear output_;
 };
 
 }  // namespace tandem

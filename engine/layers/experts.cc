@@ -24,7 +24,7 @@ absl::StatusOr<Experts> Experts::Load(WeightLoader& loader, const Communicator& 
   if (config.shared_gate) {
     ASSIGN_OR_RETURN(layer.shared_gate_,
                      Linear::Load(loader, {{name + ".shared_expert_gate", Slice::All(1)}},
-                                  Slice::All(config.hidden), /*bias=*/false));
+                                  config.hidden, /*bias=*/false));
   }
   return layer;
 }
@@ -33,7 +33,7 @@ absl::Status Experts::LoadRouter(WeightLoader& loader, const std::string& name,
                                  const ExpertsConfig& config) {
   routing_ = config.routing;
   const Slice experts = Slice::All(routing_.experts);
-  ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{name, experts}}, Slice::All(config.hidden),
+  ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{name, experts}}, config.hidden,
                                          /*bias=*/false, {.exact = true}));
   if (config.hashed_tokens > 0) {
     RETURN_IF_ERROR(LoadHashing(loader, name + ".tid2eid", config.hashed_tokens));
@@ -61,8 +61,8 @@ absl::Status Experts::LoadHashing(WeightLoader& loader, const std::string& name,
 
 absl::Status Experts::LoadRouted(WeightLoader& loader, const Communicator& ranks,
                                  const std::string& name, const ExpertsConfig& config) {
-  ASSIGN_OR_RETURN(const Slice share, ranks.Share("moe_intermediate_size", config.width));
-  const Slice features = Slice::All(config.latent > 0 ? config.latent : config.hidden);
+  const Slice share = ranks.Cover(config.width);
+  const Slice features = ranks.Cover(config.latent > 0 ? config.latent : config.hidden);
   const int count = routing_.experts;
   const bool stacked = !loader.Has(name + ".0") && loader.Has(name + ".gate_up_proj");
   const MlpNames names = MlpNames::Under(loader, name + ".0");
@@ -82,26 +82,26 @@ absl::Status Experts::LoadRouted(WeightLoader& loader, const Communicator& ranks
     }
   }
   ASSIGN_OR_RETURN(gate_up_, loader.LoadMatrix(
-                                 gate_up, features,
+                                 gate_up, features.whole,
                                  {.gated = true, .activation = config.activation, .count = count}));
-  ASSIGN_OR_RETURN(down_, loader.LoadMatrix(down, share, {.count = count}));
+  ASSIGN_OR_RETURN(down_, loader.LoadMatrix(down, config.width, {.count = count}));
   return absl::OkStatus();
 }
 
 absl::Status Experts::LoadLatent(WeightLoader& loader, const Communicator& ranks,
                                  const std::string& name, const ExpertsConfig& config) {
   const std::string prefix = name + ".routed_expert_";
-  const Slice hidden = Slice::All(config.hidden);
+  const int hidden = config.hidden;
   Latent& latent = latent_.emplace();
-  ASSIGN_OR_RETURN(latent.share, ranks.Share("routed_expert_hidden_size", config.latent));
   ASSIGN_OR_RETURN(latent.down,
                    Linear::Load(loader, {{prefix + "down_proj", Slice::All(config.latent)}}, hidden,
                                 /*bias=*/false));
   if (const auto epsilon = config.latent_norm_epsilon) {
     ASSIGN_OR_RETURN(latent.norm, RmsNorm::Load(loader, prefix + "norm", config.latent, *epsilon));
   }
-  ASSIGN_OR_RETURN(latent.up, Linear::Load(loader, {{prefix + "up_proj", hidden}}, latent.share,
-                                           /*bias=*/false));
+  ASSIGN_OR_RETURN(latent.up,
+                   Linear::Load(loader, {{prefix + "up_proj", ranks.Cover(hidden)}}, config.latent,
+                                /*bias=*/false));
   return absl::OkStatus();
 }
 
@@ -119,28 +119,31 @@ ExpertChoices Experts::Route(Pass& pass, Tensor x) const {
   return choices;
 }
 
-Tensor Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices) const {
-  const Tensor mixed = pass.Take(x.columns);
-  const Tensor scratch = pass.Take(ExpertOps::ScratchColumns(routing_.chosen, down_->shape()));
-  pass.backend.experts().Mix(x, choices, *gate_up_, *down_, scratch, mixed);
+absl::StatusOr<Tensor> Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices) const {
+  ExpertOps& ops = pass.backend.experts();
+  const MatrixShape& down = down_->shape();
+  const Tensor order = pass.Take(ExpertOps::OrderColumns(routing_.chosen));
+  const Tensor own_inner = pass.TakeRows(routing_.chosen, gate_up_->shape().outputs());
+  ops.Activate(x, choices.experts, *gate_up_, order, own_inner);
+  ASSIGN_OR_RETURN(const Tensor inner, pass.Join(own_inner, down.columns));
+  const Tensor mixed = pass.Take(down.rows);
+  ops.Combine(inner, choices, *down_, order, pass.TakeRows(routing_.chosen, down.rows), mixed);
   return mixed;
 }
 
 absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor x) const {
   const ExpertChoices choices = Route(pass, x);
   if (!latent_) return Mix(pass, x, choices);
-  Tensor mixed = Mix(pass, latent_->down(pass, x), choices);
-  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, mixed));
+  ASSIGN_OR_RETURN(const Tensor own_mixed, Mix(pass, latent_->down(pass, x), choices));
+  ASSIGN_OR_RETURN(Tensor mixed, pass.Join(own_mixed, latent_->up.inputs()));
   if (latent_->norm) mixed = (*latent_->norm)(pass, mixed);
-  const Tensor share = pass.Take(latent_->share.count);
-  pass.backend.CopyColumns(mixed, latent_->share.first, share, 0, share.columns);
-  return latent_->up(pass, share);
+  return latent_->up(pass, mixed);
 }
 
-absl::StatusOr<Tensor> Experts::Partial(Pass& pass, Tensor x) const {
+absl::StatusOr<Tensor> Experts::OwnColumns(Pass& pass, Tensor x) const {
   ASSIGN_OR_RETURN(const Tensor sum, Routed(pass, x));
   if (!shared_) return sum;
-  const Tensor shared = shared_->Partial(pass, x);
+  ASSIGN_OR_RETURN(const Tensor shared, shared_->OwnColumns(pass, x));
   if (shared_gate_) pass.backend.experts().GateRows((*shared_gate_)(pass, x), shared);
   pass.backend.Add(shared, sum);
   return sum;

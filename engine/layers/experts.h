@@ -37,24 +37,23 @@ struct ExpertsConfig {
   int hashed_tokens = 0;
 };
 
-// A routed mixture of experts, with any shared expert. Each rank holds a share of every expert's
-// width, so the ranks have equal work whichever experts are chosen.
+// A routed mixture of experts, with any shared expert. Each rank holds a share of the rows
+// of every expert's matrices, so the ranks have equal work whichever experts are chosen.
 class Experts {
  public:
   // `name` is the module that holds gate, experts and shared_experts, in any family's naming.
   static absl::StatusOr<Experts> Load(WeightLoader& loader, const Communicator& ranks,
                                       const std::string& name, const ExpertsConfig& config);
 
-  // This rank's part of the result, [rows, hidden], to be summed over the ranks.
-  absl::StatusOr<Tensor> Partial(Pass& pass, Tensor x) const;
+  // This rank's columns of the result, [rows, its Cover of hidden].
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x) const;
 
  private:
   // Around the routed experts, where they are narrower than the model.
   struct Latent {
     Linear down;
     std::optional<RmsNorm> norm;
-    Slice share;  // Of the latent features: the inputs of this rank's `up`.
-    Linear up;
+    Linear up;  // This rank's rows.
   };
 
   absl::Status LoadRouter(WeightLoader& loader, const std::string& name,
@@ -66,7 +65,7 @@ class Experts {
                           const ExpertsConfig& config);
 
   ExpertChoices Route(Pass& pass, Tensor x) const;
-  Tensor Mix(Pass& pass, Tensor x, ExpertChoices choices) const;
+  absl::StatusOr<Tensor> Mix(Pass& pass, Tensor x, ExpertChoices choices) const;
   absl::StatusOr<Tensor> Routed(Pass& pass, Tensor x) const;
 
   Routing routing_;

@@ -28,16 +28,15 @@ MlpNames MlpNames::Under(const WeightLoader& loader, const std::string& module) 
 
 absl::StatusOr<GatedMlp> GatedMlp::Load(WeightLoader& loader, const Communicator& ranks,
                                         const std::string& name, const MlpConfig& config) {
-  ASSIGN_OR_RETURN(const Slice share, ranks.Share("intermediate_size", config.width));
+  const Slice share = ranks.Cover(config.width);
   const MlpNames names = MlpNames::Under(loader, name);
-  const Slice whole = Slice::All(config.hidden);
   GatedMlp mlp;
   ASSIGN_OR_RETURN(
       mlp.gate_and_up_,
-      Linear::Load(loader, {{name + names.gate, share}, {name + names.up, share}}, whole,
+      Linear::Load(loader, {{name + names.gate, share}, {name + names.up, share}}, config.hidden,
                    config.bias, {.gated = true, .activation = config.activation}));
-  ASSIGN_OR_RETURN(mlp.down_,
-                   Linear::Load(loader, {{name + names.down, whole}}, share, config.bias));
+  ASSIGN_OR_RETURN(mlp.down_, OutputLinear::Load(loader, ranks, name + names.down, config.hidden,
+                                                 config.width, config.bias));
   return mlp;
 }
 

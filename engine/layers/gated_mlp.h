@@ -32,12 +32,14 @@ class GatedMlp {
   static absl::StatusOr<GatedMlp> Load(WeightLoader& loader, const Communicator& ranks,
                                        const std::string& name, const MlpConfig& config);
 
-  // This rank's part of the result, to be summed over the ranks.
-  Tensor Partial(Pass& pass, Tensor x) const { return down_(pass, gate_and_up_(pass, x)); }
+  // This rank's columns of the result, [rows, its Cover of hidden].
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x) const {
+    return down_(pass, gate_and_up_(pass, x));
+  }
 
  private:
   Linear gate_and_up_;
-  Linear down_;
+  OutputLinear down_;
 };
 
 }  // namespace tandem

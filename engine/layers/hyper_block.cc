@@ -37,8 +37,8 @@ absl::StatusOr<HyperBlock> HyperBlock::Load(const HyperSource& source, const std
 absl::Status HyperBlock::Site::Apply(Tensor streams, Pass pass, Sublayer sublayer) const {
   const auto [x, routes] = connection.Collapse(pass, streams);
   pass.backend.RmsNorm(x, norm.weight.values, norm.epsilon, x);
-  ASSIGN_OR_RETURN(const Tensor y, sublayer(pass, x));
-  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, y));
+  ASSIGN_OR_RETURN(const Tensor own, sublayer(pass, x));
+  ASSIGN_OR_RETURN(const Tensor y, pass.Join(own, x.columns));
   pass.backend.hyper().Expand(y, routes, streams);
   return absl::OkStatus();
 }
@@ -46,10 +46,10 @@ absl::Status HyperBlock::Site::Apply(Tensor streams, Pass pass, Sublayer sublaye
 absl::Status HyperBlock::Forward(Tensor streams, const Rotations& rotations,
                                  const Pass& pass) const {
   RETURN_IF_ERROR(attention_site_.Apply(streams, pass, [&](Pass& inner, Tensor x) {
-    return attention_.Partial(inner, x, rotations);
+    return attention_.OwnColumns(inner, x, rotations);
   }));
   return experts_site_.Apply(streams, pass,
-                             [&](Pass& inner, Tensor x) { return experts_.Partial(inner, x); });
+                             [&](Pass& inner, Tensor x) { return experts_.OwnColumns(inner, x); });
 }
 
 }  // namespace tandem

@@ -28,7 +28,7 @@ class HyperBlock {
 
  private:
   struct Site {
-    // Gives this rank's part of its result.
+    // Gives this rank's columns of its result.
     using Sublayer = absl::FunctionRef<absl::StatusOr<Tensor>(Pass& pass, Tensor x)>;
 
     absl::Status Apply(Tensor streams, Pass pass, Sublayer sublayer) const;

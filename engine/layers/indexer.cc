@@ -12,7 +12,7 @@ constexpr float kNormEpsilon = 1e-6;
 absl::StatusOr<Indexer> Indexer::Load(WeightLoader& loader, const std::string& name,
                                       const IndexerConfig& config, int hidden, int query_rank) {
   const auto linear = [&](const char* module, int outputs, int inputs) {
-    return Linear::Load(loader, {{name + module, Slice::All(outputs)}}, Slice::All(inputs), false);
+    return Linear::Load(loader, {{name + module, Slice::All(outputs)}}, inputs, false);
   };
   const Slice dim = Slice::All(config.head_dim);
   Indexer indexer;

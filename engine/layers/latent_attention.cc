@@ -38,7 +38,7 @@ absl::StatusOr<LatentAttention> LatentAttention::Load(const ModelSource& source,
   ASSIGN_OR_RETURN(layer.heads_, source.ranks.Share("num_attention_heads", config.heads));
   std::vector<Part> down = {{name + ".kv_a_proj_with_mqa", Slice::All(layer.entry_width())}};
   if (config.query_rank > 0) down.push_back({name + ".q_a_proj", Slice::All(config.query_rank)});
-  ASSIGN_OR_RETURN(layer.down_, Linear::Load(loader, down, Slice::All(config.hidden), false));
+  ASSIGN_OR_RETURN(layer.down_, Linear::Load(loader, down, config.hidden, false));
   ASSIGN_OR_RETURN(layer.entry_norm_, RmsNorm::Load(loader, name + ".kv_a_layernorm", config.latent,
                                                     config.norm_epsilon));
   if (config.indexer) {
@@ -46,7 +46,7 @@ absl::StatusOr<LatentAttention> LatentAttention::Load(const ModelSource& source,
                                                    config.hidden, config.query_rank));
   }
   RETURN_IF_ERROR(layer.LoadQueries(loader, name));
-  RETURN_IF_ERROR(layer.LoadOutputs(loader, name));
+  RETURN_IF_ERROR(layer.LoadOutputs(loader, source.ranks, name));
   layer.entry_bytes_ = source.backend.latent().BytesPerPage({.width = layer.entry_width()});
   const size_t key_bytes = layer.indexer_ ? layer.indexer_->page_bytes(source.backend) : 0;
   layer.page_part_ = source.layout.AddPagePart({layer.entry_bytes_ + key_bytes});
@@ -73,35 +73,35 @@ absl::Status LatentAttention::LoadQueries(WeightLoader& loader, const std::strin
   const auto load = [&](int first, int count) {
     const std::string up = name + (rank > 0 ? ".q_b_proj" : ".q_proj");
     return Linear::Load(loader, OfEachHead(up, nope + config_.rope, first, count),
-                        Slice::All(rank > 0 ? rank : config_.hidden), false);
+                        rank > 0 ? rank : config_.hidden, false);
   };
   ASSIGN_OR_RETURN(query_nope_, load(0, nope));
   ASSIGN_OR_RETURN(query_rope_, load(nope, config_.rope));
   ASSIGN_OR_RETURN(
-      absorb_,
-      Linear::Load(loader, OfEachHead(name + ".kv_b_proj", nope + config_.value, 0, nope),
-                   Slice::All(config_.latent), false, {.count = heads_.count, .transposed = true}));
+      absorb_, Linear::Load(loader, OfEachHead(name + ".kv_b_proj", nope + config_.value, 0, nope),
+                            config_.latent, false, {.count = heads_.count, .transposed = true}));
   return absl::OkStatus();
 }
 
-absl::Status LatentAttention::LoadOutputs(WeightLoader& loader, const std::string& name) {
+absl::Status LatentAttention::LoadOutputs(WeightLoader& loader, const Communicator& ranks,
+                                          const std::string& name) {
   const int value = config_.value;
-  const Slice hidden = Slice::All(config_.hidden);
-  ASSIGN_OR_RETURN(
-      expand_,
-      Linear::Load(loader,
-                   OfEachHead(name + ".kv_b_proj", config_.nope + value, config_.nope, value),
-                   Slice::All(config_.latent), false, {.count = heads_.count}));
+  const int hidden = config_.hidden;
+  ASSIGN_OR_RETURN(expand_, Linear::Load(loader,
+                                         OfEachHead(name + ".kv_b_proj", config_.nope + value,
+                                                    config_.nope, value),
+                                         config_.latent, false, {.count = heads_.count}));
   if (config_.output_gate) {
     ASSIGN_OR_RETURN(
         gate_, Linear::Load(loader, {{name + ".g_proj", heads_.Times(value)}}, hidden, false));
   }
-  ASSIGN_OR_RETURN(output_,
-                   Linear::Load(loader, {{name + ".o_proj", hidden}}, heads_.Times(value), false));
+  ASSIGN_OR_RETURN(
+      output_, OutputLinear::Load(loader, ranks, name + ".o_proj", hidden, heads_.whole * value));
   return absl::OkStatus();
 }
 
-Tensor LatentAttention::Partial(Pass& pass, Tensor x, Tensor rotation, Selection selection) const {
+absl::StatusOr<Tensor> LatentAttention::OwnColumns(Pass& pass, Tensor x, Tensor rotation,
+                                                   Selection selection) const {
   LatentOps& ops = pass.backend.latent();
   const auto rotate = [&](Heads heads) {
     if (rotation.data != nullptr) ops.Rotate(heads, rotation, config_.pairing, heads);

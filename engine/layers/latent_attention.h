@@ -38,14 +38,16 @@ class LatentAttention {
   static absl::StatusOr<LatentAttention> Load(const ModelSource& source, const std::string& name,
                                               const LatentAttentionConfig& config);
 
-  // This rank's part of the result, [rows, hidden], to be summed over the ranks. An empty
+  // This rank's columns of the result, [rows, its Cover of hidden]. An empty
   // `rotation` rotates nothing. A layer with an indexer writes `selection`; any other reads it, and
   // an empty one is dense attention.
-  Tensor Partial(Pass& pass, Tensor x, Tensor rotation, Selection selection) const;
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, Tensor rotation,
+                                    Selection selection) const;
 
  private:
   absl::Status LoadQueries(WeightLoader& loader, const std::string& name);
-  absl::Status LoadOutputs(WeightLoader& loader, const std::string& name);
+  absl::Status LoadOutputs(WeightLoader& loader, const Communicator& ranks,
+                           const std::string& name);
   // Rows [first, first + count) of each of this rank's heads, which have `size` rows.
   std::vector<Part> OfEachHead(const std::string& name, int size, int first, int count) const;
 
@@ -63,7 +65,7 @@ class LatentAttention {
   Linear absorb_;  // For each head, nope -> latent
   Linear expand_;  // For each head, latent -> value
   std::optional<Linear> gate_;
-  Linear output_;
+  OutputLinear output_;
   std::optional<Indexer> indexer_;
 };
 

@@ -13,12 +13,11 @@ std::vector<Part> WithSuffix(std::vector<Part> parts, const char* suffix) {
 }  // namespace
 
 absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part>& parts,
-                                    Slice inputs, bool bias, const MatrixOptions& options) {
+                                    int inputs, bool bias, const MatrixOptions& options) {
   Linear linear;
   ASSIGN_OR_RETURN(linear.weights_,
                    loader.LoadMatrix(WithSuffix(parts, ".weight"), inputs, options));
-  // Of the ranks whose results are summed, only the first adds the bias.
-  if (bias && inputs.first == 0) {
+  if (bias) {
     ASSIGN_OR_RETURN(linear.bias_, loader.LoadVector(WithSuffix(parts, ".bias")));
   }
   return linear;
@@ -28,6 +27,20 @@ Tensor Linear::operator()(Pass& pass, Tensor x) const {
   const Tensor y = pass.Take(outputs());
   pass.backend.MatMul(x, *weights_, bias_.values, y);
   return y;
+}
+
+absl::StatusOr<OutputLinear> OutputLinear::Load(WeightLoader& loader, const Communicator& ranks,
+                                                const std::string& name, int outputs, int inputs,
+                                                bool bias) {
+  OutputLinear linear;
+  ASSIGN_OR_RETURN(linear.own_rows_,
+                   Linear::Load(loader, {{name, ranks.Cover(outputs)}}, inputs, bias));
+  return linear;
+}
+
+absl::StatusOr<Tensor> OutputLinear::operator()(Pass& pass, Tensor own_inputs) const {
+  ASSIGN_OR_RETURN(const Tensor inputs, pass.Join(own_inputs, own_rows_.inputs()));
+  return own_rows_(pass, inputs);
 }
 
 }  // namespace tandem

@@ -15,14 +15,30 @@ class Linear {
  public:
   // Stacks the parts' output features.
   static absl::StatusOr<Linear> Load(WeightLoader& loader, const std::vector<Part>& parts,
-                                     Slice inputs, bool bias, const MatrixOptions& options = {});
+                                     int inputs, bool bias, const MatrixOptions& options = {});
 
+  int inputs() const { return weights_->shape().count * weights_->shape().columns; }
   int outputs() const { return weights_->shape().count * weights_->shape().outputs(); }
   Tensor operator()(Pass& pass, Tensor x) const;
 
  private:
   std::unique_ptr<Matrix> weights_;
   Vector bias_;
+};
+
+// The product that ends a sublayer. Each rank has computed a share of its inputs. The ranks join
+// those, and each then computes a share of the outputs, so no sum crosses ranks.
+class OutputLinear {
+ public:
+  static absl::StatusOr<OutputLinear> Load(WeightLoader& loader, const Communicator& ranks,
+                                           const std::string& name, int outputs, int inputs,
+                                           bool bias = false);
+
+  // From this rank's columns of the input to its columns of the output.
+  absl::StatusOr<Tensor> operator()(Pass& pass, Tensor own_inputs) const;
+
+ private:
+  Linear own_rows_;
 };
 
 }  // namespace tandem

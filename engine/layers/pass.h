@@ -74,6 +74,19 @@ struct Pass {
     return taken;
   }
 
+  // Takes [rows * each, columns] of the scratch: `each` rows for every row of the pass.
+  Tensor TakeRows(int each, int columns) {
+    return {Take(each * columns).data, scratch.rows * each, columns};
+  }
+
+  // All `columns` of a tensor of which `own` is this rank's Communicator::Cover.
+  absl::StatusOr<Tensor> Join(Tensor own, int columns) {
+    if (own.columns == columns) return own;
+    const Tensor whole = TakeRows(own.rows / scratch.rows, columns);
+    RETURN_IF_ERROR(ranks.Join(backend, own, whole));
+    return whole;
+  }
+
   // In Model::Forward: keeps the held rows of `x` in their records, from `first_column` on.
   void Record(Tensor x, int first_column) const {
     if (journal.rows.empty()) return;

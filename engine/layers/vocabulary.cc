@@ -8,7 +8,7 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communic
                                             const std::string& embedding, const std::string& head,
                                             bool tied, int vocab_size, int hidden) {
   Vocabulary vocabulary;
-  vocabulary.share_ = ranks.Cover(vocab_size, ranks.rank());
+  vocabulary.share_ = ranks.Cover(vocab_size);
   vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
   // A tied matrix may have been saved under either name.
   const std::string input = tied ? loader.Spelling({embedding, head}) : embedding;
@@ -25,20 +25,19 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communic
 }
 
 absl::Status Vocabulary::LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden) {
-  ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, Slice::All(hidden)));
+  ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, hidden));
   return absl::OkStatus();
 }
 
 absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& ranks,
                                   const std::string& name, int tokens) {
-  ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens, ranks.rank())}},
-                                            Slice::All(hidden())));
+  ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens)}}, hidden()));
   return absl::OkStatus();
 }
 
 absl::Status Vocabulary::Embed(Pass pass, Tensor out) const {
   pass.backend.Embed(*embedding_, pass.tokens, {pass.winners, share_.first, first_embedded_}, out);
-  return pass.ranks.Sum(pass.backend, out);
+  return pass.ranks.Merge(pass.backend, out);
 }
 
 absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, const RmsNorm& norm,
@@ -48,7 +47,7 @@ absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, 
   pass.backend.GatherRows(x, rows, chosen);
   pass.backend.RmsNorm(chosen, norm.weight.values, norm.epsilon, chosen);
   pass.backend.MatMul(chosen, *head_, /*bias=*/{}, {logits.data, logits.rows, head_->shape().rows});
-  return pass.ranks.JoinColumns(pass.backend, logits);
+  return pass.ranks.JoinOnLeader(pass.backend, logits);
 }
 
 }  // namespace tandem

@@ -105,27 +105,21 @@ absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
 
 absl::StatusOr<Tensor> DecoderLayers::Attend(const Layer& layer, Pass& pass, Tensor x,
                                              const Positions& positions) {
-  Tensor result;
+  absl::StatusOr<Tensor> own;
   if (const auto* plain = std::get_if<Attention>(&layer.attention)) {
-    result = plain->Partial(pass, x, positions.rotation);
+    own = plain->OwnColumns(pass, x, positions.rotation);
   } else if (const auto* latent = std::get_if<LatentAttention>(&layer.attention)) {
-    result = latent->Partial(pass, x, positions.rotation, positions.selection);
+    own = latent->OwnColumns(pass, x, positions.rotation, positions.selection);
   } else {
-    result = std::get<DeltaAttention>(layer.attention).Partial(pass, x);
+    own = std::get<DeltaAttention>(layer.attention).OwnColumns(pass, x);
   }
-  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, result));
-  return result;
+  return own.ok() ? pass.Join(*own, x.columns) : own;
 }
 
 absl::StatusOr<Tensor> DecoderLayers::FeedForward(const Layer& layer, Pass& pass, Tensor x) {
-  Tensor result;
-  if (const auto* experts = std::get_if<Experts>(&layer.mlp)) {
-    ASSIGN_OR_RETURN(result, experts->Partial(pass, x));
-  } else {
-    result = std::get<GatedMlp>(layer.mlp).Partial(pass, x);
-  }
-  RETURN_IF_ERROR(pass.ranks.Sum(pass.backend, result));
-  return result;
+  const auto own_columns = [&](const auto& mlp) { return mlp.OwnColumns(pass, x); };
+  ASSIGN_OR_RETURN(const Tensor own, std::visit(own_columns, layer.mlp));
+  return pass.Join(own, x.columns);
 }
 
 void DecoderLayers::Replay(const Pass& pass) const {

@@ -58,7 +58,7 @@ class DecoderLayers {
 
   static absl::StatusOr<Layer> LoadLayer(const ModelSource& source, const DecoderSpec& spec,
                                          int index);
-  // These give the sublayer's whole result, summed over the ranks.
+  // These give the sublayer's whole result, joined from the ranks.
   static absl::StatusOr<Tensor> Attend(const Layer& layer, Pass& pass, Tensor x,
                                        const Positions& positions);
   static absl::StatusOr<Tensor> FeedForward(const Layer& layer, Pass& pass, Tensor x);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -13,7 +12,8 @@
 
 namespace tandem {
 
-// One of the ranks that hold a model's shards. This base class is a group of one.
+// One of the ranks that hold a model's shards. Ranks only copy values between them, and never add
+// them, so the size of a group cannot change a bit. This base class is a group of one.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -21,14 +21,19 @@ class Communicator {
   virtual int rank() const { return 0; }
   virtual int size() const { return 1; }
 
-  // Replaces `values` with the sum of every rank's, taken in rank order whatever their size.
-  virtual absl::Status Sum(Backend& /*backend*/, Tensor /*values*/) { return absl::OkStatus(); }
+  // Fills `whole` on every rank. `own` is this rank's Cover of its columns.
+  virtual absl::Status Join(Backend& /*backend*/, Tensor /*own*/, Tensor /*whole*/) {
+    return absl::OkStatus();
+  }
 
   // The memory of `whole` starts with this rank's Cover of its columns, as a tensor of its own.
   // Fills all of `whole` on the first rank.
-  virtual absl::Status JoinColumns(Backend& /*backend*/, Tensor /*whole*/) {
+  virtual absl::Status JoinOnLeader(Backend& /*backend*/, Tensor /*whole*/) {
     return absl::OkStatus();
   }
+
+  // Each of `values` is +0 on all ranks but one. Gives every rank that one's.
+  virtual absl::Status Merge(Backend& /*backend*/, Tensor /*values*/) { return absl::OkStatus(); }
 
   // Replaces `values`, which is one row, with the first rank's, bit for bit.
   virtual absl::Status CopyFromLeader(Backend& /*backend*/, Tensor /*values*/) {
@@ -49,10 +54,10 @@ class Communicator {
         absl::StrCat(name, " is ", count, ", which cannot be split over ", size(), " ranks"));
   }
 
-  // Equal shares of `count` things, which need not divide: the last shares then overlap.
-  Slice Cover(int count, int of_rank) const {
+  // This rank's share of `count` things, which need not divide: the last shares then overlap.
+  Slice Cover(int count) const {
     const int each = (count + size() - 1) / size();
-    return {count, std::min(each * of_rank, count - each), each};
+    return {count, CoverStart(rank(), each, count), each};
   }
 };
 

@@ -25,17 +25,10 @@ class ProcessGroup {
   virtual absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend) = 0;
 };
 
-// Both count values, and neither changes a result.
-struct CommunicatorSizes {
-  // The most that a rank receives at once. More is moved in pieces.
-  int buffer = 1 << 22;
-  // Up to this many, one exchange of everything is quicker than two of a slice each.
-  int small_sum = 1 << 15;
-};
-
-// A communicator whose all-reduce adds in rank order, so that a sum's bits do not depend on how
-// many values are summed with it. `group` and `backend` must outlive the result.
-absl::StatusOr<std::shared_ptr<Communicator>> NewGroupCommunicator(
-    ProcessGroup& group, Backend& backend, const CommunicatorSizes& sizes = {});
+// `buffer` is the most values that a rank receives at once; more are moved in pieces. `group` and
+// `backend` must outlive the result.
+absl::StatusOr<std::shared_ptr<Communicator>> NewGroupCommunicator(ProcessGroup& group,
+                                                                   Backend& backend,
+                                                                   int buffer = 1 << 22);
 
 }  // namespace tandem

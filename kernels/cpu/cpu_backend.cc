@@ -1,8 +1,8 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <bit>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/arena.h"
 #include "kernels/cpu/attention.h"
@@ -13,6 +13,7 @@
 #include "kernels/cpu/row_ops.h"
 #include "kernels/cpu/row_scanner.h"
 #include "kernels/cpu/split_scanner.h"
+#include "kernels/cpu/target_choice.h"
 #include "kernels/ops/latent_attention.h"
 #include "kernels/ops/rotation.h"
 #include "kernels/transport.h"
@@ -26,7 +27,7 @@ class CpuBackend : public Backend {
   CpuBackend(Precision precision, int threads) : precision_(precision), pool_(threads) {}
 
   std::string numeric_class() const override {
-    return absl::StrCat("cpu-", absl::AsciiStrToLower(TargetName()),
+    return absl::StrCat(FusesMultiplyAdd() ? "cpu" : "cpu_without_fma",
                         precision_ == Precision::kFloat32 ? "-f32" : "-bf16");
   }
 
@@ -79,10 +80,24 @@ class CpuBackend : public Backend {
     });
   }
 
-  void SumParts(Tensor parts, Tensor out) override {
-    std::copy_n(parts.data, out.size(), out.data);
-    for (int part = 1; part < parts.rows; ++part)
-      Add({parts.row(part), out.rows, out.columns}, out);
+  void JoinParts(Tensor parts, Tensor out) override {
+    const int width = parts.columns / out.rows;
+    pool_.RunGrouped(out.rows, kRowGrain, [&](int row) {
+      for (int part = 0; part < parts.rows; ++part) {
+        const float* from = parts.row(part) + static_cast<size_t>(row) * width;
+        std::copy_n(from, width, out.row(row) + CoverStart(part, width, out.columns));
+      }
+    });
+  }
+
+  void MergeParts(Tensor parts, Tensor out) override {
+    for (int at = 0; at < parts.columns; ++at) {
+      uint32_t bits = 0;
+      for (int part = 0; part < parts.rows; ++part) {
+        bits |= std::bit_cast<uint32_t>(parts.row(part)[at]);
+      }
+      out.data[at] = std::bit_cast<float>(bits);
+    }
   }
 
   void Add(Tensor addend, Tensor sum) override { AddRows(addend, sum, pool_); }

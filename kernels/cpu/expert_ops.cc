@@ -80,25 +80,17 @@ class CpuExpertOps : public ExpertOps {
     });
   }
 
-  void Mix(Tensor in, ExpertChoices choices, const Matrix& gate_up, const Matrix& down,
-           Tensor scratch, Tensor out) override {
+  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor /*order*/,
+                Tensor inner) override {
+    Multiply(in, experts, experts.columns, gate_up, inner);
+  }
+
+  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor /*order*/,
+               Tensor scratch, Tensor out) override {
     const int chosen = choices.experts.columns;
-    const Tensor inner = {scratch.data, in.rows * chosen, down.shape().columns};
-    const Tensor results = {inner.row(inner.rows), inner.rows, out.columns};
-    GroupByExpert(choices.experts, down.shape().count);
-    const auto multiply = [&](Tensor from, int fan_out, const Matrix& weights, Tensor to) {
-      MatMul({from,
-              static_cast<const PackedMatrix&>(weights),
-              {},
-              to,
-              context_.precision,
-              {order_, ends_, fan_out}},
-             scratch_, context_.pool);
-    };
-    multiply(in, chosen, gate_up, inner);
-    multiply(inner, 1, down, results);
+    Multiply(inner, choices.experts, /*fan_out=*/1, down, scratch);
     context_.pool.RunGrouped(out.rows, kRoutedRowGrain, [&](int row) {
-      CollapseRow(choices.weights.row(row), results.row(row * chosen), chosen, out.columns,
+      CollapseRow(choices.weights.row(row), scratch.row(row * chosen), chosen, out.columns,
                   out.row(row));
     });
   }
@@ -111,6 +103,13 @@ class CpuExpertOps : public ExpertOps {
   }
 
  private:
+  void Multiply(Tensor in, Tensor experts, int fan_out, const Matrix& weights, Tensor out) {
+    GroupByExpert(experts, weights.shape().count);
+    const auto& packed = static_cast<const PackedMatrix&>(weights);
+    const RowGroups groups = {order_, ends_, fan_out};
+    MatMul({in, packed, /*bias=*/{}, out, context_.precision, groups}, scratch_, context_.pool);
+  }
+
   // A counting sort.
   void GroupByExpert(Tensor experts, int count) {
     const auto expert = [&](size_t choice) { return static_cast<int>(experts.data[choice]); };

@@ -47,6 +47,7 @@ void MatMul(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool);
 
 // Floats in a vector of the target that is dispatched to, which a PackedMatrix must be made for.
 int VectorLanes();
-const char* TargetName();
+// That target, as Highway numbers it.
+int64_t DispatchedTarget();
 
 }  // namespace tandem::cpu

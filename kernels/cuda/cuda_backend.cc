@@ -140,7 +140,8 @@ class CudaBackend : public Backend {
     cuda::CopyColumns(context_, in, in_first, out, out_first, count);
   }
 
-  void SumParts(Tensor parts, Tensor out) override { cuda::SumParts(context_, parts, out); }
+  void JoinParts(Tensor parts, Tensor out) override { cuda::JoinParts(context_, parts, out); }
+  void MergeParts(Tensor parts, Tensor out) override { cuda::MergeParts(context_, parts, out); }
 
   void Add(Tensor addend, Tensor sum) override { cuda::Add(context_, addend, sum); }
 

@@ -242,6 +242,16 @@ LaunchShape ThreadForEach(Tensor values) {
   return {.x = values.rows, .y = DivideUp(values.columns, kThreads), .threads = kThreads};
 }
 
+// Lays the grouping of the choices in `experts` out in `memory`.
+Grouping GroupingIn(Tensor memory, Tensor experts, int expert_count) {
+  const int choices = experts.size();
+  auto* order = reinterpret_cast<int*>(memory.data);
+  const int batch_size = kTileRows * (experts.rows <= kTileRows ? 1 : kManyRowTiles);
+  // An expert has at most one batch that is not full.
+  const int batches = std::min(choices, expert_count + choices / batch_size);
+  return {order, reinterpret_cast<Batch*>(order + choices), batches, batch_size};
+}
+
 class CudaExpertOps : public ExpertOps {
  public:
   explicit CudaExpertOps(Context& context) : context_(context) {}
@@ -254,23 +264,20 @@ class CudaExpertOps : public ExpertOps {
            {routing, logits, bias.data, choices, choose});
   }
 
-  void Mix(Tensor in, ExpertChoices choices, const Matrix& gate_up, const Matrix& down,
-           Tensor scratch, Tensor out) override {
-    const int count = choices.experts.size();
-    const int experts = down.shape().count;
-    const Tensor inner = {scratch.data, count, down.shape().columns};
-    const Tensor results = {inner.row(count), count, out.columns};
-    auto* order = reinterpret_cast<int*>(results.row(count));
-    const int batch_size = kTileRows * (in.rows <= kTileRows ? 1 : kManyRowTiles);
-    // An expert has at most one batch that is not full.
-    const Grouping grouping = {order, reinterpret_cast<Batch*>(order + count),
-                               std::min(count, experts + count / batch_size), batch_size};
+  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor order,
+                Tensor inner) override {
+    const int count = gate_up.shape().count;
+    const Grouping grouping = GroupingIn(order, experts, count);
     Launch(context_, GroupKernel,
-           {.threads = kThreads, .shared_bytes = static_cast<int>(sizeof(int) * experts)},
-           {choices.experts.data, count, experts, grouping});
-    Multiply(in, choices.experts.columns, gate_up, grouping, inner);
-    Multiply(inner, 1, down, grouping, results);
-    Launch(context_, CombineKernel, ThreadForEach(out), {results, choices.weights, out});
+           {.threads = kThreads, .shared_bytes = static_cast<int>(sizeof(int) * count)},
+           {experts.data, inner.rows, count, grouping});
+    Multiply(in, experts.columns, gate_up, grouping, inner);
+  }
+
+  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor order,
+               Tensor scratch, Tensor out) override {
+    Multiply(inner, 1, down, GroupingIn(order, choices.experts, down.shape().count), scratch);
+    Launch(context_, CombineKernel, ThreadForEach(out), {scratch, choices.weights, out});
   }
 
   void GateRows(Tensor gates, Tensor values) override {

@@ -49,16 +49,12 @@ class NcclTransport : public Transport {
     return Record({this, Kind::kGather, in.data, out.data, in.size()});
   }
 
-  absl::Status AllToAll(Tensor in, Tensor out) override {
-    return Record({this, Kind::kAllToAll, in.data, out.data, in.size() / setup_.size});
-  }
-
   bool connects_on_first_use() const override { return true; }
 
   void Abort() override { End(); }
 
  private:
-  enum class Kind : uint8_t { kAllGather, kGather, kAllToAll };
+  enum class Kind : uint8_t { kAllGather, kGather };
 
   struct Call {
     NcclTransport* transport;
@@ -94,7 +90,7 @@ class NcclTransport : public Transport {
     const ncclResult_t started =
         call.kind == Kind::kAllGather
             ? nccl_.all_gather(call.in, call.out, call.count, ncclFloat32, group_, stream)
-            : SendAndReceive(call, stream);
+            : SendToLeader(call, stream);
     const ncclResult_t result =
         nccl_.Finish(started, group_, [&] { return ended_.HasBeenNotified(); });
     calling_ = false;
@@ -105,18 +101,12 @@ class NcclTransport : public Transport {
     return nccl_.error_string(result);
   }
 
-  ncclResult_t SendAndReceive(const Call& call, cudaStream_t stream) const {
-    const bool to_all = call.kind == Kind::kAllToAll;
+  ncclResult_t SendToLeader(const Call& call, cudaStream_t stream) const {
     ncclResult_t result = nccl_.group_start();
-    for (int peer = 0; peer < setup_.size && !Failed(result); ++peer) {
-      const size_t offset = peer * call.count;
-      if (to_all || peer == 0) {
-        const float* from = to_all ? call.in + offset : call.in;
-        result = nccl_.send(from, call.count, ncclFloat32, peer, group_, stream);
-      }
-      if (!Failed(result) && (to_all || setup_.rank == 0)) {
-        result = nccl_.receive(call.out + offset, call.count, ncclFloat32, peer, group_, stream);
-      }
+    if (!Failed(result)) result = nccl_.send(call.in, call.count, ncclFloat32, 0, group_, stream);
+    for (int peer = 0; setup_.rank == 0 && peer < setup_.size && !Failed(result); ++peer) {
+      float* to = call.out + peer * call.count;
+      result = nccl_.receive(to, call.count, ncclFloat32, peer, group_, stream);
     }
     const ncclResult_t end = nccl_.group_end();
     return Failed(result) ? result : end;

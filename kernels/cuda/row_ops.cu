@@ -29,17 +29,27 @@ TANDEM_KERNEL(kThreads) CopyKernel(CopyParams p) {
   RowOf(p.out, row)[column] = RowOf(p.in, p.rows != nullptr ? p.rows[row] : row)[column];
 }
 
-struct SumParams {
+struct PartsParams {
   Tensor parts;
-  float* out;
+  Tensor out;
 };
 
-TANDEM_KERNEL(kThreads) SumKernel(SumParams p) {
+TANDEM_KERNEL(kThreads) JoinKernel(PartsParams p) {
+  const size_t row = GlobalThread() / p.out.columns;
+  const int column = GlobalThread() % p.out.columns;
+  if (row >= p.out.rows) return;
+  const int width = p.parts.columns / p.out.rows;
+  const int part = column / width;
+  const int first = Min(part * width, p.out.columns - width);  // As CoverStart gives it.
+  RowOf(p.out, row)[column] = RowOf(p.parts, part)[row * width + column - first];
+}
+
+TANDEM_KERNEL(kThreads) MergeKernel(PartsParams p) {
   const size_t at = GlobalThread();
   if (at >= p.parts.columns) return;
-  float sum = p.parts.data[at];
-  for (int part = 1; part < p.parts.rows; ++part) sum += RowOf(p.parts, part)[at];
-  p.out[at] = sum;
+  uint32_t bits = 0;
+  for (int part = 0; part < p.parts.rows; ++part) bits |= BitsOf(RowOf(p.parts, part)[at]);
+  p.out.data[at] = FloatOf(bits);
 }
 
 struct AddParams {
@@ -123,8 +133,12 @@ void CopyColumns(Context& context, Tensor in, int in_first, Tensor out, int out_
          {in, out, nullptr, count});
 }
 
-void SumParts(Context& context, Tensor parts, Tensor out) {
-  Launch(context, SumKernel, ThreadForEach(out.size()), {parts, out.data});
+void JoinParts(Context& context, Tensor parts, Tensor out) {
+  Launch(context, JoinKernel, ThreadForEach(out.size()), {parts, out});
+}
+
+void MergeParts(Context& context, Tensor parts, Tensor out) {
+  Launch(context, MergeKernel, ThreadForEach(out.size()), {parts, out});
 }
 
 void Add(Context& context, Tensor addend, Tensor sum) {

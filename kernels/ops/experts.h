@@ -43,15 +43,19 @@ class ExpertOps {
   virtual void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
                      ExpertChoices choices) = 0;
 
-  // out = the sum of weight * down[expert](gate_up[expert](in)), in the order of the choices. Rows
-  // are grouped by expert, so each chosen expert is read once. `gate_up` is gated, and both have
-  // one matrix for each expert. `scratch` is [rows, ScratchColumns()].
-  virtual void Mix(Tensor in, ExpertChoices choices, const Matrix& gate_up, const Matrix& down,
-                   Tensor scratch, Tensor out) = 0;
-  // For each choice: its activations, its result, and four words to sort it with.
-  static int ScratchColumns(int chosen, const MatrixShape& down) {
-    return chosen * (down.columns + down.rows + 4);
-  }
+  // The experts run in two halves, between which ranks join their shares of the activations. Both
+  // matrices have one for each expert, and rows are grouped by expert, so each is read once.
+
+  // Row i of `inner`, which is [rows * chosen, any], becomes gate_up[expert](in) for choice i.
+  // `gate_up` is gated. `order` is [rows, OrderColumns(chosen)], and must be left for Combine.
+  virtual void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor order,
+                        Tensor inner) = 0;
+  // out = the sum of weight * down[expert](inner), in the order of a row's choices. `scratch` is
+  // [rows * chosen, out.columns].
+  virtual void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor order,
+                       Tensor scratch, Tensor out) = 0;
+  // Four words to sort each choice with.
+  static int OrderColumns(int chosen) { return 4 * chosen; }
 
   // values *= sigmoid(gates), where `gates` is [rows, 1].
   virtual void GateRows(Tensor gates, Tensor values) = 0;

@@ -97,10 +97,13 @@ class Case {
     const Tensor weights = RandomTensor(rows, chosen);
     const Tensor in = RandomTensor(rows, size(3));
     const Tensor out = RandomTensor(rows, size(3));
-    const Tensor scratch = RandomTensor(rows, ExpertOps::ScratchColumns(chosen, down_shape));
+    const Tensor order = RandomTensor(rows, ExpertOps::OrderColumns(chosen));
+    const Tensor inner = RandomTensor(rows * chosen, size(4));
+    const Tensor scratch = RandomTensor(rows * chosen, size(3));
     return TimeInAPass([&](int copy) {
       const ExpertChoices choices = {experts.Rows(copy * rows, rows), weights};
-      backend_.experts().Mix(in, choices, *gate_up, *down, scratch, out);
+      backend_.experts().Activate(in, choices.experts, *gate_up, order, inner);
+      backend_.experts().Combine(inner, choices, *down, order, scratch, out);
     });
   }
 

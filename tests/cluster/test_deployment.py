@@ -177,7 +177,7 @@ def test_the_chart_installs_and_its_pods_serve(installed, tiny_model, tmp_path):
         ask = [router, "https://127.0.0.1:8000/v1/completions", COMPLETION]
         assert not fetch(*ask, "wrong", authority.certificate)
         reply = json.loads(fetch(*ask, "sesame", authority.certificate))
-        assert reply["choices"][0]["text"] == "a" * 9 and "-tp4-" in reply["system_fingerprint"]
+        assert reply["choices"][0]["text"] == "a" * 9
         draft = f"http://{names['full-draft'][0].address}:9090/metrics"
         eventually(
             lambda: (

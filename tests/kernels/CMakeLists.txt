@@ -7,7 +7,8 @@ add_library(tandem_operation_tests OBJECT ${operation_tests})
 target_link_libraries(tandem_operation_tests PUBLIC tandem_plain_backend GTest::gmock)
 target_compile_options(tandem_operation_tests PRIVATE -O1)  # They make millions of random values.
 
-tandem_test(kernels_test SOURCES cpu_subjects.cc host_test.cc DEPS tandem_operation_tests)
+tandem_test(kernels_test SOURCES cpu_subjects.cc host_test.cc targets_test.cc
+  DEPS tandem_operation_tests absl::crc32c)
 
 add_library(tandem_cuda_subjects OBJECT cuda_sizes_test.cc cuda_subjects.cc)
 target_link_libraries(tandem_cuda_subjects PUBLIC tandem_cuda_loader tandem_plain_backend GTest::gmock)

@@ -80,6 +80,7 @@ def test_the_gate(form, where, cases, tmp_path, record_property):
         rounds = capture(case.target, case.draft, case.tokens, tmp_path, where)
         verdict = draft_gate.judge(rounds, case.on_cpu)
     assert verdict.departure == ""
+    assert where != "two-ranks" or verdict.largest_error == 0
     record_property("largest_error", verdict.largest_error)
 
 

@@ -9,7 +9,6 @@
 #include <functional>
 #include <future>
 #include <numeric>
-#include <random>
 #include <thread>
 
 #include "engine/parallel/group_communicator.h"
@@ -33,7 +32,7 @@ struct Rank {
 
 struct GroupOptions {
   int size = 2;
-  CommunicatorSizes sizes;
+  int buffer = 1 << 22;
   std::chrono::milliseconds timeout = 60'000ms;
 };
 
@@ -50,7 +49,7 @@ void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& b
                               .timeout = options.timeout,
                               .on_listening = announce}));
     RankGroup& group = *formed;
-    Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.sizes))};
+    Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.buffer))};
     body(own);
     group.Exchange("done").IgnoreError();  // The first to leave ends the group.
   };
@@ -58,75 +57,65 @@ void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& b
   for (int rank = 0; rank < options.size; ++rank) threads[rank] = std::jthread(run, rank);
 }
 
-// Of very different magnitudes, so that the order of a sum shows.
-std::vector<float> Partial(int rank, int count) {
-  std::mt19937 random(rank);
-  std::vector<float> values(count);
-  for (float& value : values) {
-    const float fraction = std::uniform_real_distribution<float>(-1, 1)(random);
-    value = std::ldexp(fraction, random() % 12);
+// Every value is its own index. Each rank is given its share, apart or at the start of the whole.
+void CheckJoin(Rank& own, int rows, int columns, bool on_leader_only) {
+  const Slice share = own.ranks->Cover(columns);
+  std::vector<float> values(rows * columns + 1, -7);
+  std::vector<float> apart(rows * share.count);
+  float* mine = on_leader_only ? values.data() : apart.data();
+  for (int i = 0; i < rows * share.count; ++i) {
+    const int row = i / share.count;
+    mine[i] = row * columns + share.first + i % share.count;
   }
-  return values;
+  const Tensor whole = {values.data(), rows, columns};
+  ASSERT_EQ(
+      ErrorOf(on_leader_only ? own.ranks->JoinOnLeader(own.backend, whole)
+                             : own.ranks->Join(own.backend, {mine, rows, share.count}, whole)),
+      "");
+  if (on_leader_only && own.ranks->rank() > 0) return;
+  std::vector<float> expected(values.size(), -7);
+  std::iota(expected.begin(), expected.end() - 1, 0);
+  EXPECT_TRUE(values == expected) << rows << " by " << columns;
 }
 
-std::vector<float> SumInOrder(const std::vector<int>& ranks, int count) {
-  std::vector<float> sum(count);
-  for (const int rank : ranks) {
-    std::ranges::transform(sum, Partial(rank, count), sum.begin(), std::plus());
-  }
-  return sum;
-}
-
-void CheckSums(const GroupOptions& options, const std::vector<int>& counts) {
-  std::vector<int> order(options.size);
-  std::iota(order.begin(), order.end(), 0);
-  const std::vector<float> sum = SumInOrder(order, std::ranges::max(counts));
-  OnEachRank(options, [&](Rank& own) {
-    for (const int count : counts) {
-      std::vector<float> values = Partial(own.ranks->rank(), count);
-      values.push_back(-7);
-      ASSERT_EQ(ErrorOf(own.ranks->Sum(own.backend, {values.data(), 1, count})), "");
-      EXPECT_TRUE(std::equal(sum.begin(), sum.begin() + count, values.begin())) << count;
-      EXPECT_EQ(values.back(), -7);
-    }
-  });
-}
-
-TEST(CommunicatorTest, SumsInRankOrderAtEverySize) {
-  ASSERT_NE(SumInOrder({0, 1, 2}, 50), SumInOrder({2, 1, 0}, 50));
+TEST(CommunicatorTest, JoinsColumnsThatDivideOrNot) {
   for (const int size : {2, 3, 4, 5}) {
-    CheckSums({size, {.buffer = 1000, .small_sum = 100}},
-              {1, 31, 100, 101, 127, 128, 161, 960, 1000, 1001, 5003});
+    OnEachRank({size, /*buffer=*/600}, [](Rank& own) {
+      for (const int columns : {1, 5, 70, 120, 301, 600}) {
+        for (const int rows : {1, 2, 23}) {
+          CheckJoin(own, rows, columns, /*on_leader_only=*/false);
+          CheckJoin(own, rows, columns, /*on_leader_only=*/true);
+        }
+      }
+      EXPECT_THAT(ErrorOf(own.ranks->JoinOnLeader(own.backend, {nullptr, 1, 601})),
+                  HasSubstr("the most is 600"));
+    });
   }
 }
 
-TEST(CommunicatorTest, SumsMoreThanSocketsHold) { CheckSums({.size = 2}, {(1 << 21) + 3}); }
+TEST(CommunicatorTest, JoinsMoreThanSocketsHold) {
+  OnEachRank({}, [](Rank& own) { CheckJoin(own, 1025, 4096, /*on_leader_only=*/false); });
+}
 
-TEST(CommunicatorTest, JoinsColumnsThatDoNotDivide) {
-  OnEachRank({4, {.buffer = 512}}, [](Rank& own) {
-    for (const int columns : {1, 5, 70, 128, 301, 512}) {
-      for (const int rows : {1, 2, 23}) {
-        const Slice share = own.ranks->Cover(columns, own.ranks->rank());
-        std::vector<float> values(rows * columns, NAN);
-        for (int i = 0; i < rows * share.count; ++i) {
-          const int row = i / share.count;
-          values[i] = row * columns + share.first + i % share.count;
-        }
-        ASSERT_EQ(ErrorOf(own.ranks->JoinColumns(own.backend, {values.data(), rows, columns})), "");
-        std::vector<float> expected(values.size());
-        std::iota(expected.begin(), expected.end(), 0);
-        EXPECT_TRUE(own.ranks->rank() > 0 || values == expected) << rows << " by " << columns;
+TEST(CommunicatorTest, MergesTheBitsOfEachValuesOwner) {
+  // Counting up from here gives -0, which adding zeros would change, and then subnormals.
+  constexpr uint32_t kFirstBits = 0x80000000;
+  OnEachRank({3, /*buffer=*/512}, [](Rank& own) {
+    for (const int count : {1, 170, 1001}) {
+      std::vector<float> values(count);
+      for (int i = own.ranks->rank(); i < count; i += 3) {
+        values[i] = std::bit_cast<float>(kFirstBits + i);
       }
+      ASSERT_EQ(ErrorOf(own.ranks->Merge(own.backend, {values.data(), 1, count})), "");
+      for (int i = 0; i < count; ++i) ASSERT_EQ(std::bit_cast<uint32_t>(values[i]), kFirstBits + i);
     }
-    EXPECT_THAT(ErrorOf(own.ranks->JoinColumns(own.backend, {nullptr, 1, 513})),
-                HasSubstr("the most is 512"));
   });
 }
 
 TEST(CommunicatorTest, CopiesTheLeadersBits) {
   // Counting up from here gives signalling NaNs, which any arithmetic would change.
   constexpr uint32_t kFirstBits = 0x7f800001;
-  OnEachRank({3, {.buffer = 512}}, [](Rank& own) {
+  OnEachRank({3, /*buffer=*/512}, [](Rank& own) {
     for (const int count : {1, 160, 512}) {
       std::vector<float> values(count);
       for (int i = 0; i < count; ++i) {
@@ -140,13 +129,13 @@ TEST(CommunicatorTest, CopiesTheLeadersBits) {
 
 TEST(RankGroupTest, WaitsForASlowRankButNotForAStuckOne) {
   OnEachRank({.timeout = 500ms}, [](Rank& own) {
-    float value = 1;
+    float value = 2.0F * own.ranks->rank();
     if (own.ranks->rank() == 1) std::this_thread::sleep_for(1000ms);
-    ASSERT_EQ(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+    ASSERT_EQ(ErrorOf(own.ranks->Merge(own.backend, {&value, 1, 1})), "");
     EXPECT_EQ(value, 2);
     EXPECT_TRUE(own.group.Intact());
     if (own.ranks->rank() == 0) {
-      EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+      EXPECT_NE(ErrorOf(own.ranks->Merge(own.backend, {&value, 1, 1})), "");
     }
     EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("rank 1 kept a pass waiting"));
     EXPECT_FALSE(own.group.Intact());
@@ -160,7 +149,7 @@ TEST(RankGroupTest, OneFailureFreesEveryRankAndTellsItWhy) {
     if (own.ranks->rank() == 2) {
       own.group.Fail(absl::InternalError("no disk"));
     } else {
-      EXPECT_NE(ErrorOf(own.ranks->Sum(own.backend, {&value, 1, 1})), "");
+      EXPECT_NE(ErrorOf(own.ranks->Merge(own.backend, {&value, 1, 1})), "");
     }
     EXPECT_THAT(ErrorOf(own.group.AwaitEnd()), HasSubstr("no disk"));
   });
@@ -256,7 +245,7 @@ std::vector<float> LastLogits(Engine& engine, SequenceState& state, std::vector<
 void CheckDetours(Engine& engine, const std::vector<float>& of_one_rank,
                   const std::vector<TokenId>& text) {
   const std::vector<float> plain = LastLogits(engine, *Must(engine.NewState()), text);
-  EXPECT_THAT(plain, testing::Pointwise(testing::FloatNear(1e-4), of_one_rank));
+  EXPECT_EQ(plain, of_one_rank);
 
   std::unique_ptr<SequenceState> first = Must(engine.NewState());
   EXPECT_FALSE(engine.cache().Reserve(*first, 9999));

@@ -214,5 +214,5 @@ def test_serve_runs_groups_and_ctrl_c_leaves_no_process(model):
         subprocess.run(ask, check=True, capture_output=True, timeout=TIMEOUT)
         server.process.send_signal(signal.SIGINT)
         log = server.process.communicate(timeout=TIMEOUT)[1]
-    assert log.count("-tp2-") >= 2 and "error" not in log
+    assert log.count("-math_") >= 2 and "error" not in log
     assert [pid for pid in started if Path(f"/proc/{pid}").exists()] == []

@@ -32,12 +32,11 @@ def test_nccl_ranks_connect_at_start_match_transformers_and_keep_equal_bits(tmp_
         route(folder, [worker]) as server,
     ):
         at_start = connections()
-        # Three ranks or more sum a long prompt in slices, which takes the all-to-all. One that is
-        # scored goes in short chunks, which do not.
+        # A prompt that is scored goes in shorter chunks, and so in smaller messages.
         long = request(oracle.random_prompt(290), 4, sampling={"seed": 1}, **OPTIONS)
-        in_slices = server.generate(long)
+        whole = server.generate(long)
         long.logprobs.prompt = True
-        assert server.generate(long).tokens == in_slices.tokens
+        assert server.generate(long).tokens == whole.tokens
         error = oracle.largest_error(
             server, oracle.load_reference(folder), oracle.random_prompt(290), 11
         )
@@ -46,7 +45,10 @@ def test_nccl_ranks_connect_at_start_match_transformers_and_keep_equal_bits(tmp_
         assert connections() == at_start > 0
     show(f"{ranks} ranks against transformers", f"{error:.1e}")
     assert error < oracle.TOLERANCE
-    assert f"-tp{ranks}-" in alone[0].fingerprint
+    with oracle.serve_at("cuda", folder, "--dtype", "float32") as one_rank:
+        replies = one_rank.generate_all(requests)
+    assert replies[0].fingerprint == alone[0].fingerprint
+    assert list(map(bits, replies)) == list(map(bits, alone))
 
 
 def test_the_log_names_the_nccl_that_was_loaded_and_it_need_not_block(model, tmp_path):

@@ -10,24 +10,18 @@ import transformers
 from safetensors.torch import save_file
 
 from harness import tiny
-from harness.oracle import TOLERANCE
 from harness.probes import crowd, probes
-from harness.server import Worker, bits, eventually, ids, request, serve
+from harness.server import Worker, bits, eventually, request, serve
 
 FLOAT32 = ["--dtype", "float32"]
 
 
 def score(folder, ranks):
-    """The reply to a prompt of every token, which is long enough to be summed in slices."""
+    """The reply to a prompt of every token."""
     prompt = random.Random(0).sample(2 * list(range(tiny.VOCAB_SIZE)), 2 * tiny.VOCAB_SIZE)
     options = {"logprobs": {"top": 3, "prompt": True}, "sampling": {"temperature": 0}}
     with serve(folder, *FLOAT32, ranks=ranks) as server:
         return server.generate(request(prompt, 20, stopping={"ignore_eos": True}, **options))
-
-
-def logprobs(reply):
-    tokens = [*reply.prompt_logprobs, *reply.tokens]
-    return [each.logprob for token in tokens for each in [token, *token.top]]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -38,11 +32,7 @@ def test_groups_match_one_rank(model, tmp_path, tied):
     alone = score(model, 1)
     for ranks in [2, 4]:
         reply = score(model, ranks)
-        assert f"-tp{ranks}-" in reply.fingerprint
-        assert ids(reply) == ids(alone)
-        error = max(abs(a - b) for a, b in zip(logprobs(reply), logprobs(alone), strict=True))
-        print(f"{ranks} ranks differ from one by {error:.1e}")
-        assert error < TOLERANCE
+        assert (reply.fingerprint, bits(reply)) == (alone.fingerprint, bits(alone))
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(2, []), (4, FLOAT32)])
@@ -81,7 +71,6 @@ def usage(folder, ranks):
 
 def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
     shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-    # As in large models, the rows that ranks cut are longer than a page of the disk.
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     config = transformers.LlamaConfig(vocab_size=32001, **heads, **shape)
     config.save_pretrained(tmp_path)

@@ -19,7 +19,12 @@ class SocketTransport : public Transport {
         transfers_(std::move(peers), watchdog) {}
 
   absl::Status AllGather(Tensor in, Tensor out) override {
-    for (int peer = 0; peer < size_; ++peer) Swap(peer, in, out.Rows(peer, 1));
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      transfers_.Write(peer, BytesOf(in));
+      transfers_.Read(peer, BytesOf(out.Rows(peer, 1)));
+    }
+    std::copy_n(in.data, in.size(), out.row(rank_));
     return transfers_.Finish(patience_);
   }
 
@@ -33,26 +38,11 @@ class SocketTransport : public Transport {
     return transfers_.Finish(patience_);
   }
 
-  absl::Status AllToAll(Tensor in, Tensor out) override {
-    for (int peer = 0; peer < size_; ++peer) Swap(peer, in.Rows(peer, 1), out.Rows(peer, 1));
-    return transfers_.Finish(patience_);
-  }
-
   void Abort() override { transfers_.Abort(); }
 
  private:
   static std::span<std::byte> BytesOf(Tensor values) {
     return std::as_writable_bytes(std::span(values.data, values.size()));
-  }
-
-  // Starts to send `ours` to `peer`, which may be this rank, and to receive `theirs` from it.
-  void Swap(int peer, Tensor ours, Tensor theirs) {
-    if (peer == rank_) {
-      std::copy_n(ours.data, ours.size(), theirs.data);
-    } else {
-      transfers_.Write(peer, BytesOf(ours));
-      transfers_.Read(peer, BytesOf(theirs));
-    }
   }
 
   const int rank_;

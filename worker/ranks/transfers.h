@@ -57,8 +57,9 @@ class Transfers {
 
   const std::unique_ptr<Peers> peers_;
   Watchdog& watchdog_;
-  // A pass makes two small transfers a layer, and the event loop would add microseconds to each. So
-  // without TLS, Write and Read first try the socket directly, and give the loop only what is left.
+  // A pass makes four small transfers a layer, and the event loop would add microseconds to each.
+  // So without TLS, Write and Read first try the socket directly, and give the loop only what is
+  // left.
   std::vector<DirectRead> direct_reads_;
   std::vector<int> unfinished_;  // The rank of each transfer that the loop has in progress.
   std::string broken_;           // Says which connection broke, if one has.

@@ -4,11 +4,13 @@
 #include <random>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kSmallestRoundedContext = 8192;
+constexpr int kHashDigitsInFingerprint = 16;
 
 // The context is part of the fingerprint, and a cache that fills the free memory differs a little
 // from one machine to the next. So a large one is rounded down, by less than an eighth.
@@ -24,7 +26,8 @@ int ServedContext(const EngineInfo& info) {
 v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity& identity) {
   const EngineInfo& info = loaded.engine->info();
   const int context = ServedContext(info);
-  LOG(INFO) << "the weights have the hash " << identity.weights;
+  LOG(INFO) << "the model has the hash " << identity.hash()
+            << " (its weights alone, for --weights-hash: " << identity.weights << ")";
   LOG_IF(WARNING, context < info.context_length)
       << "serving a context of " << context << " tokens, not " << info.context_length
       << ", since the cache holds " << info.cache_tokens << " (see --cache-tokens and --context)";
@@ -34,7 +37,8 @@ v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity&
   replica.set_vocab_size(info.vocab_size);
   replica.set_context_length(context);
   replica.set_cache_tokens(info.cache_tokens);
-  replica.set_numeric_class(loaded.numeric_class);
+  replica.set_numeric_class(absl::StrCat(loaded.numeric_class, "-model_",
+                                         identity.hash().substr(0, kHashDigitsInFingerprint)));
   replica.set_draft_block(info.draft_block);
   replica.set_weights_hash(identity.weights);
   replica.mutable_settings()->insert(identity.settings.begin(), identity.settings.end());

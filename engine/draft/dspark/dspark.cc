@@ -54,7 +54,7 @@ absl::Status Dspark::LoadEnds(const ModelSource& source) {
   WeightLoader& loader = source.loader;
   const int hidden = config_.hidden;
   ASSIGN_OR_RETURN(projection_, Linear::Load(loader, {{form_.projection, Slice::All(hidden)}},
-                                             Slice::All(hidden * config_.taps.size()),
+                                             hidden * config_.taps.size(),
                                              /*bias=*/false));
   ASSIGN_OR_RETURN(context_norm_,
                    RmsNorm::Load(loader, form_.context_norm, hidden, form_.norm_epsilon));

@@ -14,8 +14,8 @@ absl::StatusOr<MarkovHead> MarkovHead::Load(WeightLoader& loader, const DsparkCo
   head.rank_ = config.markov_rank;
   head.confidence_reads_markov_ = config.confidence_reads_markov;
   const std::string markov = form.heads + "markov_head.";
-  const Slice rank = Slice::All(head.rank_);
-  const Slice joined = Slice::All(head.hidden_ + head.rank_);
+  const int rank = head.rank_;
+  const int joined = head.hidden_ + head.rank_;
   if (head.rank_ > 0) {
     ASSIGN_OR_RETURN(
         head.embedding_,
@@ -26,15 +26,14 @@ absl::StatusOr<MarkovHead> MarkovHead::Load(WeightLoader& loader, const DsparkCo
                           rank));
   }
   if (head.rank_ > 0 && config.gated_markov) {
-    ASSIGN_OR_RETURN(head.gate_,
-                     Linear::Load(loader, {{markov + "gate_proj", rank}}, joined, /*bias=*/true));
+    ASSIGN_OR_RETURN(head.gate_, Linear::Load(loader, {{markov + "gate_proj", Slice::All(rank)}},
+                                              joined, /*bias=*/true));
   }
   if (config.has_confidence) {
-    ASSIGN_OR_RETURN(
-        head.confidence_,
-        Linear::Load(loader, {{form.heads + "confidence_head.proj", Slice::All(1)}},
-                     config.confidence_reads_markov ? joined : Slice::All(head.hidden_),
-                     /*bias=*/form.confidence_after_norm));
+    ASSIGN_OR_RETURN(head.confidence_,
+                     Linear::Load(loader, {{form.heads + "confidence_head.proj", Slice::All(1)}},
+                                  config.confidence_reads_markov ? joined : head.hidden_,
+                                  /*bias=*/form.confidence_after_norm));
   }
   if (config.draft_vocab_size < config.vocab_size) {
     ASSIGN_OR_RETURN(head.reduced_,

@@ -13,9 +13,9 @@ namespace {
 constexpr int kBlockKeys = 256;
 // A tile of sums is up to kTileQueries queries times kTileVectors vectors.
 constexpr int kTileQueries = 6;
-constexpr int kTileVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kTileVectors = kLanes == 8 ? 2 : 4;
 constexpr int kTileKeys = kTileVectors * kLanes;
-static_assert(kWindowAlignment % kTileKeys == 0);
+static_assert(kWindowAlignment % kTileKeys == 0 && kTileKeys % kPartialSums == 0);
 // A range with no more rows than this has too few tiles for all threads, so its blocks are tasks.
 constexpr int kFewRows = 4;
 
@@ -220,6 +220,7 @@ class Attention {
   // the largest score and the weights' sum. A key's lane follows from its position alone.
   static HWY_NOINLINE void Soften(float* scores, int begin, int end, int first_seen, int end_seen,
                                   float* max_and_sum) {
+    end = hwy::RoundUpTo(end, kPartialSums);
     Vector maxima = Splat(kMinusInfinity);
     for (int key = begin; key < end; key += kLanes) {
       Vector x = hn::Load(kFloats, scores + key);
@@ -232,14 +233,12 @@ class Attention {
       maxima = hn::Max(maxima, x);
     }
     const float max = std::max(hn::ReduceMax(kFloats, maxima), hwy::LowestValue<float>());
-    Vector sums = hn::Zero(kFloats);
-    for (int key = begin; key < end; key += kLanes) {
+    max_and_sum[0] = max;
+    max_and_sum[1] = SumAcrossLanes(begin, end, [&](int key, Vector sums) HWY_ATTR {
       const Vector weight = Exp(hn::Sub(hn::Load(kFloats, scores + key), Splat(max)));
       hn::Store(weight, kFloats, scores + key);
-      sums = hn::Add(sums, weight);
-    }
-    max_and_sum[0] = max;
-    max_and_sum[1] = hn::ReduceSum(kFloats, sums);
+      return hn::Add(sums, weight);
+    });
   }
 
   // Sums kVectors vectors of the values of keys [begin, end), from dimension `dim` on.

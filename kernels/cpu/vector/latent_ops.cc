@@ -15,16 +15,17 @@ void NormalizeHead(const float* in, const float* weight, const float* bias, int 
                    float epsilon, float* out) {
   float mean = 0;
   if (bias != nullptr) {
-    Vector sum = hn::Zero(kFloats);
-    for (int i = 0; i < count; i += kLanes) sum = hn::Add(sum, LoadUpTo(in + i, count - i));
-    mean = hn::ReduceSum(kFloats, sum) / count;
+    const auto add = [&](int i, Vector sums)
+                         HWY_ATTR { return hn::Add(sums, LoadUpTo(in + i, count - i)); };
+    mean = SumAcrossLanes(0, count, add) / count;
   }
   const auto centred = [&](int i) HWY_ATTR {
     return hn::Sub(LoadUpTo(in + i, count - i, mean), Splat(mean));
   };
-  Vector squares = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) squares = hn::MulAdd(centred(i), centred(i), squares);
-  const Vector scale = Splat(1 / std::sqrt(hn::ReduceSum(kFloats, squares) / count + epsilon));
+  const float squares = SumAcrossLanes(0, count, [&](int i, Vector sums) HWY_ATTR {
+    return hn::MulAdd(centred(i), centred(i), sums);
+  });
+  const Vector scale = Splat(1 / std::sqrt(squares / count + epsilon));
   for (int i = 0; i < count; i += kLanes) {
     Vector x = hn::Mul(centred(i), scale);
     if (weight != nullptr) x = hn::Mul(x, LoadUpTo(weight + i, count - i));

@@ -27,12 +27,10 @@ void AddScores(Heads queries, Heads weights, const EntryCache& keys, const int32
     for (int i = 0; i < count; ++i) entries[i] = keys.Find<Element>(pages, first + i);
     chunk.Score<Element>({entries, entries + count});
     for (int i = 0; i < count; ++i) {
-      Vector sum = hn::Zero(kFloats);
-      for (int head = 0; head < heads; head += kLanes) {
-        const Vector positive = hn::ZeroIfNegative(Widen(chunk.scores(i) + head));
-        sum = hn::MulAdd(positive, Widen(gains + head), sum);
-      }
-      scores[first + i] += hn::ReduceSum(kFloats, sum);
+      scores[first + i] += SumAcrossLanes(0, heads, [&](int head, Vector sums) HWY_ATTR {
+        const Vector positive = hn::ZeroIfNegative(LoadUpTo(chunk.scores(i) + head, heads - head));
+        return hn::MulAdd(positive, Widen(gains + head), sums);
+      });
     }
   }
 }

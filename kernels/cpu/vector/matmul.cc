@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "kernels/cpu/vector/matmul_integer-inl.h"
 
@@ -46,6 +47,9 @@ HWY_INLINE void MultiplyAnyTile(const MatMulArgs& args, const typename Arithmeti
 template <class Arithmetic>
 void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
              std::span<const Tile> tiles, int first_panel, int end_panel) {
+  // On every target, so that the bias and the activation see the same setting everywhere.
+  std::optional<FlushSubnormals> flush;
+  if (std::is_same_v<Arithmetic, PairedBFloat16>) flush.emplace();
   if (tiles[0].rows.size() == 1) {
     return MultiplyLoneRow<Arithmetic>(args, packed, tiles[0], first_panel, end_panel);
   }
@@ -124,11 +128,9 @@ void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool&
     case DType::kFloat16:
       return Multiply<Widened<PlainFormat<hwy::float16_t>>>(args, scratch, pool);
     case DType::kBFloat16:
-#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
       if (args.precision == Precision::kBFloat16) {
         return Multiply<PairedBFloat16>(args, scratch, pool);
       }
-#endif
       return Multiply<Widened<PlainFormat<hwy::bfloat16_t>>>(args, scratch, pool);
     case DType::kFloat8:
       return Multiply<Widened<Float8Format>>(args, scratch, pool);
@@ -143,7 +145,7 @@ void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool&
 }
 
 int LanesOfTarget() { return kLanes; }
-const char* NameOfTarget() { return hwy::TargetName(HWY_TARGET); }
+int64_t ThisTarget() { return HWY_TARGET; }
 
 }  // namespace tandem::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -153,7 +155,7 @@ namespace tandem::cpu {
 
 HWY_EXPORT(MatMulForTarget);
 HWY_EXPORT(LanesOfTarget);
-HWY_EXPORT(NameOfTarget);
+HWY_EXPORT(ThisTarget);
 
 void MatMul(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
   MatMulArgs grouped = args;
@@ -176,7 +178,7 @@ void MatMul(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
 
 int VectorLanes() { return HWY_DYNAMIC_DISPATCH(LanesOfTarget)(); }
 
-const char* TargetName() { return HWY_DYNAMIC_DISPATCH(NameOfTarget)(); }
+int64_t DispatchedTarget() { return HWY_DYNAMIC_DISPATCH(ThisTarget)(); }
 
 }  // namespace tandem::cpu
 #endif

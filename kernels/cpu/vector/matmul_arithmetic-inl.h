@@ -6,6 +6,8 @@
 #define TANDEM_KERNELS_CPU_MATMUL_ARITHMETIC_INL_H_
 #endif
 
+#include <xmmintrin.h>
+
 #include "kernels/cpu/packed_matrix.h"
 #include "kernels/cpu/vector/simd-inl.h"
 
@@ -104,7 +106,7 @@ struct Float4Format {
 
 // An arithmetic adds one step of one panel to the sums of kRows rows. This one widens and scales
 // each weight first, so a quantised matrix gives the very bits of its float32 twin.
-template <class Format>
+template <class Format, bool kLastColumnFirst = false>
 struct Widened : Format {
   using Input = float;
 
@@ -112,7 +114,8 @@ struct Widened : Format {
   static HWY_INLINE void Step(const Input* in, const std::byte* step, const Vector (&scales)[2],
                               Vector (&sums)[kRows][2]) {
     TANDEM_UNROLL
-    for (int column = 0; column < Format::kStepColumns; ++column) {
+    for (int i = 0; i < Format::kStepColumns; ++i) {
+      const int column = kLastColumnFirst ? Format::kStepColumns - 1 - i : i;
       Vector first = Format::Column(step, column, 0);
       Vector second = Format::Column(step, column, 1);
       if constexpr (Format::kScaleBytes > 0) {
@@ -131,8 +134,10 @@ struct Widened : Format {
   static HWY_INLINE void Pack(Vector values, Input* to) { hn::Store(values, kFloats, to); }
 };
 
+// Bfloat16 weights times inputs that are rounded to bfloat16. Where it exists, one instruction adds
+// two columns: the odd one and then the even one, each as a fused multiply-add that takes
+// subnormals for zeros. Other targets do just that, under FlushSubnormals.
 #if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
-// One instruction multiplies two bfloat16 columns, so the inputs are rounded to bfloat16.
 struct PairedBFloat16 : PlainFormat<hwy::bfloat16_t> {
   using Input = hwy::bfloat16_t;
 
@@ -153,12 +158,30 @@ struct PairedBFloat16 : PlainFormat<hwy::bfloat16_t> {
     }
   }
 
+  static HWY_INLINE void Pack(Vector values, Input* to) { StoreAs(values, to); }
+};
+#else
+struct PairedBFloat16 : Widened<PlainFormat<hwy::bfloat16_t>, /*kLastColumnFirst=*/true> {
   static HWY_INLINE void Pack(Vector values, Input* to) {
-    const hn::Rebind<Input, Floats> halves;
-    hn::Store(hn::DemoteTo(halves, values), halves, to);
+    hn::Store(hn::PromoteTo(kFloats, RoundToBFloat16(values)), kFloats, to);
   }
 };
 #endif
+
+// While it lives, this thread takes subnormal operands and results for zeros.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | kFlushToZero | kDenormalsAreZero); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  FlushSubnormals& operator=(const FlushSubnormals&) = delete;
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kFlushToZero = 0x8000;
+  static constexpr unsigned kDenormalsAreZero = 0x40;
+
+  const unsigned saved_ = _mm_getcsr();
+};
 
 }  // namespace tandem::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

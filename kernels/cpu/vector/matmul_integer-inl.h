@@ -21,7 +21,7 @@ inline constexpr Integers kIntegers;
 inline constexpr float kSmallestRange = 1e-30F;  // Keeps the inverse of a scale finite.
 
 // Each row's share of each group of columns has a scale of its own, and the group's sum is exact.
-// Inputs take 8 bits where one instruction multiplies four columns, and 16 elsewhere.
+// Inputs are rounded to 8 bits, and held in 16 unless one instruction multiplies four columns.
 struct RoundedInputs : Int8Format {
   static constexpr bool kFourAtOnce = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
   using Input = std::conditional_t<kFourAtOnce, int8_t, int16_t>;
@@ -96,7 +96,7 @@ inline size_t TileInputs(RoundedInputs /*kind*/, const PackedMatrix& weights) {
 
 inline void PackTile(RoundedInputs /*kind*/, const MatMulArgs& args, const Tile& tile,
                      RoundedInputs::Input* to) {
-  constexpr float kLargest = std::numeric_limits<RoundedInputs::Input>::max();
+  constexpr float kLargest = std::numeric_limits<int8_t>::max();
   const int padded = args.weights.padded_columns();
   const int width = args.weights.shape().scale_columns;
   auto* groups = reinterpret_cast<RoundedInputs::Group*>(to + kTileRows * padded);

@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <cmath>
+#include <limits>
 #include <type_traits>
 
 #include "proto/sampling/portable_math.h"
@@ -39,14 +40,20 @@ HWY_INLINE Vector Widen(const Half* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Half, Floats>(), from));
 }
 
-template <class Element>
-HWY_INLINE void StoreAs(Vector values, Element* to) {
-  if constexpr (std::is_same_v<Element, float>) {
-    hn::StoreU(values, kFloats, to);
-  } else {
-    const hn::Rebind<Element, Floats> elements;
-    hn::StoreU(hn::DemoteTo(elements, values), elements, to);
-  }
+// Rounds as the instruction for it does, where there is one: to the nearest, ties to even, and a
+// subnormal to zero.
+HWY_INLINE auto RoundToBFloat16(Vector values) {
+#if !HWY_AVX3_HAVE_F32_TO_BF16C
+  const auto subnormal = hn::Lt(hn::Abs(values), Splat(std::numeric_limits<float>::min()));
+  values = hn::IfThenElse(subnormal, hn::And(values, Splat(-0.0F)), values);
+#endif
+  return hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, Floats>(), values);
+}
+
+HWY_INLINE void StoreAs(Vector values, float* to) { hn::StoreU(values, kFloats, to); }
+
+HWY_INLINE void StoreAs(Vector values, hwy::bfloat16_t* to) {
+  hn::StoreU(RoundToBFloat16(values), hn::Rebind<hwy::bfloat16_t, Floats>(), to);
 }
 
 // Lanes past `count` read as `fill`.
@@ -80,12 +87,45 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(underflows, hn::Mul(sum, power));
 }
 
-HWY_INLINE float DotProduct(const float* a, const float* b, int count) {
-  Vector sum = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) {
-    sum = hn::MulAdd(LoadUpTo(a + i, count - i), LoadUpTo(b + i, count - i), sum);
+// A sum across lanes has this many partial sums on every target, whatever its vectors' width.
+inline constexpr int kPartialSums = 16;
+
+// Adds lane i + n/2 to lane i of the n lanes, until one is left.
+template <class Tag>
+HWY_INLINE float SumByHalves(Tag /*tag*/, hn::Vec<Tag> sums) {
+  if constexpr (hn::MaxLanes(Tag()) == 1) {
+    return hn::GetLane(sums);
+  } else {
+    const hn::Half<Tag> half;
+    return SumByHalves(half, hn::Add(hn::LowerHalf(half, sums), hn::UpperHalf(half, sums)));
   }
-  return hn::ReduceSum(kFloats, sum);
+}
+
+// Sums the terms [begin, end), with term i in partial sum i % kPartialSums. add(i, sums) returns
+// `sums` plus the terms from i on. The range is widened to multiples of kPartialSums, and the terms
+// that this adds must be 0.
+template <class AddTerms>
+HWY_INLINE float SumAcrossLanes(int begin, int end, AddTerms add) {
+  constexpr int kVectors = kPartialSums / kLanes;
+  Vector sums[kVectors];
+  TANDEM_UNROLL
+  for (int v = 0; v < kVectors; ++v) sums[v] = hn::Zero(kFloats);
+  for (int i = begin / kPartialSums * kPartialSums; i < end; i += kPartialSums) {
+    TANDEM_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = add(i + v * kLanes, sums[v]);
+  }
+  TANDEM_UNROLL
+  for (int half = kVectors / 2; half > 0; half /= 2) {
+    TANDEM_UNROLL
+    for (int v = 0; v < half; ++v) sums[v] = hn::Add(sums[v], sums[v + half]);
+  }
+  return SumByHalves(kFloats, sums[0]);
+}
+
+HWY_INLINE float DotProduct(const float* a, const float* b, int count) {
+  return SumAcrossLanes(0, count, [&](int i, Vector sums) HWY_ATTR {
+    return hn::MulAdd(LoadUpTo(a + i, count - i), LoadUpTo(b + i, count - i), sums);
+  });
 }
 
 HWY_INLINE void Normalize(const float* in, const float* weight, int count, float epsilon,

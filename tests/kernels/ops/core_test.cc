@@ -35,16 +35,37 @@ TEST_P(BackendTest, RowOperations) {
   }
 }
 
-TEST_P(BackendTest, CopyColumnsAndSumParts) {
+TEST_P(BackendTest, CopyColumnsAndMergeParts) {
   const auto run = [](Device device) {
-    const Tensor parts = device.Put(RandomValues(3 * 7 * 41, 1), 7 * 41);
-    const Tensor sum = device.Poisoned(7, 41);
+    Values values = RandomValues(3 * 7 * 41, 1);
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (i % 3 != i / (7 * 41)) values[i] = 0;
+    }
+    const Tensor merged = device.Poisoned(7, 41);
     const Tensor out = device.Put(RandomValues(7 * 50, 2), 50);
-    device->SumParts(parts, sum);
-    device->CopyColumns(sum, 2, out, 11, 39);
+    device->MergeParts(device.Put(values, 7 * 41), merged);
+    device->CopyColumns(merged, 2, out, 11, 39);
     return device.Read(out);
   };
   EXPECT_EQ(run(Tested()), run(Plain()));
+}
+
+TEST_P(BackendTest, JoinPartsThatDivideOrOverlap) {
+  constexpr int kRows = 7;
+  constexpr int kParts = 4;
+  for (const int columns : {1, 5, 64, 301}) {
+    const int width = (columns + kParts - 1) / kParts;
+    const Values whole = RandomValues(kRows * columns, 1);
+    Values parts;
+    for (int run = 0; run < kParts * kRows; ++run) {
+      const int first = run % kRows * columns + std::min(run / kRows * width, columns - width);
+      parts.insert(parts.end(), whole.begin() + first, whole.begin() + first + width);
+    }
+    Device device = Tested();
+    const Tensor out = device.Poisoned(kRows, columns);
+    device->JoinParts(device.Put(parts, kRows * width), out);
+    EXPECT_EQ(device.Read(out), whole) << columns;
+  }
 }
 
 TEST_P(BackendTest, AddAndNormHasTheBitsOfItsTwoHalves) {

@@ -80,11 +80,13 @@ Values Mix(Device device, const MatrixShape& down_shape, int chosen, int rows, i
   const Tensor out = device.Poisoned(rows, hidden);
   for (int first = 0; first < rows; first += chunk) {
     const int count = std::min(chunk, rows - first);
-    const Tensor scratch = device.Poisoned(count, ExpertOps::ScratchColumns(chosen, down_shape));
-    device->experts().Mix(in.Rows(first, count),
-                          {experts.Rows(first, count), weights.Rows(first, count)}, *gate_up, *down,
-                          scratch, out.Rows(first, count));
-    device.Read(scratch);
+    const ExpertChoices choices = {experts.Rows(first, count), weights.Rows(first, count)};
+    const Tensor order = device.Poisoned(count, ExpertOps::OrderColumns(chosen));
+    const Tensor inner = device.Poisoned(count * chosen, down_shape.columns);
+    const Tensor scratch = device.Poisoned(count * chosen, hidden);
+    device->experts().Activate(in.Rows(first, count), choices.experts, *gate_up, order, inner);
+    device->experts().Combine(inner, choices, *down, order, scratch, out.Rows(first, count));
+    for (const Tensor written : {order, inner, scratch}) device.Read(written);
   }
   device->experts().GateRows(device.Put(RandomValues(rows, 6), 1), out);
   return device.Read(out);

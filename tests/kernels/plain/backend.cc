@@ -89,11 +89,20 @@ class PlainBackend : public Backend {
     }
   }
 
-  void SumParts(Tensor parts, Tensor out) override {
-    for (size_t i = 0; i < out.size(); ++i) {
-      out.data[i] = parts.data[i];
-      for (int part = 1; part < parts.rows; ++part) out.data[i] += parts.row(part)[i];
+  void JoinParts(Tensor parts, Tensor out) override {
+    const int width = parts.columns / out.rows;
+    for (int part = 0; part < parts.rows; ++part) {
+      const int first = std::min(part * width, out.columns - width);
+      CopyColumns({parts.row(part), out.rows, width}, 0, out, first, width);
     }
+  }
+
+  void MergeParts(Tensor parts, Tensor out) override {
+    std::vector<uint32_t> bits(out.size());
+    for (size_t i = 0; i < parts.size(); ++i) {
+      bits[i % out.size()] |= std::bit_cast<uint32_t>(parts.data[i]);
+    }
+    for (size_t i = 0; i < out.size(); ++i) out.data[i] = std::bit_cast<float>(bits[i]);
   }
 
   void Add(Tensor addend, Tensor sum) override {

@@ -66,20 +66,23 @@ class PlainExpertOps : public ExpertOps {
     }
   }
 
-  void Mix(Tensor in, ExpertChoices choices, const Matrix& gate_up, const Matrix& down,
-           Tensor /*scratch*/, Tensor out) override {
-    std::vector<float> inner(down.shape().columns);
+  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor /*order*/,
+                Tensor inner) override {
+    for (int choice = 0; choice < inner.rows; ++choice) {
+      static_cast<const PlainMatrix&>(gate_up).Apply(
+          experts.data[choice], in.row(choice / experts.columns), nullptr, inner.row(choice));
+    }
+  }
+
+  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor /*order*/,
+               Tensor /*scratch*/, Tensor out) override {
     std::vector<float> result(out.columns);
     std::fill_n(out.data, out.size(), 0.0F);
-    for (int row = 0; row < in.rows; ++row) {
-      for (int i = 0; i < choices.experts.columns; ++i) {
-        const int expert = choices.experts.row(row)[i];
-        static_cast<const PlainMatrix&>(gate_up).Apply(expert, in.row(row), nullptr, inner.data());
-        static_cast<const PlainMatrix&>(down).Apply(expert, inner.data(), nullptr, result.data());
-        for (int j = 0; j < out.columns; ++j) {
-          out.row(row)[j] += choices.weights.row(row)[i] * result[j];
-        }
-      }
+    for (int choice = 0; choice < inner.rows; ++choice) {
+      static_cast<const PlainMatrix&>(down).Apply(choices.experts.data[choice], inner.row(choice),
+                                                  nullptr, result.data());
+      float* sum = out.row(choice / choices.experts.columns);
+      for (int j = 0; j < out.columns; ++j) sum[j] += choices.weights.data[choice] * result[j];
     }
   }
 

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "absl/crc/crc32c.h"
+#include "kernels/backend.h"
+
+namespace tandem {
+
+// Raise this with every change that gives any request another bit on any backend, be it in a
+// kernel, a layer or the draw. The recorded answers in tests/answers/ fail until that is done.
+inline constexpr int kArithmeticVersion = 1;
+
+// Such as "cpu-bf16-weights_int8-math_1-probe_1f0c5d7e": the kind of device, the precision, the
+// types of the matrices, the version of the arithmetic, and the hash of a probe's logits.
+std::string NameNumericClass(const Backend& backend, const std::set<DType>& matrix_types,
+                             absl::crc32c_t probe);
+
+}  // namespace tandem

@@ -1,0 +1,165 @@
+"""A small model of every family on synthetic weights, and what each is asked.
+
+The recorded answers depend on all of this, so add cases and leave the present ones as they are.
+"""
+
+import hashlib
+import json
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from harness import nccl, tiny
+from harness.probes import POLICIES
+from harness.server import Worker, bits, ids, request, route
+
+# Four ranks divide the heads, and few of the widths.
+COMMON = {
+    "vocab_size": tiny.VOCAB_SIZE,
+    "hidden_size": 70,
+    "intermediate_size": 90,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+}
+DENSE = {**COMMON, "num_key_value_heads": 2, "head_dim": 24}
+LATENT = {
+    **COMMON,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "moe_intermediate_size": 22,
+    "routed_scaling_factor": 2.5,
+}
+EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
+DEEPSEEK = {**LATENT, **EXPERTS, "n_group": 4, "topk_group": 2}
+INDEXER = {"index_n_heads": 19, "index_head_dim": 16, "index_topk": 21}
+KIMI = {**LATENT, "num_experts": 8, "num_experts_per_token": 2, "num_shared_experts": 1}
+KIMI_LAYERS = {"full_attn_layers": [2], "kda_layers": [1], "short_conv_kernel_size": 4}
+KIMI_LAYERS |= {"num_heads": 4, "head_dim": 20}
+QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+QWEN_DELTA = {
+    **DENSE,
+    "head_dim": 32,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 18,
+    "linear_conv_kernel_dim": 3,
+}
+V4 = {
+    **COMMON,
+    **EXPERTS,
+    **INDEXER,
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "qk_rope_head_dim": 4,
+    "q_lora_rank": 28,
+    "o_groups": 4,
+    "o_lora_rank": 10,
+    "sliding_window": 16,
+    "compress_ratios": [4, 0, 128],
+    "index_topk": 5,
+    "moe_intermediate_size": 22,
+    "num_hash_layers": 1,
+}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+K3 = {
+    **KIMI,
+    "linear_attn_config": {**KIMI_LAYERS, "gate_lower_bound": -0.5, "use_full_rank_gate": True},
+    "mla_use_output_gate": True,
+    "moe_intermediate_size": 32,
+    "routed_expert_hidden_size": 64,
+    "latent_moe_use_norm": True,
+    "hidden_act": "situ",
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+    "attn_res_block_size": 2,
+    "quantization_config": MXFP4,
+}
+LLAMA = {**DENSE, "model_type": "llama", "attention_bias": True, "mlp_bias": True}
+GLM = {**DEEPSEEK, **INDEXER, "model_type": "glm_moe_dsa", "n_group": 1, "topk_group": 1}
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict
+    flags: tuple = ()
+
+    def save(self, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config))
+        tiny.save_tokenizer(folder)
+        return folder
+
+
+CASES = {
+    "llama": Case(LLAMA),
+    "llama-float32": Case(LLAMA, ("--dtype", "float32")),
+    "llama-int8": Case(LLAMA, ("--quantize", "int8")),
+    "mistral": Case({**DENSE, "model_type": "mistral", "sliding_window": 20}),
+    "qwen2": Case({**DENSE, "model_type": "qwen2"}),
+    "qwen3": Case({**DENSE, "model_type": "qwen3"}),
+    "qwen3-moe": Case({**DENSE, **QWEN_EXPERTS, "model_type": "qwen3_moe"}),
+    "qwen3.5": Case({**QWEN_DELTA, "model_type": "qwen3_5_text"}),
+    "qwen3.5-moe": Case(
+        {
+            **QWEN_DELTA,
+            **QWEN_EXPERTS,
+            "model_type": "qwen3_5_moe_text",
+            "shared_expert_intermediate_size": 30,
+        }
+    ),
+    "deepseek-v3-fp8": Case({**DEEPSEEK, **FP8, "model_type": "deepseek_v3"}),
+    "deepseek-v3.2": Case({**DEEPSEEK, **INDEXER, "model_type": "deepseek_v32"}),
+    "deepseek-v4": Case(V4),
+    "deepseek-v4-fp4": Case({**V4, **FP8, "hidden_size": 64, "moe_intermediate_size": 32}),
+    "glm": Case(GLM),
+    "glm-int8": Case(GLM, ("--quantize", "int8")),
+    "kimi-k2": Case({**DEEPSEEK, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1}),
+    "kimi-linear": Case({**KIMI, "model_type": "kimi_linear", "linear_attn_config": KIMI_LAYERS}),
+    "kimi-k3": Case({"model_type": "kimi_k3", "text_config": K3}),
+}
+
+
+@contextmanager
+def served(folder, device, *flags, ranks=1, prefix=()):
+    """`device` is cpu or cuda, and `prefix` a command that runs the worker."""
+    flags = ["--synthetic-weights", *flags]
+    if device == "cuda":
+        worker = nccl.group(folder, ranks, *flags)
+    else:
+        worker = Worker(folder, *flags, ranks=ranks, launch=lambda _: {"prefix": prefix})
+    with worker, route(folder, [worker]) as router:
+        yield router
+
+
+def answers(server, device):
+    """The first request's tokens, and a hash of every bit of all answers."""
+    # The emulator is slow. On the CPU the prompt crosses a block of attention's keys.
+    length, policies = (270, POLICIES) if device == "cpu" else (34, ["filters"])
+    rng = random.Random(0)
+    prompt = [int(rng.random() * 256) for _ in range(length)]
+    requests = [
+        request(
+            prompt if index == 0 else prompt[: 3 * index],
+            12 if device == "cpu" else 3,
+            sampling={**POLICIES[name], "seed": index},
+            stopping={"ignore_eos": True},
+            logprobs={"top": 3, "prompt": True},
+        )
+        for index, name in enumerate(policies)
+    ]
+    replies = server.generate_all(requests)
+    return {
+        "class": replies[0].fingerprint.partition("-text_")[0],
+        "tokens": " ".join(map(str, ids(replies[0]))),
+        "bits": hashlib.sha256(b"".join(map(bits, replies))).hexdigest()[:32],
+    }
