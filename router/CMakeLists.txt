@@ -14,6 +14,7 @@ tandem_library(tandem_generation
   DEPS absl::crc32c absl::flat_hash_map absl::flat_hash_set absl::node_hash_map tandem_grammar
        tandem_inference_proto tandem_output tandem_runtime tandem_samplers tandem_template
        tandem_tokenizer tandem_wire)
+target_compile_definitions(tandem_generation PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 
 file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
 file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)

@@ -141,7 +141,8 @@ absl::Status Serve(Flags flags) {
   OpenAiApi openai(router);
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,
                    HttpServer::Start(flags.host, flags.http_port, openai, limits, tls.get()));
-  const std::unique_ptr<grpc::Service> service = NewGrpcService(router, router.budget(), origins);
+  const std::unique_ptr<grpc::Service> service =
+      NewGrpcService(router, openai, router.budget(), origins);
   const ListenOptions options = {.max_request_bytes = kMaxGrpcRequestBytes,
                                  .tls = tls.get(),
                                  .max_connections = flags.max_connections,

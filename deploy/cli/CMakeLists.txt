@@ -1,6 +1,6 @@
 find_package(CURL REQUIRED)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB cli_sources CONFIGURE_DEPENDS *.cc records/*.cc)
 list(FILTER cli_sources EXCLUDE REGEX "/main\\.cc$")
 tandem_library(tandem_cli
   SOURCES ${cli_sources}

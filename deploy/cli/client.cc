@@ -8,6 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpc/health/v1/health.pb.h"
@@ -58,10 +59,18 @@ struct Stream {
   std::unique_ptr<grpc::ClientAsyncReader<v1::GenerateResponse>> reader;
   Awaits awaits = Awaits::kStart;
   v1::GenerateResponse response;
+  // A call of Post has these instead, and awaits only its status.
+  std::unique_ptr<grpc::ClientAsyncResponseReader<v1::PostResponse>> poster;
+  v1::PostResponse posted;
   grpc::Status status;
 };
 
 }  // namespace
+
+// A proxy whose router has died resets the gRPC stream, which gRPC reports under several codes.
+bool IsLostConnection(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM");
+}
 
 struct Client::State {
   absl::Status Convert(const grpc::Status& status) const {
@@ -108,6 +117,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const std::string& addre
   grpc::ChannelArguments arguments;
   // The channel then does not inherit an earlier channel's wait between attempts.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetMaxReceiveMessageSize(-1);
   if (IsLoopback(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   auto state = std::make_unique<State>();
   state->address = address;
@@ -173,6 +183,21 @@ void Client::Start(const v1::GenerateRequest& request, StreamHandlers handlers) 
   stream->reader =
       state_->stub->AsyncStreamGenerate(&stream->context, request, &state_->queue, tag);
   state_->streams[tag] = std::move(stream);
+}
+
+void Client::Post(const v1::PostRequest& request, const std::string& request_id,
+                  std::function<void(absl::StatusOr<v1::PostResponse>)> on_end) {
+  auto owned = std::make_unique<Stream>();
+  Stream& stream = *owned;
+  state_->streams[&stream] = std::move(owned);
+  stream.awaits = Stream::Awaits::kStatus;
+  stream.handlers.on_end = [&stream, on_end = std::move(on_end)](const absl::Status& status) {
+    status.ok() ? on_end(std::move(stream.posted)) : on_end(status);
+  };
+  state_->AddApiKey(stream.context);
+  stream.context.AddMetadata("x-request-id", request_id);
+  stream.poster = state_->stub->AsyncPost(&stream.context, request, &state_->queue);
+  stream.poster->Finish(&stream.posted, &stream.status, &stream);
 }
 
 void Client::Poll(absl::Duration timeout) {

@@ -17,6 +17,9 @@ struct ClientOptions {
   bool own_child = false;     // The server's certificate is not checked, since we started it.
 };
 
+// Whether another try, perhaps at another router, may succeed.
+bool IsLostConnection(const absl::Status& status);
+
 // A connection to a router that carries any number of streams on the caller's one thread.
 class Client {
  public:
@@ -37,6 +40,10 @@ class Client {
 
   // Begins a StreamGenerate call. Its handlers run inside Poll.
   void Start(const v1::GenerateRequest& request, StreamHandlers handlers);
+  // Begins a Post call, which counts as a stream. `on_end` runs inside Poll. `request_id` is what
+  // the server's log will call it.
+  void Post(const v1::PostRequest& request, const std::string& request_id,
+            std::function<void(absl::StatusOr<v1::PostResponse>)> on_end);
   // Handles one event of a stream, if there is one within `timeout`.
   void Poll(absl::Duration timeout);
   // The open streams will end as Cancelled.

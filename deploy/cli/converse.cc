@@ -5,18 +5,18 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <csignal>
 #include <iostream>
 #include <iterator>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "deploy/cli/client.h"
+#include "deploy/cli/records/batch.h"
 
 namespace tandem {
 namespace {
@@ -44,6 +44,14 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
     RETURN_IF_ERROR(RequireUtf8(*options.system, "--system"));
     AddMessage(request, "system", *options.system);
   }
+  // JSON has no such numbers, so a record could not hold them.
+  for (const auto& [flag, value] : {std::pair{"--temperature", options.temperature},
+                                    {"--top-p", options.top_p},
+                                    {"--min-p", options.min_p}}) {
+    if (value && !std::isfinite(*value)) {
+      return absl::InvalidArgumentError(absl::StrCat(flag, " is ", *value, "; it must be finite"));
+    }
+  }
   v1::Sampling& sampling = *request.mutable_sampling();
   if (options.temperature) sampling.set_temperature(*options.temperature);
   if (options.top_k) sampling.set_top_k(*options.top_k);
@@ -58,10 +66,28 @@ absl::StatusOr<v1::GenerateRequest> BaseRequest(const ConverseOptions& options) 
   return request;
 }
 
-// Whether another try, perhaps at another router, may succeed. A proxy whose router has died resets
-// the gRPC stream, which gRPC reports under several codes.
-bool IsLostConnection(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::StrContains(status.message(), "RST_STREAM");
+// The same request in OpenAI's form.
+Json AsBatchLine(const ConverseOptions& options, const std::string& prompt, bool raw) {
+  Json body;
+  if (raw) {
+    body["prompt"] = prompt;
+    if (!options.max_tokens) body["n_predict"] = -1;  // In place of OpenAI's limit of 16 tokens.
+  } else {
+    Json& messages = body["messages"];
+    if (options.system) messages.push_back({{"role", "system"}, {"content", *options.system}});
+    messages.push_back({{"role", "user"}, {"content", prompt}});
+  }
+  if (options.max_tokens) body["max_tokens"] = *options.max_tokens;
+  if (options.temperature) body["temperature"] = *options.temperature;
+  if (options.top_k) body["top_k"] = *options.top_k;
+  if (options.top_p) body["top_p"] = *options.top_p;
+  if (options.min_p) body["min_p"] = *options.min_p;
+  if (options.seed) body["seed"] = *options.seed;
+  if (!options.stop.empty()) body["stop"] = options.stop;
+  return {{"custom_id", "generate"},
+          {"method", "POST"},
+          {"url", raw ? "/v1/completions" : "/v1/chat/completions"},
+          {"body", std::move(body)}};
 }
 
 // Makes `request` ask for what follows `response`.
@@ -76,23 +102,7 @@ void Advance(const v1::GenerateResponse& response, v1::GenerateRequest& request)
 // The terminal on one side, and a server, perhaps a private one, on the other.
 class Conversation {
  public:
-  static absl::StatusOr<std::unique_ptr<Conversation>> Open(const ConverseOptions& options) {
-    ServerOptions own = options.private_server;
-    std::filesystem::path folder;
-    if (!own.model.name.empty()) {
-      ASSIGN_OR_RETURN(folder, LocateModels(own));
-    }
-    auto self = std::make_unique<Conversation>();
-    self->addresses_ = absl::StrSplit(options.server, ',');
-    self->client_options_ = options.client;
-    if (!folder.empty()) {
-      ASSIGN_OR_RETURN(self->server_, LocalServer::Start(own, folder, self->interrupts_));
-      self->addresses_ = {self->server_->address()};
-      self->client_options_ = {};
-    }
-    RETURN_IF_ERROR(self->Connect());
-    return self;
-  }
+  explicit Conversation(ServerLink& link) : link_(link) {}
 
   // Prints the answer as it comes and collects it in `text`, also if it is cut short. If its router
   // dies, it goes on through another.
@@ -100,10 +110,10 @@ class Conversation {
     v1::FinishReason finish = v1::FINISH_REASON_UNSPECIFIED;
     absl::Status status = Stream(request, text, finish);
     // Routers are tried until a deadline, which each new token moves, and then once more each.
-    size_t untried = addresses_.size() - 1;
+    size_t untried = link_.routers() - 1;
     int tokens_seen = 0;
     absl::Time deadline = absl::InfinitePast();
-    while (IsLostConnection(status) && server_ == nullptr) {
+    while (IsLostConnection(status) && link_.private_server() == nullptr) {
       if (request.resume_tokens_size() != tokens_seen) {
         tokens_seen = request.resume_tokens_size();
         deadline = absl::Now() + kResumeWithin;
@@ -112,11 +122,10 @@ class Conversation {
         if (untried == 0) break;
         --untried;
       }
-      std::ranges::rotate(addresses_, addresses_.begin() + 1);
-      status = Connect();
+      status = link_.Reconnect();
       if (status.ok()) status = Stream(request, text, finish);
-      if (IsLostConnection(status)) interrupts_.Wait({}, kRetryInterval);
-      if (!Check().ok()) status = Check();
+      if (IsLostConnection(status)) link_.interrupts().Wait({}, kRetryInterval);
+      if (!link_.Check().ok()) status = link_.Check();
     }
     if (!text.ends_with('\n') && (status.ok() || !text.empty())) std::cout << '\n' << std::flush;
     if (finish == v1::FINISH_REASON_LENGTH && !request.stopping().has_max_tokens()) {
@@ -128,8 +137,8 @@ class Conversation {
   // The next line of standard input, or nothing at its end.
   absl::StatusOr<std::optional<std::string>> ReadLine() {
     while (input_.find('\n') == std::string::npos) {
-      RETURN_IF_ERROR(Check());
-      if (!interrupts_.Wait({STDIN_FILENO}, kPollInterval)) continue;
+      RETURN_IF_ERROR(link_.Check());
+      if (!link_.interrupts().Wait({STDIN_FILENO}, kPollInterval)) continue;
       char buffer[4096];
       const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
       if (count < 0) return absl::ErrnoToStatus(errno, "cannot read standard input");
@@ -144,26 +153,12 @@ class Conversation {
 
   // Whether the pending signal is Ctrl-C, which is then forgotten.
   bool TakeCtrlC() {
-    if (interrupts_.Pending() != SIGINT) return false;
-    interrupts_.Clear();
+    if (link_.interrupts().Pending() != SIGINT) return false;
+    link_.interrupts().Clear();
     return true;
   }
 
  private:
-  // Connects to the first address that answers, and moves it to the front of the list.
-  absl::Status Connect() {
-    for (size_t left = addresses_.size();;
-         std::ranges::rotate(addresses_, addresses_.begin() + 1)) {
-      absl::StatusOr<std::unique_ptr<Client>> client =
-          Client::Connect(addresses_[0], client_options_);
-      if (client.ok()) {
-        client_ = *std::move(client);
-        return absl::OkStatus();
-      }
-      if (--left == 0 || !IsLostConnection(client.status())) return client.status();
-    }
-  }
-
   absl::Status Stream(v1::GenerateRequest& request, std::string& text, v1::FinishReason& finish) {
     absl::Status status;
     bool answered = false;
@@ -176,11 +171,11 @@ class Conversation {
         status.Update(absl::ErrnoToStatus(errno, "cannot write the answer"));
       }
     };
-    client_->Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
-    while (client_->open_streams() > 0) {
-      client_->Poll(kPollInterval);
-      status.Update(Check());
-      if (!status.ok()) client_->CancelAll();
+    link_.client().Start(request, {print, [&](const absl::Status& end) { status.Update(end); }});
+    while (link_.client().open_streams() > 0) {
+      link_.client().Poll(kPollInterval);
+      status.Update(link_.Check());
+      if (!status.ok()) link_.client().CancelAll();
     }
     // A router refuses a fingerprint that none of its ready replicas has. One that has just started
     // may find such a replica soon.
@@ -190,15 +185,7 @@ class Conversation {
     return status;
   }
 
-  absl::Status Check() {
-    return server_ != nullptr ? server_->Watch(absl::ZeroDuration()) : interrupts_.Check();
-  }
-
-  Interrupts interrupts_;
-  std::unique_ptr<LocalServer> server_;
-  std::vector<std::string> addresses_;
-  ClientOptions client_options_;
-  std::unique_ptr<Client> client_;
+  ServerLink& link_;
   std::string input_;  // Read, but not yet returned by ReadLine.
 };
 
@@ -218,33 +205,36 @@ bool IsRefusal(const absl::Status& status) {
 
 }  // namespace
 
-absl::Status Generate(const ConverseOptions& options, std::optional<std::string> prompt, bool raw) {
+absl::Status Generate(const ConverseOptions& options, const GenerateOptions& generate) {
   ASSIGN_OR_RETURN(v1::GenerateRequest request, BaseRequest(options));
-  if (!prompt) prompt = ReadPrompt(raw);
-  if (prompt->empty()) {
+  const std::string prompt = generate.prompt ? *generate.prompt : ReadPrompt(generate.raw);
+  if (prompt.empty()) {
     return absl::InvalidArgumentError(
         "the prompt is empty; give it as an argument or on standard input");
   }
-  RETURN_IF_ERROR(RequireUtf8(*prompt, "the prompt"));
-  if (raw) {
-    request.set_text(*prompt);
+  RETURN_IF_ERROR(RequireUtf8(prompt, "the prompt"));
+  if (generate.json) return PrintRecord(options.server, AsBatchLine(options, prompt, generate.raw));
+  if (generate.raw) {
+    request.set_text(prompt);
   } else {
-    AddMessage(request, "user", *prompt);
+    AddMessage(request, "user", prompt);
   }
-  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  ASSIGN_OR_RETURN(const auto link, ServerLink::Open(options.server));
+  Conversation conversation(*link);
   std::string answer;
-  return conversation->Answer(request, answer);
+  return conversation.Answer(request, answer);
 }
 
 absl::Status Chat(const ConverseOptions& options) {
   ASSIGN_OR_RETURN(const v1::GenerateRequest base, BaseRequest(options));
-  ASSIGN_OR_RETURN(const auto conversation, Conversation::Open(options));
+  ASSIGN_OR_RETURN(const auto link, ServerLink::Open(options.server));
+  Conversation conversation(*link);
   const bool interactive = isatty(STDIN_FILENO) == 1;
   if (interactive) std::cerr << "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.\n";
   v1::GenerateRequest history = base;
   for (;;) {
     if (interactive) std::cerr << "\n> ";
-    const absl::StatusOr<std::optional<std::string>> input = conversation->ReadLine();
+    const absl::StatusOr<std::optional<std::string>> input = conversation.ReadLine();
     if (!input.ok() || !input->has_value()) {
       if (interactive) std::cerr << '\n';
       return input.status();
@@ -257,8 +247,8 @@ absl::Status Chat(const ConverseOptions& options) {
     AddMessage(request, "user", line);
     std::string answer;
     absl::Status status = RequireUtf8(line, "the message");
-    if (status.ok()) status = conversation->Answer(request, answer);
-    if (status.ok() || (interactive && conversation->TakeCtrlC())) {
+    if (status.ok()) status = conversation.Answer(request, answer);
+    if (status.ok() || (interactive && conversation.TakeCtrlC())) {
       AddMessage(request, "assistant", answer);
       history = std::move(request);
     } else if (interactive && IsRefusal(status)) {

@@ -6,30 +6,33 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "deploy/cli/client.h"
-#include "deploy/cli/serve.h"
+#include "deploy/cli/server_link.h"
 
 namespace tandem {
 
 struct ConverseOptions {
-  std::string server;  // One router, or several with commas between.
-  ClientOptions client;
-  ServerOptions private_server;  // Used instead of `server` if it names a model.
+  ServerChoice server;
   std::optional<std::string> system;
   // What is unset is left to the server.
   std::optional<uint32_t> max_tokens;
-  std::optional<float> temperature;
+  std::optional<double> temperature;
   std::optional<uint32_t> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
+  std::optional<double> top_p;
+  std::optional<double> min_p;
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
 };
 
+struct GenerateOptions {
+  std::optional<std::string> prompt;  // Unset reads standard input.
+  bool raw = false;                   // The prompt is plain text, and not a chat message.
+  bool json = false;                  // Prints a record in place of the text.
+};
+
 // Both commands stream answers to standard output.
 
-// `tandem generate`: answers `prompt`, or else standard input, as a chat message or as `raw` text.
-absl::Status Generate(const ConverseOptions& options, std::optional<std::string> prompt, bool raw);
+// `tandem generate`: answers one prompt.
+absl::Status Generate(const ConverseOptions& options, const GenerateOptions& generate);
 
 // `tandem chat`: answers each line of standard input, in one conversation.
 absl::Status Chat(const ConverseOptions& options);

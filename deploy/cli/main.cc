@@ -9,6 +9,8 @@
 #include "deploy/cli/bench.h"
 #include "deploy/cli/converse.h"
 #include "deploy/cli/pull.h"
+#include "deploy/cli/records/batch.h"
+#include "deploy/cli/records/verify.h"
 #include "deploy/cli/serve.h"
 #include "deploy/cli/status.h"
 #include "proto/model_files/hub_cache.h"
@@ -43,7 +45,7 @@ void AddServerAddress(CLI::App& command, std::string& address, ClientOptions& cl
       ->type_name("FILE");
 }
 
-// The flags that `serve` shares with the private server of `generate` and `chat`.
+// The flags that `serve` shares with every private server.
 void AddServingFlags(CLI::App& command, ServerOptions& options) {
   command.option_defaults()->group(kServingGroup);
   AddRevision(command, options.model);
@@ -72,6 +74,7 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
   worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());
+  worker_flag("--vector-target", "NAME", "The CPU's kernels, such as avx2; by default the fastest");
   worker_flag("--context", "N", "Most tokens in one sequence")->check(Count());
   worker_flag("--cache-tokens", "N", "Most tokens in each worker's cache")->check(Count());
   worker_flag("--max-sequences", "N", "Most sequences at once, for a model with fixed state")
@@ -79,9 +82,8 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
   worker_flag("--max-batch-tokens", "N", "Most tokens in one forward pass")->check(Count());
 }
 
-CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
-  CLI::App* command = app.add_subcommand("serve", "Run a router and workers on this machine");
-  command->add_option("MODEL", options.model.name, kModelHelp)->required();
+// The rest of the flags of `serve`, which `batch` and `verify` have too.
+void AddDeploymentFlags(CLI::App* command, ServerOptions& options) {
   command->add_option("--host", options.host, "Address to listen on")->capture_default_str();
   command->add_option("--port", options.port, "gRPC port; 0 picks a free one")
       ->check(Port())
@@ -110,17 +112,56 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
   router_flag("--max-connections", "N", "Most clients on each port");
   router_flag("--idle-seconds", "N", "How long a connection without a request is kept");
   router_flag("--log-format", "NAME", "text, or json, which gives a line for each request");
+}
+
+CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
+  CLI::App* command = app.add_subcommand("serve", "Run a router and workers on this machine");
+  command->add_option("MODEL", options.model.name, kModelHelp)->required();
+  AddDeploymentFlags(command, options);
   AddServingFlags(*command, options);
+  return command;
+}
+
+// A private server takes free ports, unless it is given others.
+void AddServerChoice(CLI::App& command, ServerChoice& choice) {
+  AddServerAddress(command, choice.server, choice.client);
+  command
+      .add_option("--model", choice.private_server.model.name,
+                  "Start a private server for this folder or hub name, instead of --server")
+      ->type_name("MODEL");
+  choice.private_server.port = 0;
+  choice.private_server.router_flags["--http-port"] = "0";
+}
+
+// What `batch` and `verify` share.
+void AddRecordFlags(CLI::App& command, ServerChoice& choice, int& concurrency) {
+  command.add_option("--concurrency", concurrency, "Requests in flight; 256 a replica by default")
+      ->check(Between(1, 65536));
+  AddServerChoice(command, choice);
+  AddServingFlags(command, choice.private_server);
+  AddDeploymentFlags(&command, choice.private_server);
+}
+
+CLI::App* AddBatch(CLI::App& app, BatchOptions& options) {
+  CLI::App* command = app.add_subcommand("batch", "Answer a file of requests, and record how");
+  command->add_option("INPUT", options.input, "Requests in OpenAI's batch format")->required();
+  command->add_option("-o,--output", options.output, "The records; a run goes on from those in it")
+      ->type_name("FILE")
+      ->required();
+  AddRecordFlags(*command, options.server, options.concurrency);
+  return command;
+}
+
+CLI::App* AddVerify(CLI::App& app, VerifyOptions& options) {
+  CLI::App* command = app.add_subcommand("verify", "Check that recorded answers are the model's");
+  command->add_option("RECORDS", options.records, "From `batch` or `generate --json`")->required();
+  AddRecordFlags(*command, options.server, options.concurrency);
   return command;
 }
 
 CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, ConverseOptions& options) {
   CLI::App* command = app.add_subcommand(name, help);
-  AddServerAddress(*command, options.server, options.client);
-  command
-      ->add_option("--model", options.private_server.model.name,
-                   "Start a private server for this folder or hub name, instead of --server")
-      ->type_name("MODEL");
+  AddServerChoice(*command, options.server);
   command->add_option("--system", options.system, "The system message");
   command->option_defaults()->group("Sampling (the server decides what is not given)");
   command->add_option("--max-tokens", options.max_tokens, "Most tokens in an answer")
@@ -138,7 +179,7 @@ CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, Convers
   command->add_option("--stop", set_stop, "End before this text; may be repeated")
       ->type_name("TEXT")
       ->take_all();
-  AddServingFlags(*command, options.private_server);
+  AddServingFlags(*command, options.server.private_server);
   return command;
 }
 
@@ -173,7 +214,7 @@ bool OnCommandLine(const CLI::Option& option) {
 
 // Decides between --server and --model. One on the command line beats the other's environment
 // variable.
-absl::Status ChooseServer(const CLI::App& command, ConverseOptions& options) {
+absl::Status ChooseServer(const CLI::App& command, ServerChoice& options) {
   const CLI::Option& server = *command.get_option("--server");
   const CLI::Option& model = *command.get_option("--model");
   ServerOptions& own = options.private_server;
@@ -189,8 +230,17 @@ absl::Status ChooseServer(const CLI::App& command, ConverseOptions& options) {
                                         " needs --model; a running server has its own settings");
     }
   }
-  own.port = 0;
-  own.router_flags["--http-port"] = "0";
+  // The variables that say where a server listens, and whom it lets in, are meant for `serve`.
+  const auto given = [&](const char* flag) {
+    const CLI::Option* option = command.get_option_no_throw(flag);
+    return option != nullptr && OnCommandLine(*option);
+  };
+  if (!given("--host")) own.host = ServerOptions().host;
+  if (!given("--port")) own.port = 0;
+  if (!given("--http-port")) own.router_flags["--http-port"] = "0";
+  for (const char* flag : {"--admin-port", "--tls-cert", "--tls-key", "--api-keys-file"}) {
+    if (!given(flag)) own.router_flags[flag].reset();
+  }
   return absl::OkStatus();
 }
 
@@ -202,14 +252,21 @@ int Main(int argc, char** argv) {
   const CLI::App* serve = AddServe(app, serve_options);
 
   ConverseOptions converse;
-  std::optional<std::string> prompt;
-  bool raw = false;
+  GenerateOptions one_prompt;
   CLI::App* generate = AddConverse(app, "generate", "Stream the answer to one prompt", converse);
   generate->option_defaults()->group("OPTIONS");
-  generate->add_option("PROMPT", prompt, "Read from standard input if absent");
-  generate->add_flag("--raw", raw, "Continue the prompt as plain text, with no chat template")
+  generate->add_option("PROMPT", one_prompt.prompt, "Read from standard input if absent");
+  generate
+      ->add_flag("--raw", one_prompt.raw,
+                 "Continue the prompt as plain text, with no chat template")
       ->excludes("--system");
+  generate->add_flag("--json", one_prompt.json, "Print a record that `tandem verify` can check");
   const CLI::App* chat = AddConverse(app, "chat", "Hold a conversation", converse);
+
+  BatchOptions batch_options;
+  const CLI::App* batch = AddBatch(app, batch_options);
+  VerifyOptions verify_options;
+  const CLI::App* verify = AddVerify(app, verify_options);
 
   BenchOptions bench_options;
   const CLI::App* bench = AddBench(app, bench_options);
@@ -233,20 +290,33 @@ int Main(int argc, char** argv) {
     std::cerr << app.help();
     return 2;
   }
-  serve_options.own_variables = converse.private_server.own_variables = VariablesOf(app);
+  serve_options.own_variables = VariablesOf(app);
+  for (ServerChoice* choice : {&converse.server, &batch_options.server, &verify_options.server}) {
+    choice->private_server.own_variables = serve_options.own_variables;
+  }
+  Verdict verdict = Verdict::kNone;
 
   const absl::Status status = [&]() -> absl::Status {
     if (*serve) return Serve(serve_options);
     if (*bench) return Bench(bench_options);
     if (*report) return PrintStatus(asked, asker, as_json);
     if (*pull) return Pull(pulled, text_only ? ModelFiles::kText : ModelFiles::kAll);
-    RETURN_IF_ERROR(ChooseServer(*chat ? *chat : *generate, converse));
-    return *chat ? Chat(converse) : Generate(converse, prompt, raw);
+    if (*batch) {
+      RETURN_IF_ERROR(ChooseServer(*batch, batch_options.server));
+      return RunBatch(batch_options);
+    }
+    if (*verify) {
+      RETURN_IF_ERROR(ChooseServer(*verify, verify_options.server));
+      ASSIGN_OR_RETURN(verdict, Verify(verify_options));
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(ChooseServer(*chat ? *chat : *generate, converse.server));
+    return *chat ? Chat(converse) : Generate(converse, one_prompt);
   }();
-  if (status.ok()) return EXIT_SUCCESS;
   if (IsInterruption(status)) return kInterruptedExit;
-  std::cerr << "error: " << status.message() << '\n';
-  return EXIT_FAILURE;
+  if (!status.ok()) std::cerr << "error: " << status.message() << '\n';
+  if (*verify) return static_cast<int>(verdict);
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace

@@ -21,12 +21,13 @@ std::string AsTable(const v1::GetStatusResponse& status) {
   std::string text = absl::StrFormat(
       "%s%s: %d running, %d queued\n"
       "%d prompt tokens (%.0f%% cached), %d completion tokens, %d drafted (%.0f%% accepted), "
-      "%d migrations\n\n",
+      "%d migrations\nTandem %s%s\n\n",
       status.model(), status.draining() ? " (draining)" : "", status.running_requests(),
       status.queued_requests(), status.prompt_tokens(),
       Percent(status.cached_tokens(), status.prompt_tokens()), status.completion_tokens(),
       status.drafted_tokens(), Percent(status.accepted_tokens(), status.drafted_tokens()),
-      status.migrations());
+      status.migrations(), status.tandem_version(),
+      status.hub_commit().empty() ? "" : ", hub commit " + status.hub_commit());
   absl::StrAppendFormat(&text, "%-22s %-11s %7s %6s %5s  %s\n", "REPLICA", "STATE", "RUNNING",
                         "QUEUED", "CACHE", "FINGERPRINT");
   for (const v1::ReplicaStatus& replica : status.replicas()) {

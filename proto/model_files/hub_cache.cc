@@ -101,6 +101,14 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
   return std::vector<std::string>(names.begin(), names.end());
 }
 
+std::optional<std::string> SnapshotCommit(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::path snapshot = fs::canonical(folder, ignored);
+  const std::string commit = snapshot.filename();
+  if (!IsHash(commit, 40) || snapshot.parent_path().filename() != "snapshots") return std::nullopt;
+  return commit;
+}
+
 std::optional<ListedFiles> ReadHubListing(const fs::path& snapshot) {
   const fs::path model = snapshot.parent_path().parent_path();
   const std::string commit = snapshot.filename();

@@ -51,6 +51,9 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::p
 // The files of a commit on the hub: from the path to the SHA-256, which is empty for a small file.
 using ListedFiles = std::map<std::string, std::string, std::less<>>;
 
+// The commit that a folder holds, if it is a snapshot in the cache.
+std::optional<std::string> SnapshotCommit(const std::filesystem::path& folder);
+
 // The listing that `tandem pull` or huggingface_hub has left for a snapshot in the cache, if any.
 std::optional<ListedFiles> ReadHubListing(const std::filesystem::path& snapshot);
 

@@ -16,8 +16,11 @@ using Json = nlohmann::ordered_json;
 // NotFound, and a Git LFS pointer is reported as such.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
 
-// Parses `text`, refusing nesting deeper than 128. Errors begin with `what`.
-absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what);
+inline constexpr size_t kMaxJsonDepth = 128;  // Copying and printing a value recurse.
+
+// Parses `text`, refusing deeper nesting than `max_depth`. Errors begin with `what`.
+absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what,
+                               size_t max_depth = kMaxJsonDepth);
 
 // Reads a file that must hold one JSON object.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);

@@ -9,14 +9,13 @@
 namespace tandem {
 namespace {
 
-constexpr size_t kMaxDepth = 128;  // Copying and printing a value recurse.
 constexpr size_t kMaxProblemBytes = 200;
 
 // Builds a value from the parser's events in linear time; the library's own builder looks each key
 // up among all before it. Of keys that repeat, the last gives the value.
 class ValueBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit ValueBuilder(Json& root) : root_(root) {}
+  ValueBuilder(Json& root, size_t max_depth) : root_(root), max_depth_(max_depth) {}
 
   bool null() override { return Add(nullptr); }
   bool boolean(bool value) override { return Add(value); }
@@ -70,8 +69,8 @@ class ValueBuilder final : public nlohmann::json_sax<Json> {
 
   bool Open() {
     open_.emplace_back();
-    if (open_.size() <= kMaxDepth) return true;
-    problem_ = absl::StrCat("nests deeper than ", kMaxDepth, " levels");
+    if (open_.size() <= max_depth_) return true;
+    problem_ = absl::StrCat("nests deeper than ", max_depth_, " levels");
     return false;
   }
 
@@ -92,15 +91,16 @@ class ValueBuilder final : public nlohmann::json_sax<Json> {
   }
 
   Json& root_;
+  const size_t max_depth_;
   std::vector<Level> open_;
   std::string problem_;
 };
 
 }  // namespace
 
-absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what) {
+absl::StatusOr<Json> ParseJson(std::string_view text, std::string_view what, size_t max_depth) {
   Json value;
-  ValueBuilder builder(value);
+  ValueBuilder builder(value, max_depth);
   if (Json::sax_parse(text, &builder)) return value;
   return absl::InvalidArgumentError(absl::StrCat(what, " ", builder.problem()));
 }

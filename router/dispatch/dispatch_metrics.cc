@@ -63,6 +63,8 @@ void DispatchMetrics::Log(const Call& call, const absl::Status& status, const v1
                  {"accepted_tokens", usage.accepted_tokens()},
                  {"migrations", call.migrations}};
   if (call.first_token) fields["first_token_seconds"] = Seconds(*call.first_token - call.arrival);
+  if (call.runner) fields["seed"] = call.generation().seed();
+  if (call.was_placed) fields["fingerprint"] = call.fingerprint;
   if (call.replica != nullptr) fields["replica"] = call.replica->address;
   log_writer_.Post([fields = std::move(fields)] { LogEvent("request", fields); });
 }

@@ -141,6 +141,8 @@ v1::GetModelResponse Dispatcher::GetModel() const {
   v1::GetModelResponse model;
   model.set_name(model_.options.name);
   model.set_vocab_size(model_.vocab_size);
+  model.set_tandem_version(TANDEM_VERSION);
+  model.set_hub_commit(model_.hub_commit);
   const MutexLock lock(mutex_);
   readiness_.Describe(model);
   return model;
@@ -181,7 +183,7 @@ absl::Status Dispatcher::AdmitReplica(const v1::ReplicaInfo& info) {
 void Dispatcher::OnReplicaChanged(Replica& replica) {
   // The fingerprint names the context, since an answer without max_tokens ends there.
   replica.fingerprint = absl::StrCat(replica.info->numeric_class(), "-ctx",
-                                     replica.info->context_length(), "-", model_.text_hash);
+                                     replica.info->context_length(), "-text_", model_.text_hash);
   // If this very process was taken for dead, only its connection had broken.
   calls_.ForEach([&](Call& call) {
     mutex_.AssumeHeld();
@@ -290,6 +292,8 @@ void Dispatcher::UpdateReadiness() { readiness_.Update(replicas_.all(), admissio
 v1::GetStatusResponse Dispatcher::DescribeStatus() const {
   v1::GetStatusResponse status = metrics_.Describe(replicas_.all(), calls_.size());
   status.set_model(model_.options.name);
+  status.set_tandem_version(TANDEM_VERSION);
+  status.set_hub_commit(model_.hub_commit);
   status.set_draining(admission_.draining());
   status.set_migrations(placer_.migrations());
   return status;

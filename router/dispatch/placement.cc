@@ -31,8 +31,8 @@ int CachedMarks(const Replica& replica, std::span<const uint64_t> marks) {
 
 absl::Status CheckUsable(const Replica& replica, const Demand& demand) {
   if (!demand.required_fingerprint.empty() && demand.required_fingerprint != replica.fingerprint) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "no ready replica has the fingerprint asked for; one has ", replica.fingerprint));
+    return absl::FailedPreconditionError(
+        absl::StrCat("fingerprint is that of no ready replica; one has ", replica.fingerprint));
   }
   return demand.check_fit(*replica.info);
 }

@@ -53,8 +53,9 @@ size_t BytesOfJob(const Job& job, int vocab_size) {
   constexpr size_t kMasks = 4;  // Copies of a mask: being made, kept, and being sent.
   size_t bytes = kBytesPerCall + job.bytes() + kBytesPerPromptToken * job.prompt.size();
   bytes += GrowthOf(job).BytesAfter(job.resume_tokens.size());
-  if (job.grammar || job.constrained) bytes += kMatcherBytes + kMasks * vocab_size / 8;
-  return bytes;
+  const bool masked = job.grammar || job.constrained;
+  if (masked) bytes += kMatcherBytes + kMasks * vocab_size / 8;
+  return bytes + job.prediction.Bytes(masked, vocab_size);
 }
 
 absl::Status CheckResumable(const Job& job, const v1::GetModelResponse& served) {

@@ -103,6 +103,7 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   mask_sent_ = false;
   *order.mutable_step() = NextStep().value_or(v1::StepOrder());
   order.mutable_step()->MergeFrom(job_.rescoring_masks);
+  job_.prediction.AddTo(order, job_.constrained.get());
   return order;
 }
 
@@ -140,7 +141,8 @@ std::optional<v1::StepOrder> Generation::NextStep() {
 }
 
 absl::Status Generation::ComputeMask() {
-  if (!masked() || !mask_.empty()) return absl::OkStatus();
+  if (!masked() || !mask_.empty() || job_.prediction.covers(output_length()))
+    return absl::OkStatus();
   std::vector<uint32_t> mask = job_.constrained->NextMask();
   RETURN_IF_ERROR(job_.constrained->status());
   if (std::ranges::count(mask, 0U) == std::ssize(mask)) {
@@ -218,7 +220,9 @@ absl::Status Generation::Rescore(const ProcessedRow& row) {
 }
 
 absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& wire) {
-  if (job_.constrained && !mask_sent_) return BadRow("no mask");
+  const int index = output_length();
+  const bool is_predicted = job_.prediction.covers(index);
+  if (job_.constrained && !mask_sent_ && !is_predicted) return BadRow("no mask");
   const std::optional<Candidate> drawn = job_.sampler->SampleProcessed(row);
   if (!drawn) {
     // The winner may be among the tokens that were left out, so the row is asked for again.
@@ -235,6 +239,9 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
     ++accepted_;
     job_.drafts.CountAccepted();
   }
+  const bool as_predicted = is_predicted && job_.prediction.Follow(index, drawn->token);
+  drafted_ += is_predicted ? 1 : 0;
+  accepted_ += as_predicted ? 1 : 0;
   mask_.clear();
   mask_sent_ = false;
 
@@ -244,6 +251,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   job_.completion.Add(drawn->token,
                       {job_.sampler->grammar_is_complete(), output().size() == limit_}, response_);
   Emit();
+  if (is_predicted && (!as_predicted || job_.prediction.has_more_after(index + 1))) return false;
   // The worker has gone on with the first candidate.
   return drawn->token == row.candidates[0].token;
 }

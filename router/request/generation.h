@@ -25,6 +25,7 @@ class Generation {
   const std::string& required_fingerprint() const { return job_.required_fingerprint; }
   bool allows_other_class() const { return job_.allow_other_class; }
   std::span<const uint64_t> prompt_marks() const { return job_.prompt_marks; }
+  uint64_t seed() const { return seed_; }
   // Fails, naming the limit, if the replica has no room for the request with so much output.
   absl::Status CheckFits(const v1::ReplicaInfo& replica, int output_length) const;
 
@@ -69,6 +70,7 @@ class Generation {
   Job job_;
   const ServedModel& model_;
   ResponseSink& sink_;
+  const uint64_t seed_ = job_.first_response.seed();
   v1::GenerateResponse response_;  // Being filled.
   std::string fingerprint_;
   bool has_rows_in_class_ = false;

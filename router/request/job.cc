@@ -68,6 +68,13 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
   if (model.options.ngram_drafts && job.speculation != v1::SPECULATION_UNSPECIFIED) {
     job.drafts.Add(std::make_shared<NgramDrafter>(job.prompt));
   }
+  if (const auto found = request.predictions().find(choice); found != request.predictions().end()) {
+    ASSIGN_OR_RETURN(
+        std::vector<TokenId> expected,
+        model.CheckIds(found->second.ids(), absl::StrCat("predictions[", choice, "]")));
+    expected.insert(expected.begin(), job.resume_tokens.begin(), job.resume_tokens.end());
+    job.prediction = Prediction(std::move(expected));
+  }
   job.max_tokens = job.prepared->max_tokens;
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();
   // A client that resumes has had the prompt's scores: they come before the first token.

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "router/request/completion.h"
 #include "router/request/drafting/draft_feed.h"
+#include "router/request/prediction.h"
 #include "router/request/prepared_prompt.h"
 #include "router/request/served_model.h"
 #include "router/sampling/constrained_sampler.h"
@@ -52,6 +53,7 @@ struct Job {
   bool allow_other_class = false;
   v1::Speculation speculation = v1::SPECULATION_AUTO;
   DraftFeed drafts;
+  Prediction prediction;
   std::vector<uint64_t> prompt_marks;  // Hashes of the prompt's prefixes, for placement.
 
   // What the first response starts from. It has a finish reason if resume_tokens were the whole

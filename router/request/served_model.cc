@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/model_files/hub_cache.h"
 #include "proto/runtime/files.h"
 #include "router/text/template/template_files.h"
 
@@ -119,6 +120,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   }
   if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
   ASSIGN_OR_RETURN(model.identity, ModelIdentity::Of(folder));
+  model.hub_commit = SnapshotCommit(folder).value_or("");
   ASSIGN_OR_RETURN(model.text_hash, HashText(folder, config, model));
   return model;
 }

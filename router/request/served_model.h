@@ -35,6 +35,7 @@ struct ServedModel {
 
   ServedModelOptions options;
   ModelIdentity identity;
+  std::string hub_commit;  // Empty unless the folder is a snapshot from the hub.
   int vocab_size = 0;
   // The config's, if it says. It stands in for the replicas' context until one is ready.
   int max_positions = 1 << 19;

@@ -22,6 +22,9 @@ class ConstrainedSampler : public Sampler {
   // Why the output cannot go on, if the grammar has passed its limit. Ask after NextMask.
   absl::Status status() const { return grammar_->status(); }
 
+  // A copy of the grammar's state, to look ahead with.
+  std::unique_ptr<GrammarState> CloneGrammar() const { return grammar_->Clone(); }
+
   // How many of a draft's first tokens the grammar allows. They end where it is complete.
   int CountWorthDrafting(std::span<const TokenId> draft) const;
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 import urllib.request
 
-from harness.server import BIN, Worker, eventually, request, route
+from harness.server import BIN, Router, Worker, eventually, request, route, serve
 
 SAMPLE = re.compile(r'([a-z_:]+)(\{[a-z]+="[^"]*"\})? (\S+)')
 
@@ -77,3 +77,23 @@ def test_every_reply_names_its_request(tiny_server):
     assert len({named(), named(), named(**{"X-Request-Id": "a b"}), "a b"}) == 4
     _, call = tiny_server.stub.Generate.with_call(request("a", 1), metadata=[("x-request-id", "g")])
     assert ("x-request-id", "g") in call.trailing_metadata()
+
+
+def test_the_release_and_the_hub_commit_are_shown(real_model, tiny_server):
+    version = subprocess.check_output([BIN / "tandem", "--version"], text=True).split()[1]
+    assert (tiny_server.model().tandem_version, tiny_server.model().hub_commit) == (version, "")
+    with serve(real_model) as router:
+        model = router.model()
+        (entry,) = json.load(urllib.request.urlopen(f"{router.url}/v1/models"))["data"]
+        status = subprocess.check_output([BIN / "tandem", "status", "--server", router.address])
+    assert model.hub_commit == entry["hub_commit"] == real_model.name
+    assert (entry["tandem_version"], entry["fingerprints"]) == (version, list(model.fingerprints))
+    assert f"Tandem {version}, hub commit {real_model.name}" in status.decode()
+
+
+def test_a_requests_log_line_has_its_seed_and_fingerprint(tiny_model, tiny_server):
+    flags = ["--log-format", "json"]
+    with Router(tiny_model, [tiny_server.worker], *flags, stderr=subprocess.PIPE) as router:
+        reply = router.generate(request("a", 2))
+        logged = json.loads(next(line for line in router.process.stderr if "request_id" in line))
+    assert (logged["seed"], logged["fingerprint"]) == (reply.seed, reply.fingerprint)

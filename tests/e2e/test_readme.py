@@ -51,3 +51,11 @@ def test_the_command_line_clients(address):
     sizes = ["--streams", "3", "--requests", "4", "--prompt-tokens", "20", "--output-tokens", "5"]
     result = json.loads(run(BIN / "tandem", "bench", *server, *sizes, "--json"))
     assert (result["prompt_tokens"], result["output_tokens"]) == (80, 20)
+
+
+def test_batch_and_verify(tmp_path):
+    (tmp_path / "build").symlink_to(ROOT / "build")
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    assert "1 equal" in run("bash", "-ec", block("build/bin/tandem batch"), cwd=tmp_path)

@@ -22,10 +22,11 @@ absl::Status CheckSizes(const v1::OpenOrder& order, const EngineInfo& engine) {
   const int64_t prompt = order.prompt_size();
   const int64_t longest = prompt + order.max_tokens();
   const int limit = std::min(engine.context_length, engine.cache_tokens);
-  if (prompt == 0 || order.committed_size() > order.max_tokens() || longest > limit) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "a sequence of ", prompt, " prompt tokens and ", order.committed_size(), " to ",
-        order.max_tokens(), " output tokens does not fit this worker's 1 to ", limit));
+  const int64_t output = int64_t{order.committed_size()} + order.predicted_size();
+  if (prompt == 0 || output > order.max_tokens() || longest > limit) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a sequence of ", prompt, " prompt tokens and ", output, " to ",
+                     order.max_tokens(), " output tokens does not fit this worker's 1 to ", limit));
   }
   const bool bad_start =
       order.has_score_from() &&
@@ -44,6 +45,7 @@ absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Open(const v1::OpenOrder& or
   RETURN_IF_ERROR(CheckSizes(order, engine));
   std::vector<TokenId> tokens(order.prompt().begin(), order.prompt().end());
   tokens.insert(tokens.end(), order.committed().begin(), order.committed().end());
+  tokens.insert(tokens.end(), order.predicted().begin(), order.predicted().end());
   for (const TokenId token : tokens) {
     if (token >= 0 && token < engine.vocab_size) continue;
     return absl::InvalidArgumentError(absl::StrCat("token ", static_cast<uint32_t>(token),
@@ -69,6 +71,7 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
       suspect_group_(order.suspect_group()),
       vocab_size_(vocab_size),
       prompt_length_(order.prompt_size()),
+      given_length_(order.prompt_size() + order.committed_size()),
       max_tokens_(order.max_tokens()),
       candidates_(order.candidates()),
       masked_(order.masked()),
@@ -76,7 +79,7 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
       tokens_(std::move(tokens)),
       policy_(std::move(settings), std::span(tokens_).first(prompt_length_), order.seed(),
               order.choice()),
-      next_row_(order.has_score_from() ? order.score_from() : tokens_.size()),
+      next_row_(order.has_score_from() ? order.score_from() : given_length_),
       speculation_(order.speculation()) {
   if (order.has_top_logprobs()) top_logprobs_ = order.top_logprobs();
   for (int position = prompt_length_; position < next_row_; ++position) {
@@ -194,7 +197,7 @@ std::vector<RowJob> Sequence::NextJobs(int rows, bool through_draft) {
         job.seen = seen_by_jobs_.emplace_back(seen.begin(), seen.end());
       }
     }
-    if (position < tokens_.size()) job.given = tokens_[position];
+    if (position < given_length_) job.given = tokens_[position];
     job.top_logprobs = top_logprobs_;
     jobs.push_back(job);
   }
@@ -210,6 +213,7 @@ v1::Row Sequence::Take(const ProcessedRow& row) {
   const uint32_t index = position - prompt_length_;
   masks_.erase(index);
   if (position < tokens_.size()) {
+    // If a predicted token is not this one, the router opens the sequence anew.
     policy_.Commit(row.candidates[0], row);
   } else if (const std::optional<Candidate> winner = Draw(row, policy_.noise(), index)) {
     policy_.Commit(*winner, row);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -31,8 +32,8 @@ class Sequence {
   bool opened_alone() const { return alone_until_ > 0; }
   uint64_t suspect_group() const { return suspect_group_; }
   // Whether it may still share passes only with its group of suspects.
-  bool alone() const { return tokens_.size() - prompt_length_ < alone_until_; }
-  // The prompt, the committed output, and the winners that the worker ran ahead on.
+  bool alone() const { return std::max(next_row_, given_length_) - prompt_length_ < alone_until_; }
+  // The prompt, the committed and the predicted output, and the winners that it ran ahead on.
   std::span<const TokenId> tokens() const { return tokens_; }
   // The position of the next row. No cached state may reach its logits.
   int next_row() const { return next_row_; }
@@ -89,6 +90,7 @@ class Sequence {
   const uint64_t suspect_group_;
   const int vocab_size_;
   const int prompt_length_;
+  const int given_length_;  // Of the prompt and the committed output.
   const int max_tokens_;
   const int candidates_;
   const bool masked_;

@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "router/api/grpc/grpc_call.h"
+#include "router/api/grpc/http_post.h"
 #include "router/request/memory_estimates.h"
 
 namespace tandem {
@@ -111,8 +112,10 @@ void Answer(GrpcCall& call, const absl::StatusOr<Response>& response) {
 // in both directions, which is the same on the wire.
 class Service : public grpc::Service {
  public:
-  Service(Inference& inference, std::shared_ptr<MemoryBudget> budget, OriginPolicy origins)
+  Service(Inference& inference, HttpApi& http_api, std::shared_ptr<MemoryBudget> budget,
+          OriginPolicy origins)
       : inference_(inference),
+        http_api_(http_api),
         origins_(std::move(origins)),
         uploads_(std::move(budget), kMaxGrpcRequestBytes) {
     Add("/tandem.v1.InferenceService/Generate", &Service::Generate<UnarySink>);
@@ -121,6 +124,7 @@ class Service : public grpc::Service {
     Add("/tandem.v1.InferenceService/Detokenize", &Service::Detokenize);
     Add("/tandem.v1.InferenceService/GetModel", &Service::GetModel);
     Add("/tandem.v1.InferenceService/GetStatus", &Service::GetStatus);
+    Add("/tandem.v1.InferenceService/Post", &Service::Post);
   }
 
  private:
@@ -221,7 +225,12 @@ class Service : public grpc::Service {
     call->Reply({ToSlice(inference_.GetStatus())});
   }
 
+  void Post(const CallPointer& call, const std::shared_ptr<const v1::PostRequest>& request) {
+    AnswerPost(call, *request, http_api_, inference_);
+  }
+
   Inference& inference_;
+  HttpApi& http_api_;
   const OriginPolicy origins_;
   int methods_added_ = 0;
   std::vector<WriteStarter> starters_{std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U)};
@@ -231,10 +240,10 @@ class Service : public grpc::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference,
+std::unique_ptr<grpc::Service> NewGrpcService(Inference& inference, HttpApi& http_api,
                                               std::shared_ptr<MemoryBudget> budget,
                                               OriginPolicy origins) {
-  return std::make_unique<Service>(inference, std::move(budget), std::move(origins));
+  return std::make_unique<Service>(inference, http_api, std::move(budget), std::move(origins));
 }
 
 }  // namespace tandem

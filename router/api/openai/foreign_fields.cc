@@ -18,13 +18,14 @@ namespace {
 // The fields that the request reader supports, for chats, text completions or both.
 constexpr std::string_view kObeyedFields =
     "add_generation_prompt add_special_tokens allow_other_class allowed_token_ids bad_words "
-    "best_of "
-    "chat_template_kwargs checkpoint_defaults continue_final_message ebnf echo enable_thinking "
+    "best_of chat_template_kwargs checkpoint_defaults continue_final_message ebnf echo "
+    "enable_thinking "
     "fingerprint frequency_penalty grammar guided_choice guided_grammar guided_json "
     "guided_json_object guided_regex ignore_eos include_stop_str_in_output json_schema logit_bias "
     "logprobs max_completion_tokens max_tokens messages min_p min_tokens mirostat mirostat_eta "
     "mirostat_tau model n n_predict no_stop_trim parallel_tool_calls penalize_prompt "
-    "presence_penalty prompt regex repeat_last_n repeat_penalty repetition_penalty response_format "
+    "predicted_token_ids presence_penalty prompt regex repeat_last_n repeat_penalty "
+    "repetition_penalty response_format "
     "resume_tokens return_token_ids seed skip_special_tokens speculate stop stop_token_ids stream "
     "stream_options structured_outputs temperature tool_choice tools top_k top_logprobs top_p "
     "truncate_prompt_tokens unix_time";

@@ -20,6 +20,9 @@ Json ModelEntry(const v1::GetModelResponse& model) {
   entry["created"] = 0;  // A checkpoint does not say, and clients require the field.
   entry["owned_by"] = "tandem";
   entry["max_model_len"] = model.context_length();
+  entry["fingerprints"] = Json::array_t(model.fingerprints().begin(), model.fingerprints().end());
+  entry["tandem_version"] = model.tandem_version();
+  entry["hub_commit"] = model.hub_commit().empty() ? Json() : Json(model.hub_commit());
   return entry;
 }
 

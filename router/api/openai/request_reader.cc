@@ -29,6 +29,7 @@ FieldNames UsualFieldNames(CompletionKind kind) {
                       {"stop_tokens", "stop_token_ids"},
                       {"logprobs.top", chat ? "top_logprobs" : "logprobs"},
                       {"template_args_json", "chat_template_kwargs"},
+                      {"predictions", "predicted_token_ids"},
                       {"tools_json", "tools"},
                       {"tool_choice.mode", "tool_choice"},
                       {"tool_choice.name", "tool_choice.function.name"},
@@ -340,6 +341,20 @@ ReplyOptions ReadReplyOptions(CompletionKind kind, const JsonField& body) {
   return reply;
 }
 
+// There is a list of ids for each of the reply's choices, in their order.
+void ReadPredictions(const JsonField& field, CompletionRequest& request) {
+  const int each = request.reply.choices_per_prompt;
+  const size_t choices = request.prompts.size() * each;
+  if (field.present() && (!field.json().is_array() || field.json().size() != choices)) {
+    return field.Expected(absl::StrCat("a list of ", choices, " lists of token ids, one a choice"));
+  }
+  size_t choice = 0;
+  field.ForEachItem([&](const JsonField& ids) {
+    auto& predictions = *request.prompts[choice / each].mutable_predictions();
+    ReadTokenIds(ids, *predictions[choice++ % each].mutable_ids());
+  });
+}
+
 absl::Status CheckChoices(const CompletionRequest& request) {
   const size_t choices = request.prompts.size() * request.reply.choices_per_prompt;
   if (choices > kMaxChoices) {
@@ -401,6 +416,7 @@ absl::StatusOr<CompletionRequest> ReadCompletionRequest(CompletionKind kind, std
   ReadStopping(root, *shared.mutable_stopping(), request.field_names);
   ReadConstraint(root, shared, request.field_names);
   ReadTokenIds(root["resume_tokens"], *shared.mutable_resume_tokens());
+  ReadPredictions(root["predicted_token_ids"], request);
   if (const auto value = root["speculate"].Bool()) shared.set_speculate(*value);
   shared.set_fingerprint(root["fingerprint"].String().value_or(""));
   shared.set_allow_other_class(root["allow_other_class"].Bool().value_or(false));

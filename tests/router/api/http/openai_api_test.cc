@@ -45,7 +45,8 @@ class OpenAiApiTest : public ServerFixture {
 
 TEST_F(OpenAiApiTest, DescribesTheModelAndItsHealth) {
   const json entry = R"({"id": "org/tiny", "object": "model", "created": 0, "owned_by": "tandem",
-                         "max_model_len": 64})"_json;
+                         "max_model_len": 64, "fingerprints": [], "tandem_version": "",
+                         "hub_commit": null})"_json;
   EXPECT_EQ(json::parse(client->Get("/v1/models?x=1").body)["data"], json::array({entry}));
   EXPECT_EQ(json::parse(client->Get("/v1/models/org/tiny").body), entry);
   EXPECT_EQ(json::parse(client->Get("/v1/models/org%2Ftin%79").body), entry);
