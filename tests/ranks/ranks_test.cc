@@ -34,6 +34,7 @@ struct GroupOptions {
   int size = 2;
   int buffer = 1 << 22;
   std::chrono::milliseconds timeout = 60'000ms;
+  bool shares_memory = true;
 };
 
 void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& body) {
@@ -47,6 +48,7 @@ void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& b
                               .size = options.size,
                               .leader = rank == 0 ? HostPort{"127.0.0.1", 0} : leader.get(),
                               .timeout = options.timeout,
+                              .shares_memory = options.shares_memory,
                               .on_listening = announce}));
     RankGroup& group = *formed;
     Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.buffer))};
@@ -55,6 +57,13 @@ void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& b
   };
   std::vector<std::jthread> threads(options.size);
   for (int rank = 0; rank < options.size; ++rank) threads[rank] = std::jthread(run, rank);
+}
+
+void OnEachTransport(GroupOptions options, const std::function<void(Rank&)>& body) {
+  for (const bool shares_memory : {true, false}) {
+    options.shares_memory = shares_memory;
+    OnEachRank(options, body);
+  }
 }
 
 // Every value is its own index. Each rank is given its share, apart or at the start of the whole.
@@ -80,7 +89,7 @@ void CheckJoin(Rank& own, int rows, int columns, bool on_leader_only) {
 
 TEST(CommunicatorTest, JoinsColumnsThatDivideOrNot) {
   for (const int size : {2, 3, 4, 5}) {
-    OnEachRank({size, /*buffer=*/600}, [](Rank& own) {
+    OnEachTransport({size, /*buffer=*/600}, [](Rank& own) {
       for (const int columns : {1, 5, 70, 120, 301, 600}) {
         for (const int rows : {1, 2, 23}) {
           CheckJoin(own, rows, columns, /*on_leader_only=*/false);
@@ -94,13 +103,13 @@ TEST(CommunicatorTest, JoinsColumnsThatDivideOrNot) {
 }
 
 TEST(CommunicatorTest, JoinsMoreThanSocketsHold) {
-  OnEachRank({}, [](Rank& own) { CheckJoin(own, 1025, 4096, /*on_leader_only=*/false); });
+  OnEachTransport({}, [](Rank& own) { CheckJoin(own, 1025, 4096, /*on_leader_only=*/false); });
 }
 
 TEST(CommunicatorTest, MergesTheBitsOfEachValuesOwner) {
   // Counting up from here gives -0, which adding zeros would change, and then subnormals.
   constexpr uint32_t kFirstBits = 0x80000000;
-  OnEachRank({3, /*buffer=*/512}, [](Rank& own) {
+  OnEachTransport({3, /*buffer=*/512}, [](Rank& own) {
     for (const int count : {1, 170, 1001}) {
       std::vector<float> values(count);
       for (int i = own.ranks->rank(); i < count; i += 3) {
@@ -115,7 +124,7 @@ TEST(CommunicatorTest, MergesTheBitsOfEachValuesOwner) {
 TEST(CommunicatorTest, CopiesTheLeadersBits) {
   // Counting up from here gives signalling NaNs, which any arithmetic would change.
   constexpr uint32_t kFirstBits = 0x7f800001;
-  OnEachRank({3, /*buffer=*/512}, [](Rank& own) {
+  OnEachTransport({3, /*buffer=*/512}, [](Rank& own) {
     for (const int count : {1, 160, 512}) {
       std::vector<float> values(count);
       for (int i = 0; i < count; ++i) {
@@ -128,7 +137,7 @@ TEST(CommunicatorTest, CopiesTheLeadersBits) {
 }
 
 TEST(RankGroupTest, WaitsForASlowRankButNotForAStuckOne) {
-  OnEachRank({.timeout = 500ms}, [](Rank& own) {
+  OnEachTransport({.timeout = 500ms}, [](Rank& own) {
     float value = 2.0F * own.ranks->rank();
     if (own.ranks->rank() == 1) std::this_thread::sleep_for(1000ms);
     ASSERT_EQ(ErrorOf(own.ranks->Merge(own.backend, {&value, 1, 1})), "");
@@ -143,7 +152,7 @@ TEST(RankGroupTest, WaitsForASlowRankButNotForAStuckOne) {
 }
 
 TEST(RankGroupTest, OneFailureFreesEveryRankAndTellsItWhy) {
-  OnEachRank({.size = 4}, [](Rank& own) {
+  OnEachTransport({.size = 4}, [](Rank& own) {
     own.group.Exchange("all have connected").IgnoreError();
     float value = 1;
     if (own.ranks->rank() == 2) {

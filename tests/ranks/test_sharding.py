@@ -94,3 +94,10 @@ def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
                 assert held == pytest.approx(1, abs=0.15)
     finally:
         file.unlink()
+
+
+def test_ranks_on_one_host_share_memory_that_has_no_name_left(model):
+    with Worker(model, ranks=2) as worker:
+        maps = [Path(f"/proc/{rank.process.pid}/maps").read_text() for rank in worker.ranks]
+    (shared,) = {re.search(r"/dev/shm/tandem-ranks-.*", text)[0] for text in maps}
+    assert shared.endswith("(deleted)")

@@ -1,5 +1,6 @@
 #include "worker/ranks/rank_group.h"
 
+#include <algorithm>
 #include <random>
 #include <thread>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/transport.h"
+#include "worker/ranks/memory_transport.h"
 #include "worker/ranks/rendezvous.h"
 #include "worker/ranks/socket_transport.h"
 #include "worker/ranks/transfers.h"
@@ -163,11 +165,36 @@ absl::StatusOr<std::shared_ptr<Transport>> RankGroup::Connect(Backend& backend) 
       .size = size(),
       .patience = kTimeoutsPerPatience * options_.timeout,
       .exchange = [this](std::string_view value) { return Exchange(value); },
-      .connect_host_transport = [this] { return ConnectSocketTransport(); },
+      .connect_host_transport = [this] { return ConnectHostTransport(); },
       .fail = [this](const absl::Status& why) { Fail(why); }};
   ASSIGN_OR_RETURN(transport_, backend.Connect(setup));
   RETURN_IF_ERROR(watchdog_->OnEnd([this] { transport_->Abort(); }));
   return transport_;
+}
+
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectHostTransport() {
+  ASSIGN_OR_RETURN(std::unique_ptr<SharedMemory> memory, ShareMemory(MemoryTransportBytes(size())));
+  LOG_IF(INFO, rank() == 0) << "the ranks exchange values through "
+                            << (memory != nullptr ? "shared memory" : "TCP");
+  if (memory == nullptr) return ConnectSocketTransport();
+  return NewMemoryTransport(rank(), size(), std::move(memory), *watchdog_,
+                            kTimeoutsPerPatience * options_.timeout);
+}
+
+absl::StatusOr<std::unique_ptr<SharedMemory>> RankGroup::ShareMemory(size_t bytes) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> hosts, Exchange(own_host_));
+  const bool wanted = options_.shares_memory && options_.tls == nullptr &&
+                      std::ranges::count(hosts, own_host_) == size();
+  std::unique_ptr<SharedMemory> memory;
+  if (wanted && rank() == 0) memory = SharedMemory::Create(bytes);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   Exchange(memory != nullptr ? memory->name() : ""));
+  if (wanted && rank() > 0) memory = SharedMemory::Open(names[0], bytes);
+  ASSIGN_OR_RETURN(const std::vector<std::string> mapped,
+                   Exchange(memory != nullptr ? "yes" : "no"));
+  if (std::ranges::count(mapped, "no") > 0) return nullptr;
+  memory->RemoveName();
+  return memory;
 }
 
 // Each rank dials the ranks before it, in order, and then accepts those after it.

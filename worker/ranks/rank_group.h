@@ -17,6 +17,7 @@
 namespace tandem {
 
 // Declared only, which keeps Asio's headers from the users of this one.
+class SharedMemory;
 class Transfers;
 class Watchdog;
 struct RankIdentity;
@@ -42,6 +43,8 @@ class RankGroup final : public ProcessGroup {
     // A rank that is silent for this long is lost.
     std::chrono::milliseconds timeout{10'000};
     std::shared_ptr<const TlsIdentity> tls;  // Null means no TLS.
+    // Whether CPU ranks on one host pass their data through shared memory. With TLS they never do.
+    bool shares_memory = true;
     // Called on the leader with the address at which it has begun to wait.
     std::function<void(const HostPort&)> on_listening = [](const HostPort&) {};
   };
@@ -88,6 +91,9 @@ class RankGroup final : public ProcessGroup {
 
   absl::Status AcceptFollowers();
   absl::Status JoinLeader();
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectHostTransport();
+  // Null on all ranks unless all could map it.
+  absl::StatusOr<std::unique_ptr<SharedMemory>> ShareMemory(size_t bytes);
   absl::StatusOr<std::shared_ptr<Transport>> ConnectSocketTransport();
   // What this rank says on the connections that follow the first.
   RankIdentity MemberIdentity() const;

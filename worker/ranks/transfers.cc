@@ -9,9 +9,6 @@
 namespace tandem {
 namespace {
 
-// Ranks do equal work, so most waits are short. A rank that sleeps through them wakes late and then
-// keeps the others waiting, which costs single-stream decoding over a tenth of its speed.
-constexpr std::chrono::microseconds kSpinTime(2000);
 // Patience is used up in this many sleeps, and not by the clock. However long this process is
 // paused, that costs only one of them.
 constexpr int kSleepsPerPatience = 50;

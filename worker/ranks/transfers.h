@@ -23,6 +23,10 @@ namespace tandem {
 // call must stay valid until Finish returns. One thread at a time, except for Abort.
 class Transfers {
  public:
+  // Ranks do equal work, so most waits are short. A rank that sleeps through them wakes late and
+  // then keeps the others waiting, which costs single-stream decoding over a tenth of its speed.
+  static constexpr std::chrono::microseconds kSpinTime{2000};
+
   // `watchdog` must outlive this.
   Transfers(std::unique_ptr<Peers> peers, Watchdog& watchdog);
 
