@@ -26,6 +26,8 @@ ABSL_FLAG(int, step_ms, 100, "The time of a step.");
 namespace tandem {
 namespace {
 
+constexpr std::chrono::milliseconds kHeartbeatPeriod(100);  // A real worker's.
+
 struct Sequence {
   uint32_t prompt = 0;
   uint32_t output = 0;
@@ -63,7 +65,6 @@ class Script {
                                    absl::GetFlag(FLAGS_vocab_size));
       row.set_bound(-INFINITY);
     }
-    if (response.reports().empty()) response.mutable_heartbeat();
     return response;
   }
 
@@ -95,10 +96,16 @@ class Service : public v1::WorkerService::Service {
     Script script;
     const std::jthread stepper([&](const std::stop_token& stop) {
       const std::chrono::milliseconds period(absl::GetFlag(FLAGS_step_ms));
+      auto next_heartbeat = std::chrono::steady_clock::now();
       for (auto next = std::chrono::steady_clock::now(); !stop.stop_requested();) {
         next = std::max(next + period, std::chrono::steady_clock::now());
         std::this_thread::sleep_until(next);
-        stream->Write(script.Step());
+        v1::SessionResponse response = script.Step();
+        if (next >= next_heartbeat) {
+          response.mutable_heartbeat();
+          next_heartbeat = next + kHeartbeatPeriod;
+        }
+        if (response.has_heartbeat() || !response.reports().empty()) stream->Write(response);
       }
     });
     for (v1::SessionRequest request; stream->Read(&request);) script.Apply(request);
