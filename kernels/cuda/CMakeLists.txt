@@ -23,7 +23,7 @@ target_link_libraries(tandem_cuda PRIVATE tandem_cuda_host)
 target_link_options(tandem_cuda PRIVATE LINKER:--no-undefined)
 # As on the host, nothing is fused unless it is written so. A register spill fails the build.
 target_compile_options(tandem_cuda PRIVATE -fmad=false --expt-relaxed-constexpr -lineinfo
-                       -Xfatbin=-compress-all
+                       -Xfatbin=-compress-all --compress-mode=size
                        --Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
 set_target_properties(tandem_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                       CUDA_RUNTIME_LIBRARY Static UNITY_BUILD OFF

@@ -96,6 +96,7 @@ def test_every_grpc_method_needs_a_good_key(guarded):
         "Detokenize": pb.DetokenizeRequest(),
         "GetModel": pb.GetModelRequest(),
         "GetStatus": pb.GetStatusRequest(),
+        "Post": pb.PostRequest(path="/v1/completions", body_json=b'{"prompt": "a"}'),
     }
     assert set(messages) == set(pb.DESCRIPTOR.services_by_name["InferenceService"].methods_by_name)
     wrong = [

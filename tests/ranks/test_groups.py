@@ -138,9 +138,11 @@ def test_an_impossible_split_is_refused_with_the_sizes_that_work(model, tmp_path
     error = failure(start(model, *rank_flags(0, 3, "127.0.0.1:0")))
     assert "num_attention_heads is 4" in error
     assert error.endswith("--tensor-parallel may be 1, 2 or 4")
-    # The heads would allow 4, but a later layer does not.
-    folder = tiny.save_model(tmp_path, intermediate_size=202)
-    assert failure(start(folder, *rank_flags(0, 8, "127.0.0.1:0"))).endswith("may be 1 or 2")
+    # The heads would allow 3 and 4, but the key heads allow only the first.
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 3}
+    folder = tiny.save_model(tmp_path, intermediate_size=202, **heads)
+    error = failure(start(folder, *rank_flags(0, 4, "127.0.0.1:0")))
+    assert "num_key_value_heads is 3" in error and error.endswith("may be 1, 3, 6 or 12")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@
 namespace tandem {
 namespace {
 
+// After so many tasks a call gives its thread up, so that a busy one starves no other request.
+constexpr int kTasksInATurn = 16;
+
 // Stands in for an HTTP connection. Its tasks run one at a time on the router's pools, and all but
 // its Mailbox methods belong to those tasks.
 class PostExchange final : public Exchange,
@@ -35,7 +38,7 @@ class PostExchange final : public Exchange,
       tasks_.push_back(std::move(task));
       if (std::exchange(running_, true)) return;
     }
-    inference_.Offload(caller_, [self = shared_from_this()] { self->RunTasks(); });
+    RunSoon();
   }
   size_t backlog() const override { return 0; }
 
@@ -69,8 +72,13 @@ class PostExchange final : public Exchange,
     answered_ = true;
   }
 
+  void RunSoon() {
+    inference_.Offload(caller_, [self = shared_from_this()] { self->RunTasks(); });
+  }
+
   void RunTasks() {
-    while (!answered_) {
+    for (int done = 0; !answered_; ++done) {
+      if (done == kTasksInATurn) return RunSoon();
       absl::AnyInvocable<void()> task;
       {
         const MutexLock lock(mutex_);
