@@ -104,7 +104,7 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
 std::optional<std::string> SnapshotCommit(const fs::path& folder) {
   std::error_code ignored;
   const fs::path snapshot = fs::canonical(folder, ignored);
-  const std::string commit = snapshot.filename();
+  std::string commit = snapshot.filename();
   if (!IsHash(commit, 40) || snapshot.parent_path().filename() != "snapshots") return std::nullopt;
   return commit;
 }

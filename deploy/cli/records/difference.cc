@@ -26,7 +26,7 @@ constexpr auto kFieldsOfVersion1 = std::to_array<std::string_view>(
      "tokens",    "tool_calls", "top_logprobs", "type"});
 
 std::string Excerpt(const Json& value) {
-  const std::string text = OneLine(value);
+  std::string text = OneLine(value);
   if (text.size() <= kExcerptBytes) return text;
   size_t end = kExcerptBytes;
   while ((text[end] & 0xC0) == 0x80) --end;  // To the start of a character.

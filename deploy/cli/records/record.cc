@@ -85,7 +85,8 @@ std::string FingerprintOf(const Json& record) {
 Json BodyToRecord(Json body, const std::string& fingerprint) {
   for (const char* name : {"stream", "stream_options", "allow_other_class"}) body.erase(name);
   body["return_token_ids"] = true;
-  if (const Json& own = MemberOf(body, "fingerprint"); own.is_null() || own == "") {
+  const Json& own = MemberOf(body, "fingerprint");
+  if (own.is_null() || (own.is_string() && own.get<std::string>().empty())) {
     body["fingerprint"] = fingerprint;
   }
   return body;
