@@ -1,6 +1,5 @@
 """A request stays in the numeric class in which it began."""
 
-import signal
 import subprocess
 from contextlib import ExitStack
 
@@ -75,7 +74,7 @@ def test_a_request_that_has_no_row_yet_may_take_any_class(tiny_model):
         Worker(tiny_model, *INT8) as other,
         route(tiny_model, [doomed, other], "--worker-timeout-seconds", 60) as router,
     ):
-        doomed.process.send_signal(signal.SIGSTOP)
+        doomed.pause()
         future = router.stub.Generate.future(message, timeout=60)
         eventually(lambda: router.status().replicas[0].queued_requests)
         doomed.kill()

@@ -118,7 +118,7 @@ def test_a_router_without_weights_never_forgets_its_first_replica(tiny_model, tm
     tuned = changed(tiny_model, tmp_path / "tuned", tune)
     with ExitStack() as stack:
         first, second = (stack.enter_context(Worker(model)) for model in (tiny_model, tuned))
-        second.process.send_signal(signal.SIGSTOP)
+        second.pause()
         router = stack.enter_context(Router(text, [first, second], "--replica-wait-seconds", 3))
         eventually(lambda: router.model().ready_replicas)
         second.process.send_signal(signal.SIGCONT)
@@ -155,7 +155,7 @@ def test_a_router_knows_a_hub_model_by_the_listing(tiny_model, tmp_path):
     with ExitStack() as stack:
         hub = stack.enter_context(MockHub(files).running())
         workers = [stack.enter_context(Worker(model)) for model in (tuned, tiny_model, sharded)]
-        workers[1].process.send_signal(signal.SIGSTOP)
+        workers[1].pause()
         env = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url}
         router = stack.enter_context(Router(NAME, workers, env=env))
         await_states(router, REFUSED, pb.REPLICA_STATE_UNREACHABLE, REFUSED)

@@ -51,7 +51,7 @@ def case(request, tmp_path_factory):
 
 def generate_together(server, messages):
     """Holds the worker until the router has sent it all the requests."""
-    server.worker.process.send_signal(signal.SIGSTOP)
+    server.worker.pause()
     try:
         futures = [server.stub.Generate.future(message) for message in messages]
         time.sleep(1)

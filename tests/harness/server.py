@@ -1,6 +1,7 @@
 """Real router and worker processes on free loopback ports."""
 
 import http.client
+import os
 import signal
 import socket
 import subprocess
@@ -101,6 +102,11 @@ class Program:
         """The ids of the processes that it started."""
         files = Path(f"/proc/{self.process.pid}/task").glob("*/children")
         return [int(pid) for file in files for pid in file.read_text().split()]
+
+    def pause(self):
+        """Stops it, and waits for that: its threads may run on for a while after the signal."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
 
     def kill(self):
         self.killed = True
