@@ -307,7 +307,7 @@ Json CallTags(std::span<const Tool> tools, std::string_view before, std::string_
     tags.push_back({{"type", "tag"},
                     {"begin", absl::StrCat(before, "{\"name\": \"", tool.name, "\", \"",
                                            arguments_key, "\": ")},
-                    {"content", SchemaFormat(ParseJson(tool.schema, tool.name).value_or(Json()))},
+                    {"content", ArgumentsFormat(tool)},
                     {"end", absl::StrCat("}", after)}});
   }
   return tags;

@@ -11,6 +11,8 @@
 namespace tandem {
 namespace {
 
+Json SchemaFormat(const Json& schema) { return {{"type", "json_schema"}, {"json_schema", schema}}; }
+
 absl::StatusOr<Json> ConstraintFormat(const GrammarSpec& constraint) {
   switch (constraint.kind) {
     case GrammarSpec::Kind::kJsonSchema: {
@@ -97,7 +99,12 @@ absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constr
   return {error.code(), absl::StrCat(field, has_tools ? " or tools:" : ":", message)};
 }
 
-Json SchemaFormat(const Json& schema) { return {{"type", "json_schema"}, {"json_schema", schema}}; }
+Json ArgumentsFormat(const Tool& tool) {
+  Json format = SchemaFormat(ParseJson(tool.schema, tool.name).value_or(Json()));
+  format["tool"] = tool.name;
+  format["strict"] = tool.strict;
+  return format;
+}
 
 Json TextFormat(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
 

@@ -21,7 +21,7 @@ absl::Status BlameConstraint(const absl::Status& error, GrammarSpec::Kind constr
                              bool has_tools);
 
 // Parts of XGrammar's structural tags.
-Json SchemaFormat(const Json& schema);
+Json ArgumentsFormat(const Tool& tool);
 Json TextFormat(std::string_view text);
 Json RegexFormat(std::string_view pattern);
 Json TagFormat(std::string_view begin, const Json& content, std::string_view end);

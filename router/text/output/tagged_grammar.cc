@@ -47,7 +47,7 @@ Json CallTags(const CallSyntax& syntax, std::span<const Tool> tools) {
     const std::string head = absl::StrReplaceAll(
         AsGrammarText(syntax.head), {{"{name}", absl::StrCat(syntax.name_prefix, tool.name)}});
     const auto [begin, after_index] = Halves(absl::StrSplit(head, "{index}"));
-    Json content = SchemaFormat(ParseJson(tool.schema, tool.name).value_or(Json()));
+    Json content = ArgumentsFormat(tool);
     if (syntax.parameters) content["parameters"] = Describe(*syntax.parameters);
     if (!after_index.empty()) {
       content = SequenceFormat(SequenceFormat(RegexFormat("[0-9]{1,5}"), TextFormat(after_index)),
