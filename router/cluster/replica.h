@@ -66,6 +66,7 @@ struct Replica {
   uint64_t suspect_group = 0;  // The group that those belong to.
   // A count of the calls placed here, which decays with each placement anywhere.
   double recent_placements = 0;
+  uint64_t completion_tokens = 0;  // Committed from it since it was found.
 };
 
 }  // namespace tandem

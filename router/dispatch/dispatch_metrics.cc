@@ -31,6 +31,7 @@ void DispatchMetrics::CountTokens(Call& call, int tokens) {
   if (tokens == 0) return;
   const DispatchTime now = clock_();
   output_tokens_ += tokens;
+  if (call.replica != nullptr) call.replica->completion_tokens += tokens;
   if (call.first_token) {
     between_tokens_.Observe(Seconds(now - call.last_token) / tokens, tokens);
   } else {
@@ -86,6 +87,7 @@ v1::GetStatusResponse DispatchMetrics::Describe(const std::list<Replica>& replic
     entry.set_address(replica.address);
     entry.set_state(StateOf(replica));
     entry.set_refusal(replica.refusal);
+    entry.set_completion_tokens(replica.completion_tokens);
     if (!replica.ready()) continue;
     entry.set_fingerprint(replica.fingerprint);
     entry.set_queued_requests(replica.queue());
