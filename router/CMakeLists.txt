@@ -1,3 +1,4 @@
+add_subdirectory(api/page)
 add_subdirectory(sampling)
 add_subdirectory(sampling/grammar)
 add_subdirectory(text/output)
@@ -20,7 +21,7 @@ file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
 file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)
 tandem_library(tandem_http
   SOURCES ${http_sources}
-  DEPS tandem_generation Boost::url absl::cord absl::random_random)
+  DEPS tandem_generation tandem_page Boost::url absl::cord absl::random_random)
 
 tandem_program(tandem-router
   SOURCES ${grpc_sources} cluster/grpc_link.cc main.cc memory_setup.cc

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -20,11 +21,17 @@ struct HttpRequest {
   Caller caller;
 };
 
+struct HttpField {
+  std::string_view name;
+  std::string_view value;
+};
+
 struct HttpReply {
   int status = 200;
   std::string body;
   std::string_view allow;  // With status 405: the methods that the path takes. A literal.
   std::string_view content_type = "application/json";  // A literal.
+  std::span<const HttpField> fields;                   // More for the header. Constants.
 };
 
 // How other threads reach a connection. Thread-safe, never blocks, and may outlive the server.

@@ -310,6 +310,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     header.set(http::field::content_type, reply.content_type);
     header.set(http::field::content_length, std::to_string(body.size()));
     if (!reply.allow.empty()) header.set(http::field::allow, reply.allow);
+    for (const HttpField& field : reply.fields) header.set(field.name, field.value);
     if (reply.status == 401) header.set(http::field::www_authenticate, "Bearer");
     if (reply.status == 429) header.set(http::field::retry_after, "1");
     QueueHeader(header);

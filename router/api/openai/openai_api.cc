@@ -9,6 +9,7 @@
 #include "router/api/openai/completion_reply.h"
 #include "router/api/openai/errors.h"
 #include "router/api/openai/json_field.h"
+#include "router/api/page/page.h"
 
 namespace tandem {
 namespace {
@@ -84,7 +85,9 @@ Caller OpenAiApi::Identify(std::string_view authorization, std::string_view requ
 
 std::shared_ptr<PendingReply> OpenAiApi::Handle(HttpRequest request, Exchange& exchange) {
   const bool chat = request.path == "/v1/chat/completions";
-  if (!request.caller.access.ok() && request.path != "/health") {
+  if (const std::optional<HttpReply> page = AnswerPage(request, inference_)) {
+    exchange.Reply(*page);
+  } else if (!request.caller.access.ok() && request.path != "/health") {
     exchange.Reply(ErrorReply(request.caller.access));
   } else if (!chat && request.path != "/v1/completions") {
     exchange.Reply(AnswerQuery(request, inference_));
