@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "proto/runtime/files.h"
@@ -22,13 +23,25 @@ absl::StatusOr<Json> ParseObject(const std::string& text, const std::string& fie
   return object;
 }
 
+// Templates need an object. But clients send back whatever the model wrote, even if it was cut off
+// or is no JSON, and a refusal would end their conversation. Such text is shown as a string.
+Json ArgumentsForTemplate(const std::string& text) {
+  if (absl::StripAsciiWhitespace(text).empty()) return Json::object();
+  absl::StatusOr<Json> value = ParseJson(text, "arguments");
+  // Some clients encode the object twice.
+  if (value.ok() && value->is_string()) value = ParseJson(value->get<std::string>(), "arguments");
+  if (value.ok() && value->is_null()) return Json::object();
+  if (value.ok() && value->is_object()) return *std::move(value);
+  return {{"malformed_arguments", text}};
+}
+
 absl::StatusOr<Json> CallForTemplate(const v1::ToolCall& call, const std::string& field) {
   if (call.name().empty()) return Invalid(field, " has no name");
-  ASSIGN_OR_RETURN(Json arguments, ParseObject(call.arguments_json(), field + ".arguments_json"));
   Json entry = Json::object();
   if (!call.id().empty()) entry["id"] = call.id();
   entry["type"] = "function";
-  entry["function"] = {{"name", call.name()}, {"arguments", std::move(arguments)}};
+  entry["function"] = {{"name", call.name()},
+                       {"arguments", ArgumentsForTemplate(call.arguments_json())}};
   return entry;
 }
 
@@ -103,7 +116,7 @@ bool ShowsTheTime(const ChatTemplate& chat_template, ChatInput input, std::strin
 }  // namespace
 
 absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
-                                           bool resumes) {
+                                           ChatContext context) {
   RETURN_IF_ERROR(model.chat_template.status());
   const ChatTemplate& chat_template = **model.chat_template;
   const OutputFormat& format = model.output_format;
@@ -114,7 +127,6 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
     ASSIGN_OR_RETURN(Json entry, MessageForTemplate(message, field, format));
     messages.push_back(std::move(entry));
   }
-  if (format.calls) format.calls->PrepareHistory(messages);
   ASSIGN_OR_RETURN(Json arguments, TemplateArguments(chat));
   ASSIGN_OR_RETURN(const Json tools,
                    ParseJson(chat.tools_json().empty() ? "[]" : chat.tools_json(), "tools_json"));
@@ -123,25 +135,31 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
                        .output = {.raw = chat.raw_output(), .framing = format.framing}};
   OutputPlan& plan = prompt.output;
   RETURN_IF_ERROR(ChooseTools(chat, tools, plan));
-  if (plan.call_required && format.tool_choice_variable)
+  const ExpectedReply expected = plan.call_required   ? ExpectedReply::kCall
+                                 : context.wants_json ? ExpectedReply::kJson
+                                                      : ExpectedReply::kText;
+  const Json* offered = plan.tools.empty() ? nullptr : &tools;
+  const Json* template_tools = PrepareMessages(format, offered, expected, messages);
+  if (template_tools && plan.call_required && format.tool_choice_variable) {
     arguments.emplace("tool_choice", "required");
+  }
   const ChatInput input = {.messages = &messages,
-                           .tools = plan.tools.empty() ? nullptr : &tools,
+                           .tools = template_tools,
                            .arguments = &arguments,
                            .continue_final_message = chat.continue_final_message(),
                            .unix_time = prompt.unix_time};
   ASSIGN_OR_RETURN(MarkedText text, chat_template.Render(input));
-  if (resumes && !chat.has_unix_time() && ShowsTheTime(chat_template, input, text.text)) {
+  if (context.resumes && !chat.has_unix_time() && ShowsTheTime(chat_template, input, text.text)) {
     return Invalid(
         "resume_tokens needs the unix_time that the first response gave, since the model's chat "
         "template shows the date");
   }
   if (input.tools) {
     RETURN_IF_ERROR(CheckToolsAreUsable(chat_template, format, input, text.text));
-    plan.calls = format.calls;
   } else {
     RETURN_IF_ERROR(CheckCallsAreShown(chat_template, input, text.text));
   }
+  if (offered) plan.calls = format.calls;
   plan.reasoning =
       chat.continue_final_message()
           ? ReasoningAfterPrefill(format, text.text, chat.messages().rbegin()->content())

@@ -15,9 +15,15 @@ struct ChatPrompt {
   OutputPlan output;
 };
 
-// Renders a conversation with the model's template, and plans how to read the reply. If the request
-// `resumes` an output and the template shows the time, it fails unless `chat` has a unix_time.
+// What else in a request bears on its chat.
+struct ChatContext {
+  // It resumes an output. If the template shows the time, the chat then needs a unix_time.
+  bool resumes = false;
+  bool wants_json = false;  // It has a JSON schema for the answer.
+};
+
+// Renders a conversation with the model's template, and plans how to read the reply.
 absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedModel& model,
-                                           bool resumes = false);
+                                           ChatContext context = {});
 
 }  // namespace tandem

@@ -172,8 +172,9 @@ absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
   auto prepared = std::make_shared<PreparedPrompt>();
   ChatPrompt chat;
   if (request.has_chat()) {
-    const bool resumes = !request.resume_tokens().empty();
-    ASSIGN_OR_RETURN(chat, BuildChatPrompt(request.chat(), model, resumes));
+    const ChatContext context = {.resumes = !request.resume_tokens().empty(),
+                                 .wants_json = request.constraint().has_json_schema()};
+    ASSIGN_OR_RETURN(chat, BuildChatPrompt(request.chat(), model, context));
     prepared->unix_time = chat.unix_time;
     prepared->starts_text = !request.chat().continue_final_message();
     prepared->plan = std::move(chat.output);
@@ -187,6 +188,7 @@ absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
   RETURN_IF_ERROR(AddOutputRules(request, model, *prepared));
   std::optional<GrammarSpec> constraint = GrammarOf(request.constraint());
   if (constraint) prepared->constraint_kind = constraint->kind;
+  prepared->plan.constrained = constraint.has_value();
   ASSIGN_OR_RETURN(prepared->grammar, OutputGrammar(prepared->plan, std::move(constraint)));
   return prepared;
 }

@@ -20,6 +20,10 @@ namespace fs = std::filesystem;
 
 constexpr double kMaxVocabulary = 1 << 26;
 
+// Raise this with any change to how messages are rearranged for a template, or to how replies are
+// read, that gives a served chat another answer.
+constexpr std::string_view kChatRulesVersion = "1";
+
 bool IsIntegerBelow(const Json& value, double end) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
@@ -77,6 +81,8 @@ absl::StatusOr<std::string> HashText(const fs::path& folder, const Json& config,
                      ReadTemplateFiles(folder, model.options.chat_template));
     add(files.usual.text);
     add(files.tool_use ? files.tool_use->text : "");
+    add(kChatRulesVersion);
+    add(model.output_format.is_general() ? GeneralToolsWording() : "");
   }
   return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
 }
@@ -119,6 +125,10 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
     LOG(WARNING) << model.chat_template.status().message();
   }
   if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
+  if (model.output_format.is_general()) {
+    LOG(INFO) << "the chat template has no tool format that Tandem knows, so Tandem introduces "
+                 "tools to the model itself, in its general format";
+  }
   ASSIGN_OR_RETURN(model.identity, ModelIdentity::Of(folder));
   model.hub_commit = SnapshotCommit(folder).value_or("");
   ASSIGN_OR_RETURN(model.text_hash, HashText(folder, config, model));

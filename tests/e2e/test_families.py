@@ -383,6 +383,8 @@ def test_k3_tokenizes_attribute_values_apart(served):
     [
         ("kimi-k3", {"arguments": {}}, "`thinking_effort=max`"),
         ("kimi-k3", {"arguments": {"reasoning_effort": "low"}}, "`thinking_effort=low`"),
+        ("kimi-k3", {"arguments": {"reasoning_effort": "medium"}}, "`thinking_effort=high`"),
+        ("deepseek-v4", {"arguments": THINK | {"reasoning_effort": "medium"}}, "Effort: some.\n"),
         ("kimi-k3", {"tool_choice": {"mode": pb.TOOL_MODE_REQUIRED}}, "`tool_choice=required`"),
         ("deepseek-v4", {"arguments": THINK | {"reasoning_effort": "high"}}, "Effort: some.\n"),
         ("deepseek-v4", {"arguments": THINK | {"reasoning_effort": "max"}}, 'all of "it".\n'),

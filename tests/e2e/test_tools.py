@@ -2,123 +2,34 @@
 
 import json
 import re
-import shutil
-from contextlib import ExitStack
-from functools import cache
 
 import grpc
 import openai
 import pytest
-import tokenizers
 import transformers
 
-from e2e.scripted_worker import ScriptedWorker
-from harness import tiny
+from e2e.scripted_chat import (
+    FORMATS,
+    HI,
+    REQUIRED,
+    STRICT_TOOLS,
+    TOOLS,
+    calls,
+    chat,
+    hermes,
+    joined,
+    llama3,
+    scripted_models,
+    tool,
+)
 from harness.protos import pb
-from harness.server import TIMEOUT, ids, request, route
+from harness.server import ids, route
 from harness.templates import TEMPLATES
-
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
-HI = [("user", "Hi")]
-REQUIRED = {"mode": pb.TOOL_MODE_REQUIRED}
-
-
-def tool(name, properties, **fields):
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    parameters["additionalProperties"] = False
-    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
-
-
-COUNT = {"n": {"type": "integer", "minimum": 0, "maximum": 9}}
-TOOLS = [tool("count", COUNT), tool("weather", {"city": {"enum": ["Oslo", "Rome"]}})]
-STRICT_TOOLS = [tool("count", COUNT, strict=True), TOOLS[1]]
-
-
-def hermes(arguments, name="count"):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def llama3(arguments, name="count"):
-    return f'{{"name": "{name}", "parameters": {arguments}}}'
-
-
-FORMATS = {"hermes": hermes, "llama3": llama3}
-
-
-def chat(tools=TOOLS, *, max_tokens=400, messages=HI, thinking=None, fields=None, **chat_fields):
-    if tools is not None:
-        chat_fields["tools_json"] = json.dumps(tools)
-    if thinking is not None:
-        chat_fields["template_args_json"] = json.dumps({"enable_thinking": thinking})
-    if isinstance(messages[0], dict):
-        chat_fields["messages"], messages = messages, HI
-    fields = {"sampling": {"seed": 0}, **(fields or {})}
-    return request(messages, max_tokens, chat=chat_fields, **fields)
-
-
-def calls(reply):
-    return [(call.name, call.arguments_json) for call in reply.tool_calls]
-
-
-def joined(pieces):
-    """What a client makes of pieces: text, reasoning, [id, name, arguments]s and finish reason."""
-    found = []
-    for call in (call for piece in pieces for call in piece.tool_calls):
-        if call.index == len(found):
-            assert call.id and call.name
-            found.append([call.id, call.name, ""])
-        else:
-            assert not call.id and not call.name
-        found[call.index][2] += call.arguments_json
-    text = "".join(piece.text for piece in pieces)
-    return text, "".join(piece.reasoning for piece in pieces), found, pieces[-1].finish_reason
-
-
-class Scripted:
-    """A router whose model says what it is told to, in bytes and perhaps special markers."""
-
-    def __init__(self, router, folder):
-        self.router = router
-        self.folder = folder
-        self.tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-    def say(self, text, message):
-        """The reply, which is checked against the streamed one."""
-        self.router.worker.script = [*self.tokenizer.encode(text).ids, tiny.END]
-        reply = self.router.generate(message)
-        assert joined(list(self.router.stream(message))) == joined([reply])
-        return reply
-
-    def allows(self, text, message):
-        """Whether the request's grammar lets the model say `text` and end."""
-        try:
-            reply = self.say(text, message)
-        except grpc.RpcError as error:
-            assert "bad winner" in error.details()
-            return False
-        return self.tokenizer.decode(ids(reply), False).removesuffix("<|end|>") == text
-
-    def prompt(self, message):
-        reply = self.router.stub.Tokenize(pb.TokenizeRequest(chat=message.chat), timeout=TIMEOUT)
-        return self.tokenizer.decode(list(reply.ids), skip_special_tokens=False)
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model, tmp_path_factory):
-    """Gives the Scripted of a template's name. With `special`, markers are special tokens."""
-    marked = shutil.copytree(tiny_model, tmp_path_factory.mktemp("marked") / "model")
-    tokenizer = tokenizers.Tokenizer.from_file(str(marked / "tokenizer.json"))
-    tokenizer.add_special_tokens([*MARKERS, "<|other|>"])
-    tokenizer.save(str(marked / "tokenizer.json"))
-    with ExitStack() as stack:
-
-        @cache
-        def start(template, special=False):
-            folder = marked if special else tiny_model
-            worker = stack.enter_context(ScriptedWorker(tiny.VOCAB_SIZE))
-            flags = ["--chat-template", TEMPLATES / f"{template}.jinja"]
-            return Scripted(stack.enter_context(route(folder, [worker], *flags)), folder)
-
+    with scripted_models(tiny_model, tmp_path_factory.mktemp("marked")) as start:
         yield start
 
 
@@ -185,6 +96,37 @@ def test_reasoning_then_text_then_calls(model, special):
         assert calls(reply) == [("count", "{}"), ("count", '{"n": 7}')]
         raw = server.say(start + answer, chat(thinking=thinking, raw_output=True))
         assert joined([raw])[:3] == (start + answer, "", [])
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("end", ["", "\n</think>", "\n</think>\n\n"])
+def test_a_call_that_ends_the_reasoning_is_a_call(model, special, end):
+    xml = "<function=count>\n<parameter=n>\n7\n</parameter>\n</function>"
+    for name, call in [
+        ("reasoning", hermes('{"n": 7}')),
+        ("qwen_xml", f"<tool_call>\n{xml}\n</tool_call>"),
+        ("qwen_xml", xml),
+    ]:
+        reply = model(name, special).say(f"Hm.\n\n{call}{end}", chat(thinking=True))
+        assert (reply.reasoning, reply.text, calls(reply)) == ("Hm.", "", [("count", '{"n": 7}')])
+        assert reply.finish_reason == pb.FINISH_REASON_TOOL_CALLS
+
+
+def test_a_call_in_the_reasoning_does_not_get_round_a_constraint(model):
+    message = chat(thinking=True, fields={"constraint": {"regex": "[0-9]{2}"}})
+    reply = model("reasoning").say(hermes("{}") + "</think>12", message)
+    assert (reply.reasoning, reply.text, calls(reply)) == (hermes("{}"), "12", [])
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT_TOOLS], ids=["loose", "strict"])
+@pytest.mark.parametrize("end", ["", "\n</tool_call>"])
+def test_qwen_may_leave_out_the_outer_tag(model, tools, end):
+    server, message = model("qwen_xml"), chat(tools, thinking=False)
+    text = "Wait.\n<function=count>\n<parameter=n>\n7\n</parameter>\n</function>" + end
+    reply = server.say(text, message)
+    assert (reply.text, calls(reply)) == ("Wait.", [("count", '{"n": 7}')])
+    assert reply.finish_reason == pb.FINISH_REASON_TOOL_CALLS
+    assert server.allows(text.replace("7", "77"), message) == (tools is TOOLS)
 
 
 def test_only_markers_survive_of_special_tokens(model):
@@ -275,9 +217,7 @@ def history(role="assistant", **call):
 @pytest.mark.parametrize(
     ("template", "message", "error"),
     [
-        ("no_tools", chat(), "template ignores tools"),
-        ("no_tools", chat(None, messages=history()), "tool_calls, which the model's chat template"),
-        ("python_calls", chat(), "none of the supported formats"),
+        ("no_tools", chat(messages=history(name="")), "messages[0].tool_calls[0] has no name"),
         ("hermes", chat(None, tools_json="[oops"), "tools_json is not valid JSON"),
         ("hermes", chat([TOOLS[0], tool("a b", {})]), 'tools_json[1].function.name is "a b"'),
         ("hermes", chat([], tool_choice=REQUIRED), "tools_json has no tools"),
@@ -287,7 +227,6 @@ def history(role="assistant", **call):
         ("hermes", chat(tool_choice=REQUIRED, continue_final_message=True), "continue_final"),
         ("hermes", chat(tool_choice=REQUIRED, fields={"constraint": {"regex": "a"}}), "conflicts"),
         ("hermes", chat([tool("f", {"a": {"contains": {}}})], tool_choice=REQUIRED), "contains"),
-        ("hermes", chat(messages=history(arguments_json="[]")), "tool_calls[0].arguments_json"),
         ("hermes", chat(messages=history("user")), 'its role must be "assistant"'),
         ("reasoning", chat(None, fields={"constraint": {"regex": "("}}), "regex: "),
     ],
@@ -346,7 +285,7 @@ def test_a_grammar_holds_after_the_reasoning(model, special, fields, answer):
 
 @pytest.fixture(scope="module", params=FORMATS)
 def real(request, server, real_model):
-    """The real model, which was not trained to call tools, behind a template that offers them."""
+    """The real model, which was not trained to call tools, behind each kind of template."""
     template = TEMPLATES / f"{request.param}.jinja"
     with route(real_model, [server.worker], "--chat-template", template) as router:
         yield router

@@ -40,9 +40,10 @@ OutputPiece Read(const OutputPlan& plan, std::string_view text, size_t stride) {
 
 void Fuzz(std::string_view input) {
   if (FindInvalidUtf8(input)) return;  // The detokenizer gives none.
-  for (const ToolFormat* format : {&HermesFormat(), &Llama3Format(), &QwenXmlFormat(), &GlmFormat(),
-                                   &DeepSeekV3Format(), &DeepSeekV31Format(), &DeepSeekV32Format(),
-                                   &DeepSeekV4Format(), &KimiK2Format(), &KimiK3Format()}) {
+  for (const ToolFormat* format :
+       {&HermesFormat(), &Llama3Format(), &QwenXmlFormat(), &GlmFormat(), &DeepSeekV3Format(),
+        &DeepSeekV31Format(), &DeepSeekV32Format(), &DeepSeekV4Format(), &KimiK2Format(),
+        &KimiK3Format(), &GeneralFormat()}) {
     const OutputPlan plan = {
         .reasoning = input.size() % 4 == 0 ? Reasoning::kOpened : Reasoning::kPossible,
         .calls = format,

@@ -234,12 +234,44 @@ def test_published_templates(compare, templates, share):
         assert prompts > 0, path
 
 
-def test_the_formats_of_published_templates_are_detected(build, templates, tmp_path):
+def test_the_formats_of_published_templates_are_detected(build, templates, real_model):
     expected = dict.fromkeys(["glm4moe", "glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3"], "GLM")
     expected |= {"qwen3": "Qwen/Hermes", "qwen3_5_think": "Qwen XML", "qwen3_5_nothink": "Qwen XML"}
+    expected |= {"llama3_1": "Llama 3", "qwen3_coder": "Qwen XML"}
+    expected |= dict.fromkeys(["smollm2", "gemma", "llama3", "phi3", "gptoss"], "general")
     paths = [str(templates[0].with_stem(name)) for name in expected]
-    answers = render(build, [{"model": str(tmp_path), "template": path} for path in paths])
+    answers = render(build, [{"model": str(real_model), "template": path} for path in paths])
     assert [answer["calls"] for answer in answers] == list(expected.values())
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_an_agents_conversation_is_shown_whole_by_published_templates(
+    build, real_model, templates, share
+):
+    calls = [call("find", {"word": "CALL1"}, 1), call("find", {"word": "CALL2"}, 2)]
+    messages = [
+        say("system", "SYSTEM1"),
+        say("system", "SYSTEM2"),
+        say("user", "USER1"),
+        say("assistant", "ANSWER"),
+        say("system", "SYSTEM3"),
+        say("user", "USER2"),
+        say("assistant", "", tool_calls=calls),
+        result("find", "RESULT2", 2),
+        result("find", "RESULT1", 1),
+    ]
+    tools = [tool("find", "DESCRIPTION", {"word": {"type": "string", "description": "A word."}})]
+    words = ["DESCRIPTION", "CALL1", "CALL2", *(message["content"] for message in messages)]
+    common = {"model": str(real_model), "messages": messages, "tools": tools, "prepare": True}
+    # These image models read only lists of parts, and so show no text of any chat.
+    for_images = ("idefics", "llava", "smolvlm")
+    paths = [path for path in templates[share::4] if not path.stem.startswith(for_images)]
+    answers = render(build, [common | {"template": str(path)} for path in paths])
+    faults = {
+        path.stem: answer.get("error") or [word for word in words if word not in answer["text"]]
+        for path, answer in zip(paths, answers, strict=True)
+    }
+    assert {name: fault for name, fault in faults.items() if fault} == {}
 
 
 def save_deepseek(folder, shipped):

@@ -56,6 +56,7 @@ struct CallSyntax {
   // Comes before all the calls, if not empty. The parser does not require it.
   std::string_view section_open;
   std::string_view head;
+  std::string_view short_head;                // The end of `head`, if models leave out the rest.
   std::string_view name_prefix;               // Begins {name}. The parser does not require it.
   std::optional<ParameterSyntax> parameters;  // Without them, the arguments are a JSON object.
   std::string_view tail;

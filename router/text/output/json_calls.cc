@@ -21,10 +21,12 @@ struct Syntax {
   std::string_view open;
   std::string_view close;  // Empty if the call ends with its object.
   bool bare = false;       // `open` is optional at the answer's start and after a call.
+  bool lists = false;      // The markers may hold a JSON array of calls.
 };
 
 constexpr Syntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
 constexpr Syntax kLlama3{.open = "<|python_tag|>", .bare = true};
+constexpr Syntax kGeneral{.open = "<tool_call>", .close = "</tool_call>", .lists = true};
 
 bool IsJsonObject(std::string_view text) {
   return absl::StripLeadingAsciiWhitespace(text).starts_with('{') && IsJson(text);
@@ -129,7 +131,8 @@ class JsonCallParser : public CallParser {
   }
 
   void Finish(OutputPiece& out) override {
-    const bool only_call_syntax = state_ == State::kObjectEnd || state_ == State::kCloseMarker ||
+    const bool only_call_syntax = state_ == State::kObjectEnd || state_ == State::kInList ||
+                                  state_ == State::kCloseMarker ||
                                   (state_ == State::kText && after_call_);
     if (!only_call_syntax) Release(out);
     held_.clear();
@@ -146,6 +149,7 @@ class JsonCallParser : public CallParser {
     kHead,
     kArguments,
     kObjectEnd,
+    kInList,  // After a call in an array.
     kCloseMarker,
     kDone,
   };
@@ -159,12 +163,10 @@ class JsonCallParser : public CallParser {
         if (c != syntax_.open[matched_]) return Abandon(out);
         held_ += c;
         if (++matched_ == syntax_.open.size()) state_ = State::kBeforeObject;
+        in_list_ = false;
         return true;
       case State::kBeforeObject:
-        if (c == '{') return BeginObject();
-        if (!absl::ascii_isspace(c)) return Abandon(out);
-        held_ += c;
-        return true;
+        return TakeBeforeObject(c, out);
       case State::kHead:
         return TakeHead(c, out);
       case State::kArguments:
@@ -173,6 +175,8 @@ class JsonCallParser : public CallParser {
         if (absl::ascii_isspace(c)) return true;
         EndObject();
         return c == '}';
+      case State::kInList:
+        return TakeInList(c);
       case State::kCloseMarker:
         return TakeCloseMarker(c);
       case State::kDone:
@@ -191,6 +195,33 @@ class JsonCallParser : public CallParser {
     held_ += c;
     if (!absl::ascii_isspace(c) && !(syntax_.bare && after_call_ && c == ';')) Release(out);
     return true;
+  }
+
+  bool TakeBeforeObject(char c, OutputPiece& out) {
+    if (c == '{') return BeginObject();
+    if (c == ']' && in_list_) {
+      // An empty list is how a model says that it makes no call.
+      held_.clear();
+      EndObject();
+      return false;
+    }
+    if (c == '[' && syntax_.lists && !in_list_) {
+      in_list_ = true;
+    } else if (!absl::ascii_isspace(c)) {
+      return Abandon(out);
+    }
+    held_ += c;
+    return true;
+  }
+
+  bool TakeInList(char c) {
+    if (absl::ascii_isspace(c)) return true;
+    if (c == ',' || c == '{') {
+      state_ = single_call_ ? State::kDone : State::kBeforeObject;
+      return c == ',';
+    }
+    state_ = State::kCloseMarker;
+    return c == ']';
   }
 
   bool BeginObject() {
@@ -236,7 +267,7 @@ class JsonCallParser : public CallParser {
 
   void EndObject() {
     matched_ = 0;
-    state_ = State::kCloseMarker;
+    state_ = in_list_ ? State::kInList : State::kCloseMarker;
     if (syntax_.close.empty()) EndCall();
   }
 
@@ -265,7 +296,7 @@ class JsonCallParser : public CallParser {
   }
 
   void EndCall() {
-    state_ = single_call_ ? State::kDone : State::kText;
+    state_ = single_call_ && calls_ > 0 ? State::kDone : State::kText;
     after_call_ = true;
   }
 
@@ -292,6 +323,7 @@ class JsonCallParser : public CallParser {
   size_t matched_ = 0;  // How many bytes of a marker have matched so far.
   bool has_text_ = false;
   bool after_call_ = false;  // No text has followed the latest call.
+  bool in_list_ = false;     // A [ has followed the latest opening marker.
   CallHead head_;
   std::string arguments_;  // The arguments of the call in progress.
   JsonNesting nesting_;    // Follows the strings and braces of arguments_.
@@ -356,7 +388,7 @@ class Llama3 : public ToolFormat {
     return std::make_unique<JsonCallParser>(kLlama3, tools, single_call);
   }
 
-  // Always one call: Llama's templates refuse a history with several in a turn.
+  // Always one call, as in Llama's templates.
   Json CallsGrammar(std::span<const Tool> tools, bool /*single_call*/) const override {
     return {{"type", "or"}, {"elements", CallTags(tools, "", "parameters", "")}};
   }
@@ -369,7 +401,39 @@ class Llama3 : public ToolFormat {
   }
 };
 
+class General : public ToolFormat {
+ public:
+  std::string_view name() const override { return "general"; }
+
+  std::vector<std::string_view> markers() const override { return {kGeneral.open, kGeneral.close}; }
+
+  std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
+                                        bool single_call) const override {
+    return std::make_unique<JsonCallParser>(kGeneral, tools, single_call);
+  }
+
+  Json CallsGrammar(std::span<const Tool> tools, bool single_call) const override {
+    const Json calls = {{"type", "tags_with_separator"},
+                        {"tags", CallTags(tools, "", "arguments", "")},
+                        {"separator", ", "},
+                        {"at_least_one", true},
+                        {"stop_after_first", single_call}};
+    return TagFormat(absl::StrCat(kGeneral.open, "["), calls, absl::StrCat("]", kGeneral.close));
+  }
+
+  Json AnswerGrammar(std::span<const Tool> tools) const override {
+    return {{"type", "triggered_tags"},
+            {"triggers", Json::array({kGeneral.open})},
+            {"tags", Json::array({CallsGrammar(tools, /*single_call=*/false)})}};
+  }
+};
+
 }  // namespace
+
+const ToolFormat& GeneralFormat() {
+  static const General format;
+  return format;
+}
 
 const ToolFormat& HermesFormat() {
   static const Hermes format;

@@ -65,6 +65,15 @@ const ToolFormat* DetectCalls(const ChatTemplate& chat_template, const Framing& 
   return nullptr;
 }
 
+// The format of the calls that the model is to write, if it can be given tools.
+const ToolFormat* ChooseCalls(const ChatTemplate& chat_template, const Framing& framing,
+                              std::string_view answering) {
+  if (answering.empty()) return nullptr;
+  if (!absl::StrContains(answering, "tandem_probe")) return &GeneralFormat();
+  const ToolFormat* own = DetectCalls(chat_template, framing, answering);
+  return own ? own : &GeneralFormat();
+}
+
 }  // namespace
 
 OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
@@ -76,11 +85,26 @@ OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
   const bool framed =
       absl::StrContains(answering, absl::StrCat(kKimiK3Framing.answer_open, "Answer"));
   const Framing& framing = framed ? kKimiK3Framing : kThinkTags;
-  return {.calls = DetectCalls(chat_template, framing, answering),
+  const bool developer_role = mentions("'developer'") || mentions("\"developer\"");
+  const Json tools = ProbeTools();
+  return {.calls = ChooseCalls(chat_template, framing, answering),
           .reasoning = framed || mentions(framing.think_open) || mentions(framing.think_close),
-          .developer_role = mentions("'developer'") || mentions("\"developer\""),
+          .developer_role = developer_role,
           .tool_choice_variable = mentions("tool_choice"),
-          .framing = &framing};
+          .framing = &framing,
+          .rules = ProbeMessageRules(chat_template, nullptr, developer_role),
+          .rules_with_tools = ProbeMessageRules(chat_template, &tools, developer_role)};
+}
+
+const Json* PrepareMessages(const OutputFormat& format, const Json* tools, ExpectedReply expected,
+                            Json& messages) {
+  if (format.is_general()) {
+    WriteToolsAsText(tools, expected, messages);
+    tools = nullptr;
+  }
+  FitMessages(tools ? format.rules_with_tools : format.rules, messages);
+  if (format.calls) format.calls->PrepareHistory(messages);
+  return tools;
 }
 
 absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
@@ -90,8 +114,8 @@ absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const Output
   const absl::StatusOr<MarkedText> other = chat_template.Render(input);
   if (other.ok() && other->text == prompt) {
     return absl::InvalidArgumentError(
-        "tools_json is set, but the model's chat template ignores tools; leave them out, or "
-        "serve a template that shows them (see --chat-template)");
+        "tools_json is set, but the model's chat template ignores tools in this request; leave "
+        "them out, or serve a template that shows them (see --chat-template)");
   }
   if (format.calls) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "router/text/output/general_tools.h"
+#include "router/text/output/message_rules.h"
 #include "router/text/output/tool_format.h"
 #include "router/text/output/tools.h"
 #include "router/text/template/chat_template.h"
@@ -33,18 +35,29 @@ inline constexpr Framing kKimiK3Framing = {.think_open = "<|open|>think<|sep|>",
                                            .reply_close = "<|close|>message<|sep|>",
                                            .tokens = {"<|open|>", "<|close|>", "<|sep|>"}};
 
-// What a chat template tells of its model's output.
+// What a chat template tells of its model's output, and of the messages that it takes.
 struct OutputFormat {
-  const ToolFormat* calls = nullptr;  // Null if there are none that we can read.
+  const ToolFormat* calls = nullptr;  // Null if the template fails when it is given tools.
   bool reasoning = false;             // Whether the model may reason.
   bool developer_role = false;        // Whether the template knows the role "developer".
   bool tool_choice_variable = false;  // Whether the template reads `tool_choice`.
   const Framing* framing = &kThinkTags;
+  MessageRules rules;
+  MessageRules rules_with_tools;  // For a template that is given tools.
+
+  // Whether the router introduces the tools itself, and the template sees none.
+  bool is_general() const { return calls == &GeneralFormat(); }
 };
 
 // Has the template write a call, and picks the format whose parser reads it back. Markers alone
-// would mislead: several families put something other than JSON inside <tool_call>.
+// would mislead: several families put something other than JSON inside <tool_call>. A template
+// that ignores tools, or whose calls no parser reads, gets the general format.
 OutputFormat DetectOutputFormat(const ChatTemplate& chat_template);
+
+// Rewrites `messages` as the template needs them. `tools` are those that are offered, or null.
+// Returns the tools that the template is to be given, or null.
+const Json* PrepareMessages(const OutputFormat& format, const Json* tools, ExpectedReply expected,
+                            Json& messages);
 
 // Fails unless `prompt`, which `input` rendered to, depends on the tools and calls can be read.
 absl::Status CheckToolsAreUsable(const ChatTemplate& chat_template, const OutputFormat& format,
@@ -77,7 +90,8 @@ struct OutputPlan {
   std::vector<Tool> tools;            // Those that may be called.
   bool call_required = false;
   bool single_call = false;
-  bool raw = false;  // Reasoning and calls stay in the text.
+  bool constrained = false;  // The request has a constraint of its own.
+  bool raw = false;          // Reasoning and calls stay in the text.
   const Framing* framing = &kThinkTags;
 };
 

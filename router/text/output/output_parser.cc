@@ -26,6 +26,7 @@ uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> pro
 
 OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed, StopMatcher stops)
     : calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
+      reasoning_calls_(plan),
       raw_(plan.raw),
       call_id_seed_(call_id_seed),
       framing_(plan.framing),
@@ -56,7 +57,10 @@ OutputPiece OutputParser::Parse(std::string_view text, bool at_end) {
   AddAnswer(rest, out);
   if (at_end || stops_.matched()) {
     if (state_ == State::kStart) AddAnswer(held_, out);
-    if (state_ == State::kReasoning) out.reasoning += held_ + reasoning_end_.Finish();
+    if (state_ == State::kReasoning) {
+      reasoning_calls_.Add(held_ + reasoning_end_.Finish(), out.reasoning);
+      reasoning_calls_.End(out.reasoning);
+    }
     held_.clear();
     FinishAnswer(out);
   }
@@ -98,8 +102,11 @@ void OutputParser::TakeReasoning(char c, OutputPiece& out) {
   if (reasoning_end_.Add(c, text)) state_ = State::kAnswerStart;
   for (const char byte : text) {
     held_ += byte;
-    if (byte != '\n' || held_.size() >= kMaxHeldBytes) out.reasoning += std::exchange(held_, {});
+    if (byte != '\n' || held_.size() >= kMaxHeldBytes) {
+      reasoning_calls_.Add(std::exchange(held_, {}), out.reasoning);
+    }
   }
+  if (state_ == State::kAnswerStart) reasoning_calls_.End(out.reasoning);
 }
 
 void OutputParser::AddAnswer(std::string_view text, OutputPiece& out) {
@@ -119,11 +126,18 @@ void OutputParser::FinishAnswer(OutputPiece& out) {
   }
   FindCalls(held, out);
   if (calls_) calls_->Finish(out);
+  if (!out.calls.empty()) {
+    reasoning_calls_.Release(out.reasoning);
+    return;
+  }
+  out.calls = reasoning_calls_.Take();
+  called_in_reasoning_ |= !out.calls.empty();
 }
 
 void OutputParser::FindCalls(std::string_view text, OutputPiece& out) {
   if (calls_) {
     calls_->Add(text, out);
+    if (!out.calls.empty()) reasoning_calls_.Release(out.reasoning);
   } else {
     out.text += text;
   }

@@ -10,6 +10,7 @@
 #include "proto/sampling/token.h"
 #include "router/text/output/marker_finder.h"
 #include "router/text/output/output_format.h"
+#include "router/text/output/reasoning_calls.h"
 #include "router/text/output/tool_format.h"
 #include "router/text/tokenizer/stop_matcher.h"
 
@@ -34,7 +35,9 @@ class OutputParser {
   OutputPiece Finish(std::string_view text = "");
 
   // Whether there were calls, and the arguments of each are a whole JSON object.
-  bool has_whole_calls() const { return calls_ && calls_->has_whole_calls(); }
+  bool has_whole_calls() const {
+    return called_in_reasoning_ || (calls_ && calls_->has_whole_calls());
+  }
 
   // Whether the one call that was allowed has ended, so that the completion should end too.
   bool done() const { return calls_ && calls_->done(); }
@@ -51,6 +54,8 @@ class OutputParser {
   void FindCalls(std::string_view text, OutputPiece& out);
 
   std::unique_ptr<CallParser> calls_;  // Null without tools.
+  ReasoningCalls reasoning_calls_;     // They count if the answer has no calls of its own.
+  bool called_in_reasoning_ = false;
   bool raw_;
   uint64_t call_id_seed_;
   const Framing* framing_;

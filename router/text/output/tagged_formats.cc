@@ -131,6 +131,7 @@ const ToolFormat& QwenXmlFormat() {
   static const TaggedFormat format({.name = "Qwen XML",
                                     .markers = {"<tool_call>", "</tool_call>"},
                                     .head = "<tool_call>\n<function={name}>\n",
+                                    .short_head = "<function={name}>\n",
                                     .parameters = {{.open = "<parameter={key}>",
                                                     .padding = "\n",
                                                     .close = "</parameter>",

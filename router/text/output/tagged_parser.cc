@@ -70,6 +70,7 @@ class TaggedCallParser : public CallParser {
       : syntax_(syntax), single_call_(single_call), heads_{absl::StrCat(syntax.head, "~")} {
     if (!syntax.section_open.empty())
       heads_.push_back(absl::StrCat(syntax.section_open, heads_[0]));
+    if (!syntax.short_head.empty()) heads_.push_back(absl::StrCat(syntax.short_head, "~"));
     if (syntax.parameters) {
       value_ends_ = {absl::StrCat(syntax.parameters->padding, syntax.parameters->close),
                      std::string(syntax.parameters->close)};
@@ -266,7 +267,7 @@ class TaggedCallParser : public CallParser {
 
   const CallSyntax& syntax_;
   const bool single_call_;
-  std::vector<std::string> heads_;  // A call's head, alone and as the first of a section.
+  std::vector<std::string> heads_;  // A call's head: alone, as the first of a section, and short.
   std::vector<std::string> value_ends_;
   absl::flat_hash_map<std::string, std::string> schemas_;  // By the tool's name.
 

@@ -69,6 +69,10 @@ class ToolFormat {
   virtual void PrepareHistory(Json& /*messages*/) const {}
 };
 
+// What general_tools.h asks of a model: <tool_call>[{"name": ..., "arguments": {...}}]</tool_call>.
+// The parser also reads a call without the list around it.
+const ToolFormat& GeneralFormat();
+
 // Qwen 2.5, Qwen 3 and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call>.
 const ToolFormat& HermesFormat();
 

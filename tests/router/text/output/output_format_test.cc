@@ -38,20 +38,18 @@ TEST(OutputFormat, IsDetected) {
                                                {"qwen_xml", &QwenXmlFormat(), true},
                                                {"glm", &GlmFormat(), true},
                                                {"kimi_k2", &KimiK2Format(), true},
-                                               {"python_calls", nullptr, false},
-                                               {"no_tools", nullptr, false}}) {
+                                               {"python_calls", &GeneralFormat(), false},
+                                               {"no_tools", &GeneralFormat(), false}}) {
     const OutputFormat format = DetectOutputFormat(*Template(name));
     EXPECT_EQ(format.calls, calls) << name;
     EXPECT_EQ(format.reasoning, reasoning) << name;
   }
 }
 
-TEST(OutputFormat, RefusesToolsThatWouldBeIgnoredOrMisread) {
+TEST(OutputFormat, RefusesToolsThatWouldBeIgnored) {
   EXPECT_EQ(Usable("hermes"), absl::OkStatus());
   EXPECT_EQ(Usable("llama3"), absl::OkStatus());
   EXPECT_THAT(Usable("no_tools").message(), HasSubstr("ignores tools"));
-  EXPECT_THAT(Usable("python_calls").message(),
-              HasSubstr("supported formats (Qwen/Hermes, Llama 3, "));
 }
 
 TEST(OutputFormat, FindsWhereTheOutputBegins) {

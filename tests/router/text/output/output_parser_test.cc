@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "tests/router/text/output/reply.h"
 
 namespace tandem {
@@ -61,6 +62,29 @@ TEST(Calls, TakeTheSpaceAroundThemAlong) {
   EXPECT_EQ(Hermes(HermesCall("{}") + "\nB"), Called({{"f", "{}"}}, "B"));
   EXPECT_EQ(Llama(LlamaCall("{}") + "; " + LlamaCall(R"({"n": 7})")), Called(two));
   EXPECT_EQ(Llama("Wait. <|python_tag|>" + LlamaCall("{}")), Called({{"f", "{}"}}, "Wait."));
+}
+
+TEST(Calls, OfTheGeneralFormatComeInAList) {
+  OutputPlan plan = Plan(GeneralFormat());
+  const std::string first = R"({"name": "f", "arguments": {"s": "]</tool_call>"}})";
+  const std::string second = R"({"name": "get.it"})";
+  const Calls both = {{"f", R"({"s": "]</tool_call>"})"}, {"get.it", "{}"}};
+  for (const char* layout :
+       {"<tool_call>[$0, $1]</tool_call>", "<tool_call> [\n$0,\n$1,\n]\n</tool_call>\n",
+        "<tool_call>[$0 $1", "<tool_call>[$0</tool_call><tool_call>[$1]",
+        "<tool_call>\n$0\n</tool_call>\n<tool_call>$1</tool_call>"}) {
+    const std::string text = absl::StrReplaceAll(layout, {{"$0", first}, {"$1", second}});
+    EXPECT_EQ(Parse(plan, "So.\n" + text), Called(both, "So."));
+    OutputPlan single = plan;
+    single.single_call = true;
+    EXPECT_EQ(Parse(single, text), Called({both[0]}));
+  }
+  plan.single_call = true;
+  EXPECT_EQ(Parse(plan, "<tool_call>[]</tool_call>No need."), Reply{.text = "No need."});
+  for (const std::string text :
+       {"<tool_call>[[", "<tool_call>]", "[1]", R"(<tool_call>[{"name": "g"}])"}) {
+    EXPECT_EQ(Parse(plan, text), Reply{.text = text});
+  }
 }
 
 TEST(Calls, StreamTheirArguments) {
@@ -181,12 +205,68 @@ TEST(ReasoningText, MayBeCutOff) {
   EXPECT_EQ(Parse({.reasoning = Reasoning::kOpened}, "a\n</thi"), Reply{.reasoning = "a\n</thi"});
 }
 
-TEST(ReasoningText, HoldsNoCalls) {
+TEST(ReasoningText, KeepsItsCallsIfTheAnswerHasOthers) {
   const std::string call = HermesCall("{}");
   EXPECT_EQ(Parse(Plan(HermesFormat(), Reasoning::kPossible),
                   absl::StrCat("<think>", call, "</think>\n\n", call)),
             (Reply{.calls = {{"f", "{}"}}, .reasoning = call, .whole = true}));
   EXPECT_EQ(Parse(Plan(HermesFormat(), Reasoning::kPossible), "\n" + call), Called({{"f", "{}"}}));
+}
+
+TEST(ReasoningText, MayEndInCalls) {
+  OutputPlan plan = Plan(HermesFormat(), Reasoning::kOpened);
+  const std::string thought = absl::StrCat("Or ", HermesCall("{oops}"), " é <");
+  const std::string text =
+      absl::StrCat(thought, "\n\n", HermesCall("{}"), "\n", HermesCall(R"({"n": 7})"));
+  Reply expected = {
+      .calls = {{"f", "{}"}, {"f", R"({"n": 7})"}}, .reasoning = thought, .whole = true};
+  for (const char* end : {"", "\n", "</think>", "\n</think>\n\n"}) {
+    EXPECT_EQ(Parse(plan, text + end), expected);
+  }
+  plan.single_call = true;
+  expected.calls.pop_back();
+  expected.text = "Wait.";
+  EXPECT_EQ(Parse(plan, text + "</think>Wait."), expected);
+}
+
+TEST(ReasoningText, KeepsCallsThatItGoesOnFromOrThatAreNotWhole) {
+  const std::string call = HermesCall(R"({"n": 7})");
+  for (const std::string& text : {call + "\nNo.", call + " <tool", HermesCall("{oops}"),
+                                  call + call.substr(0, call.find('7'))}) {
+    EXPECT_EQ(Parse(Plan(HermesFormat(), Reasoning::kOpened), text), Reply{.reasoning = text});
+  }
+  const std::string huge =
+      HermesCall(absl::StrCat(R"({"s": ")", std::string(kMaxHeldBytes, 'a'), "\"}"));
+  EXPECT_TRUE(ParsePieces(Plan(HermesFormat(), Reasoning::kOpened), {huge}) ==
+              Reply{.reasoning = huge});
+}
+
+TEST(ReasoningText, KeepsCallsThatAGrammarWouldHaveToCheck) {
+  std::vector<OutputPlan> plans(3, Plan(HermesFormat(), Reasoning::kOpened));
+  plans[0].tools[0].strict = true;
+  plans[1].call_required = true;
+  plans[2].constrained = true;
+  for (const OutputPlan& plan : plans) {
+    EXPECT_EQ(Parse(plan, HermesCall("{}")), Reply{.reasoning = HermesCall("{}")});
+  }
+}
+
+TEST(ReasoningText, LosesNothingUnlessItEndsInCalls) {
+  const std::vector<std::string> fragments = {HermesCall("{}"),
+                                              "<tool_call>",
+                                              "</tool_call>",
+                                              "<",
+                                              " ",
+                                              "é",
+                                              R"({"name": "f", "arguments": {)",
+                                              "}"};
+  std::mt19937 random(1);
+  for (int round = 0; round < 200; ++round) {
+    std::string text;
+    for (int i = 0; i < 5; ++i) text += fragments[random() % fragments.size()];
+    text += "End.";
+    EXPECT_EQ(Parse(Plan(HermesFormat(), Reasoning::kOpened), text), Reply{.reasoning = text});
+  }
 }
 
 TEST(OutputParser, LeavesRawOutputAlone) {

@@ -2,6 +2,7 @@
 // `messages` and optionally `template` (a path), `tools`, `arguments`, `continue_final_message` and
 // `unix_time`. Each is answered by a line with `text`, `spans` and `breaks`, or with `error`.
 // A line without `messages` is answered with the name of the format of the template's `calls`.
+// With `prepare`, the messages are first rewritten as the router rewrites them.
 
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -24,10 +25,16 @@ absl::StatusOr<Json> Answer(std::string_view line) {
     const ToolFormat* calls = DetectOutputFormat(*chat_template).calls;
     return Json{{"calls", calls ? calls->name() : ""}};
   }
+  Json messages = request["messages"];
+  const Json* tools = field("tools");
+  if (request.value("prepare", false)) {
+    tools =
+        PrepareMessages(DetectOutputFormat(*chat_template), tools, ExpectedReply::kText, messages);
+  }
   ASSIGN_OR_RETURN(const MarkedText prompt,
                    chat_template->Render({
-                       .messages = field("messages"),
-                       .tools = field("tools"),
+                       .messages = &messages,
+                       .tools = tools,
                        .arguments = field("arguments"),
                        .continue_final_message = request.value("continue_final_message", false),
                        .unix_time = request.value("unix_time", int64_t{0}),
