@@ -78,6 +78,13 @@ Json TaggedCallsGrammar(const CallSyntax& syntax, std::span<const Tool> tools, b
 }
 
 Json TaggedAnswerGrammar(const CallSyntax& syntax, std::span<const Tool> tools) {
+  if (!syntax.short_head.empty()) {
+    // Every call has the short head. The tags that a model may leave out are then free text.
+    CallSyntax shortened = syntax;
+    shortened.head = std::exchange(shortened.short_head, "");
+    shortened.tail = "";
+    return TaggedAnswerGrammar(shortened, tools);
+  }
   const Json head = Json::array({Trigger(syntax.head)});
   if (syntax.section_open.empty()) {
     return {{"type", "triggered_tags"}, {"triggers", head}, {"tags", CallTags(syntax, tools)}};
