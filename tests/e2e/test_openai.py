@@ -141,6 +141,7 @@ def test_a_tool_call_round_trip(tool_client):
     assert "23" in answer.choices[0].message.content
 
 
-def test_tools_that_the_template_would_ignore_are_refused(client):
-    with pytest.raises(openai.BadRequestError, match="tools"):
-        client.chat.completions.create(model="smollm", messages=QUESTION, tools=[WEATHER])
+def test_tools_work_though_the_template_ignores_them(client):
+    ask = {"model": "smollm", "messages": QUESTION, "tools": [WEATHER], "temperature": 0}
+    reply = client.chat.completions.create(**ask, tool_choice="required", max_tokens=40)
+    assert reply.choices[0].message.tool_calls[0].function.name == WEATHER["function"]["name"]
