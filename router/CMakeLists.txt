@@ -18,7 +18,8 @@ tandem_library(tandem_generation
 target_compile_definitions(tandem_generation PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 
 file(GLOB grpc_sources CONFIGURE_DEPENDS api/grpc/*.cc)
-file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/http/*.cc api/openai/*.cc)
+file(GLOB http_sources CONFIGURE_DEPENDS api/*.cc api/anthropic/*.cc api/dialect/*.cc
+     api/http/*.cc api/openai/*.cc)
 tandem_library(tandem_http
   SOURCES ${http_sources}
   DEPS tandem_generation tandem_page Boost::url absl::cord absl::random_random)

@@ -15,7 +15,7 @@
 #include "proto/runtime/serving_flags.h"
 #include "router/api/grpc/grpc_service.h"
 #include "router/api/http/http_server.h"
-#include "router/api/openai/openai_api.h"
+#include "router/api/routes.h"
 #include "router/cluster/grpc_link.h"
 #include "router/memory_setup.h"
 #include "router/router.h"
@@ -138,11 +138,11 @@ absl::Status Serve(Flags flags) {
                 {std::move(keys), memory_bytes, flags.dispatch.admission.max_queue});
   const HttpLimits limits = {
       .idle_time = flags.idle_time, .connections = flags.max_connections, .origins = origins};
-  OpenAiApi openai(router);
+  Routes routes(router);
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> http,
-                   HttpServer::Start(flags.host, flags.http_port, openai, limits, tls.get()));
+                   HttpServer::Start(flags.host, flags.http_port, routes, limits, tls.get()));
   const std::unique_ptr<grpc::Service> service =
-      NewGrpcService(router, openai, router.budget(), origins);
+      NewGrpcService(router, routes, router.budget(), origins);
   const ListenOptions options = {.max_request_bytes = kMaxGrpcRequestBytes,
                                  .tls = tls.get(),
                                  .max_connections = flags.max_connections,

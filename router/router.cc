@@ -76,7 +76,10 @@ absl::StatusOr<v1::TokenizeResponse> Router::Tokenize(const v1::TokenizeRequest&
     ASSIGN_OR_RETURN(ids, model_.tokenizer->EncodePrompt(prompt.text));
   } else {
     RETURN_IF_ERROR(lease.Resize(BytesToTokenize(request.text().size()), "the tokens"));
-    ASSIGN_OR_RETURN(ids, model_.tokenizer->EncodeText(request.text()));
+    ASSIGN_OR_RETURN(ids, model_.tokenizer->EncodeBareText(request.text()));
+  }
+  if (request.has_add_special_tokens() ? request.add_special_tokens() : !request.has_chat()) {
+    ids = model_.tokenizer->AddSpecialTokens(std::move(ids));
   }
   v1::TokenizeResponse response;
   response.mutable_ids()->Add(ids.begin(), ids.end());

@@ -3,6 +3,7 @@
 import pytest
 
 from e2e.scripted_worker import ScriptedWorker
+from e2e.transcript import TEMPLATE, Transcript
 from harness import tiny
 from harness.server import route, serve
 
@@ -31,3 +32,15 @@ def scripted(tiny_model):
     """A router for the tiny model, whose `worker` emits its `script`."""
     with ScriptedWorker(tiny.VOCAB_SIZE) as worker, route(tiny_model, [worker]) as router:
         yield router
+
+
+@pytest.fixture(scope="module")
+def transcript(tiny_model, tmp_path_factory):
+    """A scripted router whose prompts show all that a chat has."""
+    template = tmp_path_factory.mktemp("transcript") / "template.jinja"
+    template.write_text(TEMPLATE)
+    with (
+        ScriptedWorker(tiny.VOCAB_SIZE) as worker,
+        route(tiny_model, [worker], "--chat-template", template) as router,
+    ):
+        yield Transcript(router)

@@ -142,8 +142,9 @@ def test_a_shell_block(block, reader, request):
         assert reader.run(block).strip()
 
 
-def test_the_python_block(server):
-    (block,) = re.findall(r"```python\n(.*?)```", PAGES["http.md"], re.S)
+@pytest.mark.parametrize("page", ["http.md", "messages.md", "responses.md"])
+def test_the_python_block(server, page):
+    (block,) = re.findall(r"```python\n(.*?)```", PAGES[page], re.S)
     code = block.replace("http://127.0.0.1:8000", server.url)
     assert b"Paris" in subprocess.check_output([sys.executable, "-c", code], timeout=300)
 

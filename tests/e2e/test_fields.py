@@ -101,6 +101,13 @@ def test_add_special_tokens(dated):
     assert prompt_of(dated, COMPLETIONS) == "<Once"
     assert prompt_of(dated, COMPLETIONS, add_special_tokens=False) == "Once"
     assert prompt_of(dated, CHAT, unix_time=0, add_special_tokens=True) == "<1970|:hi"
+    for body, has_bos in [
+        ({"prompt": "a"}, True),
+        ({"prompt": "a", "add_special_tokens": False}, False),
+        ({"messages": MESSAGES}, False),
+        ({"messages": MESSAGES, "add_special_tokens": True}, True),
+    ]:
+        assert (call(dated, "/tokenize", body)["tokens"][0] == 256) == has_bos
 
 
 @pytest.mark.parametrize("names", ["reasoning", "reasoning_content", "reasoning reasoning_content"])

@@ -110,10 +110,10 @@ def test_single_bytes_make_valid_chunks(scripted):
         ({"mirostat": 2, "temperature": 0}, "temperature"),
         ({"logit_bias": {"301": 1}}, "logit_bias"),
         ({"logprobs": True, "top_logprobs": 1_000_000}, "top_logprobs"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": ["a" * 4097]}, "stop"),
         ({"stop_token_ids": [301]}, "stop_token_ids"),
         ({"resume_tokens": [301]}, "resume_tokens"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "a" * 3000}]}, "messages"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -134,7 +134,7 @@ def test_a_bad_value_gets_400_naming_the_field(tiny_server, fields, param):
     body = {"messages": MESSAGES, "max_tokens": 4, "stream": True, **fields}
     error = call(tiny_server, path, body, status=400)["error"]
     assert error["param"] == param, error
-    assert error["message"].startswith(param)
+    assert error["message"].removeprefix("prompt is too long: ").startswith(param)
 
 
 def test_what_cannot_fit_has_openais_code(tiny_model):

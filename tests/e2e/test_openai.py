@@ -90,6 +90,19 @@ def test_chat_whole_and_streamed(client):
     assert last.usage.prompt_tokens_details.cached_tokens > 0
 
 
+def test_several_choices_through_the_stream_helper(tiny_server):
+    with connect(tiny_server) as client:
+        ask = {"model": tiny_server.model().name, "messages": QUESTION, "n": 3, "max_tokens": 4}
+        # Which choice has the first token varies from one request to the next.
+        for seed in range(30):
+            with client.chat.completions.stream(**ask, seed=seed) as stream:
+                streamed = stream.until_done().current_completion_snapshot.choices
+            whole = client.chat.completions.create(**ask, seed=seed).choices
+            assert [(choice.index, choice.message.content) for choice in streamed] == [
+                (choice.index, choice.message.content) for choice in whole
+            ]
+
+
 def test_continuing_the_final_message(client):
     start = {"role": "assistant", "content": "The capital of France is"}
     reply = client.chat.completions.create(

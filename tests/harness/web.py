@@ -10,6 +10,8 @@ from harness.server import TIMEOUT
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 def send(router, path, body=None, headers=None, method=None):
@@ -37,3 +39,16 @@ def stream(router, path, body):
         *events, done, rest = connection.getresponse().read().split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
     return [strict_json(event.removeprefix(b"data: "))["choices"][0] for event in events]
+
+
+def named_events(router, path, body):
+    """The events of a stream in which each is named by its type."""
+    with send(router, path, {**body, "stream": True}) as connection:
+        *texts, rest = connection.getresponse().read().split(b"\n\n")
+    assert rest == b""
+    events = []
+    for text in texts:
+        name, data = text.split(b"\n")
+        events.append(strict_json(data.removeprefix(b"data: ")))
+        assert name.decode() == f"event: {events[-1]['type']}"
+    return events

@@ -44,7 +44,7 @@ class PostExchange final : public Exchange,
 
   void Reply(const HttpReply& reply) override { Answer(reply.status, reply.body); }
   void ReplyWithJson(absl::Cord json) override { Answer(200, std::string(json)); }
-  void SendEvent(absl::Cord /*data*/) override {
+  void SendEvent(ServerEvent /*event*/) override {
     End(absl::InvalidArgumentError("stream must be false in Post; see StreamGenerate"));
   }
   void EndEvents() override {}

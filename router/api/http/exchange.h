@@ -34,6 +34,12 @@ struct HttpReply {
   std::span<const HttpField> fields;                   // More for the header. Constants.
 };
 
+// A server-sent event. Neither part has a line break.
+struct ServerEvent {
+  std::string name;  // Empty for none.
+  absl::Cord data;
+};
+
 // How other threads reach a connection. Thread-safe, never blocks, and may outlive the server.
 class Mailbox {
  public:
@@ -53,8 +59,7 @@ class Exchange {
 
   virtual void Reply(const HttpReply& reply) = 0;
   virtual void ReplyWithJson(absl::Cord json) = 0;  // With status 200.
-  // Sends one server-sent event; the first commits to status 200. `data` has no line break.
-  virtual void SendEvent(absl::Cord data) = 0;
+  virtual void SendEvent(ServerEvent event) = 0;    // The first commits to status 200.
   virtual void EndEvents() = 0;
   virtual std::shared_ptr<Mailbox> mailbox() const = 0;
 };
@@ -63,6 +68,9 @@ class Exchange {
 class PendingReply {
  public:
   virtual ~PendingReply() = default;
+
+  // Called at intervals until the reply is whole, as a task of its mailbox would be.
+  virtual void OnTick() {}
 };
 
 }  // namespace tandem

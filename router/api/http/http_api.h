@@ -21,8 +21,9 @@ class HttpApi {
   // The result must be destroyed before `exchange`, and not while a task of its mailbox runs.
   virtual std::shared_ptr<PendingReply> Handle(HttpRequest request, Exchange& exchange) = 0;
 
-  // The reply to a request that the server itself refuses, such as one that is too large.
-  virtual HttpReply Refusal(int status, std::string_view message) const = 0;
+  // The reply to a request that the server itself refuses, such as one that is too large. `path`
+  // is empty if the request got no further than that.
+  virtual HttpReply Refusal(std::string_view path, int status, std::string_view message) const = 0;
 };
 
 }  // namespace tandem

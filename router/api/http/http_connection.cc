@@ -89,6 +89,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
              OnClosed on_closed)
       : stream_(std::move(socket), tls),
         timer_(socket_.get_executor()),
+        tick_timer_(socket_.get_executor()),
         mailbox_(std::make_shared<StrandMailbox>(socket_.get_executor())),
         api_(api),
         limits_(limits),
@@ -114,6 +115,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     current_.caller = {};
     mailbox_->Close();
     StopTimer();
+    tick_timer_.cancel();
     error_code ignored;
     std::ignore = socket_.close(ignored);
     on_closed_(this);
@@ -122,14 +124,15 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   void Reply(const HttpReply& reply) override { QueueReply(reply, absl::Cord(reply.body)); }
   void ReplyWithJson(absl::Cord json) override { QueueReply({}, std::move(json)); }
 
-  void SendEvent(absl::Cord data) override {
+  void SendEvent(ServerEvent event) override {
     if (!std::exchange(current_.streaming, true)) QueueEventStreamHeader();
-    constexpr std::string_view kBefore = "data: ";
+    const std::string before =
+        event.name.empty() ? "data: " : absl::StrCat("event: ", event.name, "\ndata: ");
     constexpr std::string_view kAfter = "\n\n";
-    const size_t size = kBefore.size() + data.size() + kAfter.size();
+    const size_t size = before.size() + event.data.size() + kAfter.size();
     if (current_.chunked) QueueBuffers(http::chunk_header(size));
-    queued_.Append(kBefore);
-    queued_.Append(std::move(data));
+    queued_.Append(before);
+    queued_.Append(std::move(event.data));
     queued_.Append(kAfter);
     if (current_.chunked) QueueBuffers(http::chunk_crlf());
     Flush();
@@ -151,6 +154,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     bool head_only = false;
     bool streaming = false;
     bool reply_queued = false;  // All of it, to its last byte.
+    std::string path;
     Caller caller;
     // The caller's ticket, held weakly while the body arrives, so that a drain does not wait for
     // it.
@@ -178,6 +182,16 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (timer_.expiry() <= std::chrono::steady_clock::now()) Close();
   }
 
+  void AwaitTick() {
+    tick_timer_.expires_after(limits_.tick_time);
+    tick_timer_.async_wait(Then(&Connection::OnTick));
+  }
+  void OnTick(error_code error) {
+    if (error || !pending_ || current_.reply_queued) return;
+    AwaitTick();
+    pending_->OnTick();
+  }
+
   void ReadHeader() {
     current_ = {};
     if (input_.size() == 0 && input_.capacity() > kReadBytes) input_.shrink_to_fit();
@@ -190,6 +204,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void OnHeader(error_code error, size_t bytes) {
+    current_.path = PathOf(parser_->get().target());
     if (!error && refuses_as_busy_) {
       return Refuse(503, absl::StrCat("the server has ", limits_.connections,
                                       " connections open (see --max-connections)"));
@@ -208,6 +223,11 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   void Identify() {
     http::request<RequestBody>& request = parser_->get();
     current_.caller = api_.Identify(request[http::field::authorization], request["X-Request-Id"]);
+    // Anthropic's clients send their key in a field of its own, perhaps beside another token.
+    if (const std::string_view key = request["X-Api-Key"];
+        !key.empty() && !current_.caller.access.ok()) {
+      current_.caller = api_.Identify(absl::StrCat("Bearer ", key), request["X-Request-Id"]);
+    }
     current_.ticket = std::exchange(current_.caller.ticket, nullptr);
     const RequestSource source = {.origin = request[http::field::origin],
                                   .host = request[http::field::host],
@@ -232,7 +252,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     http::async_read_some(stream_, input_, *parser_, Then(&Connection::OnRead));
   }
 
-  void Refuse(int status, std::string_view message) { Reply(api_.Refusal(status, message)); }
+  void Refuse(int status, std::string_view message) {
+    Reply(api_.Refusal(current_.path, status, message));
+  }
 
   void RefuseUnreadable(error_code error) {
     if (error == http::error::body_limit) {
@@ -261,11 +283,12 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (current_.preflight) return AnswerPreflight();
     pending_ =
         api_.Handle({.method = current_.head_only ? "GET" : std::string(request.method_string()),
-                     .path = PathOf(request.target()),
+                     .path = current_.path,
                      .body = std::move(body.text),
                      .body_lease = std::move(body.lease),
                      .caller = current_.caller},
                     *this);
+    if (pending_) AwaitTick();
   }
 
   // A preflight carries no API key, so it is answered without one.
@@ -388,6 +411,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void EndRequest() {
+    tick_timer_.cancel();
     pending_.reset();
     current_.caller = {};
     answering_ = false;
@@ -409,6 +433,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   HttpSocket stream_;
   tcp::socket& socket_ = stream_.tcp();
   asio::steady_timer timer_;
+  asio::steady_timer tick_timer_;
   const std::shared_ptr<StrandMailbox> mailbox_;
   HttpApi& api_;
   const HttpLimits& limits_;

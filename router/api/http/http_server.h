@@ -18,6 +18,9 @@ struct HttpLimits {
   // How long a client may take to send a whole header, more of a body, or to read more of a reply.
   // Longer than the 60 s for which load balancers commonly keep a connection.
   std::chrono::milliseconds idle_time = std::chrono::seconds(75);
+  // How often a reply under way may show that it is alive. A stream is then silent for at most
+  // twice this time, which is less than the 60 s that proxies commonly wait.
+  std::chrono::milliseconds tick_time = std::chrono::seconds(20);
   int connections = 16384;  // Further ones get 503.
   OriginPolicy origins;
 };

@@ -25,22 +25,6 @@ std::string LogprobJson(float value) {
   return json;
 }
 
-// A piece that is not whole characters is spelled as OpenAI spells it: "bytes:\xf0\x9f".
-std::string TokenJson(std::string_view piece) {
-  const bool is_text = !FindInvalidUtf8(piece);
-  std::string json = is_text ? "\"" : "\"bytes:";
-  for (const unsigned char byte : piece) {
-    if (!is_text) {
-      absl::StrAppend(&json, "\\\\x", absl::Hex(byte, absl::kZeroPad2));
-    } else if (byte < ' ' || byte == '"' || byte == '\\') {
-      absl::StrAppend(&json, "\\u", absl::Hex(byte, absl::kZeroPad4));
-    } else {
-      json += static_cast<char>(byte);
-    }
-  }
-  return json + '"';
-}
-
 size_t CountCharacters(std::string_view text) {
   return text.size() - std::ranges::count_if(text, IsContinuationByte);
 }
@@ -73,6 +57,21 @@ std::string TopLogprobsJson(const v1::Token& token) {
 }
 
 }  // namespace
+
+std::string TokenJson(std::string_view piece) {
+  const bool is_text = !FindInvalidUtf8(piece);
+  std::string json = is_text ? "\"" : "\"bytes:";
+  for (const unsigned char byte : piece) {
+    if (!is_text) {
+      absl::StrAppend(&json, "\\\\x", absl::Hex(byte, absl::kZeroPad2));
+    } else if (byte < ' ' || byte == '"' || byte == '\\') {
+      absl::StrAppend(&json, "\\u", absl::Hex(byte, absl::kZeroPad4));
+    } else {
+      json += static_cast<char>(byte);
+    }
+  }
+  return json + '"';
+}
 
 std::string JoinAsUtf8(const std::vector<std::string_view>& pieces) {
   const std::string joined = absl::StrJoin(pieces, "");

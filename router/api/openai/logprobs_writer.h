@@ -6,10 +6,14 @@
 #include <vector>
 
 #include "absl/strings/cord.h"
-#include "router/api/openai/request_reader.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
+
+enum class CompletionKind {
+  kChat,  // /v1/chat/completions
+  kText,  // /v1/completions
+};
 
 // A prompt, as a reply repeats it.
 struct Echo {
@@ -69,6 +73,10 @@ class LogprobsWriter {
   JsonArrayText text_offset_;
   TextOffsets offsets_;
 };
+
+// A token as a JSON string. One that is not whole characters is spelled as OpenAI spells it:
+// "bytes:\xf0\x9f".
+std::string TokenJson(std::string_view piece);
 
 // The pieces in a row, with U+FFFD for whatever is not UTF-8.
 std::string JoinAsUtf8(const std::vector<std::string_view>& pieces);

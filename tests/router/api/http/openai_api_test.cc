@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "router/api/openai/reply_writer.h"
+#include "router/api/openai/logprobs_writer.h"
 #include "tests/router/api/http/server_fixture.h"
 #include "tests/router/api/http/test_client.h"
 
@@ -77,7 +77,7 @@ TEST_F(OpenAiApiTest, ChoicesShareASeedAndATimeAndCountThePromptOnce) {
   EXPECT_LT(reply["seed"], 1ULL << 53);
   for (const char* varying : {"id", "seed", "created"}) EXPECT_EQ(reply.erase(varying), 1);
   EXPECT_EQ(reply, R"({"object": "chat.completion", "model": "org/tiny", "system_fingerprint": "fp",
-    "choices": [
+    "prompt_token_ids": [0, 1, 2, 3], "choices": [
       {"index": 0, "message": {"role": "assistant", "content": "one", "reasoning_content": "hm"},
        "finish_reason": "stop", "token_ids": [3, 4], "logprobs": null},
       {"index": 1, "message": {"role": "assistant", "content": "two"},
@@ -282,15 +282,33 @@ TEST_F(OpenAiApiTest, OneRefusedPromptFailsAStreamedBatch) {
   EXPECT_EQ(client->Get("/health").status, 200);
 }
 
+TEST_F(OpenAiApiTest, ChoicesBeginInOrderWhicheverIsFirstToAnswer) {
+  client->Post(kChat, R"({"messages": [], "stream": true, "n": 3, "return_token_ids": true})");
+  for (const int choice : {2, 0, 1}) {
+    inference.call(choice).Finish(
+        "fingerprint: 'fp' text: 'x' tokens {} finish_reason: FINISH_REASON_STOP");
+  }
+  json deltas;
+  for (json& chunk : ReadChunks()) {
+    EXPECT_EQ(chunk["system_fingerprint"], "fp");
+    EXPECT_EQ(chunk.contains("prompt_token_ids"), deltas.empty());
+    deltas.push_back({chunk["choices"][0]["index"], chunk["choices"][0]["delta"]});
+  }
+  EXPECT_EQ(deltas, R"([[0, {"role": "assistant", "content": ""}],
+                        [1, {"role": "assistant", "content": ""}],
+                        [2, {"role": "assistant", "content": "x"}],
+                        [0, {"content": "x"}], [1, {"content": "x"}]])"_json);
+}
+
 TEST_F(OpenAiApiTest, ALaterErrorEndsTheStreamWithoutDone) {
   client->Post(kChat, R"({"messages": [], "stream": true, "n": 2})");
   inference.call(1).Emit("text: 'x' tokens {}");
   inference.call(1).sink->OnDone(absl::UnavailableError("the replica is gone"));
   EXPECT_EQ(client->ReadReply().status, 200);
   const std::vector<std::string> events = client->ReadEvents();
-  ASSERT_EQ(events.size(), 2);
-  EXPECT_EQ(json::parse(events[0])["choices"][0]["index"], 1);
-  EXPECT_EQ(json::parse(events[1])["error"]["message"], "the replica is gone");
+  ASSERT_EQ(events.size(), 3);
+  EXPECT_EQ(json::parse(events[1])["choices"][0]["index"], 1);
+  EXPECT_EQ(json::parse(events[2])["error"]["message"], "the replica is gone");
   EXPECT_TRUE(inference.call(0).cancelled);
 }
 

@@ -9,6 +9,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "router/api/http/status_code.h"
 #include "router/api/openai/errors.h"
 
 namespace tandem {
@@ -20,16 +21,14 @@ using testing::StartsWith;
 constexpr int64_t kNow = 1000;
 constexpr uint64_t kRandomSeed = 77;
 
-absl::StatusOr<CompletionRequest> Read(CompletionKind kind, std::string_view body) {
-  return ReadCompletionRequest(kind, body, kNow, kRandomSeed);
-}
+constexpr RequestDefaults kDefaults = {.unix_time = kNow, .seed = kRandomSeed};
 
 // `members` may repeat the prompt or the messages, and then replaces them.
 absl::StatusOr<CompletionRequest> Text(std::string_view members) {
-  return Read(CompletionKind::kText, absl::StrCat(R"({"prompt": "a", )", members, "}"));
+  return ReadTextRequest(absl::StrCat(R"({"prompt": "a", )", members, "}"), kDefaults);
 }
 absl::StatusOr<CompletionRequest> Chat(std::string_view members) {
-  return Read(CompletionKind::kChat, absl::StrCat(R"({"messages": [], )", members, "}"));
+  return ReadChatRequest(absl::StrCat(R"({"messages": [], )", members, "}"), kDefaults);
 }
 
 v1::GenerateRequest Merged(const absl::StatusOr<CompletionRequest>& request, int index) {
@@ -51,11 +50,11 @@ void ExpectProto(const Message& actual, const std::string& text) {
 }
 
 TEST(RequestReaderTest, LeavesUnsetWhatIsAbsentNullOrUnknown) {
-  ExpectProto(First(Read(CompletionKind::kText,
-                         "\xEF\xBB\xBF"
-                         R"({"prompt": "a", "temperature": null,
+  ExpectProto(First(ReadTextRequest("\xEF\xBB\xBF"
+                                    R"({"prompt": "a", "temperature": null,
       "stop": null, "logprobs": null, "user": "me", "novel": [1], "suffix": "", "best_of": 1,
-      "mirostat": 0, "mirostat_tau": 5, "grammar": "", "response_format": {"type": "text"}})")),
+      "mirostat": 0, "mirostat_tau": 5, "grammar": "", "response_format": {"type": "text"}})",
+                                    kDefaults)),
               "text: 'a' sampling { seed: 77 } stopping { max_tokens: 16 }");
   ExpectProto(First(Chat(R"("tools": [], "tool_choice": "none", "parallel_tool_calls": false,
                             "modalities": ["text"], "logprobs": false, "top_logprobs": 0)")),
@@ -179,7 +178,7 @@ TEST(RequestReaderTest, ReadsABiasForEveryTokenOfALargeVocabulary) {
 
 void ExpectRefused(const absl::StatusOr<CompletionRequest>& request, std::string_view field) {
   EXPECT_THAT(request.status().message(), StartsWith(absl::StrCat(field, " ")));
-  const HttpReply reply = ErrorReply(request.status());
+  const HttpReply reply = OpenAiError(HttpStatusOf(request.status()), request.status());
   EXPECT_EQ(reply.status, 400) << field;
   EXPECT_THAT(reply.body, HasSubstr(absl::StrCat(R"("param":")", field, "\"")));
 }
@@ -193,6 +192,8 @@ TEST(RequestReaderTest, NamesTheFieldThatItRefuses) {
       {R"("temperature": "hot")", "temperature"},
       {R"("temperature": 1e39)", "temperature"},
       {R"("top_k": -2)", "top_k"},
+      {R"("max_tokens": -2)", "max_tokens"},
+      {R"("reasoning_effort": "low")", "reasoning_effort"},
       {R"("max_tokens": 1.5)", "max_tokens"},
       {R"("max_tokens": 4294967296)", "max_tokens"},
       {R"("max_tokens": 18446744073709551615)", "max_tokens"},
@@ -238,11 +239,12 @@ TEST(RequestReaderTest, NamesTheFieldThatItRefuses) {
       {R"("top_logprobs": 2)", "top_logprobs"},
       {R"("tools": {})", "tools"},
       {R"("tool_choice": "any")", "tool_choice"},
-      {R"("tool_choice": {"type": "allowed_tools"})", "tool_choice.type"},
+      {R"("tool_choice": {"type": "allowed_tools"})", "tool_choice.allowed_tools"},
+      {R"("tool_choice": {"type": "custom"})", "tool_choice.type"},
       {R"("chat_template_kwargs": 1)", "chat_template_kwargs"},
       {R"("functions": [{}])", "functions"},
       {R"("modalities": ["text", "audio"])", "modalities"},
-      {R"("reasoning_effort": "low")", "reasoning_effort"}};
+      {R"("reasoning_effort": 3)", "reasoning_effort"}};
   for (const auto& [members, field] : chat_cases) ExpectRefused(Chat(members), field);
   EXPECT_THAT(Chat(R"("messages": [{"role": "user", "content": [{"type": "image_url"}]}])")
                   .status()
@@ -260,10 +262,22 @@ TEST(RequestReaderTest, BoundsWhatOneRequestMultipliesInto) {
 TEST(RequestReaderTest, RefusesABodyThatIsNoJsonObject) {
   for (const std::string& body : {std::string(), std::string("[]"), std::string("{} x"),
                                   std::string("{\"a\": NaN}"), std::string("{\"a\": \"\xFF\"}"),
-                                  std::string(R"({"a": "\ud800"})"), std::string(1 << 20, '[')}) {
-    const absl::Status status = Read(CompletionKind::kChat, body).status();
+                                  std::string(R"({"a": "\ud80)"), std::string(1 << 20, '[')}) {
+    const absl::Status status = ReadChatRequest(body, kDefaults).status();
     EXPECT_THAT(status.message(), StartsWith("the body "));
-    EXPECT_EQ(ErrorReply(status).status, 400);
+    EXPECT_EQ(HttpStatusOf(status), 400);
+  }
+}
+
+TEST(RequestReaderTest, ReadsALoneSurrogateAsTheReplacementCharacter) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"(ok \ud83c)", "ok \uFFFD"},
+      {R"(\uDF89\uD83C)", "\uFFFD\uFFFD"},
+      {R"(\ud83c\ud83c\udf89\udf89)", "\uFFFD🎉\uFFFD"},
+      {R"(\ud83c\n\udf89\u00e9)", "\uFFFD\n\uFFFDé"},
+      {R"(\\ud83c\\\ud83c)", "\\ud83c\\\uFFFD"}};
+  for (const auto& [escaped, text] : cases) {
+    EXPECT_EQ(First(Text(absl::StrCat(R"("prompt": ")", escaped, "\""))).text(), text);
   }
 }
 

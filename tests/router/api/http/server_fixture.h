@@ -17,7 +17,7 @@
 
 #include "absl/log/check.h"
 #include "router/api/http/http_server.h"
-#include "router/api/openai/openai_api.h"
+#include "router/api/routes.h"
 #include "router/request/inference.h"
 #include "router/request/task_pool.h"
 
@@ -135,7 +135,7 @@ class ServerFixture : public testing::Test {
   int port() const { return server->port(); }
 
   FakeInference inference;
-  OpenAiApi api{inference};
+  Routes api{inference};
   std::unique_ptr<HttpServer> server;
 };
 

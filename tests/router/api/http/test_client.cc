@@ -54,9 +54,10 @@ TestReply TestClient::ReadReply() {
 }
 
 std::string TestClient::ReadEvent() {
-  const std::string chunk = Take(std::stoul(TakeThrough("\r\n"), nullptr, 16));
+  std::string chunk = Take(std::stoul(TakeThrough("\r\n"), nullptr, 16));
   CHECK_EQ(Take(2), "\r\n");
   if (chunk.empty()) return "";
+  if (chunk.starts_with("event: ")) chunk.erase(0, chunk.find('\n') + 1);
   CHECK(chunk.starts_with("data: ") && chunk.find('\n') == chunk.size() - 2) << chunk;
   return chunk.substr(6, chunk.size() - 8);
 }

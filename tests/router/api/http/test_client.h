@@ -28,7 +28,7 @@ class TestClient {
   // A header, and the body if it has a length.
   TestReply ReadReply();
   TestReply ReadHeader();
-  // The data of the next event of a chunked stream; empty at its end.
+  // The data of the next event of a chunked stream, without its name; empty at its end.
   std::string ReadEvent();
   std::vector<std::string> ReadEvents();
   std::string ReadUntilClosed();

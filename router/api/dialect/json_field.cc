@@ -1,4 +1,4 @@
-#include "router/api/openai/json_field.h"
+#include "router/api/dialect/json_field.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/openai/errors.h"
+#include "router/api/dialect/field_errors.h"
 
 namespace tandem {
 namespace {
@@ -32,9 +33,43 @@ std::optional<int64_t> WholeNumber(const Json& value) {
   return value.get<int64_t>();
 }
 
+constexpr size_t kEscapeBytes = 6;  // Of \uXXXX.
+
+enum class Surrogate { kNone, kHigh, kLow };
+
+// Which half of a surrogate pair `text` begins with, as an escape.
+Surrogate LeadingSurrogate(std::string_view text) {
+  if (text.size() < kEscapeBytes || !text.starts_with("\\u")) return Surrogate::kNone;
+  const std::string_view digits = text.substr(2, 4);
+  uint32_t unit = 0;
+  if (!absl::SimpleHexAtoi(digits, &unit) || unit < 0xD800 || unit > 0xDFFF) {
+    return Surrogate::kNone;
+  }
+  return unit < 0xDC00 ? Surrogate::kHigh : Surrogate::kLow;
+}
+
+// A copy of `json` with U+FFFD for each lone surrogate, or nothing if it has none.
+std::optional<std::string> MendSurrogates(std::string_view json) {
+  std::optional<std::string> mended;
+  for (size_t at = json.find('\\'); at != json.npos; at = json.find('\\', at + 2)) {
+    const Surrogate half = LeadingSurrogate(json.substr(at));
+    if (half == Surrogate::kNone) continue;
+    if (half == Surrogate::kHigh &&
+        LeadingSurrogate(json.substr(at + kEscapeBytes)) == Surrogate::kLow) {
+      at += kEscapeBytes;
+      continue;
+    }
+    if (!mended) mended.emplace(json);
+    mended->replace(at, kEscapeBytes, "\\ufffd");
+  }
+  return mended;
+}
+
 }  // namespace
 
 absl::StatusOr<Json> ParseBody(std::string_view text) {
+  const std::optional<std::string> mended = MendSurrogates(text);
+  if (mended) text = *mended;
   ASSIGN_OR_RETURN(Json body, ParseJson(text, "the body"));
   if (!body.is_object()) return absl::InvalidArgumentError("the body must be a JSON object");
   return body;
@@ -42,6 +77,12 @@ absl::StatusOr<Json> ParseBody(std::string_view text) {
 
 std::string ToText(const Json& json) {
   return json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+absl::Cord Unclosed(const Json& object) {
+  std::string text = ToText(object);
+  text.pop_back();
+  return absl::Cord(std::move(text));
 }
 
 JsonField::JsonField(const Json* value, std::string path, absl::Status* error)
@@ -61,6 +102,8 @@ JsonField JsonField::operator[](std::string_view key) const {
   const auto member = value_->find(key);
   return Member(key, member == value_->end() ? nullptr : &*member);
 }
+
+bool JsonField::is_array() const { return present() && value_->is_array(); }
 
 JsonField JsonField::Required() const {
   if (!present()) Fail("is required");
@@ -127,6 +170,14 @@ void JsonField::ForEachMember(
 
 void JsonField::Fail(std::string_view problem) const {
   if (error_->ok()) *error_ = FieldError(path_, problem);
+}
+
+void JsonField::Unsupported(std::string_view advice) const {
+  if (present()) Fail(absl::StrCat("is not supported; ", advice));
+}
+
+void JsonField::Unsupported(std::string_view advice, const Json& neutral) const {
+  if (present() && *value_ != neutral) Unsupported(advice);
 }
 
 void JsonField::Expected(std::string_view wanted) const {

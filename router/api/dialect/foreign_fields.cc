@@ -1,4 +1,4 @@
-#include "router/api/openai/foreign_fields.h"
+#include "router/api/dialect/foreign_fields.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -15,7 +15,8 @@
 namespace tandem {
 namespace {
 
-// The fields that the request reader supports, for chats, text completions or both.
+// The fields that chats, text completions or both support. The other dialects obey them too, or
+// refuse them by name.
 constexpr std::string_view kObeyedFields =
     "add_generation_prompt add_special_tokens allow_other_class allowed_token_ids bad_words "
     "best_of chat_template_kwargs checkpoint_defaults continue_final_message ebnf echo "
@@ -58,7 +59,8 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     {"web_search_options", "offer a search function in tools"},
     {"moderation", kLeaveOut},
     {"verbosity", kLeaveOut, R"(["medium"])"},
-    {"reasoning_effort reasoning thinking", kUseTemplate},
+    {"reasoning_effort", "it is for chats"},
+    {"reasoning thinking", "use reasoning_effort, enable_thinking or chat_template_kwargs"},
     // vLLM
     {"use_beam_search", "ask for n choices with logprobs and rank them", "[false]"},
     {"length_penalty", "it belongs to beam search", "[1]"},
@@ -155,14 +157,15 @@ class FieldTable {
     for (const std::string_view name : absl::StrSplit(kHarmlessFields, ' ')) by_name_[name] = {};
   }
 
-  void Check(const std::string& name, const JsonField& value) const {
-    if (!value.present()) return;
+  void Check(const std::string& name, const JsonField& value,
+             std::span<const std::string_view> own_fields) const {
+    if (!value.present() || std::ranges::count(own_fields, name) > 0) return;
     if (const auto known = by_name_.find(name); known != by_name_.end()) {
       const UnsupportedFields* unsupported = known->second;
       if (unsupported == nullptr || IsNeutral(name, value.json(), *unsupported)) return;
-      return value.Fail(absl::StrCat("is not supported; ", unsupported->advice));
+      return value.Unsupported(unsupported->advice);
     }
-    if (const std::string_view meant = NearestName(name); !meant.empty()) {
+    if (const std::string_view meant = NearestName(name, own_fields); !meant.empty()) {
       value.Fail(absl::StrCat("is not a field; did you mean ", meant, "?"));
     }
   }
@@ -188,12 +191,19 @@ class FieldTable {
   }
 
   // Empty if none is near.
-  std::string_view NearestName(std::string_view name) const {
+  std::string_view NearestName(std::string_view name,
+                               std::span<const std::string_view> own_fields) const {
     const std::string letters = Letters(name);
     for (size_t edits = 0; edits <= AllowedEdits(letters.size() + 1); ++edits) {
+      const auto is_near = [&](std::string_view known) {
+        const size_t allowed = AllowedEdits(std::max(letters.size(), known.size()));
+        return edits <= allowed && IsWithinEdits(letters, known, edits);
+      };
+      for (const std::string_view own : own_fields) {
+        if (is_near(Letters(own))) return own;
+      }
       for (const Spelling& known : spellings_) {
-        const size_t allowed = AllowedEdits(std::max(letters.size(), known.letters.size()));
-        if (edits <= allowed && IsWithinEdits(letters, known.letters, edits)) return known.name;
+        if (is_near(known.letters)) return known.name;
       }
     }
     return {};
@@ -206,7 +216,7 @@ class FieldTable {
 
 }  // namespace
 
-void RefuseForeignFields(const JsonField& body) {
+void RefuseForeignFields(const JsonField& body, std::span<const std::string_view> own_fields) {
   constexpr size_t kMaxFields = 1024;  // Each unknown one is compared with every known name.
   static const FieldTable& table = *new FieldTable;
   const bool is_greedy = body["temperature"].Float() == 0.0F;
@@ -216,7 +226,7 @@ void RefuseForeignFields(const JsonField& body) {
       return value.Fail(absl::StrCat("is one field too many; a body may have ", kMaxFields));
     }
     if (name == "do_sample" && is_greedy) return;
-    table.Check(name, value);
+    table.Check(name, value, own_fields);
   });
 }
 

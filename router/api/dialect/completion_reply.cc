@@ -1,4 +1,4 @@
-#include "router/api/openai/completion_reply.h"
+#include "router/api/dialect/completion_reply.h"
 
 #include <algorithm>
 #include <atomic>
@@ -11,9 +11,8 @@
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "router/api/openai/choice_window.h"
-#include "router/api/openai/errors.h"
-#include "router/api/openai/reply_writer.h"
+#include "router/api/dialect/choice_window.h"
+#include "router/api/dialect/field_errors.h"
 #include "router/request/memory_budget.h"
 #include "router/request/memory_estimates.h"
 
@@ -29,10 +28,11 @@ constexpr size_t kMaxBytesBeforeStream = size_t{4} << 20;
 // Pieces in the mailbox count as backlog only beyond this size, which is more than one step of all
 // running choices brings.
 constexpr size_t kUsualMailboxBytes = size_t{2} << 20;
-// The memory that is counted for each request (its connection and the names of its fields), and for
+// The memory that is counted for each request (its connection), and for
 // each choice.
-constexpr size_t kBytesPerRequest = size_t{24} << 10;
+constexpr size_t kBytesPerRequest = size_t{12} << 10;
 constexpr size_t kBytesPerChoice = 1024;
+constexpr size_t kBytesPerName = 256;  // Of a message or a tool that has an entry in a map.
 
 uint64_t RandomBits() {
   thread_local absl::BitGen generator;
@@ -43,13 +43,16 @@ struct ParsedRequest : CompletionRequest {
   MemoryLease lease;
 };
 
-absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(CompletionKind kind, HttpRequest http) {
+absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(const Dialect& dialect,
+                                                           HttpRequest http) {
   MemoryLease lease(http.caller.memory);
   RETURN_IF_ERROR(lease.Resize(BytesToParseJson(http.body), "the parsed body"));
-  ASSIGN_OR_RETURN(
-      CompletionRequest request,
-      ReadCompletionRequest(kind, http.body, std::time(nullptr), RandomBits() % kRandomSeedLimit));
+  const RequestDefaults defaults = {.unix_time = std::time(nullptr),
+                                    .seed = RandomBits() % kRandomSeedLimit};
+  ASSIGN_OR_RETURN(CompletionRequest request, dialect.read(http.body, defaults));
   size_t bytes = kBytesPerRequest + BytesHeldBy(request.settings);
+  bytes += kBytesPerName * (request.field_names.size() + request.reply.tool_aliases.size());
+  bytes += request.reply.repeated_json.size();
   for (const v1::GenerateRequest& prompt : request.prompts) {
     bytes += BytesHeldBy(prompt) + kBytesPerChoice * request.reply.choices_per_prompt;
   }
@@ -62,21 +65,28 @@ absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(CompletionKind kind, 
 class CompletionReply final : public PendingReply,
                               public std::enable_shared_from_this<CompletionReply> {
  public:
-  CompletionReply(Caller caller, Inference& inference, Exchange& exchange)
-      : caller_(std::move(caller)), inference_(inference), exchange_(exchange) {
+  CompletionReply(const Dialect& dialect, Caller caller, Inference& inference, Exchange& exchange)
+      : dialect_(dialect), caller_(std::move(caller)), inference_(inference), exchange_(exchange) {
     caller_.class_pin = std::make_shared<ClassPin>();
   }
 
   ~CompletionReply() override { CancelAll(); }
 
-  void Read(CompletionKind kind, HttpRequest http) {
-    if (http.body.size() <= kMaxInlineParseBytes) return Start(Parse(kind, std::move(http)));
-    inference_.Offload(caller_,
-                       [kind, http = std::move(http), handle = ReplyHandle(*this)]() mutable {
-                         if (handle.is_gone()) return;
-                         auto request = Parse(kind, std::move(http));
-                         handle.Post([request](CompletionReply& self) { self.Start(request); });
-                       });
+  void Read(HttpRequest http) {
+    if (http.body.size() <= kMaxInlineParseBytes) return Start(Parse(dialect_, std::move(http)));
+    inference_.Offload(caller_, [dialect = dialect_, http = std::move(http),
+                                 handle = ReplyHandle(*this)]() mutable {
+      if (handle.is_gone()) return;
+      auto request = Parse(dialect, std::move(http));
+      handle.Post([request](CompletionReply& self) { self.Start(request); });
+    });
+  }
+
+  void OnTick() override {
+    if (!writer_ || !options().stream || std::exchange(sent_since_tick_, false)) return;
+    ServerEvents events = writer_->KeepAlive();
+    streaming_ |= !events.empty();
+    for (ServerEvent& event : events) exchange_.SendEvent(std::move(event));
   }
 
  private:
@@ -163,15 +173,15 @@ class CompletionReply final : public PendingReply,
   int PromptOf(int choice) const { return choice / options().choices_per_prompt; }
 
   void Start(const absl::StatusOr<std::shared_ptr<const ParsedRequest>>& request) {
-    if (!request.ok()) return exchange_.Reply(ErrorReply(request.status()));
+    if (!request.ok()) return exchange_.Reply(dialect_.ErrorReply(request.status()));
     request_ = *request;
     prompts_.resize(request_->prompts.size());
     choices_.resize(prompts_.size() * options().choices_per_prompt);
     unanswered_ = prompts_.size();
-    const char* prefix = options().kind == CompletionKind::kChat ? "chatcmpl-" : "cmpl-";
-    writer_.emplace(options(), prompts_.size(),
-                    absl::StrCat(prefix, absl::Hex(RandomBits(), absl::kZeroPad16)),
-                    inference_.GetModel().name());
+    writer_ = dialect_.new_writer({.request = *request_,
+                                   .inference = inference_,
+                                   .id = absl::StrCat(absl::Hex(RandomBits(), absl::kZeroPad16)),
+                                   .model = inference_.GetModel().name()});
     window_.emplace(choices_.size(), choices_.size() > 1 ? inference_.ChoicesAtOnce() : 1);
     StartChoices();
   }
@@ -190,22 +200,10 @@ class CompletionReply final : public PendingReply,
     }
   }
 
-  Echo EchoOf(int prompt) const {
-    const v1::GenerateRequest& request = request_->prompts[prompt];
-    Echo echo;
-    if (request.has_tokens() || options().logprobs) {
-      for (const TokenId token : prompts_[prompt].source->tokens()) {
-        echo.pieces.push_back(inference_.Piece(token));
-      }
-    }
-    echo.text = request.has_tokens() ? JoinAsUtf8(echo.pieces) : request.text();
-    return echo;
-  }
-
   void OnPiece(int index, v1::GenerateResponse piece) {
     Choice& choice = choices_[index];
-    if (!std::exchange(choice.begun, true) && options().echo) {
-      writer_->AddEcho(index, EchoOf(PromptOf(index)));
+    if (!std::exchange(choice.begun, true)) {
+      writer_->Begin(index, prompts_[PromptOf(index)].source->tokens());
     }
     choice.has_output |=
         !piece.tokens().empty() || piece.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
@@ -230,8 +228,12 @@ class CompletionReply final : public PendingReply,
   }
 
   void Send(int choice) {
-    if (!choices_[choice].has_output) return;
-    if (auto chunk = writer_->TakeChunk(choice)) exchange_.SendEvent(*std::move(chunk));
+    if (choices_[choice].has_output) SendEvents(writer_->TakeEvents(choice));
+  }
+
+  void SendEvents(ServerEvents events) {
+    sent_since_tick_ |= !events.empty();
+    for (ServerEvent& event : events) exchange_.SendEvent(std::move(event));
   }
 
   void OnEnd(int index, const absl::Status& status) {
@@ -255,19 +257,19 @@ class CompletionReply final : public PendingReply,
 
   void Finish() {
     if (!streaming_) return exchange_.ReplyWithJson(writer_->TakeWhole());
-    if (options().stream_usage) exchange_.SendEvent(writer_->UsageChunk());
-    exchange_.SendEvent(absl::Cord("[DONE]"));
+    SendEvents(writer_->EndEvents());
     exchange_.EndEvents();
   }
 
-  void Fail(const absl::Status& error) {
+  void Fail(const absl::Status& cause) {
     failed_ = true;
     CancelAll();
+    const absl::Status error = RenameFields(cause, request_->field_names);
+    ServerEvents last = streaming_ ? writer_->FailureEvents(error) : ServerEvents();
     writer_.reset();
     reply_lease_.Resize(mailbox_->backlog(), "the reply").IgnoreError();
-    const HttpReply reply = ErrorReply(RenameFields(error, request_->field_names));
-    if (!streaming_) return exchange_.Reply(reply);
-    exchange_.SendEvent(absl::Cord(reply.body));
+    if (!streaming_) return exchange_.Reply(dialect_.ErrorReply(error));
+    SendEvents(std::move(last));
     exchange_.EndEvents();
   }
 
@@ -277,6 +279,7 @@ class CompletionReply final : public PendingReply,
     }
   }
 
+  const Dialect dialect_;
   Caller caller_;
   Inference& inference_;
   Exchange& exchange_;
@@ -288,21 +291,22 @@ class CompletionReply final : public PendingReply,
 
   // These are set once the body has been parsed.
   std::shared_ptr<const ParsedRequest> request_;
-  std::optional<ReplyWriter> writer_;
+  std::unique_ptr<ReplyWriter> writer_;  // Null again after a failure.
   std::optional<ChoiceWindow> window_;
   std::vector<Prompt> prompts_;
   std::vector<Choice> choices_;
   size_t unanswered_ = 0;  // How many prompts have had no output yet.
   bool streaming_ = false;
+  bool sent_since_tick_ = false;
   bool failed_ = false;
 };
 
 }  // namespace
 
-std::shared_ptr<PendingReply> StartCompletion(CompletionKind kind, HttpRequest request,
+std::shared_ptr<PendingReply> StartCompletion(const Dialect& dialect, HttpRequest request,
                                               Inference& inference, Exchange& exchange) {
-  auto reply = std::make_shared<CompletionReply>(request.caller, inference, exchange);
-  reply->Read(kind, std::move(request));
+  auto reply = std::make_shared<CompletionReply>(dialect, request.caller, inference, exchange);
+  reply->Read(std::move(request));
   return reply;
 }
 

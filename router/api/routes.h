@@ -8,15 +8,15 @@
 
 namespace tandem {
 
-// OpenAI's paths under /v1, and /health and /metrics beside them.
-class OpenAiApi final : public HttpApi {
+// Every HTTP path: the dialects that generate, the tokenizer, the server's state and the page.
+class Routes final : public HttpApi {
  public:
   // `inference` must outlive it.
-  explicit OpenAiApi(Inference& inference) : inference_(inference) {}
+  explicit Routes(Inference& inference) : inference_(inference) {}
 
   Caller Identify(std::string_view authorization, std::string_view request_id) const override;
   std::shared_ptr<PendingReply> Handle(HttpRequest request, Exchange& exchange) override;
-  HttpReply Refusal(int status, std::string_view message) const override;
+  HttpReply Refusal(std::string_view path, int status, std::string_view message) const override;
 
  private:
   Inference& inference_;

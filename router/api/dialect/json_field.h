@@ -8,15 +8,20 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "proto/runtime/files.h"
 
 namespace tandem {
 
-// Parses a request's body, which must be an object.
+// Parses a request's body, which must be an object. Half a surrogate pair, as JavaScript writes a
+// string that was cut inside an emoji, is read as U+FFFD.
 absl::StatusOr<Json> ParseBody(std::string_view text);
 
 // One line of JSON. Bytes that are not UTF-8 become U+FFFD.
 std::string ToText(const Json& json);
+
+// The text of an object that has members, without its closing brace, so that more can follow.
+absl::Cord Unclosed(const Json& object);
 
 // A view of one value in a request, which knows its own path. Null counts as absent. A getter gives
 // nothing for an absent value; for a wrong one it also records an error, of which the first is
@@ -28,6 +33,7 @@ class JsonField {
   JsonField operator[](std::string_view key) const;
 
   bool present() const { return value_ != nullptr; }
+  bool is_array() const;
   // The value must be present.
   const Json& json() const { return *value_; }
   const std::string& path() const { return path_; }
@@ -54,6 +60,9 @@ class JsonField {
 
   // Records "PATH `problem`".
   void Fail(std::string_view problem) const;
+  // Records that the field is not supported, unless it is absent or has the value `neutral`.
+  void Unsupported(std::string_view advice) const;
+  void Unsupported(std::string_view advice, const Json& neutral) const;
   // Records "PATH is VALUE; it must be `wanted`", unless the value is absent.
   void Expected(std::string_view wanted) const;
 

@@ -1,4 +1,4 @@
-#include "router/api/openai/constraint_reader.h"
+#include "router/api/dialect/constraint_reader.h"
 
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -13,12 +13,13 @@ namespace {
 
 constexpr char kAnyObjectSchema[] = R"({"type":"object","additionalProperties":true})";
 
-// The schema that `format` asks for, unless it is plain text.
-std::optional<std::string> ReadResponseFormat(const JsonField& format) {
+// The schema that `format` asks for, unless it is plain text. With the type json_schema, the schema
+// is a member of `holder`.
+std::optional<std::string> ReadResponseFormat(const JsonField& format, const JsonField& holder) {
   if (!format.present()) return std::nullopt;
   const JsonField type = format["type"].Required();
   const std::optional<std::string> name = type.String();
-  if (name == "json_schema") return format["json_schema"]["schema"].Required().ObjectText();
+  if (name == "json_schema") return holder["schema"].Required().ObjectText();
   if (name == "json_object") return format["schema"].ObjectText().value_or(kAnyObjectSchema);
   if (name != "text") type.Expected("text, json_object or json_schema");
   return std::nullopt;
@@ -100,7 +101,8 @@ void RefuseOtherOptions(const JsonField& options) {
 
 void ReadConstraint(const JsonField& body, v1::GenerateRequest& request, FieldNames& names) {
   ConstraintReader reader(request, names);
-  reader.SetSchema(body["response_format"], ReadResponseFormat(body["response_format"]));
+  const JsonField format = body["response_format"];
+  reader.SetSchema(format, ReadResponseFormat(format, format["json_schema"]));
   reader.SetSchema(body["json_schema"], ReadSchema(body["json_schema"]));
   reader.SetRegex(body["regex"], body["regex"].String());
   reader.ReadGrammar(body["grammar"]);
@@ -108,6 +110,10 @@ void ReadConstraint(const JsonField& body, v1::GenerateRequest& request, FieldNa
   reader.ReadVllmKinds(body, "guided_");
   reader.ReadVllmKinds(body["structured_outputs"], "");
   RefuseOtherOptions(body["structured_outputs"]);
+}
+
+void ReadOutputFormat(const JsonField& format, v1::GenerateRequest& request, FieldNames& names) {
+  ConstraintReader(request, names).SetSchema(format, ReadResponseFormat(format, format));
 }
 
 }  // namespace tandem
