@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "router/text/output/tool_format.h"
+
+namespace tandem {
+
+// Each marker begins with '<' and has no other, so a failed match never hides the start of another.
+struct JsonCallSyntax {
+  std::string_view open;
+  std::string_view close;  // Empty if the call ends with its object.
+  bool bare = false;       // `open` is optional at the answer's start and after a call.
+  bool lists = false;      // The markers may hold a JSON array of calls.
+};
+
+// Reads calls that are each one JSON object with the function's name and its arguments.
+std::unique_ptr<CallParser> NewJsonCallParser(JsonCallSyntax syntax, std::span<const Tool> tools,
+                                              bool single_call);
+
+}  // namespace tandem
