@@ -37,6 +37,12 @@ Json ArgumentsForTemplate(const std::string& text) {
 
 absl::StatusOr<Json> CallForTemplate(const v1::ToolCall& call, const std::string& field) {
   if (call.name().empty()) return Invalid(field, " has no name");
+  // The prompt may repeat the name for each of any number of results.
+  constexpr size_t kMaxNameBytes = 256;
+  if (call.name().size() > kMaxNameBytes) {
+    return Invalid(field, " has a name of ", call.name().size(), " bytes; the limit is ",
+                   kMaxNameBytes);
+  }
   Json entry = Json::object();
   if (!call.id().empty()) entry["id"] = call.id();
   entry["type"] = "function";

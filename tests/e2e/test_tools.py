@@ -218,6 +218,7 @@ def history(role="assistant", **call):
     ("template", "message", "error"),
     [
         ("no_tools", chat(messages=history(name="")), "messages[0].tool_calls[0] has no name"),
+        ("no_tools", chat(messages=history(name="a" * 257)), "257 bytes; the limit is 256"),
         ("hermes", chat(None, tools_json="[oops"), "tools_json is not valid JSON"),
         ("hermes", chat([TOOLS[0], tool("a b", {})]), 'tools_json[1].function.name is "a b"'),
         ("hermes", chat([], tool_choice=REQUIRED), "tools_json has no tools"),
