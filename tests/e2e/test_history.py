@@ -71,7 +71,7 @@ def test_the_last_results_are_followed_by_what_is_wanted_next(model):
 
     assert "make another only if you must" in ending(chat(messages=messages))
     assert ending(chat(None, messages=messages)).endswith("in plain words.")
-    assert ending(chat(messages=messages, tool_choice=REQUIRED)).startswith("Now call")
+    assert ending(chat(messages=messages, tool_choice=REQUIRED)).startswith("Now pass")
     schema = {"constraint": {"json_schema": '{"type": "object"}'}}
     assert "as a JSON object" in ending(chat(messages=messages, fields=schema))
     assert ending(chat(messages=[*messages, say("user", "Thanks")])) == "Thanks"

@@ -39,7 +39,7 @@ constexpr std::string_view kAllowAnotherCall =
 constexpr std::string_view kAskForJson =
     "Now write your answer to me as a JSON object, starting with {. Do not repeat the call.";
 constexpr std::string_view kAskForCall =
-    "Now call the function that comes next. Do not repeat the call.";
+    "Now pass this result to the function that comes next. Do not repeat the call.";
 
 // These markers are ordinary text to most tokenizers, so only their spelling can set them apart.
 // Where the request's own text has one, its first character is replaced by `angle` or `square`.
