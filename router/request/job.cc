@@ -96,9 +96,10 @@ size_t Job::bytes() const {
   size_t bytes = sizeof(*this) + prompt.size() * per_token;
   bytes += settings.logit_bias.size() * sizeof(LogitBias);
   bytes += (resume_tokens.size() + prepared->end_tokens.size()) * sizeof(TokenId);
-  // The parser of calls has its own copy of the tools.
+  // Each parser of calls, the answer's and the reasoning's, has its own copy of the tools.
+  const size_t parsers = prepared->plan.reasoning == Reasoning::kNone ? 1 : 2;
   for (const Tool& tool : prepared->plan.tools) {
-    bytes += sizeof(tool) + tool.name.size() + tool.schema.size();
+    bytes += parsers * (sizeof(tool) + tool.name.size() + tool.schema.size());
   }
   return bytes;
 }
