@@ -5,12 +5,12 @@
 #include <sys/resource.h>
 
 #include <atomic>
-#include <iostream>
 #include <string>
 
 #include "absl/status/status_macros.h"
 #include "proto/model_files/model_location.h"
 #include "proto/runtime/admin_server.h"
+#include "proto/runtime/logging.h"
 #include "proto/runtime/serving.h"
 #include "proto/runtime/serving_flags.h"
 #include "router/api/grpc/grpc_service.h"
@@ -153,7 +153,7 @@ absl::Status Serve(Flags flags) {
     health->SetServingStatus("tandem.v1.InferenceService", ready);
     health->SetServingStatus(ready);
   });
-  std::cout << "http on " << JoinHostPort(flags.host, http->port()) << '\n';
+  Announce("http on " + JoinHostPort(flags.host, http->port()));
   // It is live if its dispatcher answers at all.
   const std::shared_ptr<void> vitals =
       admin->Attach({.ready = [&] { return ready_now.load(); },

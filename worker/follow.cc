@@ -3,9 +3,9 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <iostream>
 #include <thread>
 
+#include "proto/runtime/logging.h"
 #include "proto/runtime/serving.h"
 
 namespace tandem {
@@ -25,7 +25,7 @@ absl::Status FollowLeader(std::string_view leader_address, RankGroup& group, Adm
       if (signals == 1) group.AskToDrain();
     }
   });
-  std::cout << "following " << leader_address << '\n' << std::flush;
+  Announce("following " + std::string(leader_address));
   const absl::Status end = run_steps();
   return absl::IsCancelled(end) ? absl::OkStatus() : end;
 }

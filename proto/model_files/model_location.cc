@@ -1,11 +1,10 @@
 #include "proto/model_files/model_location.h"
 
-#include <iostream>
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/other_formats.h"
+#include "proto/runtime/logging.h"
 #include "proto/runtime/process.h"
 
 namespace tandem {
@@ -47,8 +46,8 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
                         absl::StrCat(downloaded.message(), "; the cache has a part of commit ",
                                      revision, ", and `tandem pull` gets the newest instead"));
   }
-  std::cerr << "warning: using the cached files of " << model.name
-            << " without knowing if there are more: " << downloaded.message() << '\n';
+  PrintWarning(absl::StrCat("using the cached files of ", model.name,
+                            " without knowing if there are more: ", downloaded.message()));
   return cached;
 }
 

@@ -9,14 +9,15 @@
 #include <boost/beast/http/write.hpp>
 #include <chrono>
 #include <deque>
-#include <iostream>
 #include <string_view>
 #include <thread>
 #include <tuple>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "proto/runtime/host_port.h"
 #include "proto/runtime/listen_on.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 namespace {
@@ -145,7 +146,7 @@ absl::StatusOr<std::unique_ptr<AdminServer>> AdminServer::Start(const std::strin
   server->listener_ = std::make_unique<Listener>(*server);
   ASSIGN_OR_RETURN(const tcp::endpoint address, server->listener_->Listen(host, port));
   server->port_ = address.port();
-  std::cout << "admin on " << address << '\n' << std::flush;
+  Announce("admin on " + HostPort{address.address().to_string(), address.port()}.ToString());
   return server;
 }
 

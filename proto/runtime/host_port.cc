@@ -5,6 +5,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "proto/runtime/listen_on.h"
 
 namespace tandem {
 
@@ -41,6 +42,12 @@ absl::StatusOr<std::vector<HostPort>> HostPort::Resolve() const {
     addresses.push_back({entry.endpoint().address().to_string(), port});
   }
   return addresses;
+}
+
+absl::Status HostPort::CheckFree(std::string_view port_flag) const {
+  boost::asio::io_context loop;
+  boost::asio::ip::tcp::acceptor acceptor(loop);
+  return ListenOn(acceptor, host, port, port_flag);
 }
 
 }  // namespace tandem

@@ -18,6 +18,8 @@ struct HostPort {
   std::string ToString() const;
   // Looks up the numeric addresses of the host, which may wait for DNS.
   absl::StatusOr<std::vector<HostPort>> Resolve() const;
+  // Fails if a server could not listen here now. Errors name --host and `port_flag`.
+  absl::Status CheckFree(std::string_view port_flag) const;
 };
 
 }  // namespace tandem

@@ -37,7 +37,7 @@ absl::Status ListenOn(boost::asio::ip::tcp::acceptor& acceptor, const std::strin
                                    ? absl::StrCat("; choose another port with ", port_flag)
                                    : absl::StrCat(" (see --host and ", port_flag, ")");
     return absl::UnavailableError(
-        absl::StrCat("cannot serve HTTP on ", host, ":", port, ": ", error.message(), advice));
+        absl::StrCat("cannot listen on ", host, ":", port, ": ", error.message(), advice));
   }
   return absl::OkStatus();
 }

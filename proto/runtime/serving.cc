@@ -10,7 +10,6 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
-#include <iostream>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
@@ -49,16 +48,12 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsIdentity* tls) {
 void InitLogging(bool as_json) {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
-  if (as_json) LogAsJson();
+  as_json ? LogAsJson() : ShortenLogsOnTerminal();
 }
 
 int ExitCode(const absl::Status& status) {
   if (status.ok()) return 0;
-  if (LogsAsJson()) {
-    LOG(ERROR) << status.message();
-  } else {
-    std::cerr << "error: " << status.message() << '\n';
-  }
+  PrintError(status.message());
   return 1;
 }
 
@@ -83,7 +78,7 @@ int AwaitStopSignal(std::chrono::milliseconds time) {
 void Listener::AnnounceAndServe(const Drain& drain) const {
   using std::chrono::milliseconds;
   CatchStopSignals();
-  std::cout << "listening on " << address << '\n' << std::flush;
+  Announce("listening on " + address);
   while (AwaitStopSignal(milliseconds(100)) == 0 && !drain.asked()) continue;
   const auto deadline = std::chrono::steady_clock::now() + drain.limit;
   drain.begin();
