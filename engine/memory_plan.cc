@@ -89,6 +89,7 @@ absl::StatusOr<MemoryPlan> MemoryPlan::Make(const ModelSizes& sizes, const Engin
   free_bytes -= std::min(free_bytes, plan.pass_bytes);
 
   ASSIGN_OR_RETURN(info.max_sequences, Sequences(limits, plan.slot_stride, free_bytes));
+  info.max_running = info.max_sequences > 0 ? info.max_sequences : limits.max_sequences;
   free_bytes -= plan.slots() * plan.slot_stride;
 
   ASSIGN_OR_RETURN(info.cache_tokens, CacheTokens(sizes, limits, info.context_length, free_bytes));

@@ -13,8 +13,8 @@ struct EngineLimits {
   int cache_tokens = 0;    // 0 is sixteen contexts or half the free memory, whichever is less.
   int max_batch_tokens = 512;
   bool fill_memory = false;  // Makes a cache_tokens of 0 mean all the free memory, as on a GPU.
-  // Running at once, for a model with fixed state. 0 is 64 or what a quarter of the free memory
-  // holds, whichever is less; with fill_memory, 256 or half.
+  // Running at once. 0 is any number, but for a model with fixed state 64 or what a quarter of the
+  // free memory holds, whichever is less; with fill_memory, 256 or half.
   int max_sequences = 0;
 };
 

@@ -26,7 +26,7 @@ void CacheAdmission::ReserveForRunning(TimePoint now) {
 }
 
 bool CacheAdmission::Admit(Task& task, TimePoint now) {
-  const int most_states = cache_.info().max_sequences;
+  const int most_states = cache_.info().max_running;
   const auto has_state = [](const Task* other) { return other->state != nullptr; };
   const bool all_states_taken =
       most_states > 0 && std::ranges::count_if(tasks_.running(), has_state) >= most_states;
