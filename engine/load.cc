@@ -61,8 +61,9 @@ absl::StatusOr<std::set<DType>> ReadFolder(
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    options.synthetic_weights ? NewSyntheticWeights(quantization)
                                              : OpenCheckpoint(folder, quantization));
-  WeightLoader loader(*source, backend,
-                      {.matrix_type = options.matrix_type, .count_only = count_only});
+  WeightLoader loader(
+      *source, backend,
+      {.matrix_type = options.matrix_type, .count_only = count_only, .on_read = options.on_read});
   RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout}));
   totals.parameters += loader.totals().parameters;
   totals.bytes += loader.totals().bytes;

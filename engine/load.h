@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +20,8 @@ struct LoadOptions {
   bool synthetic_weights = false;  // Makes the weights up, so that config.json is all it reads.
   std::filesystem::path draft;     // The folder of a DSpark drafter, if any.
   DraftCapture capture;
+  // If set, it is told how many values are about to be read. They add up to a plan's parameters.
+  std::function<void(uint64_t values)> on_read;
 };
 
 struct LoadedEngine {

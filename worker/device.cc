@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/host.h"
 #include "kernels/cpu/target_choice.h"
 #include "kernels/cuda_module.h"
 
@@ -44,7 +45,7 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
         {options.precision, options.gpu, options.gpu_memory_fraction});
     if (gpu.ok()) {
       LOG(INFO) << "--device " << options.device << " chose " << gpu->description;
-      return OpenedDevice{std::move(gpu->backend), /*is_gpu=*/true};
+      return OpenedDevice{std::move(gpu->backend), /*is_gpu=*/true, gpu->description};
     }
     if (options.device == "cuda") {
       return absl::FailedPreconditionError(
@@ -56,13 +57,20 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
           "this machine has an NVIDIA GPU that cannot be used: ", gpu.status().message(),
           " (--device cpu serves without it)"));
     }
-    LOG(INFO) << "--device auto chose the CPU: " << gpu.status().message();
+    // Why CUDA did not start matters only to someone who has named a module for it.
+    const std::string_view usual_reason = AllGpusAreHidden() ? "CUDA_VISIBLE_DEVICES hides all GPUs"
+                                                             : "this machine has no NVIDIA GPU";
+    LOG(INFO) << "--device auto chose the CPU: "
+              << (usual_module ? usual_reason : gpu.status().message());
   }
   if (!options.vector_target.empty()) {
     RETURN_IF_ERROR(cpu::UseTarget(options.vector_target));
   }
   LOG(INFO) << "the CPU's kernels are those for " << cpu::TargetName();
-  return OpenedDevice{NewCpuBackend(options.precision, options.threads)};
+  const int threads = options.threads > 0 ? options.threads : cpu::AvailableCores();
+  return OpenedDevice{NewCpuBackend(options.precision, threads), /*is_gpu=*/false,
+                      absl::StrCat("CPU (", cpu::TargetName(), " kernels, ", threads,
+                                   threads == 1 ? " thread)" : " threads)")};
 }
 
 }  // namespace tandem

@@ -23,6 +23,7 @@ struct DeviceOptions {
 struct OpenedDevice {
   std::shared_ptr<Backend> backend;
   bool is_gpu = false;
+  std::string description;  // For people, such as "CPU (avx2 kernels, 4 threads)".
 };
 
 // Opens the backend that the options ask for, and logs which it is and why. "auto" takes the CPU

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
 #include "proto/model_files/model_location.h"
+#include "proto/runtime/logging.h"
 #include "proto/runtime/serving.h"
 #include "proto/runtime/serving_flags.h"
 #include "worker/capture.h"
@@ -77,7 +78,7 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->capture_default_str()
       ->check(CLI::Range(1, 1 << 16));
   app.add_option("--max-sequences", flags.limits.max_sequences,
-                 "The most that run at once, for a model with fixed state (default: from memory)")
+                 "The most that run at once (default: from memory)")
       ->check(CLI::Range(1, 1 << 16));
   CLI::Option* draft =
       app.add_option("--draft", flags.draft.name,
@@ -162,6 +163,7 @@ absl::Status Run(const Flags& flags) {
     ASSIGN_OR_RETURN(options.draft, LocateModel(flags.draft, files));
   }
   if (flags.plan) return PrintPlan(flags, folder, *device.backend, options);
+  Announce("running on " + device.description);
   if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
   if (flags.ranks.size > 1) {
     RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));

@@ -1,13 +1,15 @@
 #include "worker/run.h"
 
-#include <iostream>
+#include <algorithm>
 #include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "engine/parallel/group_communicator.h"
 #include "proto/runtime/admin_server.h"
+#include "proto/runtime/logging.h"
 #include "worker/follow.h"
 #include "worker/identify.h"
 #include "worker/ranks/step_relay.h"
@@ -26,12 +28,32 @@ struct Startup {
   std::string stamp;  // Of the checkpoint, before any weight was read.
 };
 
+// Announces how much of its weights this rank has read, which `tandem serve` shows as a bar.
+absl::StatusOr<LoadedEngine> LoadWithProgress(const Startup& startup, LoadOptions load) {
+  constexpr absl::Duration kInterval = absl::Milliseconds(500);
+  ASSIGN_OR_RETURN(const ModelPlan plan,
+                   PlanModel(startup.folder, *startup.backend, load, startup.options.size));
+  uint64_t values_read = 0;
+  int announced = 0;
+  absl::Time announced_at = absl::Now();
+  load.on_read = [&](uint64_t values) {
+    values_read += values;
+    // The plan is of rank 0, and another rank may have a little more.
+    const int percent = std::min<uint64_t>(100 * values_read / plan.weights.parameters, 100);
+    if (percent == announced || (percent < 100 && absl::Now() - announced_at < kInterval)) return;
+    announced = percent;
+    announced_at = absl::Now();
+    Announce(absl::StrCat("loaded ", percent, "%"));
+  };
+  return LoadEngine(startup.folder, startup.backend, load);
+}
+
 absl::Status RunAlone(const Startup& startup, const LoadOptions& load) {
   // Weights that have not been hashed before are hashed while they load.
   absl::StatusOr<ModelIdentity> identity;
   std::jthread hasher(
       [&](const std::stop_token& stop) { identity = IdentifyModel(startup.folder, load, stop); });
-  ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadEngine(startup.folder, startup.backend, load));
+  ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadWithProgress(startup, load));
   hasher.join();
   RETURN_IF_ERROR(identity.status());
   RETURN_IF_ERROR(CheckUnchanged(startup.folder, startup.stamp, *identity));
@@ -56,7 +78,7 @@ absl::StatusOr<Terms> CompleteTerms(Terms terms, const Startup& startup, const L
 
 absl::StatusOr<std::unique_ptr<RankGroup>> FormGroup(const RankOptions& options, Terms terms) {
   const auto announce = [](const HostPort& address) {
-    std::cout << "leading on " << address.ToString() << '\n' << std::flush;
+    Announce("leading on " + address.ToString());
   };
   const std::chrono::milliseconds timeout(static_cast<int>(1000 * options.timeout_seconds));
   return RankGroup::Form({.rank = options.rank,
@@ -72,7 +94,7 @@ absl::Status LoadShardAndRun(const Startup& startup, LoadOptions load,
                              const ModelIdentity& identity, Supervisor& supervisor) {
   RankGroup& group = supervisor.group();
   ASSIGN_OR_RETURN(load.ranks, NewGroupCommunicator(group, *startup.backend));
-  ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadEngine(startup.folder, startup.backend, load));
+  ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadWithProgress(startup, load));
   RETURN_IF_ERROR(CheckUnchanged(startup.folder, startup.stamp, identity));
   if (group.rank() > 0) {
     const auto run_steps = [&] { return FollowSteps(loaded.engine->runner(), group); };

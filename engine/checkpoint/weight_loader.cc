@@ -124,7 +124,7 @@ absl::StatusOr<std::vector<float>> WeightLoader::ReadFloats(const std::string& n
 absl::StatusOr<std::vector<float>> WeightLoader::ReadIndices(const std::string& name,
                                                              const Extents& extents, int end) {
   ASSIGN_OR_RETURN(const std::vector<int64_t> indices, source_.ReadIndices(name, extents, end));
-  totals_.parameters += indices.size();
+  CountParameters(indices.size());
   return std::vector<float>(indices.begin(), indices.end());
 }
 
@@ -145,8 +145,13 @@ absl::StatusOr<Vector> WeightLoader::MakeVector(std::span<const float> values) {
   return vector;
 }
 
+void WeightLoader::CountParameters(uint64_t values) {
+  totals_.parameters += values;
+  if (options_.on_read && !options_.count_only) options_.on_read(values);
+}
+
 absl::StatusOr<StoredRows> WeightLoader::Open(const TensorWindow& window) {
-  totals_.parameters += static_cast<uint64_t>(window.rows) * window.columns.count;
+  CountParameters(static_cast<uint64_t>(window.rows) * window.columns.count);
   return source_.Open(window);
 }
 

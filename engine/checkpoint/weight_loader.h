@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -51,6 +52,7 @@ class WeightLoader {
     std::optional<DType> matrix_type;
     // Reads and allocates nothing: what is returned has a shape and no values.
     bool count_only = false;
+    std::function<void(uint64_t values)> on_read;  // See LoadOptions.
   };
 
   WeightLoader(WeightSource& source, Backend& backend, const Options& options)
@@ -89,6 +91,7 @@ class WeightLoader {
   const std::set<DType>& matrix_types() const { return matrix_types_; }
 
  private:
+  void CountParameters(uint64_t values);
   absl::StatusOr<StoredRows> Open(const TensorWindow& window);
   absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape);
   // The bytes of a few rows from `first` on, valid until the next call.
