@@ -1,6 +1,16 @@
 # What `cmake --install` puts where. The programs find their libraries by a relative path, so the
 # result can be moved, and needs neither the checkout nor the toolchain.
 
+# It has a folder of its own, so that in a shared prefix no other program takes it for ICU's.
+find_package(ICU REQUIRED COMPONENTS data)
+add_library(empty_icu_data SHARED ${CMAKE_CURRENT_LIST_DIR}/empty_icu_data.cc)
+target_include_directories(empty_icu_data SYSTEM PRIVATE ${ICU_INCLUDE_DIRS})
+string(REGEX MATCH "^[0-9]+" icu_major ${ICU_VERSION})
+set_target_properties(empty_icu_data PROPERTIES OUTPUT_NAME icudata SUFFIX .so.${icu_major}
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tandem
+                      SKIP_BUILD_RPATH ON)
+add_dependencies(tandem empty_icu_data)
+
 # `tandem` is in both components: it downloads models for the other two.
 function(tandem_component name)
   foreach(target tandem ${ARGN})
@@ -15,6 +25,8 @@ function(tandem_component name)
                   include(\"${CMAKE_CURRENT_FUNCTION_LIST_DIR}/install_libraries.cmake\")"
             COMPONENT ${name})
   endforeach()
+  set_property(TARGET tandem APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/tandem)
+  install(TARGETS empty_icu_data LIBRARY DESTINATION lib/tandem COMPONENT ${name})
 endfunction()
 
 tandem_component(router tandem-router)

@@ -6,7 +6,7 @@ string(REGEX MATCHALL "=> [^\n]* \\(0x" entries "${listing}")
 foreach(entry IN LISTS entries)
   string(REGEX REPLACE "^=> (.*) \\(0x$" "\\1" path "${entry}")
   cmake_path(IS_PREFIX toolchain "${path}" NORMALIZE ours)
-  if(ours)
+  if(ours AND NOT path MATCHES "/libicudata")  # See empty_icu_data.cc.
     file(REAL_PATH "${path}" real)
     cmake_path(GET path FILENAME name)
     file(INSTALL "${real}" DESTINATION "${CMAKE_INSTALL_PREFIX}/lib" RENAME ${name})

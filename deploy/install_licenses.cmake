@@ -18,7 +18,7 @@ foreach(prefix IN ITEMS ${toolchain} ${cuda})
     file(STRINGS "${record}" line REGEX "\"extracted_package_dir\"")
     string(REGEX REPLACE "^.*: \"(.*)\",?$" "\\1/info/licenses/" texts "${line}")
     if(package MATCHES "^lib(gcc|stdcxx)-")  # These install their own.
-      set(texts "${prefix}/share/licenses/gcc/")
+      set(texts "${prefix}/share/licenses/gcc-libs/")
     endif()
     if(package MATCHES "^binutils_impl")  # For the GPL's text, which those two lack.
       set(package GPL-3.0)
