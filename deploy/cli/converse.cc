@@ -16,7 +16,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "deploy/cli/line_editor.h"
 #include "deploy/cli/records/batch.h"
+#include "deploy/cli/standard_input.h"
 
 namespace tandem {
 namespace {
@@ -25,6 +27,13 @@ constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 // How long to wait for another router to go on with an answer, or for the same one to come back.
 constexpr absl::Duration kResumeWithin = absl::Seconds(30);
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+
+constexpr std::string_view kChatHelp = R"(  /clear    Forget the conversation
+  /exit     Leave; so does Ctrl-D
+  /help     Show this
+  Ctrl-C    Stop an answer, or drop the line
+  Up, Down  Go through earlier messages; Ctrl-R searches them
+)";
 
 absl::Status RequireUtf8(std::string_view text, std::string_view what) {
   if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
@@ -134,23 +143,6 @@ class Conversation {
     return status;
   }
 
-  // The next line of standard input, or nothing at its end.
-  absl::StatusOr<std::optional<std::string>> ReadLine() {
-    while (input_.find('\n') == std::string::npos) {
-      RETURN_IF_ERROR(link_.Check());
-      if (!link_.interrupts().Wait({STDIN_FILENO}, kPollInterval)) continue;
-      char buffer[4096];
-      const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
-      if (count < 0) return absl::ErrnoToStatus(errno, "cannot read standard input");
-      if (count == 0 && input_.empty()) return std::nullopt;
-      input_ += count == 0 ? "\n" : std::string_view(buffer, count);
-    }
-    std::string line = input_.substr(0, input_.find('\n'));
-    input_.erase(0, line.size() + 1);
-    absl::StripTrailingAsciiWhitespace(&line);
-    return line;
-  }
-
   // Whether the pending signal is Ctrl-C, which is then forgotten.
   bool TakeCtrlC() {
     if (link_.interrupts().Pending() != SIGINT) return false;
@@ -186,7 +178,6 @@ class Conversation {
   }
 
   ServerLink& link_;
-  std::string input_;  // Read, but not yet returned by ReadLine.
 };
 
 std::string ReadPrompt(bool raw) {
@@ -202,6 +193,41 @@ bool IsRefusal(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
          absl::IsResourceExhausted(status);
 }
+
+// Such as /quit. A path or a sentence that begins with a slash is a message.
+bool LooksLikeCommand(std::string_view line) {
+  return line.starts_with('/') && std::ranges::all_of(line.substr(1), absl::ascii_isalpha);
+}
+
+// Where a chat's messages come from: a file, a plain terminal, or one with line editing.
+class ChatInput {
+ public:
+  ChatInput(ServerLink& link, bool edits) : input_(link) {
+    if (edits) editor_.emplace(input_);
+  }
+
+  bool interactive() const { return interactive_; }
+  // After a failure: whether it came in the middle of a line.
+  bool has_text() const { return editor_ && editor_->has_text(); }
+
+  // Gives nothing at the end of the input.
+  absl::StatusOr<std::optional<std::string>> Read() {
+    if (interactive_) std::cerr << (editor_ ? "\n" : "\n> ");
+    absl::StatusOr<std::optional<std::string>> line =
+        editor_ ? editor_->ReadLine() : input_.ReadLine();
+    if (line.ok() && line->has_value()) {
+      absl::StripTrailingAsciiWhitespace(&**line);
+    } else if (interactive_) {
+      std::cerr << '\n';
+    }
+    return line;
+  }
+
+ private:
+  const bool interactive_ = isatty(STDIN_FILENO) == 1;
+  StandardInput input_;
+  std::optional<LineEditor> editor_;
+};
 
 }  // namespace
 
@@ -227,21 +253,29 @@ absl::Status Generate(const ConverseOptions& options, const GenerateOptions& gen
 
 absl::Status Chat(const ConverseOptions& options) {
   ASSIGN_OR_RETURN(const v1::GenerateRequest base, BaseRequest(options));
+  const bool edits = LineEditor::Prepare();
   ASSIGN_OR_RETURN(const auto link, ServerLink::Open(options.server));
   Conversation conversation(*link);
-  const bool interactive = isatty(STDIN_FILENO) == 1;
-  if (interactive) std::cerr << "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.\n";
+  ChatInput input(*link, edits);
+  const bool interactive = input.interactive();
+  if (interactive) std::cerr << "Type a message, or /help. /exit or Ctrl-D leaves.\n";
   v1::GenerateRequest history = base;
   for (;;) {
-    if (interactive) std::cerr << "\n> ";
-    const absl::StatusOr<std::optional<std::string>> input = conversation.ReadLine();
-    if (!input.ok() || !input->has_value()) {
-      if (interactive) std::cerr << '\n';
-      return input.status();
+    const absl::StatusOr<std::optional<std::string>> typed = input.Read();
+    if (!typed.ok() && input.has_text() && conversation.TakeCtrlC()) continue;
+    if (!typed.ok() || !typed->has_value() || *typed == "/exit") return typed.status();
+    const std::string& line = **typed;
+    if (line.empty()) continue;
+    if (line == "/clear") {
+      history = base;
+      if (interactive) std::cerr << "The conversation is forgotten.\n";
+      continue;
     }
-    const std::string& line = **input;
-    if (line == "/clear") history = base;
-    if (line == "/clear" || line.empty()) continue;
+    if (line == "/help" || (interactive && LooksLikeCommand(line))) {
+      if (line != "/help") std::cerr << "There is no command " << line << ".\n";
+      std::cerr << kChatHelp;
+      continue;
+    }
 
     v1::GenerateRequest request = history;
     AddMessage(request, "user", line);

@@ -1,20 +1,27 @@
 // The `tandem` program: its flags, and the choice of a command.
 
+#include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <limits>
 
 #include "absl/log/initialize.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "deploy/cli/bench.h"
 #include "deploy/cli/converse.h"
+#include "deploy/cli/key_arguments.h"
 #include "deploy/cli/pull.h"
 #include "deploy/cli/records/batch.h"
 #include "deploy/cli/records/verify.h"
 #include "deploy/cli/serve.h"
 #include "deploy/cli/status.h"
+#include "deploy/cli/vllm_flags.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/flags.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 namespace {
@@ -27,6 +34,28 @@ constexpr int kInterruptedExit = 130;
 CLI::Validator Between(int min, int max) { return CLI::Range(min, max).description(""); }
 CLI::Validator Count() { return Between(1, std::numeric_limits<int>::max()); }
 CLI::Validator Port() { return Between(0, 65535); }
+CLI::Validator OneOf(const std::vector<std::string>& names) {
+  const auto check = [names](const std::string& value) {
+    if (std::ranges::count(names, value) > 0) return std::string();
+    return absl::StrCat(value, " is not one of ", absl::StrJoin(names, ", "));
+  };
+  return {check, ""};
+}
+
+// Takes vLLM's name for a value too.
+std::function<std::string(std::string)> Synonym(const char* theirs, const char* ours) {
+  return [=](const std::string& value) { return value == theirs ? ours : value; };
+}
+
+// Bound to a vector, CLI11 would read a value such as "[INST]" as a list.
+CLI::Option* AddRepeatable(CLI::App& command, const char* flag, std::vector<std::string>& values,
+                           const char* help) {
+  const CLI::callback_t set = [&values](const CLI::results_t& given) {
+    values = given;
+    return true;
+  };
+  return command.add_option(flag, set, help)->take_all();
+}
 
 void AddRevision(CLI::App& command, ModelReference& model) {
   command.add_option("--revision", model.revision, "Branch, tag or commit of a hub model")
@@ -66,19 +95,25 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
   const auto worker_flag = [&](const char* flag, const char* type, const char* help) {
     return command.add_option(flag, options.worker_flags[flag], help)->type_name(type);
   };
-  worker_flag("--device", "NAME", "auto, cpu or cuda");
+  worker_flag("--device", "NAME", "auto, cpu or cuda")->check(OneOf({"auto", "cpu", "cuda"}));
   worker_flag("--gpu-memory-fraction", "X", "The share of a GPU's memory that may be in use")
       ->check(CLI::Range(0.01, 1.0).description(""));
   worker_flag("--cuda-module", "FILE", "The CUDA backend's library");
-  worker_flag("--dtype", "NAME", "auto, float32 or bfloat16");
+  worker_flag("--dtype", "NAME", "auto, float32 or bfloat16")
+      ->transform(Synonym("float", "float32"))
+      ->check(OneOf({"auto", "float32", "bfloat16"}));
+  worker_flag("--kv-cache-dtype", "NAME", "auto, or fp8, which halves the cache's size")
+      ->transform(Synonym("fp8_e4m3", "fp8"))
+      ->check(OneOf({"auto", "fp8"}));
+  command.add_flag("--fp8-arithmetic", options.fp8_arithmetic,
+                   "On a GPU, multiply FP8 weights in FP8");
   worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());
   worker_flag("--vector-target", "NAME", "The CPU's kernels, such as avx2; by default the fastest");
   worker_flag("--context", "N", "Most tokens in one sequence")->check(Count());
   worker_flag("--cache-tokens", "N", "Most tokens in each worker's cache")->check(Count());
-  worker_flag("--max-sequences", "N", "Most sequences at once, for a model with fixed state")
-      ->check(Count());
+  worker_flag("--max-sequences", "N", "Most sequences that run at once")->check(Count());
   worker_flag("--max-batch-tokens", "N", "Most tokens in one forward pass")->check(Count());
 }
 
@@ -99,7 +134,7 @@ void AddDeploymentFlags(CLI::App* command, ServerOptions& options) {
   command->add_option("--served-model-name", options.served_model_name,
                       "What clients call the model; MODEL by default");
   const auto router_flag = [&](const char* flag, const char* type, const char* help) {
-    command->add_option(flag, options.router_flags[flag], help)->type_name(type);
+    return command->add_option(flag, options.router_flags[flag], help)->type_name(type);
   };
   router_flag("--tls-cert", "FILE", "A PEM certificate chain, for TLS on both ports");
   router_flag("--tls-key", "FILE", "Its key");
@@ -107,18 +142,22 @@ void AddDeploymentFlags(CLI::App* command, ServerOptions& options) {
   router_flag("--allowed-origins", "LIST", "Web pages that may call this server; * for all");
   router_flag("--allowed-hosts", "LIST", "More names that a server on loopback answers to");
   router_flag("--memory-budget-mib", "N", "The memory that all requests may take");
-  router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics");
+  router_flag("--admin-port", "INT", "A plain HTTP port for probes and metrics")->check(Port());
   router_flag("--max-queue", "N", "Most requests that wait for each replica");
   router_flag("--max-connections", "N", "Most clients on each port");
   router_flag("--idle-seconds", "N", "How long a connection without a request is kept");
-  router_flag("--log-format", "NAME", "text, or json, which gives a line for each request");
+  router_flag("--log-format", "NAME", "text, or json, which gives a line for each request")
+      ->check(OneOf({"text", "json"}));
 }
 
 CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
   CLI::App* command = app.add_subcommand("serve", "Run a router and workers on this machine");
   command->add_option("MODEL", options.model.name, kModelHelp)->required();
   AddDeploymentFlags(command, options);
+  AddRepeatable(*command, "--api-key", options.api_keys, "Let in only this key; may be repeated")
+      ->type_name("KEY");
   AddServingFlags(*command, options);
+  command->footer(DescribeVllmFlags());
   return command;
 }
 
@@ -171,14 +210,8 @@ CLI::App* AddConverse(CLI::App& app, const char* name, const char* help, Convers
   command->add_option("--top-p", options.top_p, "Keep the likeliest tokens that add up to P");
   command->add_option("--min-p", options.min_p, "Keep tokens at least P times the likeliest");
   command->add_option("--seed", options.seed, "The same seed gives the same answer");
-  // Bound to a vector, CLI11 would read a value such as "[INST]" as a list.
-  const CLI::callback_t set_stop = [&options](const CLI::results_t& values) {
-    options.stop = values;
-    return true;
-  };
-  command->add_option("--stop", set_stop, "End before this text; may be repeated")
-      ->type_name("TEXT")
-      ->take_all();
+  AddRepeatable(*command, "--stop", options.stop, "End before this text; may be repeated")
+      ->type_name("TEXT");
   AddServingFlags(*command, options.server.private_server);
   return command;
 }
@@ -244,6 +277,19 @@ absl::Status ChooseServer(const CLI::App& command, ServerChoice& options) {
   return absl::OkStatus();
 }
 
+// Decides between --api-key and --api-keys-file. TANDEM_API_KEY may be meant for a client, so it
+// gives way to a file.
+absl::Status ChooseKeys(const CLI::App& command, ServerOptions& options) {
+  const CLI::Option& key = *command.get_option("--api-key");
+  const CLI::Option& file = *command.get_option("--api-keys-file");
+  if (key.count() == 0 || file.count() == 0) return absl::OkStatus();
+  if (!OnCommandLine(key)) {
+    options.api_keys.clear();
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("give either --api-key or --api-keys-file, not both");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Tandem, an inference server for language models.", "tandem");
   app.require_subcommand(0, 1);
@@ -285,11 +331,21 @@ int Main(int argc, char** argv) {
   AddRevision(*pull, pulled);
   pull->add_flag("--text-only", text_only, "Leave out the weights, which a router does not need");
 
-  if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
+  const CommandLine given = {.arguments = {argv + 1, argv + argc}};
+  CommandLine line = given;
+  absl::StatusOr<std::vector<std::string>> notes = std::vector<std::string>();
+  if (argc > 1 && given.arguments[0] == "serve") notes = TranslateVllmFlags(line);
+  if (!notes.ok()) return ReportUsageError(given, notes.status().message());
+  if (const std::optional<int> code = ParseFlags(app, line)) return *code;
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
     return 2;
   }
+  if (const CLI::Option* keys = app.get_subcommands()[0]->get_option_no_throw("--api-key")) {
+    HideKeys(keys->results(), std::span(argv + 1, argv + argc));
+  }
+  if (*serve && serve_options.router_flags["--log-format"] == "json") LogAsJson();
+  std::ranges::for_each(*notes, PrintNote);
   serve_options.own_variables = VariablesOf(app);
   for (ServerChoice* choice : {&converse.server, &batch_options.server, &verify_options.server}) {
     choice->private_server.own_variables = serve_options.own_variables;
@@ -297,7 +353,10 @@ int Main(int argc, char** argv) {
   Verdict verdict = Verdict::kNone;
 
   const absl::Status status = [&]() -> absl::Status {
-    if (*serve) return Serve(serve_options);
+    if (*serve) {
+      RETURN_IF_ERROR(ChooseKeys(*serve, serve_options));
+      return Serve(serve_options);
+    }
     if (*bench) return Bench(bench_options);
     if (*report) return PrintStatus(asked, asker, as_json);
     if (*pull) return Pull(pulled, text_only ? ModelFiles::kText : ModelFiles::kAll);
@@ -314,7 +373,7 @@ int Main(int argc, char** argv) {
     return *chat ? Chat(converse) : Generate(converse, one_prompt);
   }();
   if (IsInterruption(status)) return kInterruptedExit;
-  if (!status.ok()) std::cerr << "error: " << status.message() << '\n';
+  if (!status.ok()) PrintError(status.message());
   if (*verify) return static_cast<int>(verdict);
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

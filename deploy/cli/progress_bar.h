@@ -10,6 +10,12 @@ namespace tandem {
 // Such as "269.1 MB".
 std::string FormatBytes(double bytes);
 
+// Such as "[#####               ]", for a fraction from 0 to 1.
+std::string FormatBar(double fraction);
+
+// Puts `text` in place of the last line of the terminal on standard error.
+void RedrawLine(const std::string& text);
+
 // Shows a download on standard error: as a bar on a terminal, else as one line when it starts.
 class ProgressBar {
  public:

@@ -21,6 +21,7 @@
 #include "deploy/cli/progress_bar.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/weight_hashes.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 namespace {
@@ -160,7 +161,7 @@ class SnapshotWriter {
     ASSIGN_OR_RETURN(const int lock, OpenToWrite(cache_.Lock(file.hash)));
     const absl::Cleanup unlock = [&] { close(lock); };
     if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      std::cerr << "Waiting for another process that is downloading " + file.name + "\n";
+      PrintNote("Waiting for another process that is downloading " + file.name);
       flock(lock, LOCK_EX);
     }
     if (SizeOf(cache_.Blob(file.hash)) != file.size) {
@@ -306,8 +307,8 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
     return absl::OkStatus();
   }
   if (files == ModelFiles::kText && cache.Find(ModelFiles::kAll).ok()) {
-    std::cerr << "warning: the cache has the weights of an older commit of " + model.name +
-                     ", which stays in use; pull without --text-only to update it\n";
+    PrintWarning("the cache has the weights of an older commit of " + model.name +
+                 ", which stays in use; pull without --text-only to update it");
     return absl::OkStatus();
   }
   return ReplaceFile(cache.Ref(), listing->commit);

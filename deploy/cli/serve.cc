@@ -1,19 +1,24 @@
 #include "deploy/cli/serve.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <csignal>
-#include <iostream>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "deploy/cli/client.h"
+#include "deploy/cli/key_arguments.h"
 #include "deploy/cli/pull.h"
 #include "kernels/cpu/host.h"
 #include "proto/model_files/model_identity.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 namespace {
@@ -22,6 +27,11 @@ constexpr char kRouter[] = "tandem-router";
 constexpr char kWorker[] = "tandem-worker";
 constexpr std::string_view kListening = "listening on ";
 constexpr std::string_view kLeading = "leading on ";
+constexpr std::string_view kHttpOn = "http on ";
+constexpr std::string_view kAdminOn = "admin on ";
+constexpr std::string_view kRunningOn = "running on ";
+constexpr std::string_view kLoaded = "loaded ";
+constexpr int kDefaultHttpPort = 8000;
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(200);
 constexpr absl::Duration kShortWait = absl::Milliseconds(10);
 // Counted from when all children listen, so that it does not include loading the weights.
@@ -57,6 +67,7 @@ Command WorkerCommand(const ServerOptions& options, const std::string& folder, i
     flags["--leader"] = leader;
   }
   Command command = ChildCommand(kWorker, flags, options);
+  if (options.fp8_arithmetic) command.arguments.emplace_back("--fp8-arithmetic");
   command.hidden_variables.emplace_back("TANDEM_RANK");
   return command;
 }
@@ -72,14 +83,18 @@ Command DraftWorkerCommand(const ServerOptions& options) {
   return ChildCommand(kWorker, flags, options);
 }
 
-Command RouterCommand(const ServerOptions& options, const std::string& folder,
-                      const std::vector<std::string>& workers) {
+std::string ServedName(const ServerOptions& options) {
+  if (!options.served_model_name.empty()) return options.served_model_name;
   std::string name = options.model.name;
   while (name.size() > 1 && name.back() == '/') name.pop_back();
+  return name;
+}
+
+Command RouterCommand(const ServerOptions& options, const std::string& folder,
+                      const std::vector<std::string>& workers) {
   ChildFlags flags = options.router_flags;
   flags["--model"] = folder;
-  flags["--served-model-name"] =
-      options.served_model_name.empty() ? name : options.served_model_name;
+  flags["--served-model-name"] = ServedName(options);
   flags["--workers"] = absl::StrJoin(workers, ",");
   flags["--host"] = options.host;
   flags["--port"] = absl::StrCat(options.port);
@@ -94,37 +109,37 @@ Command RouterCommand(const ServerOptions& options, const std::string& folder,
   return command;
 }
 
-// Replaces a wildcard host with the loopback address.
-std::string LocalAddressOf(const std::string& address) {
-  const size_t colon = std::min(address.rfind(':'), address.size());
-  const std::string host = address.substr(0, colon);
-  const bool wildcard = host == "0.0.0.0" || host == "[::]" || host == "::";
-  return wildcard ? "127.0.0.1" + address.substr(colon) : address;
+// The address on the line of `announcement` that begins with `start`.
+std::optional<HostPort> AnnouncedAddress(const std::vector<std::string>& announcement,
+                                         std::string_view start) {
+  for (std::string_view line : announcement) {
+    if (absl::ConsumePrefix(&line, start)) return HostPort::Parse(line);
+  }
+  return std::nullopt;
 }
 
 // Makes a later start take the ports that `server` has.
-void KeepPorts(const LocalServer& server, ServerOptions& options) {
-  for (const std::string& line : server.announcement()) {
-    const std::string port = line.substr(line.rfind(':') + 1);
-    if (line.starts_with(kListening)) CHECK(absl::SimpleAtoi(port, &options.port)) << line;
-    if (line.starts_with("http on ")) options.router_flags["--http-port"] = port;
-    if (line.starts_with("admin on ")) options.router_flags["--admin-port"] = port;
-  }
+void KeepPorts(const ReadyServer& server, ServerOptions& options) {
+  options.port = server.grpc.port;
+  options.router_flags["--http-port"] = absl::StrCat(server.http.port);
+  if (server.admin_port >= 0)
+    options.router_flags["--admin-port"] = absl::StrCat(server.admin_port);
 }
 
 absl::Status RunServer(ServerOptions options, const std::filesystem::path& folder,
                        Interrupts& interrupts) {
   while (true) {
     ASSIGN_OR_RETURN(const auto server, LocalServer::Start(options, folder, interrupts));
-    for (const std::string& line : server->announcement()) std::cout << line << '\n' << std::flush;
-    std::cerr << "Chat with it: tandem chat --server " + server->address() + "\n";
+    const ReadyServer ready = server->Describe(options);
+    PrintReady(ready);
+    // These lines are for scripts. A person has just read the same.
+    if (isatty(STDOUT_FILENO) != 1) std::ranges::for_each(server->announcement(), Announce);
     server->RestartWorkers();
     absl::Status status;
     while (status.ok()) status = server->Watch(kWatchInterval);
     if (!server->outdated()) return status;
-    std::cerr << absl::StrCat("warning: ", status.message(),
-                              "; ending all requests, to serve the new files\n");
-    KeepPorts(*server, options);
+    PrintWarning(absl::StrCat(status.message(), "; ending all requests, to serve the new files"));
+    KeepPorts(ready, options);
   }
 }
 
@@ -134,6 +149,7 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
                                                                 const std::filesystem::path& folder,
                                                                 Interrupts& interrupts) {
   std::unique_ptr<LocalServer> server(new LocalServer(interrupts));
+  server->progress_.emplace(ServedName(options), options.logs_progress);
   const DraftChoice& draft = options.located_draft;
   server->folders_ = {folder};
   if (!draft.folder.empty()) server->folders_.emplace_back(draft.folder);
@@ -148,14 +164,32 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
     RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
     options.router_flags["--draft-workers"] = server->children_.back().address;
   }
-  RETURN_IF_ERROR(server->Launch(Role::kRouter, -1, RouterCommand(options, folder, workers)));
+  RETURN_IF_ERROR(server->LaunchRouter(RouterCommand(options, folder, workers), options.api_keys));
   RETURN_IF_ERROR(server->AwaitAddresses(&Child::address));
-  server->address_ = LocalAddressOf(server->children_.back().address);
+  server->address_ = LocalAddressOf(server->Describe(options).grpc).ToString();
   RETURN_IF_ERROR(server->AwaitHealthy());
+  server->progress_.reset();
   return server;
 }
 
+ReadyServer LocalServer::Describe(const ServerOptions& options) const {
+  const auto keys_file = options.router_flags.find("--api-keys-file");
+  const bool has_keys_file = keys_file != options.router_flags.end() && keys_file->second;
+  ReadyServer ready = {.model = ServedName(options),
+                       .http = AnnouncedAddress(announcement(), kHttpOn).value_or(HostPort()),
+                       .grpc = AnnouncedAddress(announcement(), kListening).value_or(HostPort()),
+                       .tls = tls_,
+                       .has_keys = !options.api_keys.empty() || has_keys_file};
+  if (const auto admin = AnnouncedAddress(announcement(), kAdminOn)) ready.admin_port = admin->port;
+  for (const Child& child : children_) {
+    const bool drafts = child.replica == options.replicas;
+    if (!child.device.empty() && !drafts) ready.devices.push_back(child.device);
+  }
+  return ready;
+}
+
 LocalServer::~LocalServer() {
+  progress_.reset();
   const bool drains = restarts_ && interrupts_.Pending() == SIGTERM;
   interrupts_.Clear();
   Stop(Role::kRouter, drains ? SIGTERM : SIGINT, drains ? absl::InfiniteDuration() : kStopWithin);
@@ -165,6 +199,7 @@ LocalServer::~LocalServer() {
 absl::Status LocalServer::Watch(absl::Duration timeout) {
   const bool loading = std::ranges::any_of(children_, &Child::restarting);
   ReadOutput(timeout);
+  ShowProgress();
   RETURN_IF_ERROR(interrupts_.Check());
   // A worker that restarts with changed files serves another model, which the router would refuse
   // for ever.
@@ -199,6 +234,25 @@ absl::Status LocalServer::Launch(Role role, int replica, const Command& command)
   return absl::OkStatus();
 }
 
+absl::Status LocalServer::LaunchRouter(Command command, const std::vector<std::string>& api_keys) {
+  if (api_keys.empty()) return Launch(Role::kRouter, -1, command);
+  ASSIGN_OR_RETURN(const int keys_file, WriteKeysToMemory(api_keys));
+  const absl::Cleanup closer = [&] { close(keys_file); };
+  command.input = keys_file;
+  command.arguments.insert(command.arguments.end(), {"--api-keys-file", "/proc/self/fd/0"});
+  return Launch(Role::kRouter, -1, command);
+}
+
+// The slowest worker decides.
+void LocalServer::ShowProgress() {
+  if (!progress_) return;
+  int percent = 100;
+  for (const Child& child : children_) {
+    if (child.role != Role::kRouter) percent = std::min(percent, child.loaded_percent);
+  }
+  progress_->Update(percent);
+}
+
 std::string LocalServer::StampFolders() const {
   std::string stamp;
   for (const std::filesystem::path& folder : folders_) stamp += CheckpointStamp(folder);
@@ -207,7 +261,7 @@ std::string LocalServer::StampFolders() const {
 
 // A tensor-parallel group cannot take in a new rank, so all of the replica's workers restart.
 void LocalServer::PlanRestart(int replica, const absl::Status& why) {
-  std::cerr << absl::StrCat("warning: ", why.message(), "; starting its replica again\n");
+  PrintWarning(absl::StrCat(why.message(), "; starting its replica again"));
   for (Child& child : children_) {
     if (child.replica != replica) continue;
     child.process->Signal(SIGKILL);
@@ -282,14 +336,19 @@ void LocalServer::ReadOutput(absl::Duration timeout) {
   if (!interrupts_.Wait(outputs, timeout)) return;
   for (Child& child : children_) {
     for (const std::string& line : child.process->ReadLines()) {
-      if (!child.address.empty()) {
+      std::string_view rest = line;
+      if (absl::ConsumePrefix(&rest, kLoaded)) {
+        CHECK(absl::SimpleAtoi(absl::StripSuffix(rest, "%"), &child.loaded_percent)) << line;
+      } else if (absl::ConsumePrefix(&rest, kRunningOn)) {
+        child.device = rest;
+      } else if (child.address.empty()) {
+        child.announcement.push_back(line);
+        if (absl::ConsumePrefix(&rest, kListening)) child.address = rest;
+        if (absl::ConsumePrefix(&rest, kLeading)) child.rank_address = rest;
+      } else {
         if (line.starts_with(kListening)) child.restarting = false;
-        std::cerr << line + "\n";
-        continue;
+        PrintNote(absl::StrCat("a restarted ", child.command.program, " is ", line));
       }
-      child.announcement.push_back(line);
-      if (line.starts_with(kListening)) child.address = line.substr(kListening.size());
-      if (line.starts_with(kLeading)) child.rank_address = line.substr(kLeading.size());
     }
   }
 }
@@ -308,6 +367,27 @@ void LocalServer::Stop(Role role, int signal, absl::Duration time_limit) {
   }
 }
 
+absl::Status CheckPorts(const ServerOptions& options) {
+  std::vector<std::pair<std::string, int>> ports = {
+      {"--port", options.port}, {"--http-port", kDefaultHttpPort}, {"--admin-port", 0}};
+  std::map<int, std::string> flag_of_port;
+  for (auto& [flag, port] : ports) {
+    const auto given = options.router_flags.find(flag);
+    if (given != options.router_flags.end() && given->second &&
+        !absl::SimpleAtoi(*given->second, &port)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(flag, " is ", *given->second, "; give a number"));
+    }
+    if (port != 0 && !flag_of_port.emplace(port, flag).second) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(flag_of_port[port], " and ", flag, " are both ", port,
+                       "; --port is for gRPC, and --http-port is what vLLM calls --port"));
+    }
+    RETURN_IF_ERROR((HostPort{options.host, port}.CheckFree(flag)));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options) {
   ASSIGN_OR_RETURN(auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
   const std::string draft = options.draft == options.model.name ? folder.string() : options.draft;
@@ -316,6 +396,9 @@ absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options) {
 }
 
 absl::Status Serve(ServerOptions options) {
+  options.logs_progress = true;
+  RETURN_IF_ERROR(CheckKeys(options.api_keys));
+  RETURN_IF_ERROR(CheckPorts(options));
   ASSIGN_OR_RETURN(const auto folder, LocateModels(options));
   Interrupts interrupts;
   const absl::Status status = RunServer(options, folder, interrupts);

@@ -11,6 +11,8 @@
 #include "absl/time/time.h"
 #include "deploy/cli/draft_choice.h"
 #include "deploy/cli/interrupts.h"
+#include "deploy/cli/load_progress.h"
+#include "deploy/cli/ready_message.h"
 #include "proto/model_files/model_location.h"
 #include "proto/runtime/process.h"
 
@@ -29,11 +31,18 @@ struct ServerOptions {
   std::string draft;  // "ngram", a model, or empty.
   DraftChoice located_draft;
   bool allow_special_tokens = false;
+  bool fp8_arithmetic = false;
+  std::vector<std::string> api_keys;  // In place of --api-keys-file.
+  bool logs_progress = false;         // Shows how far the model has loaded without a terminal too.
   ChildFlags router_flags;
   ChildFlags worker_flags;
   // The TANDEM_* variables that this program has already interpreted. Children do not see them.
   std::vector<std::string> own_variables;
 };
+
+// Fails if a port that the router is to take is not free. That is worth knowing before a model has
+// been downloaded and loaded.
+absl::Status CheckPorts(const ServerOptions& options);
 
 // Downloads what is missing. Returns the model's folder, and fills in `located_draft`.
 absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options);
@@ -54,6 +63,8 @@ class LocalServer {
   const std::string& address() const { return address_; }
   // What the router printed up to and including its `listening on` line.
   const std::vector<std::string>& announcement() const { return children_.back().announcement; }
+  // What it takes to say that the server is ready.
+  ReadyServer Describe(const ServerOptions& options) const;
 
   // Waits at most `timeout` for something to happen. Fails after a signal or the end of a child.
   absl::Status Watch(absl::Duration timeout);
@@ -74,6 +85,8 @@ class LocalServer {
     std::vector<std::string> announcement;
     std::string address;       // Empty until the child listens.
     std::string rank_address;  // Where it waits for its followers, if it does.
+    std::string device;
+    int loaded_percent = 0;  // Of its weights.
     absl::Time started;
     absl::Duration pause;  // How long it waited before its latest restart.
     std::optional<absl::Time> restart_at;
@@ -82,12 +95,14 @@ class LocalServer {
 
   explicit LocalServer(Interrupts& interrupts) : interrupts_(interrupts) {}
   absl::Status Launch(Role role, int replica, const Command& command);
+  absl::Status LaunchRouter(Command command, const std::vector<std::string>& api_keys);
   // Returns the replicas' addresses once they listen.
   absl::StatusOr<std::vector<std::string>> LaunchWorkers(const ServerOptions& options,
                                                          const std::string& folder);
   // Waits until every child but the followers has announced that address.
   absl::Status AwaitAddresses(std::string Child::* address);
   absl::Status AwaitHealthy();
+  void ShowProgress();
   void ReadOutput(absl::Duration timeout);
   std::string StampFolders() const;
   void PlanRestart(int replica, const absl::Status& why);
@@ -102,6 +117,7 @@ class LocalServer {
   std::vector<std::filesystem::path> folders_;  // The folders of the model and of any drafter.
   std::string stamp_;  // The CheckpointStamp of those folders, from before any child read them.
   bool outdated_ = false;
+  std::optional<LoadProgress> progress_;  // While it starts.
 };
 
 // `tandem serve`: runs until a signal, which is OK, or until the router ends. If a worker must be

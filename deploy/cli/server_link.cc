@@ -12,6 +12,7 @@ absl::StatusOr<std::unique_ptr<ServerLink>> ServerLink::Open(const ServerChoice&
   ServerOptions own = choice.private_server;
   std::filesystem::path folder;
   if (!own.model.name.empty()) {
+    RETURN_IF_ERROR(CheckPorts(own));
     ASSIGN_OR_RETURN(folder, LocateModels(own));
   }
   auto link = std::make_unique<ServerLink>();

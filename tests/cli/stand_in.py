@@ -90,6 +90,7 @@ def main():
         _server, port = start_router()
         lines = f"http on 127.0.0.1:1\nlistening on 127.0.0.1:{port}"
     else:
+        print("running on a stand-in\nloaded 40%", flush=True)
         lines = f"listening on worker-{os.getpid()}:1"
     if fault != f"{role}-hangs":
         print(lines, flush=True)

@@ -216,7 +216,7 @@ def test_logs_name_requests_and_quote_none(guarded):
     )
     text = eventually(lambda: '"last"' in (text := guarded.log.read_text()) and text)
     assert not any(word in text for word in [secret, *KEYS])
-    lines = [json.loads(line) for line in text.splitlines() if not line.startswith("Chat with")]
+    lines = [json.loads(line) for line in text.splitlines()]
     by_id = {line.get("request_id"): line for line in lines}
     assert by_id["good-1"].items() >= {"code": "OK", "completion_tokens": 3}.items()
     assert [by_id[name]["code"] for name in ("bad-1", "last")] == ["NOT_FOUND", "UNAUTHENTICATED"]

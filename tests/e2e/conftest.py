@@ -2,6 +2,7 @@
 
 import pytest
 
+from cli.install import Install
 from e2e.scripted_worker import ScriptedWorker
 from e2e.transcript import TEMPLATE, Transcript
 from harness import tiny
@@ -44,3 +45,23 @@ def transcript(tiny_model, tmp_path_factory):
         route(tiny_model, [worker], "--chat-template", template) as router,
     ):
         yield Transcript(router)
+
+
+@pytest.fixture
+def install(build, tmp_path):
+    with Install(build, tmp_path) as install:
+        yield install
+
+
+@pytest.fixture(scope="module")
+def shared_server(build, tmp_path_factory):
+    with Install(build, tmp_path_factory.mktemp("server")) as install:
+        install.serve()
+        yield install
+
+
+@pytest.fixture
+def served(shared_server):
+    """An Install whose commands talk to a stand-in router that has had no request."""
+    shared_server.log.write_text("")
+    return shared_server

@@ -92,7 +92,8 @@ def test_weights_of_another_format(tiny_model, tmp_path, name, head, cause):
 def test_a_folder_with_nothing_but_gguf(tmp_path):
     (tmp_path / "model-q4.gguf").write_bytes(b"GGUF")
     for model in (tmp_path, tmp_path / "model-q4.gguf"):
-        result = subprocess.run([BIN / "tandem", "serve", model], capture_output=True, text=True)
+        command = [BIN / "tandem", "serve", model, "--port=0", "--http-port=0"]
+        result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 1 and "get the model's safetensors release" in result.stderr
 
 

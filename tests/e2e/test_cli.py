@@ -3,139 +3,31 @@
 import json
 import os
 import pty
-import select
-import shlex
-import shutil
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from cli.install import PATIENCE, messages, read_until
 from cli.mock_hub import NAME, MockHub
+from harness.network import free_port
 from harness.server import eventually
-
-STAND_IN = Path(__file__).resolve().parents[1] / "cli/stand_in.py"
-PATIENCE = 60  # Seconds after which a test counts as hung.
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def read_until(stream, ending):
-    text = b""
-    while not text.endswith(ending.encode()):
-        assert select.select([stream], [], [], PATIENCE)[0], text
-        byte = os.read(stream.fileno(), 1)
-        assert byte, text
-        text += byte
-    return text.decode()
-
-
-class Install:
-    """A folder with the real `tandem` beside the stand-ins."""
-
-    def __init__(self, build, folder):
-        self.bin = folder / "my bin"
-        self.bin.mkdir()
-        shutil.copy(build / "bin/tandem", self.bin)
-        for role in ["router", "worker"]:
-            script = self.bin / f"tandem-{role}"
-            command = shlex.join([sys.executable, str(STAND_IN), role])
-            script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-            script.chmod(0o755)
-        self.model = folder / "my model"
-        self.model.mkdir()
-        self.log = folder / "log"
-        self.log.touch()
-        self.env = {"HOME": str(folder), "STAND_IN_LOG": str(self.log)}
-        self.started = []
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for process in self.started:
-            process.kill()
-            process.wait()
-
-    def start(self, *arguments, stdin=subprocess.PIPE, **env):
-        process = subprocess.Popen(
-            [self.bin / "tandem", *arguments],
-            env=self.env | env,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="surrogateescape",
-            process_group=0,
-        )
-        self.started.append(process)
-        return process
-
-    def run(self, *arguments, text="", **env):
-        """Gives the exit code, standard output and standard error."""
-        process = self.start(*arguments, **env)
-        output = process.communicate(text, PATIENCE)
-        return process.returncode, *output
-
-    def serve(self, *flags, model=None, **env):
-        """Starts a server, which later commands then talk to."""
-        process = self.start("serve", model or self.model, *flags, **env)
-        assert read_until(process.stdout, "listening on ") == "http on 127.0.0.1:1\nlistening on "
-        self.env["TANDEM_SERVER"] = read_until(process.stdout, "\n").strip()
-        return process
-
-    def events(self, *kinds):
-        events = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
-        return [event for event in events if event["event"] in kinds]
-
-    def flags(self, role):
-        pairs = [
-            (event["flags"][::2], event["flags"][1::2] + [True]) for event in self.events(role)
-        ]
-        return [dict(zip(*pair, strict=False)) for pair in pairs]
-
-    def requests(self):
-        return [event["body"] for event in self.events("request")]
-
-    def survivors(self):
-        return [e["pid"] for e in self.events("router", "worker") if is_running(e["pid"])]
-
-
-@pytest.fixture
-def install(build, tmp_path):
-    with Install(build, tmp_path) as install:
-        yield install
-
-
-@pytest.fixture(scope="module")
-def shared_server(build, tmp_path_factory):
-    with Install(build, tmp_path_factory.mktemp("server")) as install:
-        install.serve()
-        yield install
-
-
-@pytest.fixture
-def served(shared_server):
-    shared_server.log.write_text("")
-    return shared_server
-
-
-def messages(request):
-    return [(message["role"], message["content"]) for message in request["chat"]["messages"]]
 
 
 def test_serve_announces_a_healthy_router_with_default_flags(install):
+    for port in (50051, 8000):
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                pytest.skip(f"the default port {port} is in use")
+    del install.env["TANDEM_PORT"], install.env["TANDEM_HTTP_PORT"]
     server = install.serve(model="~/my model/")
     assert install.events("health")[-1]["status"] == "SERVING"
-    assert f"chat --server {install.env['TANDEM_SERVER']}" in read_until(server.stderr, "\n")
+    block = read_until(server.stderr, f"chat --server {install.env['TANDEM_SERVER']}\n")
+    assert block.startswith("Loading ~/my model: 40%") and "Device  a stand-in\n" in block
     common = {"--model": str(install.model), "--host": "127.0.0.1"}
     assert install.flags("worker") == [common | {"--port": "0"}]
     workers = f"worker-{install.events('worker')[0]['pid']}:1"
@@ -147,7 +39,8 @@ def test_serve_announces_a_healthy_router_with_default_flags(install):
 
 def test_serve_hands_each_flag_to_its_owner_and_hides_its_variables(install):
     worker = {"--device": "cpu", "--dtype": "float32", "--threads": "3", "--max-batch-tokens": "7"}
-    router = {"--host": "localhost", "--port": "7", "--http-port": "8", "--served-model-name": "m"}
+    router = {"--host": "localhost", "--served-model-name": "m"}
+    router |= {"--port": str(free_port()), "--http-port": "0"}
     router |= {"--allowed-origins": "https://a,https://b", "--allowed-hosts": "c"}
     router |= {"--memory-budget-mib": "300"}
     install.serve(
@@ -212,7 +105,7 @@ def test_killing_serve_kills_its_children(install):
 
 def test_ctrl_c_while_a_worker_loads(install):
     server = install.start("serve", install.model, STAND_IN_FAULT="worker-hangs")
-    eventually(install.survivors)
+    assert "40% after" in read_until(server.stderr, "\n")
     server.send_signal(signal.SIGINT)
     assert server.communicate(timeout=PATIENCE) == ("", "")
     assert install.survivors() == []
@@ -236,7 +129,7 @@ def test_the_death_of_the_router_ends_serve(install):
 def test_a_child_that_cannot_start_ends_serve(install, role):
     code, output, errors = install.run("serve", install.model, STAND_IN_FAULT=f"{role}-fails")
     assert (code, output, install.survivors()) == (1, "", [])
-    assert errors.startswith(f"error: the {role} cannot start\n")
+    assert f"error: the {role} cannot start\nerror: tandem-{role} exited" in errors
 
 
 def test_a_missing_program_is_named(install):

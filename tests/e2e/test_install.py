@@ -3,9 +3,11 @@
 import re
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 
+from cli.mock_hub import NAME, MockHub
 from harness.protos import ROOT
 from harness.server import BIN, ids, request
 
@@ -37,7 +39,8 @@ def test_the_archive_is_small_and_has_its_licences(unpacked):
     packages = " ".join(folder.name for folder in unpacked.glob("share/tandem/licenses/*"))
     for name in ("libgrpc", "libabseil", "libhwy", "libcurl", "openssl", "cli11", "xgrammar"):
         assert name in packages
-    assert "libboost" in packages and "prometheus-cpp" in packages
+    for name in ("libboost", "prometheus-cpp", "libedit", "ncurses", "icu"):
+        assert name in packages
     assert "Version 3" in (unpacked / "share/tandem/licenses/GPL-3.0/COPYING3").read_text()
 
 
@@ -47,6 +50,17 @@ def test_the_archive_serves_with_no_other_file_of_ours(unpacked, real_model):
     assert "Paris" in result.stdout
     loaded = re.findall(r"calling init: (.*)", result.stderr)
     assert loaded and all(path.startswith((str(unpacked), "/lib", "/usr/lib")) for path in loaded)
+
+
+def test_the_archive_downloads_without_icus_data(unpacked, tmp_path):
+    files = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], b"{}")
+    with MockHub(files).running() as hub:
+        env = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "LD_DEBUG": "libs"}
+        command = [unpacked / "bin/tandem", "pull", NAME]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert {file.name: file.read_bytes() for file in Path(result.stdout.strip()).iterdir()} == files
+    (data,) = re.findall(r"calling init: (.*libicudata.*)", result.stderr)
+    assert data.startswith(str(unpacked)) and Path(data).stat().st_size < 100e3
 
 
 def test_another_project_draws_what_the_server_draws(unpacked, tiny_model, tiny_server, tmp_path):

@@ -101,7 +101,7 @@ def test_an_answer_is_the_apis_and_comes_again(browser, server):
 
     before = server.status().completion_tokens
     page.ask_again()
-    assert page.text(".verdict").startswith("The same answer: 12 of 12 tokens")
+    assert page.text(".verdict").startswith("The same answer: all 12 tokens")
     assert page.text(".second") == page.text(".first")
     assert server.status().completion_tokens == before + 12
 
@@ -164,7 +164,7 @@ def test_a_stopped_answer_is_compared_as_far_as_it_went(browser, scripted):
     page.find("#stop").click()
     eventually(lambda: scripted.worker.closed)
     page.ask_again()
-    assert page.text(".verdict").startswith("The same answer: 7 of 7 tokens")
+    assert page.text(".verdict").startswith("The same answer: all 7 tokens")
 
 
 def test_the_plots_follow_each_replica(browser, tiny_model):

@@ -186,7 +186,7 @@ def test_a_slow_or_dead_draft_worker_only_turns_speculation_off(fate, tiny_model
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tiny_server, tmp_path):
     other = tiny.save_model(tmp_path, vocab_size=400)
-    command = [BIN / "tandem", "serve", tiny_model, "--draft", other]
+    command = [BIN / "tandem", "serve", tiny_model, "--draft", other, "--port=0", "--http-port=0"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and "vocab_size is 400; the target's is 301" in result.stderr
     with (

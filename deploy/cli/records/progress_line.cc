@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "deploy/cli/records/json_lines.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 
@@ -43,7 +44,7 @@ void ProgressLine::Tick() {
 }
 
 void ProgressLine::Erase() {
-  if (std::exchange(on_screen_, false)) std::cerr << "\r\033[K";
+  if (std::exchange(on_screen_, false)) std::cerr << kEraseLine;
 }
 
 }  // namespace tandem

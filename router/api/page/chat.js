@@ -74,8 +74,7 @@ async function askAgain(request, first, turn) {
     verdict.textContent =
       difference >= 0
         ? `The answers differ, from token ${difference + 1} on.`
-        : `The same answer: ${first.tokens.length} of ${second.tokens.length} tokens and ` +
-          "their log probabilities are equal, bit for bit.";
+        : `The same answer: all ${second.tokens.length} tokens and probabilities, bit for bit.`;
   });
 }
 
