@@ -82,6 +82,13 @@ def only_loopback(server):
     assert not others
 
 
+@pytest.fixture(scope="module")
+def wait():
+    """Runs a coroutine. The frameworks keep their connections, so all share one event loop."""
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
 @pytest.fixture
 def get_weather():
     """A tool, which lists the `cities` that it was asked about."""
@@ -105,7 +112,7 @@ def assert_round_trip(get_weather, answer):
 
 
 class TestOpenAiAgents:
-    def test_streamed_chat(self):
+    def test_streamed_chat(self, wait):
         from agents import Agent, Runner
 
         async def pieces():
@@ -113,43 +120,43 @@ class TestOpenAiAgents:
             raw = [e.data async for e in run.stream_events() if e.type == "raw_response_event"]
             return [event.delta for event in raw if event.type == "response.output_text.delta"]
 
-        assert_streamed(asyncio.run(pieces()))
+        assert_streamed(wait(pieces()))
 
-    def test_tool_round_trip(self, get_weather):
+    def test_tool_round_trip(self, wait, get_weather):
         from agents import Agent, Runner, function_tool
 
         agent = Agent(name="assistant", model=NAME, tools=[function_tool(get_weather)])
-        assert_round_trip(get_weather, asyncio.run(Runner.run(agent, WEATHER)).final_output)
+        assert_round_trip(get_weather, wait(Runner.run(agent, WEATHER)).final_output)
 
-    def test_extraction(self):
+    def test_extraction(self, wait):
         from agents import Agent, Runner
 
         agent = Agent(name="assistant", model=NAME, output_type=Person)
-        assert asyncio.run(Runner.run(agent, FACTS)).final_output == ALICE
+        assert wait(Runner.run(agent, FACTS)).final_output == ALICE
 
 
 @each_provider
 class TestPydanticAi:
-    def test_streamed_chat(self, provider):
+    def test_streamed_chat(self, wait, provider):
         from pydantic_ai import Agent
 
         async def pieces():
             async with Agent(f"{provider}:{NAME}").run_stream(CHAT) as run:
                 return [piece async for piece in run.stream_text(delta=True, debounce_by=None)]
 
-        assert_streamed(asyncio.run(pieces()))
+        assert_streamed(wait(pieces()))
 
-    def test_tool_round_trip(self, provider, get_weather):
+    def test_tool_round_trip(self, wait, provider, get_weather):
         from pydantic_ai import Agent
 
         agent = Agent(f"{provider}:{NAME}", tools=[get_weather])
-        assert_round_trip(get_weather, asyncio.run(agent.run(WEATHER)).output)
+        assert_round_trip(get_weather, wait(agent.run(WEATHER)).output)
 
-    def test_extraction(self, provider):
+    def test_extraction(self, wait, provider):
         from pydantic_ai import Agent
 
         agent = Agent(f"{provider}:{NAME}", output_type=Person)
-        assert asyncio.run(agent.run(FACTS)).output == ALICE
+        assert wait(agent.run(FACTS)).output == ALICE
 
 
 @each_provider

@@ -6,9 +6,9 @@ import pytest
 
 from e2e.transcript import COUNT, HI, written_call
 from harness.dialects import DIALECTS, Chat, Messages, Responses
-from harness.protos import pb
+from harness.protos import ROOT, pb
 from harness.server import Router, ids, request
-from harness.web import call
+from harness.web import call, send
 
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -157,7 +157,10 @@ def test_a_result_that_was_cut_inside_an_emoji(transcript, dialect):
     [
         *((dialect, {}, "") for dialect in DIALECTS),
         *((dialect, {"enable_thinking": False}, "thinks=False|") for dialect in DIALECTS),
-        (Chat, {"reasoning_effort": "low"}, "thinks=True|effort=low|"),
+        *(
+            (dialect, {"reasoning_effort": "low"}, "thinks=True|effort=low|")
+            for dialect in DIALECTS
+        ),
         (Chat, {"reasoning_effort": "none"}, "thinks=False|"),
         (Chat, {"reasoning_effort": "low", "enable_thinking": False}, "thinks=False|effort=low|"),
         (
@@ -221,9 +224,12 @@ def test_api_keys(tiny_model, tiny_server, tmp_path, dialect):
     (tmp_path / "keys").write_text("right\n")
     flags = ["--api-keys-file", tmp_path / "keys"]
     with Router(tiny_model, [tiny_server.worker], *flags) as router:
-        assert dialect(router, "right").ask(HI, **{dialect.limit: 1}).output_tokens == 1
+        assert (
+            dialect(router, "right", str(tiny_model)).ask(HI, **{dialect.limit: 1}).output_tokens
+            == 1
+        )
         with pytest.raises(dialect.refused, match="not known") as error:
-            dialect(router, "wrong").ask(HI)
+            dialect(router, "wrong", str(tiny_model)).ask(HI)
         assert error.value.status_code == 401
         body = {dialect.conversation: HI, dialect.limit: 1}
         for bearer, own in [("right", "wrong"), ("wrong", "right")]:
@@ -242,3 +248,28 @@ def test_a_setting_is_obeyed_or_refused_by_name(transcript, dialect, name, value
     body = {dialect.conversation: HI, name: value}
     message = call(transcript.router, dialect.path, body, 400)["error"]["message"]
     assert message.startswith(name) and advice in message
+
+
+def with_one_value_replaced(value, other):
+    """Each copy of a JSON value that has `other` in the place of one of its parts."""
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else []
+    )
+    for key in keys:
+        for part in (other, *with_one_value_replaced(value[key], other)):
+            copy = value.copy()
+            copy[key] = part
+            yield copy
+
+
+@pytest.mark.parametrize(("dialect", "seed"), [(Responses, "responses"), (Messages, "messages")])
+def test_a_wrong_value_anywhere_in_a_body_is_served_or_refused(tiny_server, dialect, seed):
+    body = json.loads((ROOT / "tests/fuzz/seeds/http_body" / seed).read_text())
+    statuses = set()
+    for other in (None, 7, "", [None], {}):
+        for changed in with_one_value_replaced(body, other):
+            with send(tiny_server, dialect.path, {**changed, "n_predict": 0}) as connection:
+                response = connection.getresponse()
+                assert response.status in (200, 400), (changed, response.read())
+                statuses.add(response.status)
+    assert statuses == {200, 400}

@@ -1,7 +1,7 @@
 """One conversation in each of the three HTTP dialects, through the official SDKs."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import anthropic
 import openai
@@ -20,7 +20,7 @@ class Answer:
     prompt_tokens: int
     output_tokens: int
     own: dict  # Tandem's members, such as seed and token_ids.
-    history: list = field(compare=False)  # What a client appends to the conversation.
+    history: list  # What a client appends to the conversation.
 
 
 OWN_MEMBERS = ("seed", "system_fingerprint", "prompt_token_ids", "token_ids")
@@ -28,7 +28,7 @@ OWN_MEMBERS = ("seed", "system_fingerprint", "prompt_token_ids", "token_ids")
 
 def own_members(*objects):
     members = {name: value for one in objects for name, value in one.model_extra.items()}
-    members |= {name: getattr(objects[0], name, members.get(name)) for name in OWN_MEMBERS[:2]}
+    members["system_fingerprint"] = objects[0].system_fingerprint
     return {name: members[name] for name in OWN_MEMBERS if name in members}
 
 
@@ -41,9 +41,8 @@ def checked(parsed):
 class Dialect:
     """`ask` sends messages in the dialect's own form, and its other arguments as they are."""
 
-    def __init__(self, router, api_key="unused"):
-        self.router = router
-        self.model = router.model().name if api_key == "unused" else ""
+    def __init__(self, router, api_key="unused", model=None):
+        self.model = model or router.model().name
         self.client = self.sdk(
             base_url=router.url + self.base, api_key=api_key, max_retries=0, timeout=TIMEOUT
         )
@@ -51,7 +50,7 @@ class Dialect:
 
 class Chat(Dialect):
     sdk, base, path = openai.OpenAI, "/v1", "/v1/chat/completions"
-    conversation, limit, required = "messages", "max_tokens", "required"
+    conversation, limit = "messages", "max_tokens"
     refused = openai.APIError
 
     @staticmethod
@@ -97,7 +96,7 @@ class Chat(Dialect):
 
 class Responses(Dialect):
     sdk, base, path = openai.OpenAI, "/v1", "/v1/responses"
-    conversation, limit, required = "input", "max_output_tokens", "required"
+    conversation, limit = "input", "max_output_tokens"
     refused = openai.APIError
 
     @staticmethod
@@ -139,7 +138,7 @@ class Responses(Dialect):
 
 class Messages(Dialect):
     sdk, base, path = anthropic.Anthropic, "", "/v1/messages"
-    conversation, limit, required = "messages", "max_tokens", {"type": "any"}
+    conversation, limit = "messages", "max_tokens"
     refused = anthropic.APIError
 
     @staticmethod

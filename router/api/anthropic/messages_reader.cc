@@ -108,7 +108,7 @@ ToolOffer ReadMessagesTools(const JsonField& body) {
 }
 
 Thinking ReadThinking(const JsonField& body) {
-  Thinking thinking = {.effort = body["output_config"]["effort"].String()};
+  Thinking thinking = {.effort = body["output_config"]["effort"].String().value_or("")};
   if (const JsonField field = body["thinking"]; field.present()) {
     const std::string type =
         ReadOneOf(field["type"], {"enabled", "adaptive", "between_tools", "disabled"});
@@ -144,8 +144,9 @@ void ReadMessagesFields(const JsonField& body, CompletionRequest& request) {
 absl::StatusOr<CompletionRequest> ReadMessagesRequest(std::string_view body,
                                                       const RequestDefaults& defaults) {
   // speed changes no answer, but would be taken for a misspelling of seed.
-  static constexpr std::string_view kOwnFields[] = {"output_config",  "output_format", "speed",
-                                                    "stop_sequences", "system",        "thinking"};
+  static constexpr std::string_view kOwnFields[] = {
+      "output_config",  "output_format", "reasoning_effort", "speed",
+      "stop_sequences", "system",        "thinking"};
   return ReadCompletionRequest(body, defaults, kOwnFields, ReadMessagesFields);
 }
 

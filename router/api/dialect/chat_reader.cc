@@ -23,10 +23,11 @@ std::string ReadTemplateArguments(const JsonField& body, const Thinking& thinkin
   }
   // emplace leaves a variable that is set already as it is.
   if (thinking.enabled) arguments.emplace("enable_thinking", *thinking.enabled);
-  if (thinking.effort && !thinking.effort->empty()) {
-    const bool thinks = *thinking.effort != "none";
+  const std::string effort = body["reasoning_effort"].String().value_or(thinking.effort);
+  if (!effort.empty()) {
+    const bool thinks = effort != "none";
     arguments.emplace("enable_thinking", thinks);
-    if (thinks) arguments.emplace("reasoning_effort", *thinking.effort);
+    if (thinks) arguments.emplace("reasoning_effort", effort);
   }
   return arguments.empty() ? "" : ToText(arguments);
 }

@@ -40,11 +40,11 @@ v1::ToolCall& AddToolCall(const JsonField& id, const JsonField& name, const Json
 // What a dialect's own fields say about reasoning.
 struct Thinking {
   std::optional<bool> enabled;
-  std::optional<std::string> effort;  // "none" turns reasoning off, and any other turns it on.
+  std::string effort;  // Empty if not given. "none" turns reasoning off, and any other turns it on.
 };
 
 // Reads how the chat is rendered: the template's variables, its time and its last turn. The body's
-// chat_template_kwargs and enable_thinking win over `thinking`.
+// chat_template_kwargs, enable_thinking and reasoning_effort win over `thinking`.
 void ReadTemplateSettings(const JsonField& body, const Thinking& thinking, v1::Chat& chat);
 
 }  // namespace tandem

@@ -86,7 +86,7 @@ void ReadChatFields(const JsonField& body, CompletionRequest& request) {
   v1::Chat& chat = *prompt.mutable_chat();
   body["messages"].Required().ForEachItem(
       [&](const JsonField& message) { ReadMessage(message, *chat.add_messages()); });
-  ReadTemplateSettings(body, {.effort = body["reasoning_effort"].String()}, chat);
+  ReadTemplateSettings(body, /*thinking=*/{}, chat);
   ReadChatTools(body).MoveTo(chat, request.field_names);
 
   const JsonField top = body["top_logprobs"];

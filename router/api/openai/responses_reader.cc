@@ -154,14 +154,14 @@ void ReadResponsesToolChoice(const JsonField& choice, ToolOffer& offer) {
   }
 }
 
-// Returns the body's tools that were not left out.
-Json ReadResponsesTools(const JsonField& body, v1::Chat& chat, CompletionRequest& request) {
+// Returns the JSON array of the body's tools that were not left out.
+std::string ReadResponsesTools(const JsonField& body, v1::Chat& chat, CompletionRequest& request) {
   ToolOffer offer;
-  Json kept = Json::array();
+  std::string kept;
   body["tools"].ForEachItem([&](const JsonField& tool) {
     const std::string type = tool["type"].Required().String().value_or("");
     if (!tool.present() || IsBuiltInTool(type)) return;
-    kept.push_back(tool.json());
+    absl::StrAppend(&kept, kept.empty() ? "" : ",", ToText(tool.json()));
     if (type != "namespace") return OfferTool(tool, tool["namespace"], offer, request.reply);
     const JsonField name_space = tool["name"].Required();
     tool["tools"].Required().ForEachItem(
@@ -170,18 +170,26 @@ Json ReadResponsesTools(const JsonField& body, v1::Chat& chat, CompletionRequest
   offer.set_single_call(body["parallel_tool_calls"].Bool() == false);
   ReadResponsesToolChoice(body["tool_choice"], offer);
   std::move(offer).MoveTo(chat, request.field_names);
-  return kept;
+  return absl::StrCat("[", kept, "]");
 }
 
-// The settings that a response repeats.
-absl::Cord RepeatedSettings(const JsonField& body, Json tools) {
-  Json settings = {{"parallel_tool_calls", true}, {"tool_choice", "auto"}, {"store", false}};
-  settings["tools"] = std::move(tools);
-  for (const char* name : {"parallel_tool_calls", "tool_choice", "instructions", "metadata",
-                           "max_output_tokens", "reasoning", "temperature", "text", "top_p"}) {
-    if (const JsonField field = body[name]; field.present()) settings[name] = field.json();
+// The JSON object of the settings that a response repeats.
+absl::Cord RepeatedSettings(const JsonField& body, std::string tools) {
+  absl::Cord json(R"({"store":false,"tools":)");
+  json.Append(std::move(tools));
+  const auto repeat = [&](const char* name, const char* if_absent) {
+    const JsonField field = body[name];
+    json.Append(
+        absl::StrCat(",\"", name, "\":", field.present() ? ToText(field.json()) : if_absent));
+  };
+  repeat("parallel_tool_calls", "true");
+  repeat("tool_choice", R"("auto")");
+  for (const char* name : {"instructions", "max_output_tokens", "metadata", "reasoning",
+                           "temperature", "text", "top_p"}) {
+    repeat(name, "null");
   }
-  return absl::Cord(ToText(settings));
+  json.Append("}");
+  return json;
 }
 
 void RefuseWhatResponsesLack(const JsonField& body) {
@@ -214,7 +222,7 @@ void ReadResponsesFields(const JsonField& body, CompletionRequest& request) {
   } else {
     reader.AddText("user", input, input.String().value_or(""));
   }
-  ReadTemplateSettings(body, {.effort = body["reasoning"]["effort"].String()}, chat);
+  ReadTemplateSettings(body, {.effort = body["reasoning"]["effort"].String().value_or("")}, chat);
   request.reply.repeated_json = RepeatedSettings(body, ReadResponsesTools(body, chat, request));
   ReadMaxTokens(body["max_output_tokens"], *request.settings.mutable_stopping(), names);
   ReadOutputFormat(body["text"]["format"], request.settings, names);
@@ -224,8 +232,13 @@ void ReadResponsesFields(const JsonField& body, CompletionRequest& request) {
 
 absl::StatusOr<CompletionRequest> ReadResponsesRequest(std::string_view body,
                                                        const RequestDefaults& defaults) {
-  static constexpr std::string_view kOwnFields[] = {
-      "input", "instructions", "max_output_tokens", "previous_response_id", "reasoning", "text"};
+  static constexpr std::string_view kOwnFields[] = {"input",
+                                                    "instructions",
+                                                    "max_output_tokens",
+                                                    "previous_response_id",
+                                                    "reasoning",
+                                                    "reasoning_effort",
+                                                    "text"};
   return ReadCompletionRequest(body, defaults, kOwnFields, ReadResponsesFields);
 }
 
