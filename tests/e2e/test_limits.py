@@ -14,7 +14,7 @@ from harness import tiny
 from harness.protos import pb, pb_grpc
 from harness.server import TIMEOUT, bits, eventually, request, route
 from harness.templates import TEMPLATES
-from harness.web import CHAT, COMPLETIONS, call, send, stream
+from harness.web import CHAT, COMPLETIONS, RESPONSES, call, send, stream
 
 MESSAGES = [{"role": "user", "content": "a"}]
 MIB = 1 << 20
@@ -73,6 +73,29 @@ def test_a_request_past_a_limit(router, name):
     body = make()
     body = body if isinstance(body, bytes) else {"prompt": "a", **body}
     assert cause in call(router, COMPLETIONS, body, status)["error"]["message"]
+
+
+def many_tools(count, namespace):
+    members = [{"type": "custom", "name": "f"}] * count
+    return {"input": "a", "tools": [{"type": "namespace", "name": namespace, "tools": members}]}
+
+
+TOO_MUCH_ELSEWHERE = {
+    "input": (RESPONSES, lambda: {"input": "a" * 15 * MIB}, "prompt is too long"),
+    "tools": (RESPONSES, lambda: many_tools(100_000, "n"), "one tool too many"),
+    "namespace": (RESPONSES, lambda: many_tools(4000, "n" * 8 * MIB), "at most 128 bytes"),
+    "blocks": (
+        "/v1/messages",
+        lambda: {"messages": [{"role": "user", "content": "a"}] * 300_000},
+        "prompt is too long",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH_ELSEWHERE)
+def test_a_request_past_a_limit_in_another_dialect(router, name):
+    path, make, cause = TOO_MUCH_ELSEWHERE[name]
+    assert cause in call(router, path, make(), 400)["error"]["message"]
 
 
 def test_a_grpc_message_past_the_limit(router):
