@@ -37,8 +37,10 @@ struct Growth {
     // the budget counts the rest.
     constexpr size_t kHistory = 1024;
     constexpr size_t kTokensOfHistory = 1024;
+    constexpr size_t kTextToCheck = 16;  // Kept for the check against a schema.
     return tokens * (kIdTextAndPenalty + (has_drafts ? kNgramIndex : 0)) +
-           (has_grammar ? std::min(tokens, kTokensOfHistory) * kHistory : 0);
+           (has_grammar ? std::min(tokens, kTokensOfHistory) * kHistory + tokens * kTextToCheck
+                        : 0);
   }
 
   bool has_drafts = false;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/status/status_macros.h"
+
 namespace tandem {
 namespace {
 
@@ -27,7 +29,7 @@ Completion::Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Optio
       parser_(plan, options.call_id_seed, StopMatcher(options.stops, options.keep_stop)),
       options_(std::move(options)) {}
 
-void Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& response) {
+absl::Status Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& response) {
   const bool is_end = std::ranges::count(options_.end_tokens, token) > 0;
   const bool ends = is_end || limits.grammar_complete || limits.length_reached;
   const bool is_text =
@@ -37,6 +39,13 @@ void Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& respons
   StopMatcher& stops = parser_.stops();
   stops.set_enabled(++length_ > options_.min_tokens);
   Release(ends ? parser_.Finish(text) : parser_.Add(text), response);
+  if (check_) {
+    if (!is_end) check_->Add(text);
+    const bool is_whole = (limits.grammar_complete || parser_.done()) && !stops.matched();
+    if (ends || is_whole || stops.matched()) {
+      RETURN_IF_ERROR(check_->Finish(/*cut_short=*/!is_whole));
+    }
+  }
 
   if (stops.matched() || is_end || limits.grammar_complete || parser_.done()) {
     response.set_finish_reason(parser_.has_whole_calls() ? v1::FINISH_REASON_TOOL_CALLS
@@ -49,6 +58,7 @@ void Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& respons
   } else if (is_end) {
     response.set_stop_token(token);
   }
+  return absl::OkStatus();
 }
 
 }  // namespace tandem

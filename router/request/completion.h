@@ -2,8 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "router/request/output_check.h"
 #include "router/text/output/output_parser.h"
 #include "router/text/output/special_markers.h"
 #include "router/text/tokenizer/detokenizer.h"
@@ -38,10 +42,14 @@ class Completion {
   const std::vector<TokenId>& end_tokens() const { return options_.end_tokens; }
   const SpecialMarkers& markers() const { return markers_; }
 
+  // Call this before the first token.
+  void CheckAtEnd(OutputCheck check) { check_ = std::move(check); }
+
   // Gives `response` what the token releases and, if the output ends with it, the reason. Reasons
   // rank: stop string, grammar or single call complete, end token, length. All but the last become
-  // TOOL_CALLS if there were calls and each is whole.
-  void Add(TokenId token, Limits limits, v1::GenerateResponse& response);
+  // TOOL_CALLS if there were calls and each is whole. If the output ends and breaks a strict
+  // schema, this fails and gives no reason.
+  absl::Status Add(TokenId token, Limits limits, v1::GenerateResponse& response);
 
  private:
   const Tokenizer* tokenizer_;
@@ -49,6 +57,7 @@ class Completion {
   Detokenizer detokenizer_;
   OutputParser parser_;
   Options options_;
+  std::optional<OutputCheck> check_;
   uint32_t length_ = 0;  // In tokens.
 };
 

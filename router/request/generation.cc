@@ -248,9 +248,10 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   v1::Token& token = *response_.add_tokens();
   Describe(*drawn, row, token);
   if (job_.top_logprobs) token.set_sampled_logprob(drawn->z - row.lse);
-  job_.completion.Add(drawn->token,
-                      {job_.sampler->grammar_is_complete(), output().size() == limit_}, response_);
+  const absl::Status fits_schemas = job_.completion.Add(
+      drawn->token, {job_.sampler->grammar_is_complete(), output().size() == limit_}, response_);
   Emit();
+  RETURN_IF_ERROR(fits_schemas);
   if (is_predicted && (!as_predicted || job_.prediction.has_more_after(index + 1))) return false;
   // The worker has gone on with the first candidate.
   return drawn->token == row.candidates[0].token;

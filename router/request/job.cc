@@ -105,7 +105,12 @@ size_t Job::bytes() const {
 }
 
 void Job::Constrain(std::unique_ptr<GrammarState> state) {
-  if (state) state = completion.markers().AllowIn(std::move(state));
+  if (state) {
+    if (auto schemas = state->strict_schemas()) {
+      completion.CheckAtEnd(OutputCheck(std::move(schemas), prepared->plan));
+    }
+    state = completion.markers().AllowIn(std::move(state));
+  }
   state = ApplyTokenRules(prepared->rules, std::move(state));
   constrained = std::make_shared<ConstrainedSampler>(sampler->Clone(), std::move(state));
   sampler = constrained;
@@ -132,7 +137,8 @@ absl::Status Job::Resume() {
       return Invalid("resume_tokens[", index, "]: ", status.message());
     }
     replayed.Clear();
-    completion.Add(token, {sampler->grammar_is_complete(), index + 1 == max_tokens}, replayed);
+    RETURN_IF_ERROR(
+        completion.Add(token, {sampler->grammar_is_complete(), index + 1 == max_tokens}, replayed));
   }
   first_response.set_finish_reason(replayed.finish_reason());
   if (replayed.has_stop_token()) first_response.set_stop_token(replayed.stop_token());

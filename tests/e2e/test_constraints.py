@@ -153,9 +153,8 @@ def test_resume_tokens_outside_the_grammar_are_refused(server):
 @pytest.mark.parametrize(
     ("constraint", "name"),
     [
-        (as_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (as_schema(record(a={"not": STRING})), "not is not supported (at #/properties/a)"),
-        (as_schema(formatted("idn-email")), "idn-email"),
+        (as_schema(record(a={"not": 1})), "not must be a schema (at #/properties/a)"),
+        (as_schema({"$ref": "other.json"}), "none is fetched"),
         (as_schema(False), "false"),
         (as_schema({"enum": []}), "enum"),
         (as_schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),

@@ -227,7 +227,7 @@ def history(role="assistant", **call):
         ("hermes", chat(tool_choice={"mode": 9}), "tool_choice.mode is 9"),
         ("hermes", chat(tool_choice=REQUIRED, continue_final_message=True), "continue_final"),
         ("hermes", chat(tool_choice=REQUIRED, fields={"constraint": {"regex": "a"}}), "conflicts"),
-        ("hermes", chat([tool("f", {"a": {"contains": {}}})], tool_choice=REQUIRED), "contains"),
+        ("hermes", chat([tool("f", {"a": {"contains": 1}}, strict=True)]), "contains must be"),
         ("hermes", chat(messages=history("user")), 'its role must be "assistant"'),
         ("reasoning", chat(None, fields={"constraint": {"regex": "("}}), "regex: "),
     ],

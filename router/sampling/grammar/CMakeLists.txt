@@ -12,28 +12,7 @@ endif()
 file(GLOB xgrammar_sources ${xgrammar}/cpp/*.cc ${xgrammar}/cpp/converter_ext/*.cc
      ${xgrammar}/cpp/support/*.cc)
 
-# XGrammar's matcher cannot be interrupted, and an ambiguous grammar can keep it busy for hours. So
-# its parser is compiled from a copy that counts its work: 16 for each item that it makes, and 1 for
-# each that it looks at. Once none is left it takes every item as seen, which ends its work at once.
-# matcher_internals.h sets the count.
-set(parser ${xgrammar}/cpp/earley_parser.cc)
-set(counting_parser ${CMAKE_CURRENT_BINARY_DIR}/counting_earley_parser.cc)
-file(READ ${parser} source)
-function(insert_in_parser place text)
-  string(REPLACE "${place}" "${text} ${place}" changed "${source}")
-  if(changed STREQUAL source)
-    message(FATAL_ERROR "${parser} no longer has: ${place}")
-  endif()
-  set(source "${changed}" PARENT_SCOPE)
-endfunction()
-insert_in_parser("using GrammarExprType =" "thread_local int64_t parser_work_left = INT64_MAX;")
-insert_in_parser("if (size_ > transition_threshold_) {\n    return visited_set_.find"
-                 "if ((parser_work_left -= 16) < 0) return true;")
-insert_in_parser("return StateEqualForParsing()(s.second, state_)"
-                 "if (--parser_work_left < 0) return true;")
-insert_in_parser("if (ref_id != state.rule_id) {" "if (--parser_work_left < 0) break;")
-file(CONFIGURE OUTPUT ${counting_parser} CONTENT "@source@" @ONLY)
-list(REMOVE_ITEM xgrammar_sources ${parser})
+include(xgrammar_patches.cmake)
 
 # The converters run once for a grammar and never for a token, so they are optimised less, which
 # shortens the build. minimax_m3.cc stays apart from them, since it repeats one of their private names.
@@ -45,8 +24,7 @@ add_library(xgrammar_converters OBJECT ${converters})
 if(NOT TANDEM_SANITIZE)
   target_compile_options(xgrammar_converters PRIVATE -O1 -ffunction-sections)
 endif()
-add_library(xgrammar STATIC ${xgrammar_sources} ${counting_parser}
-            $<TARGET_OBJECTS:xgrammar_converters>)
+add_library(xgrammar STATIC ${xgrammar_sources} $<TARGET_OBJECTS:xgrammar_converters>)
 if(NOT TANDEM_SANITIZE)
   target_compile_options(xgrammar PRIVATE -ffunction-sections)  # Lets the linker drop what we never call.
 endif()
@@ -67,11 +45,12 @@ install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojs
         DESTINATION share/tandem/licenses/xgrammar COMPONENT router)
 
 tandem_library(tandem_grammar
-  SOURCES child_process.cc compile_server.cc grammar_compiler.cc grammar_vocabulary.cc mask_cache.cc
-          message_socket.cc parameters_to_ebnf.cc pattern_automaton.cc pattern_to_ebnf.cc
-          regex_syntax.cc regex_to_ebnf.cc schema_keywords.cc schema_scalars.cc schema_to_ebnf.cc
-          string_lengths.cc xgrammar_adapter.cc
-  DEPS tandem_runtime tandem_tokenizer)
+  SOURCES child_process.cc compile_server.cc compiled_form.cc grammar_compiler.cc
+          grammar_vocabulary.cc json_rules.cc mask_cache.cc message_socket.cc parameters_to_ebnf.cc
+          pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc regex_to_ebnf.cc schema_grammar.cc
+          schema_keywords.cc schema_numbers.cc schema_strings.cc schema_to_ebnf.cc string_lengths.cc
+          structural_tag.cc xgrammar_adapter.cc
+  DEPS tandem_runtime tandem_schema tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)
 target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:tandem_grammar>)  # For those functions.

@@ -13,8 +13,11 @@
 
 namespace tandem {
 
+class OutputSchemas;
+
 struct GrammarSpec {
   static constexpr size_t kMaxBytes = 256 << 10;
+  static constexpr size_t kMaxTagBytes = 4 << 20;  // A structural tag may hold hundreds of tools.
 
   enum class Kind {
     kJsonSchema,
@@ -52,6 +55,10 @@ class GrammarState {
   // for the limit on the parser's steps, which depends on the output alone, and ResourceExhausted
   // for memory. Quick.
   virtual absl::Status status() const { return absl::OkStatus(); }
+  // The schemas that the output must be checked against when it ends, since a match may yet break
+  // them. Null if there are none. Ask the compiler's state: one that wraps it does not pass this
+  // on.
+  virtual std::shared_ptr<const OutputSchemas> strict_schemas() const { return nullptr; }
   virtual std::unique_ptr<GrammarState> Clone() const = 0;
 };
 

@@ -107,9 +107,11 @@ class GrammarCompiler::Impl {
   void Compile(CacheKey key, Done done) {
     const GrammarSpec::Kind kind = key.spec.kind;
     const auto refuse = [&](const absl::Status& error) { done(ForClient(kind, error)); };
-    if (const size_t bytes = SpecBytes(key.spec); bytes > GrammarSpec::kMaxBytes) {
-      return refuse(absl::InvalidArgumentError(
-          absl::StrCat("has ", bytes, " bytes; the limit is ", GrammarSpec::kMaxBytes)));
+    const size_t limit = kind == GrammarSpec::Kind::kStructuralTag ? GrammarSpec::kMaxTagBytes
+                                                                   : GrammarSpec::kMaxBytes;
+    if (const size_t bytes = SpecBytes(key.spec); bytes > limit) {
+      return refuse(
+          absl::InvalidArgumentError(absl::StrCat("has ", bytes, " bytes; the limit is ", limit)));
     }
     const absl::StatusOr<std::shared_ptr<const GrammarState>> start =
         FindOrQueue(std::move(key), done);

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "router/sampling/grammar/pattern_automaton.h"
@@ -25,11 +24,6 @@ constexpr int64_t kCountedLength = 64;
 constexpr std::string_view kClosingQuote = R"("\"")";
 // What may follow a string. This changes no match, and lets XGrammar rule tokens out in advance.
 constexpr std::string_view kAfterString = R"((=[ \n,:}\]]))";
-
-absl::Status LengthDoesNotFit() {
-  return absl::InvalidArgumentError(
-      "cannot be combined with this minLength or maxLength; put the lengths in a pattern");
-}
 
 bool IsRepeatOfOneCharacter(const RegexTerm& term) {
   return LengthOfOne(term) == Count{1, 1} && term.repeats.min < term.repeats.max;
@@ -166,23 +160,20 @@ bool IsQuickAsExpression(const RegexBranch& branch) {
 
 }  // namespace
 
-absl::StatusOr<JsonStringRules> JsonPatternToEbnf(std::string_view pattern, Count length, int id) {
-  ASSIGN_OR_RETURN(const std::vector<RegexBranch> branches, ParseRegex(pattern));
+JsonStringRules JsonPatternToEbnf(const std::vector<RegexBranch>& branches, Count length, int id) {
   std::optional<JsonStringRules> rules;
   if (std::ranges::all_of(branches, IsQuickAsExpression))
     rules = AsExpression(branches, length, id);
   if (!rules) rules = AsAutomaton(branches, length, id);
   if (!rules) rules = AsExpression(branches, length, id);
-  if (!rules) return LengthDoesNotFit();
-  return *std::move(rules);
+  // An expression always fits a string of any length.
+  return rules ? *std::move(rules) : JsonPatternToEbnf(branches, Count(), id);
 }
 
-absl::StatusOr<std::string> BarePatternToEbnf(std::string_view pattern, Count length) {
-  ASSIGN_OR_RETURN(const std::vector<RegexBranch> branches, ParseRegex(pattern));
+std::string BarePatternToEbnf(const std::vector<RegexBranch>& branches, Count length) {
   std::optional<std::string> expression =
       Expression(branches, length, Spelling::kBareString, /*can_count=*/false);
-  if (!expression) return LengthDoesNotFit();
-  return *std::move(expression);
+  return expression ? *std::move(expression) : BarePatternToEbnf(branches, Count());
 }
 
 }  // namespace tandem

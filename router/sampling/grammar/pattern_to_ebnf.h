@@ -4,9 +4,8 @@
 
 #include <map>
 #include <string>
-#include <string_view>
+#include <vector>
 
-#include "absl/status/statusor.h"
 #include "router/sampling/grammar/regex_syntax.h"
 
 namespace tandem {
@@ -18,11 +17,11 @@ struct JsonStringRules {
   Count counted;                              // What a LengthCounter will ask of the string.
 };
 
-// The rules of a string that matches `pattern` and has `length` characters. `id` is appended to the
-// rules' names.
-absl::StatusOr<JsonStringRules> JsonPatternToEbnf(std::string_view pattern, Count length, int id);
+// The rules of a string in which one of `branches` is found. It has `length` characters, unless the
+// two are too intricate to combine. `id` is appended to the rules' names.
+JsonStringRules JsonPatternToEbnf(const std::vector<RegexBranch>& branches, Count length, int id);
 
 // An EBNF group for such a string without quotes or escapes, as Spelling::kBareString has it.
-absl::StatusOr<std::string> BarePatternToEbnf(std::string_view pattern, Count length);
+std::string BarePatternToEbnf(const std::vector<RegexBranch>& branches, Count length);
 
 }  // namespace tandem

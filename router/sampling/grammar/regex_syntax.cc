@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -59,7 +60,8 @@ int64_t Saturate(int64_t count) { return std::min(count, Count::kUnbounded); }
 
 class RegexParser {
  public:
-  explicit RegexParser(std::string_view regex) : regex_(regex), rest_(regex) {}
+  RegexParser(std::string_view regex, RegexReading reading)
+      : regex_(regex), approximate_(reading == RegexReading::kApproximate), rest_(regex) {}
 
   absl::StatusOr<std::vector<RegexBranch>> Parse() {
     ASSIGN_OR_RETURN(std::vector<RegexBranch> branches, Alternatives(0));
@@ -95,6 +97,8 @@ class RegexParser {
   absl::StatusOr<RegexBranch> Sequence(int depth) {
     RegexBranch branch = {.at_start = depth == 0 && Eat("^")};
     while (!AtSequenceEnd()) {
+      ASSIGN_OR_RETURN(const bool skipped, SkipAssertion(depth));
+      if (skipped) continue;
       if (depth == 0 && Eat("$")) {
         if (!AtSequenceEnd()) return Error("$ is supported only at the end");
         branch.at_end = true;
@@ -104,10 +108,34 @@ class RegexParser {
       ASSIGN_OR_RETURN(term.repeats, Quantifier());
       branch.terms.push_back(std::move(term));
     }
+    if (depth == 0) {
+      branch.at_start |= std::exchange(skipped_start_, false);
+      branch.at_end |= std::exchange(skipped_end_, false);
+    }
     return branch;
   }
 
+  bool EatLookaround() { return Eat("(?=") || Eat("(?!") || Eat("(?<=") || Eat("(?<!"); }
+
+  // In an approximate reading, passes over one item that takes no character.
+  absl::StatusOr<bool> SkipAssertion(int depth) {
+    if (!approximate_) return false;
+    if (Eat("^") || Eat("\\A")) {
+      skipped_start_ = true;
+    } else if (Eat("$") || Eat("\\Z") || Eat("\\z")) {
+      skipped_end_ = true;
+    } else if (EatLookaround()) {
+      const std::pair anchors(skipped_start_, skipped_end_);
+      RETURN_IF_ERROR(Group(depth + 1).status());
+      std::tie(skipped_start_, skipped_end_) = anchors;
+    } else {
+      return Eat("\\b") || Eat("\\B");
+    }
+    return true;
+  }
+
   absl::StatusOr<RegexTerm> Atom(int depth) {
+    if (EatLookaround()) return Error("lookahead and lookbehind are not supported");
     if (Eat("(")) return Group(depth + 1);
     if (Eat(".")) return OneOf(Complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}));
     if (rest_[0] == '^' || rest_[0] == '$') {
@@ -121,9 +149,6 @@ class RegexParser {
   }
 
   absl::StatusOr<RegexTerm> Group(int depth) {
-    if (Eat("?=") || Eat("?!") || Eat("?<=") || Eat("?<!")) {
-      return Error("lookahead and lookbehind are not supported");
-    }
     if (Eat("?<") || Eat("?P<")) {
       while (!rest_.empty() && (absl::ascii_isalnum(rest_[0]) || rest_[0] == '_')) {
         rest_.remove_prefix(1);
@@ -184,8 +209,14 @@ class RegexParser {
         const auto single = [](const CharSet& s) {
           return s.size() == 1 && s[0].first == s[0].second;
         };
-        if (!single(item) || !single(last) || item[0] > last[0]) return Error("malformed range");
-        item[0].second = last[0].first;
+        const bool is_range = single(item) && single(last);
+        if (is_range ? item[0] > last[0] : !approximate_) return Error("malformed range");
+        if (is_range) {
+          item[0].second = last[0].first;
+        } else {  // As in [\w-.], where ECMAScript takes the hyphen as itself.
+          item.emplace_back('-', '-');
+          item.insert(item.end(), last.begin(), last.end());
+        }
       }
       set.insert(set.end(), item.begin(), item.end());
     }
@@ -231,7 +262,11 @@ class RegexParser {
   }
 
   const std::string_view regex_;
+  const bool approximate_;
   std::string_view rest_;
+  // The anchors that SkipAssertion has met in the outermost branch.
+  bool skipped_start_ = false;
+  bool skipped_end_ = false;
 };
 
 }  // namespace
@@ -250,8 +285,8 @@ bool Contains(const CharSet& set, int code_point) {
   });
 }
 
-absl::StatusOr<std::vector<RegexBranch>> ParseRegex(std::string_view regex) {
-  return RegexParser(regex).Parse();
+absl::StatusOr<std::vector<RegexBranch>> ParseRegex(std::string_view regex, RegexReading reading) {
+  return RegexParser(regex, reading).Parse();
 }
 
 Count LengthOfOne(const RegexTerm& term) {

@@ -48,9 +48,17 @@ struct RegexBranch {
   bool at_end = false;    // It ends with $.
 };
 
+enum class RegexReading {
+  kExact,  // What a tree cannot say is an error.
+  // For a pattern that is checked afterwards. Lookarounds and word boundaries are left out, and an
+  // anchor inside a group or a sequence holds for its whole branch.
+  kApproximate,
+};
+
 // Where ECMAScript and Python differ, as on \w and \W beyond ASCII, the tree matches only what both
 // do. Errors give the place.
-absl::StatusOr<std::vector<RegexBranch>> ParseRegex(std::string_view regex);
+absl::StatusOr<std::vector<RegexBranch>> ParseRegex(std::string_view regex,
+                                                    RegexReading reading = RegexReading::kExact);
 
 // The lengths in characters of the texts that match: one repeat of `term`, or all of `terms`.
 Count LengthOfOne(const RegexTerm& term);

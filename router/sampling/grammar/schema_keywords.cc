@@ -1,88 +1,63 @@
 #include "router/sampling/grammar/schema_keywords.h"
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <initializer_list>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "router/sampling/schema/json_values.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxMergeDepth = 32;
+constexpr int64_t kMaxFlattened = 100'000;   // Merging choices with choices multiplies them.
+constexpr size_t kMaxComparedBranches = 64;  // Of a oneOf, since each pair is compared.
+constexpr std::array kDependencyKeywords = {"dependencies", "dependentRequired",
+                                            "dependentSchemas"};
 
 bool IsAmong(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
-bool IsAnnotation(std::string_view keyword, bool at_root) {
-  return keyword.starts_with("x-") ||
-         (at_root && keyword == "$id") ||  // Deeper down, it would change what a $ref means.
-         IsAmong(keyword, {"title", "description", "default", "examples", "example", "deprecated",
-                           "readOnly", "writeOnly", "$comment", "$schema", "$defs", "definitions",
-                           "discriminator", "contentMediaType", "contentEncoding"});
+// The keyword's value, or else null, over which a loop does nothing.
+const Json& At(const Json& schema, std::string_view keyword) {
+  static const Json none;
+  const auto found = schema.find(keyword);
+  return found == schema.end() ? none : *found;
 }
 
-bool IsWhole(const Json& value) {
-  return value.is_number() && value.get<double>() == std::floor(value.get<double>());
+bool AllowsAnything(const Json& schema) {
+  return schema == true || (schema.is_object() && schema.empty());
 }
 
-bool IsTypeName(const Json& value) {
-  return value.is_string() &&
-         IsAmong(value.get_ref<const std::string&>(),
-                 {"null", "boolean", "integer", "number", "string", "array", "object"});
-}
-
-bool HasType(const Json& value, std::string_view type) {
-  return type == "integer" ? IsWhole(value) : type == value.type_name();
-}
-
-absl::Status CheckKeyword(const std::string& keyword, const Json& value, const std::string& path) {
-  const auto expect = [&](bool holds, std::string_view what) {
-    return holds ? absl::OkStatus() : SchemaError(path, absl::StrCat(keyword, " must be ", what));
-  };
-  const auto all = [&](auto test) { return value.is_array() && std::ranges::all_of(value, test); };
-  if (keyword == "const") return absl::OkStatus();
-  if (keyword == "type") {
-    return expect(IsTypeName(value) || (all(IsTypeName) && !value.empty()),
-                  "null, boolean, integer, number, string, array or object, or a list of them");
-  }
-  if (IsAmong(keyword, {"$ref", "pattern", "format"})) return expect(value.is_string(), "a string");
-  if (IsAmong(keyword,
-              {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})) {
-    return expect(value.is_number(), "a number");
-  }
-  if (IsAmong(keyword, {"minLength", "maxLength", "minItems", "maxItems", "minProperties",
-                        "maxProperties"})) {
-    return expect(IsWhole(value) && value.get<double>() >= 0, "a non-negative integer");
-  }
-  if (IsAmong(keyword, {"enum", "anyOf", "oneOf", "allOf", "prefixItems"})) {
-    return expect(value.is_array() && !value.empty(), "a list that is not empty");
-  }
-  if (IsAmong(keyword, {"properties", "patternProperties"}))
-    return expect(value.is_object(), "an object");
-  if (IsAmong(keyword, {"items", "additionalProperties", "propertyNames"})) {
-    return expect(value.is_object() || value.is_boolean(),
-                  keyword == "items" ? "a schema; a tuple takes prefixItems" : "a schema");
-  }
-  if (keyword == "required") {
-    return expect(all([](const Json& name) { return name.is_string(); }), "a list of strings");
-  }
-  return SchemaError(path, absl::StrCat("the keyword ", keyword, " is not supported"));
-}
-
-// Equality as JSON Schema has it, which ignores the order of keys.
-bool JsonEqual(const Json& a, const Json& b) {
-  if (!a.is_structured() || !b.is_structured()) return a == b;
-  return nlohmann::json(a) == nlohmann::json(b);
-}
-
+// Compares as JSON Schema does, which ignores the order of keys.
 bool ListContains(const Json& list, const Json& value) {
-  return std::ranges::any_of(list, [&](const Json& item) { return JsonEqual(item, value); });
+  return std::ranges::any_of(list, [&](const Json& item) {
+    if (!item.is_structured() || !value.is_structured()) return item == value;
+    return SortedJson(item) == SortedJson(value);
+  });
+}
+
+// Joins two schemas by allOf or anyOf. No part comes twice, so that merging a recursive schema
+// again and again arrives at a schema that was seen before.
+Json Join(const char* keyword, const Json& a, const Json& b) {
+  Json parts = Json::array();
+  for (const Json* schema : {&a, &b}) {
+    const bool is_joined = schema->size() == 1 && schema->contains(keyword);
+    for (const Json& part : is_joined ? (*schema)[keyword] : Json::array({*schema})) {
+      if (std::ranges::find(parts, part) == parts.end()) parts.push_back(part);
+    }
+  }
+  return parts.size() == 1 ? parts[0] : Json{{keyword, std::move(parts)}};
+}
+
+Json Both(const Json& a, const Json& b) {
+  if (a == false || AllowsAnything(b)) return a;
+  if (b == false || AllowsAnything(a)) return b;
+  return Join("allOf", a, b);
 }
 
 Json CommonTypes(const Json& a, const Json& b) {
@@ -99,40 +74,41 @@ Json CommonTypes(const Json& a, const Json& b) {
   return common;
 }
 
-// additionalProperties and items apply to what their own siblings leave, so a merge that brings
-// them new siblings would loosen them.
-absl::Status CheckSiblings(const Json& a, const Json& b, const std::string& path) {
-  for (const auto& [rest, listed] : {std::pair{"additionalProperties", "properties"},
-                                     {"additionalProperties", "patternProperties"},
-                                     {"items", "prefixItems"}}) {
-    if (a.contains(rest) && a[rest] != true && b.contains(listed) &&
-        a.value(listed, Json()) != b[listed]) {
-      return SchemaError(path, absl::StrCat(rest, " cannot be merged with the ", listed,
-                                            " of an allOf, anyOf, oneOf or $ref"));
-    }
+// `items` applies to what its own prefixItems leave.
+void MergePrefixItems(Json& a, const Json& b) {
+  const auto item = [](const Json& schema, size_t index) {
+    const Json& prefix = At(schema, "prefixItems");
+    return index < prefix.size() ? prefix[index] : schema.value("items", Json(true));
+  };
+  Json prefix = Json::array();
+  for (size_t i = 0; i < std::max(At(a, "prefixItems").size(), At(b, "prefixItems").size()); ++i) {
+    prefix.push_back(Both(item(a, i), item(b, i)));
   }
-  return absl::OkStatus();
+  if (!prefix.empty()) a["prefixItems"] = std::move(prefix);
 }
 
-absl::StatusOr<Json> FlattenAt(const Json& root, const Json& schema, const std::string& path,
-                               int depth) {
-  if (depth > kMaxMergeDepth) return SchemaError(path, "$ref or allOf is circular or too deep");
-  ASSIGN_OR_RETURN(Json flat, Constraints(schema, path));
-  const Json parts = flat.value("allOf", Json::array());
-  flat.erase("allOf");
-  if (flat.contains("$ref")) {
-    const std::string reference = flat["$ref"];
-    flat.erase("$ref");
-    ASSIGN_OR_RETURN(const Json* target, Resolve(root, reference, path));
-    ASSIGN_OR_RETURN(Json base, FlattenAt(root, *target, reference, depth + 1));
-    ASSIGN_OR_RETURN(flat, Merge(std::move(base), flat, path));
+// Adds to `own`, the value of `keyword`, what another schema's `value` asks for. Of two that cannot
+// be merged, such as patterns, the first stays.
+void MergeKeyword(const std::string& keyword, Json& own, const Json& value) {
+  if (keyword == "required") {
+    for (const Json& name : value) {
+      if (!ListContains(own, name)) own.push_back(name);
+    }
+  } else if (IsAmong(keyword, {"items", "additionalProperties", "propertyNames"})) {
+    own = Both(own, value);
+  } else if (keyword == "patternProperties" || keyword.starts_with("dependen")) {
+    for (const auto& [key, schema] : value.items()) {
+      own[key] = Both(own.value(key, Json(true)), schema);
+    }
+  } else if (keyword == "anyOf" || keyword == "oneOf") {
+    for (Json& branch : own) branch = Both(branch, {{keyword, value}});
+  } else if (keyword == "not") {
+    own = Join("anyOf", own, value);
+  } else if (keyword.starts_with("min") || keyword == "exclusiveMinimum") {
+    if (value > own) own = value;
+  } else if (keyword.starts_with("max") || keyword == "exclusiveMaximum") {
+    if (value < own) own = value;
   }
-  for (size_t i = 0; i < parts.size(); ++i) {
-    ASSIGN_OR_RETURN(const Json part,
-                     FlattenAt(root, parts[i], absl::StrCat(path, "/allOf/", i), depth + 1));
-    ASSIGN_OR_RETURN(flat, Merge(std::move(flat), part, path));
-  }
-  return flat;
 }
 
 bool Disjoint(const Json& a, const Json& b) {
@@ -140,211 +116,301 @@ bool Disjoint(const Json& a, const Json& b) {
     const std::vector<std::string> types = DeclaredTypes(b);
     return std::ranges::all_of(a["enum"], [&](const Json& value) {
       if (b.contains("enum")) return !ListContains(b["enum"], value);
-      return !types.empty() &&
-             std::ranges::none_of(types, [&](const auto& t) { return HasType(value, t); });
+      return !types.empty() && std::ranges::none_of(types, [&](const std::string& type) {
+        return HasType(SortedJson(value), type);
+      });
     });
   }
   if (b.contains("enum")) return Disjoint(b, a);
   return a.contains("type") && b.contains("type") && CommonTypes(a, b).empty();
 }
 
-// Finds a property that cannot have the same value in both schemas, if they can overlap only as
-// objects.
-absl::StatusOr<std::optional<std::string>> Discriminator(const Json& root, const Json& a,
-                                                         const Json& b, const std::string& path) {
-  if (CommonTypes(a, b) != Json::array({"object"}) || !a.contains("properties") ||
-      !b.contains("properties")) {
-    return std::nullopt;
-  }
-  for (const auto& [name, schema] : a["properties"].items()) {
-    const Json other = b["properties"].value(name, Json(false));
-    if (schema == false || other == false) continue;
-    ASSIGN_OR_RETURN(const Json x, Flatten(root, schema, path));
-    ASSIGN_OR_RETURN(const Json y, Flatten(root, other, path));
-    if (Disjoint(x, y)) return name;
-  }
-  return std::nullopt;
+// Whether a schema is one that Exclude can keep values from.
+bool HasOnlyTypeAndRequired(const Json& schema) {
+  return schema.is_object() && schema.size() == schema.count("type") + schema.count("required");
 }
 
-// Proves that no value generated for one of the flattened `branches` of a oneOf matches another.
-// A property that tells two objects apart becomes required.
-absl::Status SeparateBranches(const Json& root, std::vector<Json>& branches,
-                              const std::string& path) {
-  for (size_t i = 0; i < branches.size(); ++i) {
-    for (size_t j = 0; j < i; ++j) {
-      if (Disjoint(branches[i], branches[j])) continue;
-      ASSIGN_OR_RETURN(const auto name, Discriminator(root, branches[j], branches[i], path));
-      if (!name) {
-        return SchemaError(path, absl::StrCat("branches ", j, " and ", i,
-                                              " of oneOf may overlap; "
-                                              "give them a const property, or use anyOf"));
-      }
-      for (const size_t k : {i, j}) {
-        if (!ListContains(branches[k]["required"], *name)) branches[k]["required"].push_back(*name);
-      }
-    }
+// Narrows `constraints` so that no value matches `excluded`, where a type or a property can be
+// ruled out for that. Returns false if no value is left.
+bool Exclude(Json& constraints, const Json& excluded) {
+  if (AllowsAnything(excluded)) return false;
+  if (excluded.size() == 1 && excluded.contains("anyOf")) {
+    return std::ranges::all_of(excluded["anyOf"],
+                               [&](const Json& branch) { return Exclude(constraints, branch); });
   }
-  return absl::OkStatus();
+  if (!HasOnlyTypeAndRequired(excluded)) return true;
+  if (excluded.contains("required")) {
+    Json missing = Json::array();
+    for (const Json& name : excluded["required"]) {
+      if (!ListContains(At(constraints, "required"), name)) missing.push_back(name);
+    }
+    if (missing.size() == 1 && At(constraints, "properties").contains(missing[0])) {
+      constraints["properties"][missing[0].get<std::string>()] = false;
+    }
+    return true;
+  }
+  std::vector<std::string> types = TypesToGenerate(constraints);
+  if (types.empty()) types = {"string", "number", "boolean", "null", "array", "object"};
+  for (const std::string& type : DeclaredTypes(excluded)) {
+    std::erase(types, type);
+    if (type == "number") std::erase(types, "integer");
+  }
+  constraints["type"] = types;
+  return !types.empty();
 }
 
 }  // namespace
 
-absl::Status SchemaError(std::string_view path, std::string_view what) {
-  return absl::InvalidArgumentError(absl::StrCat(what, " (at ", path, ")"));
+absl::Status Unsatisfiable(std::string_view path, std::string_view why) {
+  return absl::FailedPreconditionError(
+      SchemaError(path, absl::StrCat("unsatisfiable: ", why)).message());
 }
 
-absl::StatusOr<Json> Constraints(const Json& schema, const std::string& path) {
-  Json constraints = Json::object();
-  if (schema == true) return constraints;
-  if (schema == false) return SchemaError(path, "the schema false is unsatisfiable");
-  if (!schema.is_object()) return SchemaError(path, "a schema must be an object or a boolean");
-  for (const auto& [keyword, value] : schema.items()) {
-    if (IsAnnotation(keyword, path == "#")) continue;
-    if (IsAmong(keyword, {"uniqueItems", "nullable"}) && value == false) continue;
-    RETURN_IF_ERROR(CheckKeyword(keyword, value, path));
-    if (keyword != "const") constraints[keyword] = value;
-  }
-  if (!schema.contains("const")) return constraints;
-  return Merge(std::move(constraints), {{"enum", Json::array({schema["const"]})}}, path);
-}
-
-absl::StatusOr<const Json*> Resolve(const Json& root, const std::string& reference,
-                                    const std::string& path) {
-  if (reference != "#" && !reference.starts_with("#/")) {
-    return SchemaError(path, absl::StrCat("$ref must begin with #/, unlike ", reference));
-  }
-  std::string pointer;
-  for (size_t i = 1; i < reference.size(); ++i) {
-    std::string byte;
-    const bool encoded =
-        reference[i] == '%' && absl::HexStringToBytes(reference.substr(i + 1, 2), &byte);
-    pointer += encoded ? byte : reference.substr(i, 1);
-    if (encoded) i += 2;
-  }
-  try {
-    return &root.at(Json::json_pointer(pointer));
-  } catch (const Json::exception&) {
-    return SchemaError(path, absl::StrCat("$ref ", reference, " points to nothing"));
-  }
-}
-
-absl::StatusOr<Json> Flatten(const Json& root, const Json& schema, const std::string& path) {
-  return FlattenAt(root, schema, path, 0);
-}
-
-absl::StatusOr<Json> Merge(Json a, const Json& b, const std::string& path) {
-  RETURN_IF_ERROR(CheckSiblings(a, b, path));
-  RETURN_IF_ERROR(CheckSiblings(b, a, path));
-  for (const auto& [keyword, value] : b.items()) {
-    if (!a.contains(keyword)) a[keyword] = value;
-    Json& own = a[keyword];
-    if (own == value) continue;
-    if (keyword == "type" || keyword == "enum") {
-      Json common = keyword == "type" ? CommonTypes(a, b) : Json::array();
-      if (keyword == "enum") {
-        for (const Json& item : own) {
-          if (ListContains(value, item)) common.push_back(item);
-        }
-      }
-      if (common.empty()) {
-        return SchemaError(path, absl::StrCat("unsatisfiable: no value has both the ", keyword, " ",
-                                              own.dump(), " and ", value.dump()));
-      }
-      own = std::move(common);
-    } else if (keyword == "required") {
-      own.insert(own.end(), value.begin(), value.end());
-    } else if (keyword == "properties") {
-      for (const auto& [name, schema] : value.items()) {
-        Json both = own.contains(name) ? Json{{"allOf", Json::array({own[name], schema})}} : schema;
-        own[name] = std::move(both);
-      }
-    } else if (keyword.starts_with("min") || keyword == "exclusiveMinimum") {
-      if (value > own) own = value;
-    } else if (keyword.starts_with("max") || keyword == "exclusiveMaximum") {
-      if (value < own) own = value;
-    } else {
-      return SchemaError(path, absl::StrCat(keyword,
-                                            " is given twice, through allOf, anyOf, oneOf "
-                                            "or $ref, and cannot be merged"));
-    }
-  }
-  return a;
-}
+bool IsUnsatisfiable(const absl::Status& status) { return absl::IsFailedPrecondition(status); }
 
 std::vector<std::string> DeclaredTypes(const Json& constraints) {
-  if (!constraints.contains("type")) return {};
-  const Json& type = constraints["type"];
-  if (type.is_string()) return {type.get<std::string>()};
-  return type.get<std::vector<std::string>>();
+  const Json& type = At(constraints, "type");  // Iterating over a string gives the string itself.
+  return {type.begin(), type.end()};
 }
 
-std::vector<std::string> TypesToGenerate(const Json& schema) {
-  std::vector<std::string> declared = DeclaredTypes(schema);
+std::vector<std::string> TypesToGenerate(const Json& constraints) {
+  std::vector<std::string> declared = DeclaredTypes(constraints);
   if (!declared.empty()) return declared;
   std::set<std::string> implied;
-  for (const auto& [keyword, value] : schema.items()) {
-    if (keyword.ends_with("tems")) {
+  for (const auto& [keyword, value] : constraints.items()) {
+    if (keyword.ends_with("tems") || keyword.ends_with("ontains")) {
       implied.insert("array");
-    } else if (keyword.ends_with("Length") || keyword == "pattern" || keyword == "format") {
+    } else if (keyword.ends_with("Length") || keyword.starts_with("content") ||
+               keyword == "pattern" || keyword == "format") {
       implied.insert("string");
     } else if (keyword.ends_with("imum") || keyword == "multipleOf") {
       implied.insert("number");
-    } else {
+    } else if (!IsAmong(keyword, {"not", "if", "then", "else"})) {
       implied.insert("object");
     }
   }
   return {implied.begin(), implied.end()};
 }
 
-absl::StatusOr<std::vector<Json>> EnumValues(const Json& constraints, const std::string& path) {
-  std::vector<Json> values(constraints["enum"].begin(), constraints["enum"].end());
-  const auto length = [](const Json& text) {
-    return std::ranges::count_if(text.get_ref<const std::string&>(),
-                                 [](char c) { return (c & 0xC0) != 0x80; });
-  };
-  for (const auto& [keyword, limit] : constraints.items()) {
-    if (keyword == "enum") continue;
-    bool understood = true;
-    std::erase_if(values, [&](const Json& value) {
-      if (keyword == "type") {
-        return std::ranges::none_of(DeclaredTypes(constraints),
-                                    [&](const auto& t) { return HasType(value, t); });
-      }
-      if (keyword == "minimum") return value.is_number() && value < limit;
-      if (keyword == "maximum") return value.is_number() && value > limit;
-      if (keyword == "exclusiveMinimum") return value.is_number() && value <= limit;
-      if (keyword == "exclusiveMaximum") return value.is_number() && value >= limit;
-      if (keyword == "minLength") return value.is_string() && length(value) < limit.get<double>();
-      if (keyword == "maxLength") return value.is_string() && length(value) > limit.get<double>();
-      understood = keyword == "format" && !value.is_string() && understood;
-      return false;
-    });
-    if (!understood) {
-      return SchemaError(path, absl::StrCat(keyword, " is not supported beside enum or const"));
-    }
-    if (values.empty()) {
-      return SchemaError(path,
-                         absl::StrCat("unsatisfiable: no value of enum or const meets ", keyword));
-    }
+absl::StatusOr<Json> SchemaMerger::Flatten(const Json& schema, const std::string& path, int depth) {
+  if (schema == true) return Json::object();
+  if (schema == false) return Unsatisfiable(path, "the schema is false");
+  if (depth > kMaxMergeDepth) return SchemaError(path, "$ref or allOf is circular or too deep");
+  if (++flattened_ > kMaxFlattened) {
+    return SchemaError(path, absl::StrCat("allOf, anyOf and oneOf multiply to more than ",
+                                          kMaxFlattened, " schemas; nest fewer of them"));
   }
-  return values;
+  Json flat = schema;
+  for (const char* keyword : {"$ref", "allOf", "const"}) flat.erase(keyword);
+  if (schema.contains("const")) {
+    ASSIGN_OR_RETURN(flat,
+                     Merge(std::move(flat), {{"enum", Json::array({schema["const"]})}}, path));
+  }
+  if (schema.contains("$ref")) {
+    const std::string reference = schema["$ref"];
+    ASSIGN_OR_RETURN(Json base, Flatten(Target(reference), reference, depth + 1));
+    ASSIGN_OR_RETURN(flat, Merge(std::move(base), flat, path));
+  }
+  const Json& parts = At(schema, "allOf");
+  for (size_t i = 0; i < parts.size(); ++i) {
+    ASSIGN_OR_RETURN(const Json part,
+                     Flatten(parts[i], absl::StrCat(path, "/allOf/", i), depth + 1));
+    ASSIGN_OR_RETURN(flat, Merge(std::move(flat), part, path));
+  }
+  return flat;
 }
 
-absl::StatusOr<std::vector<Json>> Branches(const Json& root, const Json& constraints,
-                                           const std::string& keyword, const std::string& path) {
+Json SchemaMerger::PropertySchema(const Json& constraints, const std::string& name) const {
+  const Json& own = At(At(constraints, "properties"), name);
+  bool is_declared = !own.is_null();
+  Json schema = is_declared ? own : Json(true);
+  for (const auto& [pattern, matched] : At(constraints, "patternProperties").items()) {
+    if (!validator_.Matches(pattern, name)) continue;
+    is_declared = true;
+    schema = Both(schema, matched);
+  }
+  return is_declared ? schema : constraints.value("additionalProperties", Json(true));
+}
+
+// additionalProperties applies to what its own siblings leave, so each side gets its say on the
+// other's properties.
+void SchemaMerger::MergeProperties(Json& a, const Json& b) const {
+  if (!a.contains("properties") && !b.contains("properties")) return;
+  Json properties = Json::object();
+  for (const Json* side : {&std::as_const(a), &b}) {
+    for (const auto& [name, schema] : At(*side, "properties").items()) {
+      if (properties.contains(name)) continue;
+      properties[name] = Both(PropertySchema(a, name), PropertySchema(b, name));
+    }
+  }
+  a["properties"] = std::move(properties);
+}
+
+absl::StatusOr<Json> SchemaMerger::Merge(Json a, const Json& b, const std::string& path) const {
+  if (a.empty() || b.empty()) return a.empty() ? b : a;
+  MergeProperties(a, b);
+  MergePrefixItems(a, b);
+  // Keywords that are read together come from one side.
+  const bool has_condition = a.contains("if");
+  const bool has_contains = a.contains("contains");
+  for (const auto& [keyword, value] : b.items()) {
+    if (has_condition && IsAmong(keyword, {"if", "then", "else"})) continue;
+    if (has_contains && keyword.ends_with("ontains")) continue;
+    if (!a.contains(keyword)) a[keyword] = value;
+    Json& own = a[keyword];
+    if (own == value) continue;
+    if (keyword != "type" && keyword != "enum") {
+      MergeKeyword(keyword, own, value);
+      continue;
+    }
+    Json common = keyword == "type" ? CommonTypes(a, b) : Json::array();
+    if (keyword == "enum") {
+      for (const Json& item : own) {
+        if (ListContains(value, item)) common.push_back(item);
+      }
+    }
+    if (common.empty()) {
+      return Unsatisfiable(path, absl::StrCat("no value has both the ", keyword, " ", own.dump(),
+                                              " and ", value.dump()));
+    }
+    own = std::move(common);
+  }
+  return a;
+}
+
+// Finds a property that cannot have the same value in both schemas, if they can overlap only as
+// objects. One that both require is preferred. Empty if there is none.
+std::string SchemaMerger::Discriminator(const Json& a, const Json& b, const std::string& path) {
+  std::string found;
+  if (CommonTypes(a, b) != Json::array({"object"})) return found;
+  for (const auto& [name, schema] : At(a, "properties").items()) {
+    const Json& other = At(At(b, "properties"), name);
+    if (other.is_null() || other == schema) continue;
+    const absl::StatusOr<Json> x = Flatten(schema, path);
+    const absl::StatusOr<Json> y = Flatten(other, path);
+    if (!x.ok() || !y.ok() || !Disjoint(*x, *y)) continue;
+    if (ListContains(At(a, "required"), name) && ListContains(At(b, "required"), name)) return name;
+    if (found.empty()) found = name;
+  }
+  return found;
+}
+
+// Keeps the values of one branch of a oneOf from matching another, where that is simple. `own` has
+// each branch's constraints, and `merged` has them with those beside the oneOf.
+void SchemaMerger::SeparateBranches(const std::vector<Json>& own, std::vector<Json>& merged,
+                                    const std::string& path) {
+  const auto add = [](Json& constraints, const std::string& keyword, const Json& value) {
+    if (!constraints.contains(keyword)) constraints[keyword] = value;
+    MergeKeyword(keyword, constraints[keyword], value);
+  };
+  for (size_t i = 0; i < merged.size(); ++i) {
+    for (size_t j = 0; j < i; ++j) {
+      if (merged[i] == false || merged[j] == false || Disjoint(merged[i], merged[j])) continue;
+      const std::string name = Discriminator(merged[j], merged[i], path);
+      for (const auto& [one, other] : {std::pair{i, j}, {j, i}}) {
+        if (!name.empty()) {
+          add(merged[one], "required", Json::array({name}));
+        } else if (HasOnlyTypeAndRequired(own[other])) {
+          add(merged[one], "not", own[other]);
+        }
+      }
+    }
+  }
+}
+
+absl::StatusOr<std::vector<Json>> SchemaMerger::Branches(const Json& constraints,
+                                                         const std::string& keyword,
+                                                         const std::string& path) {
   Json shared = constraints;
   shared.erase(keyword);
-  std::vector<Json> branches(constraints[keyword].begin(), constraints[keyword].end());
-  if (shared.empty() && keyword == "anyOf") return branches;
-  for (size_t i = 0; i < branches.size(); ++i) {
+  std::vector<Json> own(constraints[keyword].begin(), constraints[keyword].end());
+  if (shared.empty() && keyword == "anyOf") return own;
+  std::vector<Json> merged;
+  for (size_t i = 0; i < own.size(); ++i) {
     const std::string branch_path = absl::StrCat(path, "/", keyword, "/", i);
-    ASSIGN_OR_RETURN(const Json flat, Flatten(root, branches[i], branch_path));
-    ASSIGN_OR_RETURN(branches[i], Merge(shared, flat, branch_path));
+    absl::StatusOr<Json> flat = Flatten(own[i], branch_path);
+    if (flat.ok()) {
+      own[i] = *std::move(flat);
+      flat = Merge(shared, own[i], branch_path);
+    }
+    if (!flat.ok() && !IsUnsatisfiable(flat.status())) return flat.status();
+    merged.push_back(std::move(flat).value_or(false));
   }
-  if (keyword == "oneOf") {
-    RETURN_IF_ERROR(SeparateBranches(root, branches, path));
+  if (keyword == "oneOf" && merged.size() <= kMaxComparedBranches) {
+    SeparateBranches(own, merged, path);
   }
-  return branches;
+  return merged;
+}
+
+absl::StatusOr<Json> SchemaMerger::EnumValues(const Json& constraints,
+                                              const std::string& path) const {
+  Json others = constraints;
+  others.erase("enum");
+  Json values = validator_.Filter(constraints["enum"], others);
+  if (!values.empty()) return values;
+  return Unsatisfiable(path, "no value of enum or const meets the keywords beside it");
+}
+
+absl::StatusOr<Json> SchemaMerger::Simplify(Json constraints, const std::string& path) {
+  // Merging a dependency may require more properties, so the list grows.
+  for (size_t i = 0; i < At(constraints, "required").size(); ++i) {
+    const std::string name = constraints["required"][i];
+    for (const char* keyword : kDependencyKeywords) {
+      const Json& dependency = At(At(constraints, keyword), name);
+      if (dependency.is_null()) continue;
+      ASSIGN_OR_RETURN(Json flat, Flatten(dependency, absl::StrCat(path, "/", keyword)));
+      for (const char* choice : {"anyOf", "oneOf", "enum"}) flat.erase(choice);
+      ASSIGN_OR_RETURN(constraints, Merge(std::move(constraints), flat, path));
+    }
+  }
+  if (constraints.contains("contains")) {
+    const Json least = constraints.value("minContains", Json(1));
+    if (constraints.value("minItems", Json(0)) < least) constraints["minItems"] = least;
+  }
+  for (const auto& [unevaluated, rest] :
+       {std::pair{"unevaluatedProperties", "additionalProperties"},
+        {"unevaluatedItems", "items"}}) {
+    if (constraints.contains(unevaluated) && !constraints.contains(rest) &&
+        !constraints.contains("contains") && !constraints.contains("if")) {
+      constraints[rest] = constraints.value(unevaluated, Json());
+    }
+  }
+  if (constraints.contains("not") && !Exclude(constraints, constraints.value("not", Json()))) {
+    return Unsatisfiable(path, "not, or another branch of oneOf, rules out every value");
+  }
+  return constraints;
+}
+
+std::vector<SchemaMerger::Property> SchemaMerger::Properties(const Json& constraints) const {
+  const Json& listed = At(constraints, "required");
+  const std::set<std::string> required(listed.begin(), listed.end());
+  std::vector<Property> properties;
+  std::set<std::string> seen;
+  const auto add = [&](const std::string& name, const Json& also) {
+    if (!seen.insert(name).second) return;
+    const Json& names = At(constraints, "propertyNames");
+    const bool allowed = names.is_null() || !validator_.Filter(Json::array({name}), names).empty();
+    properties.push_back({name,
+                          allowed ? Both(PropertySchema(constraints, name), also) : Json(false),
+                          required.contains(name)});
+  };
+  for (const auto& [name, schema] : At(constraints, "properties").items()) add(name, true);
+  for (const Json& name : listed) add(name, true);
+  if (properties.empty()) return properties;
+
+  // A property that only a condition asks for must be on offer, or that could never be met.
+  const auto offer = [&](const Json& conditional) {
+    const Json& reference = At(conditional, "$ref");
+    const Json& schema = reference.is_null() ? conditional : Target(reference);
+    for (const auto& [name, own] : At(schema, "properties").items()) add(name, own);
+    for (const Json& name : At(schema, "required")) add(name, true);
+  };
+  offer(At(constraints, "then"));
+  offer(At(constraints, "else"));
+  for (const char* keyword : kDependencyKeywords) {
+    for (const Json& dependency : At(constraints, keyword)) offer(dependency);
+  }
+  return properties;
 }
 
 }  // namespace tandem

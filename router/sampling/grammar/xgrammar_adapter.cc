@@ -8,19 +8,20 @@
 #include <optional>
 #include <random>
 #include <stdexcept>
-#include <variant>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "proto/runtime/files.h"
+#include "router/sampling/grammar/compiled_form.h"
 #include "router/sampling/grammar/mask_cache.h"
 #include "router/sampling/grammar/matcher_internals.h"
-#include "router/sampling/grammar/parameters_to_ebnf.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
-#include "router/sampling/grammar/schema_to_ebnf.h"
+#include "router/sampling/grammar/schema_grammar.h"
 #include "router/sampling/grammar/string_lengths.h"
+#include "router/sampling/grammar/structural_tag.h"
+#include "router/sampling/grammar/xgrammar_result.h"
 #include "router/text/tokenizer/unicode.h"
 
 // XGrammar's logging hooks. It warns when it ignores part of a grammar, which we make an error.
@@ -52,42 +53,8 @@ constexpr int64_t kMaskStepsPerToken = 256;
 // covers what is below.
 constexpr size_t kUncountedHistoryBytes = 1 << 20;
 
-template <typename Value, typename Error>
-absl::StatusOr<Value> Unwrap(std::variant<Value, Error> result) {
-  if (auto* value = std::get_if<Value>(&result)) return std::move(*value);
-  return absl::InvalidArgumentError(std::visit(
-      [](const auto& error) { return std::string(error.what()); }, std::get<Error>(result)));
-}
-
-absl::StatusOr<std::string> RegexGrammar(std::string_view regex) {
-  ASSIGN_OR_RETURN(const std::string expression, RegexToEbnf(regex));
-  return absl::StrCat("root ::= ", expression, "\n");
-}
-
-// Replaces the schemas and regular expressions in a structural tag with our grammars for them.
-// A schema with `parameters` beside it is written in that syntax of ParametersToEbnf's.
-absl::Status TranslateFormats(Json& node) {
-  if (node.is_object() && (node.contains("json_schema") || node.contains("pattern"))) {
-    const bool is_schema = node.contains("json_schema");
-    if (is_schema && (node.value("type", "json_schema") != "json_schema" ||
-                      node.value("style", "json") != "json" || node.contains("excludes") ||
-                      node.value("any_order", false))) {
-      return absl::InvalidArgumentError(
-          "a schema in a tag supports neither style, excludes nor any_order");
-    }
-    ASSIGN_OR_RETURN(const std::string grammar,
-                     !is_schema ? RegexGrammar(node["pattern"].get<std::string>())
-                     : node.contains("parameters")
-                         ? ParametersToEbnf(node["json_schema"], node["parameters"])
-                         : SchemaToEbnf(node["json_schema"]));
-    node = {{"type", "grammar"}, {"grammar", grammar}};
-  } else if (node.is_structured()) {
-    for (Json& child : node) RETURN_IF_ERROR(TranslateFormats(child));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<xgrammar::Grammar> Parse(const GrammarSpec& spec) {
+// The schemas in `spec` are added to `schemas`.
+absl::StatusOr<xgrammar::Grammar> Parse(const GrammarSpec& spec, SchemaGrammar& schemas) {
   if (const auto at = FindInvalidUtf8(spec.text)) {
     return absl::InvalidArgumentError(absl::StrCat("invalid UTF-8 at byte ", *at));
   }
@@ -97,20 +64,22 @@ absl::StatusOr<xgrammar::Grammar> Parse(const GrammarSpec& spec) {
   }
   std::string ebnf = spec.text;
   if (spec.kind == GrammarSpec::Kind::kRegex) {
-    ASSIGN_OR_RETURN(ebnf, RegexGrammar(spec.text));
+    ASSIGN_OR_RETURN(const std::string expression, RegexToEbnf(spec.text));
+    ebnf = absl::StrCat("root ::= ", expression, "\n");
   } else if (spec.kind != GrammarSpec::Kind::kEbnf) {
     ASSIGN_OR_RETURN(Json json, ParseJson(spec.text, "the text"));
     if (spec.kind == GrammarSpec::Kind::kStructuralTag) {
-      RETURN_IF_ERROR(TranslateFormats(json));
-      return Unwrap(xgrammar::Grammar::FromStructuralTag(json.dump()));
+      return StructuralTagGrammar(std::move(json), schemas);
     }
-    ASSIGN_OR_RETURN(ebnf, SchemaToEbnf(json));
+    ASSIGN_OR_RETURN(const std::string rule, schemas.Add(json, {}));
+    ebnf = schemas.Ebnf(rule);
   }
   return xgrammar::Grammar::FromEBNF(ebnf);
 }
 
-absl::StatusOr<xgrammar::Grammar> ParseWithPreamble(const GrammarSpec& spec) {
-  ASSIGN_OR_RETURN(xgrammar::Grammar grammar, Parse(spec));
+absl::StatusOr<xgrammar::Grammar> ParseWithPreamble(const GrammarSpec& spec,
+                                                    SchemaGrammar& schemas) {
+  ASSIGN_OR_RETURN(xgrammar::Grammar grammar, Parse(spec, schemas));
   if (!spec.after || spec.after->empty()) return grammar;
   const Json tag = {
       {"type", "tag"}, {"begin", ""}, {"content", {{"type", "any_text"}}}, {"end", *spec.after}};
@@ -155,14 +124,15 @@ struct XGrammarAdapter::Vocabulary {
 
 class XGrammarAdapter::State final : public GrammarState {
  public:
+  // `bytes` is the memory of `grammar` and `schemas`.
   State(std::shared_ptr<const Vocabulary> vocabulary, const xgrammar::CompiledGrammar& grammar,
-        std::optional<int64_t> cache_id)
+        std::shared_ptr<const OutputSchemas> schemas, size_t bytes, std::optional<int64_t> cache_id)
       : vocabulary_(std::move(vocabulary)),
+        schemas_(std::move(schemas)),
         cache_id_(cache_id),
         matcher_(grammar),
         counter_(LengthCounter::For(grammar.GetGrammar())),
-        grammar_charge_(
-            std::make_shared<MemoryCharge>(vocabulary_->account, grammar.MemorySizeBytes())),
+        grammar_charge_(std::make_shared<MemoryCharge>(vocabulary_->account, bytes)),
         history_charge_(vocabulary_->account, 0) {
     const StepLimit limit(MaskSteps());
     complete_ = NothingCanFollow();
@@ -217,6 +187,8 @@ class XGrammarAdapter::State final : public GrammarState {
   bool complete() const override { return complete_ && status_.ok(); }
 
   absl::Status status() const override { return status_; }
+
+  std::shared_ptr<const OutputSchemas> strict_schemas() const override { return schemas_; }
 
   std::unique_ptr<GrammarState> Clone() const override {
     auto copy = std::make_unique<State>(*this);
@@ -312,6 +284,7 @@ class XGrammarAdapter::State final : public GrammarState {
   }
 
   std::shared_ptr<const Vocabulary> vocabulary_;
+  std::shared_ptr<const OutputSchemas> schemas_;
   std::optional<int64_t> cache_id_;  // The grammar's id in the mask cache, if its masks are cached.
   xgrammar::GrammarMatcher matcher_;
   std::optional<LengthCounter> counter_;
@@ -345,16 +318,19 @@ absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) co
   xgrammar::first_warning = &warning;
   const absl::Cleanup stop_listening = [] { xgrammar::first_warning = nullptr; };
   try {
-    ASSIGN_OR_RETURN(const xgrammar::Grammar grammar, ParseWithPreamble(spec));
+    SchemaGrammar schemas;
+    ASSIGN_OR_RETURN(const xgrammar::Grammar grammar, ParseWithPreamble(spec, schemas));
+    // What is too costly to load must show it in this process, and not in the router.
+    RETURN_IF_ERROR(OutputSchemas::Load(schemas.strict_schemas()).status());
     xgrammar::GrammarCompiler compiler(vocabulary_->info, /*max_threads=*/1,
                                        /*cache_enabled=*/false);
     const xgrammar::CompiledGrammar compiled = compiler.CompileGrammar(grammar);
     if (!warning.empty()) return absl::InvalidArgumentError("not supported: " + warning);
     // The trial's masks are not cached, since this process ends with the compile.
-    State state(vocabulary_, compiled, /*cache_id=*/std::nullopt);
+    State state(vocabulary_, compiled, /*schemas=*/nullptr, /*bytes=*/0, /*cache_id=*/std::nullopt);
     RETURN_IF_ERROR(state.status());
     RETURN_IF_ERROR(TrialRun(state));
-    return compiled.SerializeJSON();
+    return WriteCompiledForm(compiled, schemas.strict_schemas());
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& error) {
@@ -364,12 +340,14 @@ absl::StatusOr<std::string> XGrammarAdapter::Compile(const GrammarSpec& spec) co
 
 absl::StatusOr<XGrammarAdapter::Loaded> XGrammarAdapter::Load(const std::string& compiled) const {
   try {
-    ASSIGN_OR_RETURN(
-        const xgrammar::CompiledGrammar grammar,
-        Unwrap(xgrammar::CompiledGrammar::DeserializeJSON(compiled, vocabulary_->info)));
-    const std::optional<int64_t> cache_id = vocabulary_->masks->Register(grammar.GetGrammar());
-    return Loaded{std::make_shared<State>(vocabulary_, grammar, cache_id),
-                  grammar.MemorySizeBytes()};
+    ASSIGN_OR_RETURN(const CompiledForm form, ReadCompiledForm(compiled, vocabulary_->info));
+    ASSIGN_OR_RETURN(OutputSchemas loaded, OutputSchemas::Load(form.strict_schemas));
+    const size_t bytes = form.grammar_bytes + loaded.bytes();
+    const auto schemas =
+        loaded.empty() ? nullptr : std::make_shared<const OutputSchemas>(std::move(loaded));
+    const std::optional<int64_t> cache_id = vocabulary_->masks->Register(form.grammar.GetGrammar());
+    return Loaded{std::make_shared<State>(vocabulary_, form.grammar, schemas, bytes, cache_id),
+                  bytes};
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }

@@ -1,7 +1,10 @@
 // Generates at random under constraints, for tests/router/sampling/grammar/test_random_walks.py and
 // for timing. Usage: grammar_driver TOKENIZER_FOLDER WALKS. Each line of input is a JSON object
-// with a json_schema, regex or grammar; each line of output has an error, or the texts that
-// finished. A line that also has `texts` gets `matches`, which says which of them are allowed.
+// with a json_schema, regex, grammar or structural tag; each line of output has an error, or the
+// texts that finished. A line that also has `texts` gets `matches`, which says which of them are
+// allowed, and `checks`, the error that each gets when it is checked as a whole output, or "". A
+// line that has
+// `"timed": true` gets `compile_cpu_ms`.
 
 #include <algorithm>
 #include <bit>
@@ -16,6 +19,8 @@
 #include "proto/runtime/files.h"
 #include "router/sampling/grammar/compile_server.h"
 #include "router/sampling/grammar/grammar_compiler.h"
+#include "router/sampling/grammar/xgrammar_adapter.h"
+#include "router/sampling/schema/output_schemas.h"
 #include "router/text/tokenizer/detokenizer.h"
 
 namespace tandem {
@@ -61,10 +66,21 @@ bool MatchesWhole(const Tokenizer& tokenizer, const GrammarState& start, std::st
   });
 }
 
+// Compiles and loads the grammar again in this thread, whose processor time can be read.
+double CompileCpuMilliseconds(const Tokenizer& tokenizer, const GrammarSpec& spec) {
+  static const XGrammarAdapter adapter(
+      GrammarVocabulary::Of(tokenizer, tokenizer.size() + 1, {tokenizer.size()}), /*mask_bytes=*/0,
+      std::make_shared<MemoryAccount>(SIZE_MAX));
+  const double before = ThreadMicroseconds();
+  CHECK_OK(adapter.Load(adapter.Compile(spec).value()));
+  return std::round((ThreadMicroseconds() - before) / 100) / 10;
+}
+
 Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& request, int walks) {
   GrammarSpec spec;
   if (request.contains("regex")) spec.kind = GrammarSpec::Kind::kRegex;
   if (request.contains("grammar")) spec.kind = GrammarSpec::Kind::kEbnf;
+  if (request.contains("tag")) spec.kind = GrammarSpec::Kind::kStructuralTag;
   spec.text = spec.kind == GrammarSpec::Kind::kJsonSchema ? request.front().dump()
                                                           : request.front().get<std::string>();
 
@@ -78,9 +94,16 @@ Json Answer(const Tokenizer& tokenizer, GrammarCompiler& compiler, const Json& r
       {"compile_ms",
        std::round(std::chrono::duration<double, std::milli>(Clock::now() - began).count())}};
 
+  if (request.value("timed", false))
+    answer["compile_cpu_ms"] = CompileCpuMilliseconds(tokenizer, spec);
+
   if (request.contains("texts")) {
     for (const std::string text : request["texts"]) {
       answer["matches"].push_back(MatchesWhole(tokenizer, **start, text));
+      if (const std::shared_ptr<const OutputSchemas> schemas = (*start)->strict_schemas()) {
+        StepBudget budget;
+        answer["checks"].push_back(schemas->Check(/*tool=*/"", text, budget).message());
+      }
     }
     return answer;
   }

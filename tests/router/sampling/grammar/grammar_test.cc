@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
 #include "router/sampling/grammar/child_process.h"
 #include "router/sampling/grammar/compile_server.h"
 #include "router/sampling/grammar/grammar_compiler.h"
@@ -254,6 +256,14 @@ TEST(JsonSchema, AcceptsValidTextsAndNoOthers) {
       {R"({"$schema": "s", "$id": "i", "title": "t", "x-a": 1, "items": {"$ref": "#"}, "uniqueItems": false})",
        {"[[],[[]]]"},
        {"[1]"}},
+      {R"({"multipleOf": 0.5, "minimum": 0})", {"0", "2.0", "1234.5"}, {"0.25", "-1"}},
+      {R"x({"pattern": "(^a$)|(^(?=b)\\w\\b$)"})x", {R"("a")", R"("b")"}, {R"("ab")"}},
+      {R"({"format": "date", "pattern": "^2"})", {R"("2024-01-01")"}, {R"("2")"}},
+      {R"({"anyOf": [{"maxLength": 1}, {"minLength": 3}]})", {R"("a")", R"("abc")"}, {"1"}},
+      {R"({"properties": {"a": {}}, "if": {"required": ["a"]}, "then": {"required": ["b"]}})",
+       {R"({"a":1,"b":2})"},
+       {R"({"c":1})"}},
+      {R"({"properties": {"a": {}}, "minProperties": 2})", {R"({"a":1,"b":2})"}, {R"({"a":1})"}},
       {R"({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": {"type": "null"}}})", {"null"}, {"1"}},
   };
   for (const Case& c : cases) {
@@ -284,25 +294,9 @@ TEST(JsonSchema, RefusesByName) {
           {"3", "an object or a boolean"},
           {std::string(10000, '['), "nests deeper"},
           {std::string(300000, ' '), "the limit is 262144"},
-          {R"({"properties": {"a": {"not": {}}}})",
-           "keyword not is not supported (at #/properties/a)"},
-          {R"({"uniqueItems": true})", "uniqueItems"},
-          {R"({"if": true})", "keyword if"},
+          {R"({"properties": {"a": {"not": 1}}})", "not must be a schema (at #/properties/a)"},
           {R"({"type": "text"})", "type must be"},
-          {R"({"items": [{}]})", "prefixItems"},
-          {R"({"format": "iri"})", "format iri"},
-          {R"({"format": "date", "pattern": "^2"})", "cannot be combined with pattern"},
-          {R"({"format": "email", "maxLength": 5})", "maxLength"},
-          {R"x({"pattern": "(?=a)b"})x", "pattern: lookahead"},
-          {R"({"enum": ["a"], "pattern": "b"})", "pattern is not supported beside enum"},
-          {R"({"multipleOf": 0.1})", "multipleOf"},
-          {R"({"multipleOf": 3, "minimum": 100})", "multipleOf"},
-          {R"({"minProperties": 2})", "minProperties"},
-          {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", "oneOf may overlap"},
-          {R"({"anyOf": [{"maxLength": 1}, {"minLength": 3}]})", "minLength of one branch"},
-          {R"({"allOf": [{"additionalProperties": false}, {"properties": {"a": {}}}]})",
-           "additionalProperties"},
-          {R"({"$ref": "other.json"})", "$ref must begin"},
+          {R"({"$ref": "other.json"})", "none is fetched"},
           {R"({"$ref": "#/$defs/a"})", "points to nothing"},
       });
 }
@@ -311,9 +305,11 @@ TEST(JsonSchema, RefusesTheUnsatisfiable) {
   ExpectRefusals(
       Kind::kJsonSchema, "json_schema",
       {
-          {"false", "false is unsatisfiable"},
-          {R"({"enum": []})", "enum must be a list that is not empty"},
-          {R"({"type": "string", "const": 1})", "no value of enum or const meets type"},
+          {"false", "unsatisfiable: the schema is false"},
+          {R"({"enum": []})", "no value of enum"},
+          {R"({"format": "email", "maxLength": 5})", "maxLength leaves no room"},
+          {R"({"not": {}})", "rules out every value"},
+          {R"({"type": "string", "const": 1})", "no value of enum or const meets"},
           {R"({"minimum": 2, "maximum": 1})", "between minimum and maximum"},
           {R"({"exclusiveMinimum": 0, "maximum": 1e-9})", "no number of 6 decimals"},
           {R"({"type": "integer", "minimum": 0.2, "maximum": 0.8})", "no integer"},
@@ -374,7 +370,33 @@ TEST(StructuralTag, EnforcesAndChecksItsSchemas) {
   EXPECT_FALSE(Matches(*state, R"(<tool_call>{"pattern": "abc"}</tool_call>)"));
   ASSERT_TRUE(state->Accept(kToolCall));
   EXPECT_THAT(Allowed(*state), ElementsAre('{'));
-  ExpectRefusals(Kind::kStructuralTag, "tools", {{ToolTag(R"({"contains": {}})"), "contains"}});
+  ExpectRefusals(Kind::kStructuralTag, "tools", {{ToolTag(R"({"contains": 1})"), "contains"}});
+}
+
+// The time of a compile follows its size, which no busy machine can change.
+TEST(StructuralTag, GrowsInProportionToItsTools) {
+  const XGrammarAdapter adapter(GrammarVocabulary::Of(SmallTokenizer(), kVocabSize, {kEnd}), 0,
+                                std::make_shared<MemoryAccount>(SIZE_MAX));
+  const auto compile = [&](int tools) {
+    std::vector<std::string> tags;
+    tags.reserve(tools);
+    for (int i = 1000; i < 1000 + tools; ++i) {
+      tags.push_back(absl::Substitute(
+          R"({"type": "tag", "begin": "<$0>", "end": "</>", "content": {"tool": "$0", "json_schema":
+              {"properties": {"a$0": {"type": "string"}, "b$0": {"type": "integer"}}}}})",
+          i));
+    }
+    return Must(adapter.Compile(
+        {Kind::kStructuralTag, absl::StrCat(R"({"format": {"type": "or", "elements": [)",
+                                            absl::StrJoin(tags, ","), "]}}")}));
+  };
+  const std::string some = compile(64);
+  const std::string many = compile(512);
+  EXPECT_LT(many.size(), 9 * some.size());
+  const XGrammarAdapter::Loaded loaded = Must(adapter.Load(many));
+  EXPECT_LT(loaded.bytes, 9 * Must(adapter.Load(some)).bytes);
+  EXPECT_TRUE(Matches(*loaded.start, R"(<1511>{"a1511": "", "b1511": 1}</>)"));
+  EXPECT_FALSE(Matches(*loaded.start, R"(<1511>{"a1510": ""}</>)"));
 }
 
 TEST(JsonSchema, KeepsRoomForWhatAPatternStillNeeds) {

@@ -8,7 +8,6 @@ import enum
 import json
 import random
 import re
-import subprocess
 import uuid
 from typing import Annotated, Literal
 
@@ -50,6 +49,7 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+NULL = {"type": "null"}
 FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 SCHEMAS = [
     Owner.model_json_schema(),
@@ -93,6 +93,21 @@ SCHEMAS = [
     },
     {"oneOf": [{"type": "integer"}, {"enum": [1.5, "a"]}, {"type": "array"}]},
     {"type": "object", "properties": {"next": {"$ref": "#", "type": "object"}}},
+    {"multipleOf": 0.25},
+    {"multipleOf": 0.5, "exclusiveMinimum": -2.5, "maximum": 7.25},
+    {"multipleOf": 1.5, "minimum": -4, "exclusiveMaximum": 6},
+    {"type": "integer", "multipleOf": 2.5, "minimum": -99, "maximum": 99},
+    {"enum": ["a", "ab", "b", 1], "pattern": "^a", "not": {"const": "a"}},
+    {"not": {"type": ["string", "number", "array"]}},
+    {"properties": dict.fromkeys("abcd", NULL), "minProperties": 2, "maxProperties": 3},
+    {"properties": dict.fromkeys("abc", NULL), "required": ["c"], "maxProperties": 2},
+    {"properties": dict.fromkeys("ab", NULL), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    {"properties": dict.fromkeys("ab", NULL), "required": ["a"], "dependentRequired": {"a": ["b"]}},
+    {"properties": {"a1": {}}, "patternProperties": {r"^a\d$": NULL, "^b$": {"const": 1}}},
+    {"properties": {"a": NULL, "b": {"minimum": 1, "maximum": 0}, "c": {"not": {}}}},
+    {"allOf": [{"properties": {"a": {}}, "additionalProperties": NULL}, record(a=NULL, b={})]},
+    {"allOf": [{"prefixItems": [{}], "items": NULL}, {"prefixItems": [NULL, {}], "minItems": 3}]},
+    {"allOf": [{"anyOf": [NULL, {"const": 1}]}, {"anyOf": [{"const": 1}, {"const": 2}]}]},
     *({"type": "string", "format": name} for name in FORMATS),
 ]
 REGEXES = [
@@ -104,31 +119,9 @@ REGEXES = [
 
 
 @pytest.fixture(scope="module")
-def driver(build, tmp_path_factory):
-    """Asks grammar_driver about a constraint, with a token for each byte."""
-    vocab = [f"<0x{byte:02X}>" for byte in range(256)]
-    vocab += ["é", "😀", "٣", '",', '":', '"}', '{"', "\\u", "d8", "00", "\n  ", "null", "\u2003"]
-    vocab += ['"abc', '""', '","a', 'ab"', '\\"a', "n\\n", "abc"]
-    tokenizer = {
-        "model": {
-            "type": "BPE",
-            "byte_fallback": True,
-            "vocab": {token: i for i, token in enumerate(vocab)},
-            "merges": [],
-        },
-        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-    }
-    folder = tmp_path_factory.mktemp("tokenizer")
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-
+def driver(ask_driver):
     def run(**constraint):
-        output = subprocess.run(
-            [build / "testbin/grammar_driver", folder, "200"],
-            input=json.dumps(constraint).encode(),
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        answer = json.loads(output.stdout)
+        (answer,) = ask_driver([constraint])
         assert "error" not in answer
         return answer
 
@@ -184,6 +177,22 @@ SHAPES = {
 def test_formats_that_neither_library_checks(walk, name):
     for text in walk(json_schema={"type": "string", "format": name}):
         assert re.fullmatch(SHAPES[name], json.loads(text), re.ASCII), text
+
+
+@pytest.mark.parametrize(
+    "name", [*FORMATS, "uuid4", "uri-reference", "json-pointer", "relative-json-pointer"]
+)
+def test_a_format_generates_only_what_passes_its_check(driver, walk, name):
+    schema = {"type": "string", "format": name}
+    assert not any(driver(json_schema=schema, texts=walk(json_schema=schema))["checks"])
+
+
+def test_fractional_multiples_are_exactly_those_in_range(driver):
+    texts = [f"{thousandths / 1000}" for thousandths in range(-3000, 3001, 5)]
+    for step, low, high in [(10, -1070, 70), (250, 0, 2600), (300, -2000, -300), (50, -9000, 9000)]:
+        schema = {"multipleOf": step / 1000, "exclusiveMinimum": low / 1000, "maximum": high / 1000}
+        expected = [low < n <= high and n % step == 0 for n in range(-3000, 3001, 5)]
+        assert driver(json_schema=schema, texts=texts)["matches"] == expected, schema
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])

@@ -189,17 +189,16 @@ TEST_P(TaggedGrammar, AllowsOnlyWhatTheParserReadsAsFittingCalls) {
 
 TEST(TaggedGrammars, RefuseWhatTheyCannotEnforce) {
   for (const auto& [schema, error] :
-       {std::pair{R"({"minProperties": 1})", "minProperties is not supported"},
-        {R"({"properties": {"a<b": {}}})",
-         "cannot spell the property's name (at #/properties/a<b)"},
+       {std::pair{R"({"properties": {"a<b": {}}})",
+                  "cannot spell the property's name (at #/properties/a<b)"},
         {R"({"properties": {"a": {"enum": ["1", 1]}}})", R"(cannot spell the string "1")"},
         {R"({"properties": {"a": {"const": "</arg_value>"}}})", "cannot spell the string"},
-        {R"({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}})", "circular"},
-        {R"({"properties": {"a": {"format": "colour"}}})", "format colour is not supported"},
-        {R"({"properties": {"a": {"contains": {}}}})", "contains is not supported"}}) {
-    const OutputPlan plan = {
-        .calls = &GlmFormat(), .tools = {{"f", schema}}, .call_required = true};
+        {R"({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}})", "circular"}}) {
+    OutputPlan plan = {
+        .calls = &GlmFormat(), .tools = {{"f", schema, /*strict=*/true}}, .call_required = true};
     EXPECT_THAT(Compile(plan).status().message(), testing::HasSubstr(error));
+    plan.tools[0].strict = false;
+    EXPECT_TRUE(Compile(plan).ok());
   }
 }
 
