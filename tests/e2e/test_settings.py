@@ -254,7 +254,7 @@ def test_a_compile_is_held_to_its_part_of_the_memory_budget(tiny_model, tiny_ser
 
     # Half is for grammars, so a compile has 6 MiB, and then 18.
     with route(tiny_model, [tiny_server.worker], "--memory-budget-mib", 64) as router:
-        code, error = router.refusal(enum(4000))
+        code, error = router.refusal(enum(12_000))
         assert code == INVALID and "needed more than 18 MiB" in error
         assert router.generate(enum(3)).text in ('"0-0"', '"1eef-1"', '"3dde-2"')
 
