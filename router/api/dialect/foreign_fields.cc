@@ -11,6 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "proto/runtime/edit_distance.h"
 
 namespace tandem {
 namespace {
@@ -128,20 +129,6 @@ std::string Letters(std::string_view name) {
     if (absl::ascii_isalnum(c) || !absl::ascii_isascii(c)) letters += absl::ascii_tolower(c);
   }
   return letters;
-}
-
-// Whether at most `edits` insertions, deletions, replacements and swaps turn `a` into `b`.
-bool IsWithinEdits(std::string_view a, std::string_view b, size_t edits) {
-  if (std::max(a.size(), b.size()) - std::min(a.size(), b.size()) > edits) return false;
-  const size_t same = std::ranges::mismatch(a, b).in1 - a.begin();
-  a.remove_prefix(same);
-  b.remove_prefix(same);
-  if (a.empty() || b.empty()) return true;
-  if (edits == 0) return false;
-  const bool swapped = a.size() > 1 && b.size() > 1 && a[0] == b[1] && a[1] == b[0];
-  return IsWithinEdits(a.substr(1), b, edits - 1) || IsWithinEdits(a, b.substr(1), edits - 1) ||
-         IsWithinEdits(a.substr(1), b.substr(1), edits - 1) ||
-         (swapped && IsWithinEdits(a.substr(2), b.substr(2), edits - 1));
 }
 
 // The longer two names are, the more they may differ and still be meant as one.
