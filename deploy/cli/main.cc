@@ -102,11 +102,11 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
   worker_flag("--dtype", "NAME", "auto, float32 or bfloat16")
       ->transform(Synonym("float", "float32"))
       ->check(OneOf({"auto", "float32", "bfloat16"}));
-  worker_flag("--kv-cache-dtype", "NAME", "auto, or fp8, which halves the cache's size")
+  worker_flag("--kv-cache-dtype", "NAME", "auto, or fp8, which nearly halves the KV cache")
       ->transform(Synonym("fp8_e4m3", "fp8"))
       ->check(OneOf({"auto", "fp8"}));
   command.add_flag("--fp8-arithmetic", options.fp8_arithmetic,
-                   "On a GPU, multiply FP8 weights in FP8");
+                   "On an sm_90 GPU, multiply in FP8; it changes answers");
   worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.server import BIN, Program, eventually, request, serve
+from harness.server import BIN, Program, request, serve
 from harness.web import call
 
 FREE_PORTS = ["--port", 0, "--http-port", 0]
@@ -135,10 +135,8 @@ def test_a_usage_error_is_json_where_logs_are(install):
 
 
 def test_max_sequences_holds_for_a_model_without_fixed_state(tiny_model):
-    long = request("a", 2000, stopping={"ignore_eos": True})
+    messages = [request(letter, 100, stopping={"ignore_eos": True}) for letter in "abcdefgh"]
     with serve(tiny_model, "--max-sequences", 2, "--threads", 1) as server:
-        streams = [server.stream(long) for _ in range(30)]
-        load = eventually(lambda: (load := server.worker.load()).waiting_sequences >= 20 and load)
-        assert 1 <= load.running_sequences <= 2
-        for stream in streams:
-            stream.cancel()
+        server.generate_all(messages)
+        # A pass gives each running sequence one token, so without the limit about 100 would do.
+        assert server.worker.load().passes >= 8 * 100 / 2

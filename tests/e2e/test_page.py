@@ -11,6 +11,7 @@ from harness import tiny
 from harness.browser import HOST_NAME, chromium, resize
 from harness.protos import ROOT
 from harness.server import Router, eventually, request, route
+from harness.templates import TEMPLATES
 from harness.web import CHAT, call, send
 
 FOLDER = ROOT / "router/api/page"
@@ -136,6 +137,16 @@ def test_markup_stays_text(browser, tiny_model):
         assert page.shades()[-1] == ["🙂", pytest.approx(math.exp(4 * -0.5))]
         assert page.all(".turn :is(img, script, b), #model *") == []
         assert browser.title == "Tandem"
+
+
+def test_reasoning_is_shown_apart(browser, tiny_model):
+    flags = ["--chat-template", TEMPLATES / "reasoning.jinja"]
+    with ScriptedWorker(tiny.VOCAB_SIZE) as worker, route(tiny_model, [worker], *flags) as router:
+        worker.script = script("<think>\nHm, so.\n</think>\n\nYes, 1 < 2.")
+        page = Page(browser, router.url)
+        page.ask("hi")
+        assert (page.text(".reasoning"), page.text(".text")) == ("Hm, so.", "Yes, 1 < 2.")
+        assert [text for text, _ in page.shades()] == list("Hm, so.Yes, 1 < 2.")
 
 
 def test_the_conversation_is_sent_until_it_is_cleared(browser, scripted):
