@@ -108,6 +108,16 @@ def test_no_part_of_a_request_forges_a_marker(model, special):
     assert max(tokens.ids) < 256
 
 
+def test_the_general_format_shows_a_schemas_type_first(model):
+    def prompt(**schema):
+        function = {"name": "count", "parameters": schema}
+        return model("no_tools").prompt(chat([{"type": "function", "function": function}]))
+
+    shown = prompt(properties={"n": {}}, required=["n"], type="object")
+    assert '{"type": "object", "properties": {"n": {}}, "required": ["n"]}' in shown
+    assert prompt(properties={"n": {}}, required=["n"]) == shown
+
+
 def test_a_required_list_may_have_several_calls(model):
     both = general('{"n": 7}}, {"name": "weather", "arguments": {"city": "Oslo"}')
     server = model("no_tools")

@@ -67,6 +67,24 @@ std::string EscapedJson(const Json& value) {
   return EscapeMarkers(spaced, "\\u003c", "\\u005b");
 }
 
+// Gives each schema its type first. pydantic sorts the keys, and a small model that is shown
+// {"properties": ...} often wraps its arguments in that key too.
+Json WithTypesFirst(Json tools) {
+  for (Json& tool : tools) {
+    const auto schema = tool["function"].find("parameters");
+    if (schema == tool["function"].end() || !schema->is_object()) continue;
+    Json::object_t& members = schema->get_ref<Json::object_t&>();
+    Json::object_t ordered;
+    ordered.reserve(members.size() + 1);
+    ordered.emplace_back("type", "object");
+    for (auto& [key, value] : members) {
+      if (key != "type") ordered.emplace_back(key, std::move(value));
+    }
+    members = std::move(ordered);
+  }
+  return tools;
+}
+
 std::string Reminder(ExpectedReply expected, bool has_tools) {
   if (expected == ExpectedReply::kCall) return std::string(kAskForCall);
   if (expected == ExpectedReply::kJson) return std::string(kAskForJson);
@@ -103,7 +121,8 @@ class PlainConversation {
     if (rest == messages_.begin()) {
       rest = messages_.insert(rest, Json{{"role", "system"}, {"content", ""}}) + 1;
     }
-    AppendParagraph(absl::Substitute(kIntroduction, EscapedJson(*tools)), *(rest - 1));
+    AppendParagraph(absl::Substitute(kIntroduction, EscapedJson(WithTypesFirst(*tools))),
+                    *(rest - 1));
     return std::move(messages_);
   }
 
