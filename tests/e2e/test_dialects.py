@@ -129,6 +129,21 @@ def test_a_strict_tool_is_held_to_its_schema(transcript, dialect):
         client.ask(HI, tools=[dialect.tool("count", COUNT, strict=True)])
 
 
+@pytest.mark.parametrize(
+    ("dialect", "field"),
+    [(Chat, "response_format"), (Responses, "text.format"), (Messages, "output_config.format")],
+)
+def test_an_output_that_breaks_its_schema_at_the_end_is_an_error(transcript, dialect, field):
+    transcript.will_say("[1, 1]")
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    body = {dialect.conversation: HI, **dialect.format(schema)}
+    error = call(transcript.router, dialect.path, body, 400)["error"]
+    assert error["message"].startswith(field) and "uniqueItems" in error["message"]
+    with send(transcript.router, dialect.path, {**body, "stream": True}) as connection:
+        last = json.loads(connection.getresponse().read().split(b"data: ")[-1])
+    assert last.get("response", last)["error"]["message"] == error["message"]
+
+
 @each_dialect
 @whole_and_streamed
 @pytest.mark.parametrize("length", [2048, 3000, 30000])
