@@ -8,7 +8,7 @@
 #include "router/request/job.h"
 #include "router/request/memory_estimates.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
-#include "router/sampling/grammar/schema_to_ebnf.h"
+#include "router/sampling/grammar/schema_grammar.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace tandem {
@@ -34,7 +34,9 @@ void Fuzz(std::string_view input) {
     const v1::Constraint& constraint = request->settings.constraint();
     if (constraint.has_regex()) std::ignore = RegexToEbnf(constraint.regex());
     if (const auto schema = ParseJson(constraint.json_schema(), ""); schema.ok()) {
-      std::ignore = SchemaToEbnf(*schema);
+      for (const bool strict : {true, false}) {
+        std::ignore = SchemaGrammar().Add(*schema, {.strict = strict});
+      }
     }
   }
 }
