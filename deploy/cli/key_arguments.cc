@@ -40,7 +40,7 @@ absl::StatusOr<int> WriteKeysToMemory(const std::vector<std::string>& keys) {
   const std::string text = absl::StrJoin(keys, "\n");
   const int file = memfd_create("api-keys", MFD_CLOEXEC);
   if (file >= 0 && pwrite(file, text.data(), text.size(), 0) == std::ssize(text)) return file;
-  const absl::Status failure = absl::ErrnoToStatus(errno, "cannot pass --api-key to the router");
+  absl::Status failure = absl::ErrnoToStatus(errno, "cannot pass --api-key to the router");
   if (file >= 0) close(file);
   return failure;
 }

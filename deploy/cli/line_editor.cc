@@ -13,11 +13,16 @@
 #include <iostream>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "proto/model_files/hub_cache.h"
+#include "proto/runtime/files.h"
 
 namespace tandem {
 namespace {
@@ -36,6 +41,24 @@ constexpr std::pair<const char*, const char*> kKeyBindings[] = {
     {"\\e[1;5C", "em-next-word"}, {"\\e[1;5D", "ed-prev-word"},  {"\\e[3~", "ed-delete-next-char"},
     {"\\e[1~", "ed-move-to-beg"}, {"\\e[4~", "ed-move-to-end"},  {"\\e[200~", "insert-paste"}};
 
+// The toolchain's ncurses knows only the toolchain's descriptions of terminals, which an installed
+// copy lacks, and it names their folders otherwise than systems do. But it takes one description
+// in the variable TERMINFO, in hexadecimal.
+void UseSystemTerminfo(std::string_view type) {
+  const std::vector<std::string> folders =
+      absl::StrSplit(absl::StrCat(FirstVariable({"TERMINFO"}).value_or(""),
+                                  ":~/.terminfo:", FirstVariable({"TERMINFO_DIRS"}).value_or(""),
+                                  ":/etc/terminfo:/lib/terminfo:/usr/share/terminfo"),
+                     ':', absl::SkipEmpty());
+  for (const std::string& folder : folders) {
+    const absl::StatusOr<std::string> description =
+        ReadTextFile(absl::StrCat(folder, "/", type.substr(0, 1), "/", type));
+    if (!description.ok()) continue;
+    setenv("TERMINFO", ("hex:" + absl::BytesToHexString(*description)).c_str(), /*replace=*/1);
+    return;
+  }
+}
+
 bool UseUtf8Locale(const char* name) {
   return std::setlocale(LC_CTYPE, name) != nullptr &&
          std::string_view(nl_langinfo(CODESET)) == "UTF-8";
@@ -47,12 +70,7 @@ bool LineEditor::Prepare() {
   const char* type = std::getenv("TERM");
   if (type == nullptr || *type == '\0' || std::string_view(type) == "dumb") return false;
   if (isatty(STDIN_FILENO) != 1 || isatty(STDERR_FILENO) != 1) return false;
-  // By itself the toolchain's ncurses looks only in the toolchain, which an installed copy lacks.
-  // The empty entry stands for that folder.
-  const char* folders = std::getenv("TERMINFO_DIRS");
-  const std::string searched = absl::StrCat(folders != nullptr ? folders : "",
-                                            "::/etc/terminfo:/lib/terminfo:/usr/share/terminfo");
-  setenv("TERMINFO_DIRS", searched.c_str(), /*replace=*/1);
+  UseSystemTerminfo(type);
   // Under any other locale libedit would drop what is not ASCII.
   return UseUtf8Locale("") || UseUtf8Locale("C.UTF-8");
 }
@@ -96,7 +114,7 @@ absl::StatusOr<std::optional<std::string>> LineEditor::ReadLine() {
   std::cerr << kDoNotMarkPastes;
   RETURN_IF_ERROR(std::exchange(failure_, absl::OkStatus()));
   if (line == nullptr) return std::nullopt;
-  const std::string text(absl::StripTrailingAsciiWhitespace(line));
+  std::string text(absl::StripTrailingAsciiWhitespace(line));
   HistEvent event;
   if (!text.empty()) history(history_, &event, H_ENTER, text.c_str());
   return text;

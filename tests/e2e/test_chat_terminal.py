@@ -2,6 +2,7 @@
 
 import os
 import signal
+import struct
 
 import pytest
 
@@ -84,6 +85,20 @@ def test_every_way_out_restores_the_terminal(chat, keys, code):
     chat.type(keys) if keys else os.kill(chat.process.pid, signal.SIGTERM)
     chat.read_until("\x1b[?2004l")
     assert (chat.wait(), chat.mode()) == (code, chat.first_mode)
+
+
+def test_a_terminal_that_only_the_system_describes(served, tmp_path):
+    """An installed copy has no descriptions of its own, so to it every terminal is such a one."""
+    names = b"only-here\0"
+    (tmp_path / "o").mkdir()
+    # The compiled form of term(5): a magic number, the sizes of five sections, and the names.
+    (tmp_path / "o/only-here").write_bytes(
+        struct.pack("<6H", 0o432, len(names), 0, 0, 0, 0) + names
+    )
+    for folders, known in [("", False), (str(tmp_path), True)]:
+        env = served.env | {"TERM": "only-here", "TERMINFO_DIRS": folders}
+        with Terminal(served.bin / "tandem", "chat", env=env) as terminal:
+            assert ("using dumb terminal settings" not in terminal.read_until(PROMPT)) == known
 
 
 def test_a_script_may_exit_too(served):
