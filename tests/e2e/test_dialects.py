@@ -1,7 +1,9 @@
 """What holds alike in chat completions, /v1/responses and /v1/messages."""
 
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 from e2e.transcript import COUNT, HI, written_call
@@ -62,6 +64,20 @@ def test_an_extraction_on_trained_weights(server, dialect):
     question = [{"role": "user", "content": "I live in Rome. Which city do I live in?"}]
     answer = dialect(server).ask(question, temperature=0, **dialect.format(PLACE))
     assert (json.loads(answer.text), answer.ending) == ({"city": "Rome"}, "stop")
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Paris", "Rome"]
+
+
+def test_the_sdks_parse_an_extraction_themselves(server):
+    question = [{"role": "user", "content": "I live in Rome. Which city do I live in?"}]
+    fields = {"model": "smollm", "extra_body": {"temperature": 0}}
+    response = Responses(server).client.responses.parse(input=question, text_format=City, **fields)
+    message = Messages(server).client.messages.parse(
+        messages=question, output_format=City, max_tokens=50, **fields
+    )
+    assert response.output_parsed == message.parsed_output == City(name="Rome")
 
 
 @each_dialect
