@@ -32,15 +32,15 @@ Completion::Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Optio
 absl::Status Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& response) {
   const bool is_end = std::ranges::count(options_.end_tokens, token) > 0;
   const bool ends = is_end || limits.grammar_complete || limits.length_reached;
-  const bool is_text =
-      options_.keep_special || !tokenizer_->IsSpecial(token) || markers_.contains(token);
+  const bool is_control = tokenizer_->IsSpecial(token) && !markers_.contains(token);
+  const bool is_text = options_.keep_special || !is_control;
   std::string text = is_text && (!is_end || options_.keep_stop) ? detokenizer_.Add(token) : "";
   if (ends) text += detokenizer_.Finish();
   StopMatcher& stops = parser_.stops();
   stops.set_enabled(++length_ > options_.min_tokens);
   Release(ends ? parser_.Finish(text) : parser_.Add(text), response);
   if (check_) {
-    if (!is_end) check_->Add(text);
+    if (!is_end && !is_control) check_->Add(text);
     const bool is_whole = (limits.grammar_complete || parser_.done()) && !stops.matched();
     if (ends || is_whole || stops.matched()) {
       RETURN_IF_ERROR(check_->Finish(/*cut_short=*/!is_whole));

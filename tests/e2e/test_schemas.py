@@ -193,6 +193,15 @@ def test_the_answer_is_checked_without_its_reasoning(model, tools, raw):
     assert "output breaks uniqueItems" in outcome(server, "Hm.\n</think>\n\n[1, 1]", message)
 
 
+@pytest.mark.parametrize(
+    "stopping", [{}, {"ignore_eos": True}, {"include_stop_string": True}], ids=str
+)
+def test_an_end_token_that_is_shown_is_not_checked(model, stopping):
+    constraint = {"json_schema": '{"type": "integer"}'}
+    fields = {"constraint": constraint, "keep_special_tokens": True, "stopping": stopping}
+    assert outcome(model("hermes"), "12", chat(None, fields=fields)) == "served"
+
+
 def test_a_broken_output_has_no_finish_reason_however_it_is_resumed(model):
     router, message = model("hermes").router, under(SET)
     router.worker.script = [*b"[1, 1]", tiny.END]
