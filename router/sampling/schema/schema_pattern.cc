@@ -77,9 +77,23 @@ int64_t LargestLeastCount(std::string_view source) {
   return largest;
 }
 
+// A class tries its Unicode properties one by one, and backtracking copies a frame that grows with
+// the number of groups.
+int64_t WeightOfStep(std::string_view source, const pcre2_code* code) {
+  constexpr size_t kFrameBytesPerStep = 1024;
+  size_t frame_bytes = 0;
+  pcre2_pattern_info(code, PCRE2_INFO_FRAMESIZE, &frame_bytes);
+  int64_t weight = 1 + frame_bytes / kFrameBytesPerStep;
+  for (size_t at = 1; at < source.size(); ++at) {
+    if (source[at - 1] == '\\' && absl::ascii_tolower(source[at]) == 'p') ++weight;
+  }
+  return weight;
+}
+
 struct MatchMeter {
   StepBudget& budget;
   int64_t longest_failure;
+  int64_t weight;
   int64_t position = 0;
 };
 
@@ -92,7 +106,8 @@ int ChargeForItem(pcre2_callout_block* block, void* data) {
   const int64_t bytes =
       std::abs(position - meter.position) + std::min(meter.longest_failure, remaining);
   meter.position = position;
-  return meter.budget.SpendOnBytes(bytes) ? 0 : PCRE2_ERROR_CALLOUT;
+  const int64_t steps = meter.weight * (1 + bytes / StepBudget::kBytesPerStep);
+  return meter.budget.Spend(steps) ? 0 : PCRE2_ERROR_CALLOUT;
 }
 
 }  // namespace
@@ -121,18 +136,19 @@ absl::StatusOr<SchemaPattern> SchemaPattern::Compile(std::string_view source) {
   uint32_t backreferences = 0;
   pcre2_pattern_info(code, PCRE2_INFO_BACKREFMAX, &backreferences);
   pattern.longest_failure_ = backreferences > 0 ? INT32_MAX : LargestLeastCount(source);
+  pattern.weight_ = WeightOfStep(source, code);
   return pattern;
 }
 
 bool SchemaPattern::IsFoundIn(std::string_view text, StepBudget& budget) const {
   constexpr int64_t kStepsToStart = 8;
-  if (!budget.Spend(kStepsToStart) || !budget.SpendOnBytes(text.size())) return false;
+  if (!budget.Spend(kStepsToStart) || !budget.SpendOnBytes(weight_ * text.size())) return false;
   const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> data(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> context(
       pcre2_match_context_create(nullptr), pcre2_match_context_free);
   CHECK(data != nullptr && context != nullptr);
-  MatchMeter meter = {budget, longest_failure_};
+  MatchMeter meter = {budget, longest_failure_, weight_};
   pcre2_set_callout(context.get(), ChargeForItem, &meter);
   pcre2_set_heap_limit(context.get(), kBacktrackingKibibytes);
   const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),

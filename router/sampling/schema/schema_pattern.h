@@ -28,6 +28,7 @@ class SchemaPattern {
   std::shared_ptr<pcre2_real_code_8> code_;
   // The most characters that one item of the pattern can read before it fails.
   int64_t longest_failure_ = 0;
+  int64_t weight_ = 1;  // The steps that each item counts as.
 };
 
 }  // namespace tandem

@@ -329,6 +329,7 @@ class SchemaValidator::Run {
   }
 
   bool PatternProperties(const Use& use) {
+    if (use.argument.empty()) return true;  // The loop would cost no steps.
     for (auto member = use.value.begin(); member != use.value.end(); ++member) {
       for (auto entry = use.argument.begin(); entry != use.argument.end(); ++entry) {
         if (IsFound(entry.key(), member.key()) && !CheckChild(*entry, *member, use)) return false;

@@ -175,6 +175,8 @@ TEST(SchemaCheck, GivesUpOnWhatIsTooCostly) {
     const std::string next = absl::StrFormat(R"({"$ref": "#/$defs/%d"})", i + 1);
     absl::StrAppendFormat(&doubling, R"(, "%d": {"allOf": [%s, %s]})", i, next, next);
   }
+  std::string properties;
+  for (int i = 0; i < 5000; ++i) properties += "\\p{Nd}";
   const auto letters = [](int count) { return Json(std::string(count, 'a') + "!").dump(); };
   for (const auto& [schema, text] :
        {std::pair<std::string, std::string>{doubling + "}}", "1"},
@@ -183,6 +185,7 @@ TEST(SchemaCheck, GivesUpOnWhatIsTooCostly) {
         // Running out under `not` must not read as a failure to match, and so as success.
         {R"({"not": {"pattern": "^(a+)+$"}})", letters(60)},
         {R"({"pattern": "[a-z]*[0-9]"})", letters(100'000)},
+        {Json{{"pattern", "^[^" + properties + "]*$"}}.dump(), letters(100'000)},
         {R"({"pattern": "^(a|b)*!"})", letters(1'000'000)}}) {
     EXPECT_THAT(Verdict(schema, text), HasSubstr("too costly to check")) << schema;
   }
