@@ -2,7 +2,6 @@
 
 #include <compiled_grammar_impl.h>
 
-#include <cstring>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -63,7 +62,7 @@ class FormReader {
   template <class T>
   void Take(T* values, size_t count) {
     CHECK_LE(count * sizeof(T), rest_.size());
-    if (count > 0) std::memcpy(values, rest_.data(), count * sizeof(T));
+    rest_.copy(reinterpret_cast<char*>(values), count * sizeof(T));
     rest_.remove_prefix(count * sizeof(T));
   }
 

@@ -68,7 +68,7 @@ std::string FormatPattern(const std::string& format, bool limited_length) {
         R"(/?([\w.~+-][\w.~+/-]*)?(\?)" + segment + ")?(#" + segment + ")?";
     return "(" + FormatPattern("uri", limited_length) + "|" + relative + ")";
   }
-  const std::string pointer = "(/([^~]|~[01])*)?";
+  std::string pointer = "(/([^~]|~[01])*)?";
   if (format == "json-pointer") return pointer;
   if (format == "relative-json-pointer") return R"((0|[1-9]\d{0,8})(#|)" + pointer + ")";
   return "";

@@ -55,7 +55,7 @@ absl::Status TranslateFormats(Json& node, SchemaGrammar& schemas, std::set<std::
 absl::StatusOr<xgrammar::Grammar> StructuralTagGrammar(Json tag, SchemaGrammar& schemas) {
   std::set<std::string> stubs;
   RETURN_IF_ERROR(TranslateFormats(tag, schemas, stubs));
-  ASSIGN_OR_RETURN(const xgrammar::Grammar outline,
+  ASSIGN_OR_RETURN(xgrammar::Grammar outline,
                    Unwrap(xgrammar::Grammar::FromStructuralTag(tag.dump())));
   if (stubs.empty()) return outline;
 
