@@ -1,7 +1,7 @@
 # Runs at install time: copies the licence texts of the packages under `toolchain` and `cuda` whose
 # libraries were installed, or whose code is compiled in.
 
-set(also_wanted "^(binutils_impl_linux-64|cli11|cuda-cudart|libboost-headers|nlohmann_json)-[0-9]")
+set(also_wanted "^(binutils_impl_linux-64|cli11|cuda-cudart|cutlass|libboost-headers|nlohmann_json)-[0-9]")
 file(GLOB installed RELATIVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}"
      "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/*.so*")
 foreach(prefix IN ITEMS ${toolchain} ${cuda})

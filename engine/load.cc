@@ -8,7 +8,7 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/synthetic.h"
 #include "engine/draft/dspark/dspark.h"
-#include "engine/measure_scratch.h"
+#include "engine/dry_run.h"
 #include "engine/models/architecture.h"
 #include "engine/numeric_class.h"
 #include "engine/probe.h"
@@ -64,7 +64,7 @@ absl::StatusOr<std::set<DType>> ReadFolder(
   WeightLoader loader(
       *source, backend,
       {.matrix_type = options.matrix_type, .count_only = count_only, .on_read = options.on_read});
-  RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout}));
+  RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout, options.fp8_cache}));
   totals.parameters += loader.totals().parameters;
   totals.bytes += loader.totals().bytes;
   return loader.matrix_types();
@@ -134,7 +134,7 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   LoadedEngine loaded;
   ASSIGN_OR_RETURN(loaded.engine, Engine::Create(backend, options.ranks, model, options.limits));
   ASSIGN_OR_RETURN(probe, ProbeDecode(*loaded.engine, probe));
-  loaded.numeric_class = NameNumericClass(*backend, model->matrix_types, probe);
+  loaded.numeric_class = NameNumericClass(*backend, model->matrix_types, options.fp8_cache, probe);
   return loaded;
 }
 
@@ -144,7 +144,8 @@ absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend
   planned.ranks = std::make_shared<PlannedGroup>(ranks);
   ASSIGN_OR_RETURN(const LoadedModel counted,
                    ReadModel(folder, backend, planned, /*count_only=*/true));
-  return ModelPlan{counted.architecture, counted.weights, counted.sizes};
+  ASSIGN_OR_RETURN(std::vector<Operation> operations, ListOperations(counted));
+  return ModelPlan{counted.architecture, counted.weights, counted.sizes, std::move(operations)};
 }
 
 }  // namespace tandem

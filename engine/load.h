@@ -5,11 +5,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/draft/capture.h"
 #include "engine/engine.h"
 #include "engine/loaded_model.h"
+#include "kernels/fast_kernels.h"
 
 namespace tandem {
 
@@ -17,6 +19,7 @@ struct LoadOptions {
   EngineLimits limits;
   std::optional<DType> matrix_type;  // Unset keeps each matrix as it is stored.
   std::shared_ptr<Communicator> ranks = std::make_shared<Communicator>();
+  bool fp8_cache = false;  // Rounds the KV cache to FP8, which is a numeric class of its own.
   bool synthetic_weights = false;  // Makes the weights up, so that config.json is all it reads.
   std::filesystem::path draft;     // The folder of a DSpark drafter, if any.
   DraftCapture capture;
@@ -44,6 +47,7 @@ struct ModelPlan {
   std::string architecture;
   WeightTotals weights;
   ModelSizes sizes;
+  std::vector<Operation> operations;
 };
 
 // Goes through loading as the first of `ranks` ranks, but reads no values and allocates

@@ -3,34 +3,13 @@
 #include "absl/strings/str_format.h"
 
 namespace tandem {
-namespace {
-
-const char* TypeName(DType type) {
-  switch (type) {
-    case DType::kFloat32:
-      return "f32";
-    case DType::kFloat16:
-      return "f16";
-    case DType::kBFloat16:
-      return "bf16";
-    case DType::kFloat8:
-      return "fp8";
-    case DType::kMxFloat4:
-      return "mxfp4";
-    case DType::kInt8:
-      return "int8";
-  }
-  return "";
-}
-
-}  // namespace
 
 std::string NameNumericClass(const Backend& backend, const std::set<DType>& matrix_types,
-                             absl::crc32c_t probe) {
-  std::string name = backend.numeric_class() + "-weights";
-  for (const DType type : matrix_types) absl::StrAppendFormat(&name, "_%s", TypeName(type));
-  absl::StrAppendFormat(&name, "-math_%d-probe_%08x", kArithmeticVersion,
-                        static_cast<uint32_t>(probe));
+                             bool fp8_cache, absl::crc32c_t probe) {
+  std::string name = backend.numeric_class() + (fp8_cache ? "-cache_fp8" : "") + "-weights";
+  const int version = name.starts_with("cuda") ? kCudaArithmeticVersion : kCpuArithmeticVersion;
+  for (const DType type : matrix_types) absl::StrAppendFormat(&name, "_%s", NameOf(type));
+  absl::StrAppendFormat(&name, "-math_%d-probe_%08x", version, static_cast<uint32_t>(probe));
   return name;
 }
 

@@ -9,7 +9,7 @@ namespace tandem {
 namespace {
 
 constexpr int kDecodeProbeTokens = 2;
-// A GPU multiplies with its wide kernel from 65 rows on.
+// A GPU has other kernels for more than 64 rows.
 constexpr int kPrefillProbeTokens = 72;
 
 absl::crc32c_t ExtendByLogits(absl::crc32c_t hash, std::span<const float> logits) {

@@ -19,6 +19,7 @@
 namespace tandem {
 
 class ExpertOps;
+class FastKernels;
 class HeadOps;
 class HyperOps;
 class LatentOps;
@@ -122,6 +123,12 @@ class Backend {
 
   // Whether operations return before they have run, so that the host can work meanwhile.
   virtual bool asynchronous() const { return false; }
+  // The same memory, for values that only MatMul and the experts will read. A backend that rounds
+  // its products' inputs may then hold them rounded, which changes no bit. They can be written by
+  // products, the norms, JoinParts and attention, though never in place.
+  virtual Tensor AsOperand(Tensor memory) const { return memory; }
+  // Null if the device has none.
+  virtual FastKernels* fast_kernels() { return nullptr; }
   // How many rows a decode step of `rows` rows should be padded to, so that a few graphs serve all.
   virtual int PaddedRows(int rows) const { return rows; }
   // Waits for all operations so far, and returns the first failure among them.

@@ -17,6 +17,11 @@ struct CudaOptions {
   int gpu = 0;  // Among the visible ones, counting round if there are fewer.
   // Backend::FreeMemory counts only what keeps the card's use, by any process, within this share.
   double memory_fraction = 0.9;
+  // Multiplies block-scaled FP8 weights by inputs that are rounded to FP8 too. It needs sm_90, and
+  // makes a numeric class of its own.
+  bool fp8_arithmetic = false;
+  // Lets a product fetch its first weights while the kernel before it runs, from sm_90 on.
+  bool dependent_launches = false;
   // For tests, which must reach every kernel on any card. Launches are planned for these in place
   // of the card's own, unless they are 0. Neither changes a bit.
   int multiprocessors = 0;

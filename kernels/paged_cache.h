@@ -48,6 +48,8 @@ struct AttentionShape {
   int window = 0;    // A row sees this many positions, its own included. 0 means all.
   // Without a window: a row also sees the later rows of its range, as those of a draft's block do.
   bool sees_ahead = false;
+  // Each head's key and value are cached as E4M3 codes, with a Float8Scale of their own.
+  bool fp8_cache = false;
 };
 
 // RMS norms over each head of the queries and keys. Empty tensors mean none.

@@ -31,15 +31,36 @@ constexpr size_t SizeOf(DType type) { return type == DType::kFloat32 ? 4 : 2; }
 // The columns that share a scale: exactly this many in MXFP4, and otherwise a multiple of it.
 inline constexpr int kScaleGroup = 32;
 
+constexpr const char* NameOf(DType type) {
+  switch (type) {
+    case DType::kFloat32:
+      return "f32";
+    case DType::kFloat16:
+      return "f16";
+    case DType::kBFloat16:
+      return "bf16";
+    case DType::kFloat8:
+      return "fp8";
+    case DType::kMxFloat4:
+      return "mxfp4";
+    case DType::kInt8:
+      return "int8";
+  }
+  return "";
+}
+
 // A view of [rows, columns] contiguous float32 values in a backend's memory.
 struct Tensor {
   float* data = nullptr;
   int rows = 0;
   int columns = 0;
+  // Each row starts with its values in bfloat16, and only products read them. See
+  // Backend::AsOperand.
+  bool operand = false;
 
   size_t size() const { return static_cast<size_t>(rows) * columns; }
   float* row(int index) const { return data + static_cast<size_t>(index) * columns; }
-  Tensor Rows(int first, int count) const { return {row(first), count, columns}; }
+  Tensor Rows(int first, int count) const { return {row(first), count, columns, operand}; }
 };
 
 // Runs of `width` cover `count` things in order. The last ones are moved back to fit, and overlap.

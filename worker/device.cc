@@ -42,11 +42,13 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
     const bool usual_module = options.cuda_module.empty();
     absl::StatusOr<CudaDevice> gpu = OpenCudaDevice(
         usual_module ? DefaultCudaModule() : std::filesystem::path(options.cuda_module),
-        {options.precision, options.gpu, options.gpu_memory_fraction});
+        {options.precision, options.gpu, options.gpu_memory_fraction, options.fp8_arithmetic,
+         /*dependent_launches=*/options.experimental_kernels});
     if (gpu.ok()) {
       LOG(INFO) << "--device " << options.device << " chose " << gpu->description;
       return OpenedDevice{std::move(gpu->backend), /*is_gpu=*/true, gpu->description};
     }
+    if (absl::IsInvalidArgument(gpu.status())) return gpu.status();
     if (options.device == "cuda") {
       return absl::FailedPreconditionError(
           absl::StrCat("--device cuda has no usable GPU: ", gpu.status().message()));
@@ -62,6 +64,9 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
                                                              : "this machine has no NVIDIA GPU";
     LOG(INFO) << "--device auto chose the CPU: "
               << (usual_module ? usual_reason : gpu.status().message());
+  }
+  if (options.fp8_arithmetic) {
+    return absl::InvalidArgumentError("--fp8-arithmetic needs an sm_90 GPU, and this is the CPU");
   }
   if (!options.vector_target.empty()) {
     RETURN_IF_ERROR(cpu::UseTarget(options.vector_target));

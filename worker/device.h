@@ -18,6 +18,8 @@ struct DeviceOptions {
   std::string cuda_module;  // Empty is the one that was built with this program.
   std::filesystem::path device_files = "/dev";
   std::string vector_target;  // On the CPU; empty is the fastest.
+  bool fp8_arithmetic = false;
+  bool experimental_kernels = false;
 };
 
 struct OpenedDevice {

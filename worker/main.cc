@@ -3,22 +3,23 @@
 #include <iostream>
 #include <string>
 
+#include "absl/log/globals.h"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "engine/load.h"
 #include "proto/model_files/model_location.h"
+#include "proto/runtime/command_line.h"
 #include "proto/runtime/logging.h"
 #include "proto/runtime/serving.h"
 #include "proto/runtime/serving_flags.h"
 #include "worker/capture.h"
 #include "worker/device.h"
+#include "worker/kernel_flags.h"
 #include "worker/plan.h"
 #include "worker/run.h"
 
 namespace tandem {
 namespace {
-
-constexpr int kUsageError = 2;
 
 struct Flags {
   ModelReference model;
@@ -27,10 +28,12 @@ struct Flags {
   ServingFlags serving;
   RankOptions ranks;
   DeviceOptions device;
+  KernelFlags kernels;
   int first_gpu = 0;
   std::string dtype = "auto";
   std::string quantize;
-  EngineLimits limits;
+  std::string kv_cache_dtype = "auto";
+  EngineLimits limits = {.max_batch_tokens = 0};
   bool synthetic_weights = false;
   bool plan = false;
   double plan_gib = 0;
@@ -38,7 +41,7 @@ struct Flags {
 
 void DeclareFlags(CLI::App& app, Flags& flags) {
   const CLI::Range tokens(1, 1 << 26);
-  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name")->required();
+  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name");
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
   app.add_option("--host", flags.ranks.host, "The address to listen on")->capture_default_str();
   app.add_option("--port", flags.ranks.port,
@@ -52,6 +55,9 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"auto", "float32", "bfloat16"}));
   app.add_option("--quantize", flags.quantize, "Round the matrices to 8 bits as they are loaded")
       ->check(CLI::IsMember({"int8"}));
+  app.add_option("--kv-cache-dtype", flags.kv_cache_dtype,
+                 "fp8 nearly halves the KV cache. It changes answers, and the fingerprint")
+      ->check(CLI::IsMember({"auto", "fp8"}));
   app.add_option("--threads", flags.device.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 1024));
   app.add_option("--vector-target", flags.device.vector_target,
@@ -74,8 +80,9 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
                  "Cache size (default: what is free on a GPU; on the CPU, 16 contexts or half the "
                  "free memory, whichever is less)")
       ->check(tokens);
-  app.add_option("--max-batch-tokens", flags.limits.max_batch_tokens, "The most rows in one pass")
-      ->capture_default_str()
+  app.add_option("--max-batch-tokens", flags.limits.max_batch_tokens,
+                 "The most rows in one pass (default: 512 on the CPU; on a GPU 2048, or 8192 if it "
+                 "has 48 GiB for the model)")
       ->check(CLI::Range(1, 1 << 16));
   app.add_option("--max-sequences", flags.limits.max_sequences,
                  "The most that run at once (default: from memory)")
@@ -117,32 +124,39 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(0.1, 86400.0));
   ServingFlags::AddSeconds(app, "--stall-seconds", flags.ranks.stall_limit,
                            "How long a pass may make no progress before its requests are moved");
+  flags.kernels.Declare(app, flags.device);
   flags.serving.Declare(app);
 }
 
+absl::Status CheckFlags(const Flags& flags) {
+  if (flags.model.name.empty() && !flags.kernels.self_check) {
+    return absl::InvalidArgumentError("--model is required");
+  }
+  if (flags.dtype == "float32" && (flags.kv_cache_dtype == "fp8" || flags.device.fp8_arithmetic)) {
+    return absl::InvalidArgumentError(
+        "--dtype float32 rounds nothing, so it excludes --kv-cache-dtype fp8 and --fp8-arithmetic");
+  }
+  return flags.plan || flags.kernels.only_checks() ? absl::OkStatus() : flags.ranks.Check();
+}
+
+// A GPU's products need thousands of rows to reach their speed, and the rows' scratch takes up to
+// half a megabyte each.
+int DefaultBatchTokens(bool on_gpu, size_t memory) {
+  if (!on_gpu) return EngineLimits().max_batch_tokens;
+  return memory >= size_t{48} << 30 ? 8192 : 2048;
+}
+
 // The flags that must be equal on all ranks.
-Terms SharedFlags(const Flags& flags) {
+Terms SharedFlags(const Flags& flags, const EngineLimits& limits) {
   const auto count = [](int value) { return value > 0 ? std::to_string(value) : "not given"; };
   return {{"--dtype", flags.dtype},
           {"--quantize", flags.quantize.empty() ? "not given" : flags.quantize},
+          {"--kv-cache-dtype", flags.kv_cache_dtype},
           {"--context", count(flags.limits.context_length)},
           {"--cache-tokens", count(flags.limits.cache_tokens)},
           {"--max-sequences", count(flags.limits.max_sequences)},
           {"--synthetic-weights", flags.synthetic_weights ? "given" : "not given"},
-          {"--max-batch-tokens", count(flags.limits.max_batch_tokens)}};
-}
-
-absl::Status PrintPlan(const Flags& flags, const std::filesystem::path& folder, Backend& backend,
-                       LoadOptions options) {
-  size_t memory = backend.FreeMemory();
-  if (flags.plan_gib > 0) {
-    memory = static_cast<size_t>(flags.plan_gib * flags.device.gpu_memory_fraction * (1 << 30));
-    options.limits.fill_memory = true;
-  }
-  ASSIGN_OR_RETURN(const std::string text,
-                   DescribePlan(folder, backend, options, flags.ranks.size, memory));
-  std::cout << text;
-  return absl::OkStatus();
+          {"--max-batch-tokens", count(limits.max_batch_tokens)}};
 }
 
 absl::Status Run(const Flags& flags) {
@@ -152,23 +166,46 @@ absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
   const bool reads_weights = !flags.plan && !flags.synthetic_weights;
   const ModelFiles files = reads_weights ? ModelFiles::kAll : ModelFiles::kText;
-  ASSIGN_OR_RETURN(const std::filesystem::path folder, LocateModel(flags.model, files));
-  LoadOptions options = {.limits = flags.limits, .synthetic_weights = !reads_weights};
+  std::filesystem::path folder;
+  if (!flags.model.name.empty()) {
+    ASSIGN_OR_RETURN(folder, LocateModel(flags.model, files));
+  }
+  LoadOptions options = {.limits = flags.limits,
+                         .fp8_cache = flags.kv_cache_dtype == "fp8",
+                         .synthetic_weights = !reads_weights};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   if (flags.quantize == "int8") options.matrix_type = DType::kInt8;
-  options.limits.fill_memory = device.is_gpu;
-  if (flags.draft.name == flags.model.name) {
+  const double planned_bytes = flags.plan_gib * flags.device.gpu_memory_fraction * (1 << 30);
+  const size_t memory =
+      planned_bytes > 0 ? static_cast<size_t>(planned_bytes) : device.backend->FreeMemory();
+  options.limits.fill_memory = device.is_gpu || planned_bytes > 0;
+  if (options.limits.max_batch_tokens == 0) {
+    options.limits.max_batch_tokens = DefaultBatchTokens(options.limits.fill_memory, memory);
+  }
+  if (!flags.draft.name.empty() && flags.draft.name == flags.model.name) {
     options.draft = folder;
   } else if (!flags.draft.name.empty()) {
     ASSIGN_OR_RETURN(options.draft, LocateModel(flags.draft, files));
   }
-  if (flags.plan) return PrintPlan(flags, folder, *device.backend, options);
-  Announce("running on " + device.description);
+  if (flags.plan) {
+    ASSIGN_OR_RETURN(const std::string text,
+                     DescribePlan(folder, *device.backend, options, flags.ranks.size, memory));
+    std::cout << text;
+    return absl::OkStatus();
+  }
+  if (!flags.kernels.only_checks()) Announce("running on " + device.description);
   if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
-  if (flags.ranks.size > 1) {
+  if (flags.ranks.size > 1 && !folder.empty()) {
     RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));
   }
+  ASSIGN_OR_RETURN(
+      const KernelCheckOptions check,
+      flags.kernels.CheckOptions(wanted, *device.backend, folder, options, flags.ranks.size));
+  if (flags.kernels.only_checks()) {
+    return flags.kernels.OnlyCheck(device, check, wanted.experimental_kernels);
+  }
   RankOptions ranks = flags.ranks;
+  ranks.dropped_kernels = ChooseKernels(*device.backend, check, wanted.experimental_kernels);
   ranks.admin_port = flags.serving.admin_port;
   ranks.drain_limit = flags.serving.drain_limit;
   ASSIGN_OR_RETURN(ranks.tls, TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
@@ -177,7 +214,7 @@ absl::Status Run(const Flags& flags) {
     options.capture = recorder.capture();
     ranks.task = std::bind_front(&RoundRecorder::Run, &recorder);
   }
-  return RunRank(ranks, folder, device.backend, options, SharedFlags(flags));
+  return RunRank(ranks, folder, device.backend, options, SharedFlags(flags, options.limits));
 }
 
 }  // namespace
@@ -189,10 +226,13 @@ int main(int argc, char** argv) {
   tandem::DeclareFlags(app, flags);
   if (const std::optional<int> code = tandem::ParseFlags(app, argc, argv)) return *code;
   if (!flags.capture.folder.empty()) flags.ranks.port = 0;  // A capture needs no --port.
-  if (const absl::Status usage = flags.ranks.Check(); !usage.ok() && !flags.plan) {
-    std::cerr << "error: " << usage.message() << " (see --help)\n";
-    return tandem::kUsageError;
+  if (const absl::Status usage = tandem::CheckFlags(flags); !usage.ok()) {
+    return tandem::ReportUsageError({.arguments = {argv + 1, argv + argc}},
+                                    absl::StrCat(usage.message(), " (see --help)"));
   }
   tandem::InitLogging(flags.serving.log_format == "json");
+  // A check's child would only repeat what its parent has logged.
+  if (!flags.kernels.child_kernels.empty()) absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+  flags.kernels.arguments.assign(argv + 1, argv + argc);
   return tandem::ExitCode(tandem::Run(flags));
 }

@@ -24,6 +24,7 @@ struct RankOptions {
   std::shared_ptr<const TlsIdentity> tls;
   std::chrono::seconds stall_limit{3};
   std::chrono::seconds drain_limit{300};
+  int dropped_kernels = 0;  // By this rank's check, for its metrics.
   // If set, rank 0 does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;
 

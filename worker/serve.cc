@@ -8,6 +8,7 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "proto/runtime/serving.h"
+#include "worker/kernel_check/kernel_check.h"
 #include "worker/service/service.h"
 
 namespace tandem {
@@ -34,9 +35,10 @@ absl::Status ServeRouters(const RankOptions& options, const ModelIdentity& ident
                    Listen(options.host, options.port, service,
                           ListenOptions{.tls = options.tls.get(), .pings = true}));
   grpc::HealthCheckServiceInterface& health = *listener.server->GetHealthCheckService();
-  const std::shared_ptr<void> probes = admin.Attach({.ready = [&] { return service.accepting(); },
-                                                     .live = [&] { return !service.stalled(); },
-                                                     .metrics = [&] { return service.Metrics(); }});
+  const std::shared_ptr<void> probes = admin.Attach(
+      {.ready = [&] { return service.accepting(); },
+       .live = [&] { return !service.stalled(); },
+       .metrics = [&] { return service.Metrics() + KernelMetrics(options.dropped_kernels); }});
   if (supervisor != nullptr) {
     supervisor->BeforeExit([&] {
       health.Shutdown();

@@ -29,7 +29,8 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
   const int hidden = config.hidden;
 
   Attention layer;
-  layer.shape_ = {heads.count, kv_heads.count, dim, config.shape.window, config.shape.sees_ahead};
+  layer.shape_ = {heads.count,         kv_heads.count,          dim,
+                  config.shape.window, config.shape.sees_ahead, source.fp8_cache};
   layer.page_part_ =
       source.layout.AddPagePart({source.backend.KvBytesPerPage(layer.shape_), config.shape.window});
   const std::string queries = name + ".q_proj";
@@ -59,7 +60,8 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
 }
 
 void Attention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
-  const AttentionShape no_queries = {.kv_heads = shape_.kv_heads, .head_dim = shape_.head_dim};
+  const AttentionShape no_queries = {
+      .kv_heads = shape_.kv_heads, .head_dim = shape_.head_dim, .fp8_cache = shape_.fp8_cache};
   const Tensor kv = context_kv_(pass, x);
   const KvView cache = pass.Pages(page_part_);
   pass.backend.RotateAndStore(no_queries, head_norms(), rotation, kv, cache);
@@ -67,11 +69,13 @@ void Attention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
 
 absl::StatusOr<Tensor> Attention::OwnColumns(Pass& pass, Tensor x, Tensor rotation) const {
   const Tensor qkv = qkv_(pass, x);
+  const Tensor gates = gate_ ? (*gate_)(pass, x) : Tensor();
   const KvView cache = pass.Pages(page_part_);
   pass.backend.RotateAndStore(shape_, head_norms(), rotation, qkv, cache);
-  const Tensor attended = pass.Take(shape_.heads * shape_.head_dim);
+  Tensor attended = pass.Take(shape_.heads * shape_.head_dim);
+  if (!gate_) attended = pass.AsShareOfOperand(attended);
   pass.backend.Attend(shape_, qkv, cache, attended);
-  if (gate_) pass.backend.heads().Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(attended));
+  if (gate_) pass.backend.heads().Gate(Heads::Of(gates), Heads::Of(attended));
   return output_(pass, attended);
 }
 

@@ -105,8 +105,7 @@ absl::Status Experts::LoadLatent(WeightLoader& loader, const Communicator& ranks
   return absl::OkStatus();
 }
 
-ExpertChoices Experts::Route(Pass& pass, Tensor x) const {
-  const Tensor logits = router_(pass, x);
+ExpertChoices Experts::Route(Pass& pass, Tensor logits) const {
   const ExpertChoices choices = {pass.Take(routing_.chosen), pass.Take(routing_.chosen)};
   for (size_t i = 0; i < experts_of_token_.size(); ++i) {
     // The weights are not written yet, so their memory can hold the tables after the first.
@@ -123,28 +122,34 @@ absl::StatusOr<Tensor> Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices)
   ExpertOps& ops = pass.backend.experts();
   const MatrixShape& down = down_->shape();
   const Tensor order = pass.Take(ExpertOps::OrderColumns(routing_.chosen));
-  const Tensor own_inner = pass.TakeRows(routing_.chosen, gate_up_->shape().outputs());
+  const Tensor own_inner =
+      pass.AsShareOfOperand(pass.TakeRows(routing_.chosen, gate_up_->shape().outputs()));
   ops.Activate(x, choices.experts, *gate_up_, order, own_inner);
-  ASSIGN_OR_RETURN(const Tensor inner, pass.Join(own_inner, down.columns));
+  ASSIGN_OR_RETURN(const Tensor inner, pass.Join(own_inner, down.columns, /*as_operand=*/true));
   const Tensor mixed = pass.Take(down.rows);
   ops.Combine(inner, choices, *down_, order, pass.TakeRows(routing_.chosen, down.rows), mixed);
   return mixed;
 }
 
-absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor x) const {
-  const ExpertChoices choices = Route(pass, x);
-  if (!latent_) return Mix(pass, x, choices);
-  ASSIGN_OR_RETURN(const Tensor own_mixed, Mix(pass, latent_->down(pass, x), choices));
+absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor input, Tensor logits) const {
+  ASSIGN_OR_RETURN(const Tensor own_mixed, Mix(pass, input, Route(pass, logits)));
+  if (!latent_) return own_mixed;
   ASSIGN_OR_RETURN(Tensor mixed, pass.Join(own_mixed, latent_->up.inputs()));
   if (latent_->norm) mixed = (*latent_->norm)(pass, mixed);
   return latent_->up(pass, mixed);
 }
 
 absl::StatusOr<Tensor> Experts::OwnColumns(Pass& pass, Tensor x) const {
-  ASSIGN_OR_RETURN(const Tensor sum, Routed(pass, x));
+  // The products of x come one after another, so that a GPU can start them together.
+  const Tensor logits = router_(pass, x);
+  const Tensor activations = shared_ ? shared_->Activate(pass, x) : Tensor();
+  const Tensor gates = shared_gate_ ? (*shared_gate_)(pass, x) : Tensor();
+  const Tensor input =
+      latent_ ? latent_->down.Into(pass, x, pass.TakeOperand(latent_->down.outputs())) : x;
+  ASSIGN_OR_RETURN(const Tensor sum, Routed(pass, input, logits));
   if (!shared_) return sum;
-  ASSIGN_OR_RETURN(const Tensor shared, shared_->OwnColumns(pass, x));
-  if (shared_gate_) pass.backend.experts().GateRows((*shared_gate_)(pass, x), shared);
+  ASSIGN_OR_RETURN(const Tensor shared, shared_->Down(pass, activations));
+  if (shared_gate_) pass.backend.experts().GateRows(gates, shared);
   pass.backend.Add(shared, sum);
   return sum;
 }

@@ -64,9 +64,10 @@ class Experts {
   absl::Status LoadLatent(WeightLoader& loader, const Communicator& ranks, const std::string& name,
                           const ExpertsConfig& config);
 
-  ExpertChoices Route(Pass& pass, Tensor x) const;
+  ExpertChoices Route(Pass& pass, Tensor logits) const;
   absl::StatusOr<Tensor> Mix(Pass& pass, Tensor x, ExpertChoices choices) const;
-  absl::StatusOr<Tensor> Routed(Pass& pass, Tensor x) const;
+  // `input` is x, or its latent.
+  absl::StatusOr<Tensor> Routed(Pass& pass, Tensor input, Tensor logits) const;
 
   Routing routing_;
   Linear router_;

@@ -34,7 +34,14 @@ class GatedMlp {
 
   // This rank's columns of the result, [rows, its Cover of hidden].
   absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x) const {
-    return down_(pass, gate_and_up_(pass, x));
+    return Down(pass, Activate(pass, x));
+  }
+  // Its two halves.
+  Tensor Activate(Pass& pass, Tensor x) const {
+    return gate_and_up_.Into(pass, x, pass.AsShareOfOperand(pass.Take(gate_and_up_.outputs())));
+  }
+  absl::StatusOr<Tensor> Down(Pass& pass, Tensor activations) const {
+    return down_(pass, activations);
   }
 
  private:

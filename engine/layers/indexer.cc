@@ -25,9 +25,9 @@ absl::StatusOr<Indexer> Indexer::Load(WeightLoader& loader, const std::string& n
   return indexer;
 }
 
-void Indexer::Select(Tensor x, Tensor query_latent, Tensor rotation, KvView pages, Pass pass,
+void Indexer::Select(const Inputs& inputs, Tensor rotation, KvView pages, Backend& backend,
                      Selection selection) const {
-  LatentOps& ops = pass.backend.latent();
+  LatentOps& ops = backend.latent();
   // Here it is the first values of a head that turn; in the attention it is the last.
   const auto rotate = [&](Heads heads) {
     const Heads turning = heads.Columns(0, rotation.columns);
@@ -35,15 +35,15 @@ void Indexer::Select(Tensor x, Tensor query_latent, Tensor rotation, KvView page
   };
 
   const EntryCache cache = {pages, config_.head_dim};
-  const Heads key = Heads::Of(key_(pass, x));
+  const Heads key = Heads::Of(inputs.key);
   ops.Normalize(key, norm_weight_.values, norm_bias_.values, kNormEpsilon, key);
   rotate(key);
   ops.Store(key, cache);
 
-  const Heads queries = Heads::Of(queries_(pass, query_latent), config_.heads);
+  const Heads queries = Heads::Of(inputs.queries, config_.heads);
   rotate(queries);
   // The scores' factor of 1 / sqrt(heads * head_dim) is left out, since it cannot change the order.
-  ops.Select(queries, Heads::Of(gains_(pass, x)), cache, selection);
+  ops.Select(queries, Heads::Of(inputs.gains), cache, selection);
 }
 
 }  // namespace tandem

@@ -27,8 +27,19 @@ class Indexer {
     return backend.latent().BytesPerPage({.width = config_.head_dim});
   }
 
-  // Stores the rows' keys in `pages`, and writes `selection`. `query_latent` is the attention's.
-  void Select(Tensor x, Tensor query_latent, Tensor rotation, KvView pages, Pass pass,
+  // What the products give. They are apart from Select so that each can run beside the attention's
+  // own products of the same rows.
+  struct Inputs {
+    Tensor key;
+    Tensor gains;
+    Tensor queries;
+  };
+  Inputs FromHidden(Pass& pass, Tensor x) const { return {key_(pass, x), gains_(pass, x)}; }
+  // `query_latent` is the attention's.
+  Tensor Queries(Pass& pass, Tensor query_latent) const { return queries_(pass, query_latent); }
+
+  // Stores the rows' keys in `pages`, and writes `selection`.
+  void Select(const Inputs& inputs, Tensor rotation, KvView pages, Backend& backend,
               Selection selection) const;
 
  private:

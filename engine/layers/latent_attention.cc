@@ -47,7 +47,8 @@ absl::StatusOr<LatentAttention> LatentAttention::Load(const ModelSource& source,
   }
   RETURN_IF_ERROR(layer.LoadQueries(loader, name));
   RETURN_IF_ERROR(layer.LoadOutputs(loader, source.ranks, name));
-  layer.entry_bytes_ = source.backend.latent().BytesPerPage({.width = layer.entry_width()});
+  layer.fp8_cache_ = source.fp8_cache;
+  layer.entry_bytes_ = source.backend.latent().BytesPerPage(layer.CacheIn({}));
   const size_t key_bytes = layer.indexer_ ? layer.indexer_->page_bytes(source.backend) : 0;
   layer.page_part_ = source.layout.AddPagePart({layer.entry_bytes_ + key_bytes});
   return layer;
@@ -110,27 +111,32 @@ absl::StatusOr<Tensor> LatentAttention::OwnColumns(Pass& pass, Tensor x, Tensor 
     ops.Normalize(in, norm.weight.values, /*bias=*/{}, norm.epsilon, out);
   };
 
+  // Products of the same rows come one after another, so that a GPU can start them together.
   const Heads down = Heads::Of(down_(pass, x));
+  Indexer::Inputs index = indexer_ ? indexer_->FromHidden(pass, x) : Indexer::Inputs();
+  const Tensor gates = gate_ ? (*gate_)(pass, x) : Tensor();
   const Heads latent = down.Columns(0, config_.latent);
-  const EntryCache cache = {pass.Pages(page_part_), entry_width()};
+  const EntryCache cache = CacheIn(pass.Pages(page_part_));
   normalize(entry_norm_, latent, latent);
   rotate(down.Columns(config_.latent, config_.rope));
   ops.Store(down.Columns(0, entry_width()), cache);
 
   Tensor query_input = x;
   if (config_.query_rank > 0) {
-    query_input = pass.Take(config_.query_rank);
+    query_input = pass.TakeOperand(config_.query_rank);
     normalize(query_norm_, down.Columns(entry_width(), config_.query_rank), Heads::Of(query_input));
   }
+  const Tensor nope = query_nope_.Into(pass, query_input, pass.TakeOperand(query_nope_.outputs()));
+  const Heads rope = Heads::Of(query_rope_(pass, query_input), heads_.count);
+  if (indexer_) index.queries = indexer_->Queries(pass, query_input);
+  rotate(rope);
   if (indexer_) {
     const KvView keys = {cache.pages.data + entry_bytes_, cache.pages.page_stride};
-    indexer_->Select(x, query_input, rotation, keys, pass, selection);
+    indexer_->Select(index, rotation, keys, pass.backend, selection);
   }
 
-  const Tensor absorbed = absorb_(pass, query_nope_(pass, query_input));
-  const Heads rope = Heads::Of(query_rope_(pass, query_input), heads_.count);
-  rotate(rope);
-  const Tensor attended = pass.Take(absorbed.columns);
+  const Tensor absorbed = absorb_(pass, nope);
+  const Tensor attended = pass.TakeOperand(absorbed.columns);
   ops.Attend({.queries = Heads::Of(absorbed, heads_.count),
               .query_ends = rope,
               .scale = config_.softmax_gain / std::sqrt(1.0F * (config_.nope + config_.rope)),
@@ -138,8 +144,10 @@ absl::StatusOr<Tensor> LatentAttention::OwnColumns(Pass& pass, Tensor x, Tensor 
               .selection = selection,
               .out = Heads::Of(attended, heads_.count)});
 
-  const Tensor values = expand_(pass, attended);
-  if (gate_) ops.Gate(Heads::Of((*gate_)(pass, x)), Heads::Of(values));
+  const Tensor memory = pass.Take(expand_.outputs());
+  const Tensor values =
+      expand_.Into(pass, attended, gate_ ? memory : pass.AsShareOfOperand(memory));
+  if (gate_) ops.Gate(Heads::Of(gates), Heads::Of(values));
   return output_(pass, values);
 }
 

@@ -52,9 +52,13 @@ class LatentAttention {
   std::vector<Part> OfEachHead(const std::string& name, int size, int first, int count) const;
 
   int entry_width() const { return config_.latent + config_.rope; }
+  EntryCache CacheIn(KvView pages) const {
+    return {.pages = pages, .width = entry_width(), .fp8 = fp8_cache_};
+  }
 
   LatentAttentionConfig config_;
   Slice heads_;
+  bool fp8_cache_ = false;
   int page_part_ = 0;       // It holds the entries, and then any indexer's keys.
   size_t entry_bytes_ = 0;  // In each page.
   Linear down_;             // x -> the entry, then any query latent

@@ -23,8 +23,7 @@ absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part
   return linear;
 }
 
-Tensor Linear::operator()(Pass& pass, Tensor x) const {
-  const Tensor y = pass.Take(outputs());
+Tensor Linear::Into(const Pass& pass, Tensor x, Tensor y) const {
   pass.backend.MatMul(x, *weights_, bias_.values, y);
   return y;
 }
@@ -39,7 +38,8 @@ absl::StatusOr<OutputLinear> OutputLinear::Load(WeightLoader& loader, const Comm
 }
 
 absl::StatusOr<Tensor> OutputLinear::operator()(Pass& pass, Tensor own_inputs) const {
-  ASSIGN_OR_RETURN(const Tensor inputs, pass.Join(own_inputs, own_rows_.inputs()));
+  ASSIGN_OR_RETURN(const Tensor inputs,
+                   pass.Join(own_inputs, own_rows_.inputs(), /*as_operand=*/true));
   return own_rows_(pass, inputs);
 }
 

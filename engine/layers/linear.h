@@ -19,7 +19,9 @@ class Linear {
 
   int inputs() const { return weights_->shape().count * weights_->shape().columns; }
   int outputs() const { return weights_->shape().count * weights_->shape().outputs(); }
-  Tensor operator()(Pass& pass, Tensor x) const;
+  Tensor operator()(Pass& pass, Tensor x) const { return Into(pass, x, pass.Take(outputs())); }
+  // Writes `y`, and returns it.
+  Tensor Into(const Pass& pass, Tensor x, Tensor y) const;
 
  private:
   std::unique_ptr<Matrix> weights_;

@@ -14,6 +14,7 @@ struct ModelSource {
   Backend& backend;
   const Communicator& ranks;
   StateLayout& layout;
+  bool fp8_cache = false;  // For keys and values, or latents. An indexer's keys are not rounded so.
 };
 
 }  // namespace tandem

@@ -65,9 +65,12 @@ struct Pass {
   // Takes [rows, columns] of the scratch. A function that is given a copy of the pass gives back
   // all that it took when it returns.
   Tensor Take(int columns) {
-    CHECK_LE(columns, scratch.columns);
+    const int room =
+        (columns + 3) / 4 * 4;  // So that every tensor starts at a multiple of 16 bytes.
+    CHECK_LE(room, scratch.columns);
     const Tensor taken = {scratch.data, scratch.rows, columns};
-    scratch = {scratch.data + taken.size(), scratch.rows, scratch.columns - columns};
+    scratch = {scratch.data + static_cast<size_t>(room) * scratch.rows, scratch.rows,
+               scratch.columns - room};
     if (least_free_columns != nullptr) {
       *least_free_columns = std::min(*least_free_columns, scratch.columns);
     }
@@ -79,10 +82,19 @@ struct Pass {
     return {Take(each * columns).data, scratch.rows * each, columns};
   }
 
+  // For values that only products will read; see Backend::AsOperand.
+  Tensor TakeOperand(int columns) { return backend.AsOperand(Take(columns)); }
+
+  // Likewise for this rank's share of such values, which ranks exchange as float32.
+  Tensor AsShareOfOperand(Tensor memory) const {
+    return ranks.size() == 1 ? backend.AsOperand(memory) : memory;
+  }
+
   // All `columns` of a tensor of which `own` is this rank's Communicator::Cover.
-  absl::StatusOr<Tensor> Join(Tensor own, int columns) {
+  absl::StatusOr<Tensor> Join(Tensor own, int columns, bool as_operand = false) {
     if (own.columns == columns) return own;
-    const Tensor whole = TakeRows(own.rows / scratch.rows, columns);
+    const Tensor memory = TakeRows(own.rows / scratch.rows, columns);
+    const Tensor whole = as_operand ? backend.AsOperand(memory) : memory;
     RETURN_IF_ERROR(ranks.Join(backend, own, whole));
     return whole;
   }

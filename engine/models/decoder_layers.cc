@@ -81,7 +81,7 @@ absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
   Positions positions;
   if (rotation_) positions.rotation = rotation_->At(pass);
   if (selected_ > 0) positions.selection = Selection::In(pass.Take(selected_));
-  const Tensor x = pass.Take(depths.sum().columns);  // The input of the next sublayer.
+  const Tensor x = pass.TakeOperand(depths.sum().columns);  // The input of the next sublayer.
   layers_[0].attention_input.Read(pass, depths, x);
 
   for (int index = 0; index < std::ssize(layers_); ++index) {

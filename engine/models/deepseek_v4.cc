@@ -110,6 +110,10 @@ class DeepseekV4Model : public Model {
 };
 
 absl::StatusOr<std::unique_ptr<Model>> LoadDeepseekV4(const ModelSource& source) {
+  if (source.fp8_cache) {
+    return absl::UnimplementedError(
+        "--kv-cache-dtype fp8 is not supported for DeepSeek V4, whose cache is compressed already");
+  }
   ASSIGN_OR_RETURN(DeepseekV4Config config, DeepseekV4Config::Read(source.config));
   auto model = std::make_unique<DeepseekV4Model>(std::move(config));
   RETURN_IF_ERROR(model->Load(source));

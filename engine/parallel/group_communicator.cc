@@ -25,7 +25,8 @@ class GroupCommunicator : public Communicator {
 
   absl::Status Join(Backend& backend, Tensor own, Tensor whole) override {
     // The shares of a single row arrive side by side already.
-    if (whole.rows == 1 && whole.columns == size() * own.columns && own.columns <= max_part_) {
+    const bool divides = whole.columns == size() * own.columns;
+    if (whole.rows == 1 && divides && !whole.operand && own.columns <= max_part_) {
       return transport_->AllGather(own, {whole.data, size(), own.columns});
     }
     return JoinRows(backend, own, whole, /*on_leader_only=*/false);

@@ -113,7 +113,7 @@ class CpuBackend : public Backend {
 
   size_t KvBytesPerPage(const AttentionShape& shape) const override {
     const DType type = precision_ == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
-    return SizeOf(type) * shape.kv_heads * KvLayout(shape).head_elements;
+    return (shape.fp8_cache ? 1 : SizeOf(type)) * shape.kv_heads * KvLayout(shape).head_elements;
   }
 
   void BeginPass(std::span<const RowRange> ranges) override { UsePages(ranges); }

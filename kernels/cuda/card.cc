@@ -14,11 +14,10 @@ constexpr int kOldestArchitecture = 80;  // The first with bfloat16 tensor cores
 absl::StatusOr<Card> Card::Find(int wanted) {
   int count = 0;
   cudaError_t result = cudaGetDeviceCount(&count);
+  int driver = 0;  // 12080 if it runs CUDA up to 12.8, and 0 if there is none.
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) driver = 0;
   if (result == cudaErrorInsufficientDriver) {
-    int driver = 0;  // 12080 if it runs CUDA up to 12.8, and 0 if there is none.
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-      return absl::NotFoundError("there is no NVIDIA driver (libcuda.so.1)");
-    }
+    if (driver == 0) return absl::NotFoundError("there is no NVIDIA driver (libcuda.so.1)");
     return absl::FailedPreconditionError(
         absl::StrCat("the NVIDIA driver is for CUDA ", driver / 1000, ".", driver % 1000 / 10,
                      "; one for CUDA ", CUDART_VERSION / 1000, " is needed"));
@@ -37,7 +36,8 @@ absl::StatusOr<Card> Card::Find(int wanted) {
                .architecture = 10 * facts.major + facts.minor,
                .multiprocessors = facts.multiProcessorCount,
                .max_shared_bytes = static_cast<int>(facts.sharedMemPerBlockOptin),
-               .memory = facts.totalGlobalMem};
+               .memory = facts.totalGlobalMem,
+               .driver = driver};
   if (card.architecture < kOldestArchitecture) {
     return absl::FailedPreconditionError(absl::StrCat(card.name, " is sm_", card.architecture,
                                                       "; sm_", kOldestArchitecture,

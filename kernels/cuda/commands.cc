@@ -9,8 +9,21 @@
 namespace tandem::cuda {
 namespace {
 
-// A dense layer takes 9 to 13 commands, and a rise about two microseconds.
-constexpr int kCommandsPerRise = 12;
+// A dense layer takes 6 to 9 commands, and a rise about two microseconds.
+constexpr int kCommandsPerRise = 9;
+
+void EnqueueDependentKernel(const Command& command, void* params, Queue& queue) {
+  const LaunchShape& shape = command.shape;
+  cudaLaunchAttribute attribute = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {.gridDim = dim3(shape.x, shape.y, shape.z),
+                                     .blockDim = dim3(shape.threads),
+                                     .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                     .stream = queue.stream(),
+                                     .attrs = &attribute,
+                                     .numAttrs = 1};
+  queue.Check(cudaLaunchKernelExC(&config, command.kernel, &params), "launching a kernel");
+}
 
 }  // namespace
 
@@ -27,7 +40,9 @@ void Enqueue(std::string_view commands, Queue& queue, ProgressCounter* progress)
     std::memcpy(&command, commands.data(), sizeof(command));
     std::memcpy(params.data(), commands.data() + sizeof(command), command.params_bytes);
     commands.remove_prefix(sizeof(command) + command.params_bytes);
-    if (command.call == nullptr) {
+    if (command.dependent != 0) {
+      EnqueueDependentKernel(command, params.data(), queue);
+    } else if (command.call == nullptr) {
       EnqueueKernel(command.kernel, command.shape, params.data(), queue);
     } else if (const char* error = command.call(params.data(), queue.stream())) {
       queue.Fail(error);

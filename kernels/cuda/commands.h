@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -27,10 +28,20 @@ struct Command {
   const void* kernel = nullptr;
   LibraryCall call = nullptr;
   LaunchShape shape;
-  int params_bytes = 0;
+  uint16_t params_bytes = 0;
+  // If not 0, the kernel may start before the one before it has ended; see LetLaterKernelsStart.
+  uint16_t dependent = 0;
 };
 
-inline constexpr size_t kMaxParamsBytes = 512;
+inline constexpr size_t kMaxParamsBytes = 2048;
+
+// Equal commands must have equal bytes.
+template <class Params>
+void ClearPadding([[maybe_unused]] Params& params) {
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&params);
+#endif
+}
 
 void EnqueueKernel(const void* kernel, const LaunchShape& shape, void* params, Queue& queue);
 

@@ -19,6 +19,10 @@ class RecurrentOps;
 
 namespace tandem::cuda {
 
+class KernelTable;
+
+inline constexpr int kArrivalCounters = 1 << 14;
+
 TANDEM_HOST_DEVICE constexpr int DivideUp(int64_t count, int size) {
   return static_cast<int>((count + size - 1) / size);
 }
@@ -64,6 +68,12 @@ struct Context {
   int max_shared_bytes = 0;  // For one block.
   // Device memory that any operation may use between its own kernels: 32 MiB or more.
   std::span<std::byte> workspace;
+  int* arrivals = nullptr;       // [kArrivalCounters], for LastToArrive.
+  int* expert_starts = nullptr;  // [kMaxExperts + 1], of the last Grouping.
+  std::byte* library_scratch = nullptr;
+  const KernelTable* kernels = nullptr;
+  bool fp8_arithmetic = false;
+  bool dependent_launches = false;
 
   std::span<const RowRange> ranges;  // Of the current pass, on the host.
   PassView pass;

@@ -6,11 +6,14 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/card.h"
-#include "kernels/cuda/logits.h"
-#include "kernels/cuda/matrix.h"
+#include "kernels/cuda/hopper/calls.h"
+#include "kernels/cuda/kernel_table.h"
+#include "kernels/cuda/logits/logits.h"
+#include "kernels/cuda/products/matmul.h"
 #include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/steps/steps.h"
 #include "kernels/cuda/transport.h"
 #include "kernels/cuda_module.h"
 #include "kernels/ops/latent_attention.h"
@@ -35,6 +38,13 @@ size_t HeldBackBytes(const Card& card, double memory_fraction) {
   const size_t unwanted = static_cast<double>(card.memory) * (1 - memory_fraction);
   return std::max(unwanted, std::min(card.memory / 32, kMostMargin));
 }
+
+// Device memory that kernels keep their books in.
+struct Books {
+  std::byte library_scratch[hopper::kScratchBytes];
+  int arrivals[kArrivalCounters];
+  int expert_starts[kMaxExperts + 1];
+};
 
 class DeviceBuffer : public Buffer {
  public:
@@ -65,6 +75,15 @@ class CudaBackend : public Backend {
     const size_t bytes = options.workspace_bytes > 0 ? options.workspace_bytes : usual;
     ASSIGN_OR_RETURN(workspace_, Allocate(bytes));
     context_.workspace = {workspace_->data(), bytes};
+    ASSIGN_OR_RETURN(books_, Allocate(sizeof(Books)));
+    auto* books = reinterpret_cast<Books*>(books_->data());
+    context_.library_scratch = books->library_scratch;
+    context_.arrivals = books->arrivals;
+    context_.expert_starts = books->expert_starts;
+    context_.kernels = &kernels_;
+    context_.fp8_arithmetic = options.fp8_arithmetic;
+    context_.dependent_launches =
+        options.dependent_launches && card_.architecture >= kHopperArchitecture;
     experts_ = NewExpertOps(context_);
     hyper_ = NewHyperOps(context_);
     latent_ = NewLatentOps(context_);
@@ -78,7 +97,8 @@ class CudaBackend : public Backend {
   std::string numeric_class() const override {
     const bool emulated = absl::StartsWith(card_.name, "Emulated");
     return absl::StrCat("cuda-", emulated ? "emulated" : absl::StrCat("sm", card_.architecture),
-                        context_.precision == Precision::kFloat32 ? "-f32" : "-bf16");
+                        context_.precision == Precision::kFloat32 ? "-f32" : "-bf16",
+                        context_.fp8_arithmetic ? "_fp8" : "");
   }
 
   size_t FreeMemory() const override {
@@ -143,14 +163,16 @@ class CudaBackend : public Backend {
   void JoinParts(Tensor parts, Tensor out) override { cuda::JoinParts(context_, parts, out); }
   void MergeParts(Tensor parts, Tensor out) override { cuda::MergeParts(context_, parts, out); }
 
-  void Add(Tensor addend, Tensor sum) override { cuda::Add(context_, addend, sum); }
+  void Add(Tensor addend, Tensor sum) override {
+    RunStep(context_, AddStep{addend.data, sum.data, sum.size()});
+  }
 
   void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
-    cuda::AddAndNorm(context_, /*addend=*/{}, in, weight, epsilon, out);
+    RunStep(context_, NormStep{in, out, /*addend=*/nullptr, weight.data, epsilon});
   }
 
   void AddAndNorm(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out) override {
-    cuda::AddAndNorm(context_, addend, sum, weight, epsilon, out);
+    RunStep(context_, NormStep{sum, out, addend.data, weight.data, epsilon});
   }
 
   void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
@@ -213,6 +235,16 @@ class CudaBackend : public Backend {
 
   bool asynchronous() const override { return true; }
 
+  // A product copies its rows 16 bytes at a time.
+  Tensor AsOperand(Tensor memory) const override {
+    const bool aligned =
+        reinterpret_cast<uintptr_t>(memory.data) % 16 == 0 && memory.columns % 8 == 0;
+    memory.operand = aligned && context_.precision == Precision::kBFloat16;
+    return memory;
+  }
+
+  FastKernels* fast_kernels() override { return kernels_.empty() ? nullptr : &kernels_; }
+
   // 1, 2, 4, 8, 16, 24, ... 64, 80, ... 128, 160: from 32 on, less than a fifth is padding.
   int PaddedRows(int rows) const override {
     if (rows <= kLeastPaddingStep) return Bucket(rows);
@@ -257,7 +289,9 @@ class CudaBackend : public Backend {
   const size_t held_back_;  // Bytes of the card that are never counted as free.
   std::shared_ptr<Stream> stream_;
   std::unique_ptr<Buffer> workspace_;
+  std::unique_ptr<Buffer> books_;
   Context context_;
+  KernelTable kernels_{card_, context_};
   Attention attention_{context_};
   std::shared_ptr<ExpertOps> experts_;
   std::shared_ptr<HyperOps> hyper_;
@@ -274,6 +308,11 @@ class CudaBackend : public Backend {
 
 absl::StatusOr<CudaDevice> Open(const CudaOptions& options) {
   ASSIGN_OR_RETURN(const Card card, Card::Find(options.gpu));
+  if (options.fp8_arithmetic && card.architecture != kHopperArchitecture) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--fp8-arithmetic needs an sm_90 GPU, such as an H100; ", card.name, " is sm_",
+                     card.architecture));
+  }
   auto backend = std::make_unique<CudaBackend>(card, options);
   RETURN_IF_ERROR(backend->Start(options));
   return CudaDevice{std::move(backend),

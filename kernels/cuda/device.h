@@ -90,6 +90,24 @@ TANDEM_DEVICE T BlockReduce(T value, Combine combine, T* slots) {
   return value;
 }
 
+// Whether this block is the last of `blocks` to call with this counter. It then sees all that the
+// others wrote before they did, and the counter is 0 again. It overwrites the first word of shared
+// memory.
+TANDEM_DEVICE bool LastToArrive(int* counter, int blocks) {
+  int* is_last = Shared<int>();
+  SyncBlock();
+  if (ThreadIndex() == 0) {
+    Fence();
+    *is_last = AtomicAdd(counter, 1) == blocks - 1 ? 1 : 0;
+    if (*is_last != 0) *counter = 0;
+    Fence();
+  }
+  SyncBlock();
+  const bool result = *is_last != 0;
+  SyncBlock();
+  return result;
+}
+
 TANDEM_DEVICE float FirstOf(uint32_t pair) { return FloatOf(pair << 16); }
 TANDEM_DEVICE float SecondOf(uint32_t pair) { return FloatOf(pair & 0xFFFF0000); }
 
@@ -98,6 +116,16 @@ using Half = uint16_t;
 
 TANDEM_DEVICE void Put(float value, float* to) { *to = value; }
 TANDEM_DEVICE void Put(float value, Half* to) { *to = static_cast<Half>(PackBFloat16(value, 0)); }
+
+// These two take operands too.
+TANDEM_DEVICE void Put(float value, const Tensor& tensor, int row, int column) {
+  if (tensor.operand) return Put(value, reinterpret_cast<Half*>(RowOf(tensor, row)) + column);
+  Put(value, RowOf(tensor, row) + column);
+}
+TANDEM_DEVICE float Get(const Tensor& tensor, int row, int column) {
+  const float* values = RowOf(tensor, row);
+  return tensor.operand ? FirstOf(reinterpret_cast<const Half*>(values)[column]) : values[column];
+}
 
 // Tensor cores take bfloat16. Plane 0 is a value rounded to that, and plane 1 is what the rounding
 // left, rounded again. Together they hold 16 bits of it.

@@ -122,7 +122,12 @@ class EntryBlock {
     }
     TANDEM_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (OwnHead(i) < heads_) Store(i, merged, totals[i].scale(), p_.args.out.at(row_, Head(i)));
+      if (OwnHead(i) >= heads_) continue;
+      const Heads& out = p_.args.out;
+      const float scale = totals[i].scale();
+      ForEachSum(i, merged, [&](int dim, float sum) {
+        Put(sum * scale, out.tensor, row_, out.FirstColumn(Head(i)) + dim);
+      });
     }
   }
 
@@ -177,11 +182,28 @@ class EntryBlock {
     }
   }
 
+  // This thread's part of an entry of codes. Those past its width may be anything.
+  TANDEM_DEVICE void WidenEntry(const std::byte* codes, int part, uint16_t* to) const {
+    const EntryCache& cache = p_.args.cache;
+    const float scale = *reinterpret_cast<const float*>(codes + cache.scale_offset());
+    for (int dim = 8 * part; dim < row_values_ - 8; dim += 8 * BlockWarps()) {
+      Words words = {};
+      if (dim < cache.width) words = WidenEight(DType::kFloat8, codes + dim, scale, 0);
+      *reinterpret_cast<Words*>(to + dim) = words;
+      for (int past = Max(dim, cache.width); past < dim + 8; ++past) to[past] = 0;
+    }
+  }
+
   // Each key is copied by as many threads as there are warps. An absent one comes as zeros.
   TANDEM_DEVICE void Fetch(int first_key, int stage) const {
     const int key = ThreadIndex() / BlockWarps();
     const int part = ThreadIndex() % BlockWarps();
     const void* entry = nullptr;
+    if (first_key + key < keys_ && p_.args.cache.fp8) {
+      if (part == 0) memory_.present[stage][key] = true;
+      WidenEntry(p_.args.Key<std::byte>(row_, pages_, first_key + key), part, Entry(stage, key));
+      return CommitCopies();
+    }
     if (first_key + key < keys_ && p_.planes == 2) {
       entry = p_.args.Key<float>(row_, pages_, first_key + key);
     } else if (first_key + key < keys_) {
@@ -298,16 +320,17 @@ class EntryBlock {
     }
   }
 
-  TANDEM_DEVICE void Store(int i, Sums& sums, float scale, float* to) const {
+  template <class Use>
+  TANDEM_DEVICE void ForEachSum(int i, Sums& sums, Use use) const {
     TANDEM_UNROLL
     for (int j = 0; j < 4 * kWarpSlices; ++j) {
       const int dim = FirstDim(j / 4) + j / 2 % 2 * 8 + Lane() % 4 * 2 + j % 2;
-      if (dim < p_.args.out.width) to[dim] = sums(i, j) * scale;
+      if (dim < p_.args.out.width) use(dim, sums(i, j));
     }
   }
 
   TANDEM_DEVICE void StorePartial(int i, Sums& sums, float* to) const {
-    Store(i, sums, 1, to);
+    ForEachSum(i, sums, [&](int dim, float sum) { to[dim] = sum; });
     if (Warp() != 0 || Lane() % 4 != 0) return;
     to[p_.args.out.width] = memory_.top[OwnHead(i)];
     to[p_.args.out.width + 1] = memory_.weight[OwnHead(i)];
@@ -340,7 +363,7 @@ TANDEM_KERNEL(kMergeThreads) MergeStrandsKernel(AttendParams p) {
     total.Add(partial[values], partial[values + 1]);
     sum = total.Merge(sum, partial[dim]);
   }
-  p.args.out.at(row, BlockY())[dim] = sum * total.scale();
+  Put(sum * total.scale(), p.args.out.tensor, row, p.args.out.FirstColumn(BlockY()) + dim);
 }
 
 }  // namespace

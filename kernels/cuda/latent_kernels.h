@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/codes.h"
 #include "kernels/ops/latent_attention.h"
 
 namespace tandem::cuda {

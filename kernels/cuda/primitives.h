@@ -26,8 +26,12 @@ using Floats = Quad<float>;
 #else
 
 #define TANDEM_KERNEL(max_threads) __global__ void __launch_bounds__(max_threads, 1)
+#define TANDEM_PAIRED_KERNEL(max_threads) __global__ void __launch_bounds__(max_threads, 2)
 #define TANDEM_DEVICE __device__ __forceinline__
 #define TANDEM_UNROLL _Pragma("unroll")
+#define TANDEM_KEEP_LOOP _Pragma("unroll 1")
+// For a kernel's parameter that is read where it lies, so that an index into it copies nothing.
+#define TANDEM_IN_PLACE const __grid_constant__
 
 namespace tandem::cuda {
 
@@ -64,6 +68,23 @@ TANDEM_DEVICE int CountBits(uint32_t bits) { return __popc(bits); }
 
 // Returns the old value. There is no such operation for floats, whose sum would depend on timing.
 TANDEM_DEVICE int AtomicAdd(int* sum, int addend) { return atomicAdd(sum, addend); }
+
+// This thread's earlier reads and writes come before its later ones, for the whole device.
+TANDEM_DEVICE void Fence() { __threadfence(); }
+
+// A kernel that is launched as a dependent may start once all blocks of the one before have called
+// this, or ended. Until it has called AwaitEarlierKernels, it may read only weights.
+TANDEM_DEVICE void LetLaterKernelsStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TANDEM_DEVICE void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // c[16, 8] += a[16, 16] * b[16, 8], in bfloat16. With g = lane / 4 and t = lane % 4, a lane holds
 //   a: rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8, each with the next column;
@@ -116,15 +137,6 @@ TANDEM_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "m
 template <int kPending>
 TANDEM_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Loads global memory that no running kernel writes, without keeping it in the L1 cache.
-TANDEM_DEVICE Words LoadOnce(const Words* from) {
-  Words w;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
-               : "l"(from));
-  return w;
 }
 
 // Rounds two values to bfloat16, to nearest even. `first` goes in the low half.

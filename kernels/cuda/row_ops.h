@@ -12,10 +12,6 @@ void GatherRows(Context& context, Tensor in, const int* rows, Tensor out);
 void CopyColumns(Context& context, Tensor in, int in_first, Tensor out, int out_first, int count);
 void JoinParts(Context& context, Tensor parts, Tensor out);
 void MergeParts(Context& context, Tensor parts, Tensor out);
-void Add(Context& context, Tensor addend, Tensor sum);
-// An empty `addend` adds nothing.
-void AddAndNorm(Context& context, Tensor addend, Tensor sum, Tensor weight, float epsilon,
-                Tensor out);
 void Rotation(Context& context, const RotationArgs& args, Tensor out);
 
 }  // namespace tandem::cuda

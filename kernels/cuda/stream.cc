@@ -88,6 +88,7 @@ void Stream::Append(const Command& command, const void* params) {
                              shape.shared_bytes),
         "asking for " + std::to_string(shape.shared_bytes) + " bytes of shared memory");
   }
+  last_ = command;
   commands_.append(reinterpret_cast<const char*>(&command), sizeof(command));
   commands_.append(static_cast<const char*>(params), command.params_bytes);
 }
@@ -115,6 +116,7 @@ void Stream::Submit(bool as_graph) {
   if (!replayed) Enqueue(commands_, parts_->queue, &parts_->progress);
   if (!in_pass_) parts_->staging.Recycle();
   commands_.clear();
+  last_ = {};
   whole_repeating_pass_ = false;
 }
 

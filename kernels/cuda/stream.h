@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -39,9 +40,27 @@ class Stream {
     return reinterpret_cast<const T*>(StageBytes(std::as_bytes(values), room * sizeof(T)));
   }
 
+  // A `dependent` kernel may start early. Outside a pass, where weights are written, none does, nor
+  // does one that follows anything but a kernel of the same pass.
   template <class Params>
-  void Launch(const void* kernel, const LaunchShape& shape, const Params& params) {
-    Record({.kernel = kernel, .shape = shape}, params);
+  void Launch(const void* kernel, const LaunchShape& shape, const Params& params,
+              bool dependent = false) {
+    const bool starts_early = dependent && in_pass_ && last_.kernel != nullptr;
+    Record({.kernel = kernel, .shape = shape, .dependent = starts_early}, params);
+  }
+
+  // If the last command launches this kernel and has yet to be handed over, add_work(params, shape)
+  // may give it more to do, and returns whether it has.
+  template <class Params, class AddWork>
+  bool Amend(const void* kernel, AddWork add_work) {
+    if (last_.kernel != kernel) return false;
+    Command command = last_;
+    Params params;
+    std::memcpy(&params, &commands_[commands_.size() - sizeof(params)], sizeof(params));
+    if (!add_work(params, command.shape)) return false;
+    commands_.resize(commands_.size() - sizeof(command) - sizeof(params));
+    Record(command, params);
+    return true;
   }
 
   // `call` gets a copy of `params`. In a pass that is replayed it is called only for the capture.
@@ -80,9 +99,7 @@ class Stream {
   template <class Params>
   void Record(Command command, Params params) {
     static_assert(std::is_trivially_copyable_v<Params> && sizeof(Params) <= kMaxParamsBytes);
-#if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(&params);  // Equal commands must have equal bytes.
-#endif
+    ClearPadding(params);
     command.params_bytes = sizeof(params);
     Append(command, &params);
   }
@@ -93,6 +110,7 @@ class Stream {
 
   std::unique_ptr<Parts> parts_;
   std::string commands_;
+  Command last_;  // Of commands_, or an empty one.
   bool in_pass_ = false;
   bool uses_graphs_ = true;
   bool whole_repeating_pass_ = false;  // What commands_ holds.

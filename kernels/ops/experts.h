@@ -47,7 +47,8 @@ class ExpertOps {
   // matrices have one for each expert, and rows are grouped by expert, so each is read once.
 
   // Row i of `inner`, which is [rows * chosen, any], becomes gate_up[expert](in) for choice i.
-  // `gate_up` is gated. `order` is [rows, OrderColumns(chosen)], and must be left for Combine.
+  // `gate_up` is gated. `order` is [rows, OrderColumns(chosen)], and must be left for Combine,
+  // which comes before the next Activate.
   virtual void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor order,
                         Tensor inner) = 0;
   // out = the sum of weight * down[expert](inner), in the order of a row's choices. `scratch` is

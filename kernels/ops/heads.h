@@ -21,9 +21,11 @@ struct Heads {
   }
   Heads Columns(int from, int columns) const { return {tensor, count, first + from, columns}; }
 
+  TANDEM_HOST_DEVICE int FirstColumn(int head) const {
+    return head * (tensor.columns / count) + first;
+  }
   TANDEM_HOST_DEVICE float* at(int row, int head) const {
-    return tensor.data + static_cast<size_t>(row) * tensor.columns +
-           head * (tensor.columns / count) + first;
+    return tensor.data + static_cast<size_t>(row) * tensor.columns + FirstColumn(head);
   }
 };
 

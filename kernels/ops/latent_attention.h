@@ -21,10 +21,16 @@ struct EntryCache {
   KvView pages;
   int width = 0;
   int ratio = 1;  // 0 means that there are no entries.
+  // An entry is E4M3 codes instead, and then at scale_offset() their Float8Scale. Only Store and
+  // Attend take such a cache, and Attend only without listed entries.
+  bool fp8 = false;
 
+  TANDEM_HOST_DEVICE int scale_offset() const { return (width + 7) / 8 * 8; }
+  // From one entry to the next, in its elements: bytes, if they are codes.
+  TANDEM_HOST_DEVICE int stride() const { return fp8 ? scale_offset() + 8 : width; }
   size_t BytesPerPage(size_t element_bytes) const {
     const int slots = ratio == 0 ? 0 : (kPageTokens + ratio - 1) / ratio;
-    return (element_bytes * slots * width + 63) / 64 * 64;
+    return ((fp8 ? 1 : element_bytes) * slots * stride() + 63) / 64 * 64;
   }
   TANDEM_HOST_DEVICE bool EndsAt(int position) const {
     return ratio != 0 && (position + 1) % ratio == 0;
@@ -38,7 +44,7 @@ struct EntryCache {
     const int last = (entry + 1) * ratio - 1;
     return reinterpret_cast<Element*>(pages.data +
                                       page_table[last / kPageTokens] * pages.page_stride) +
-           last % kPageTokens / ratio * width;
+           last % kPageTokens / ratio * stride();
   }
 };
 

@@ -1,7 +1,8 @@
 """Every family gives its recorded bits on any number of ranks and on any processor.
 
 With TANDEM_RECORD=1 the first test records what is missing. It never replaces an answer: after a
-change of the arithmetic, raise kArithmeticVersion, which starts a new file, and delete the old one.
+change of the arithmetic, raise the device's version in engine/numeric_class.h, which starts a new
+file, and delete the old one.
 """
 
 import json
@@ -18,14 +19,17 @@ from harness import cuda
 from harness.protos import ROOT
 
 HEADER = (ROOT / "engine/numeric_class.h").read_text()
-VERSION = re.search(r"kArithmeticVersion = (\d+)", HEADER)[1]
-FILE = Path(__file__).with_name(f"math_{VERSION}.json")
 ON_A_CARD = pytest.mark.skipif(cuda.REAL, reason="the answers were recorded in the emulator")
 DEVICES = ["cpu", pytest.param("cuda", marks=ON_A_CARD)]
 
 
-def recorded():
-    return json.loads(FILE.read_text()) if FILE.exists() else {}
+def file_of(device):
+    version = re.search(rf"k{device.title()}ArithmeticVersion = (\d+)", HEADER)[1]
+    return Path(__file__).with_name(f"{device}_math_{version}.json")
+
+
+def recorded(device):
+    return json.loads(file_of(device).read_text()) if file_of(device).exists() else {}
 
 
 @pytest.fixture(params=CASES)
@@ -35,7 +39,7 @@ def run(request, tmp_path):
 
     def run(device, *flags, **options):
         with served(case.save(tmp_path), device, *case.flags, *flags, **options) as server:
-            return f"{request.param} on {device}", answers(server, device)
+            return request.param, answers(server, device)
 
     return run
 
@@ -43,30 +47,39 @@ def run(request, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 def test_on_one_rank(run, device):
     key, given = run(device)
-    if os.environ.get("TANDEM_RECORD") == "1" and key not in recorded():
-        FILE.write_text(
-            json.dumps(dict(sorted({**recorded(), key: given}.items())), indent=1) + "\n"
-        )
-    assert given == recorded()[key], "the arithmetic has changed; see kArithmeticVersion"
+    if os.environ.get("TANDEM_RECORD") == "1" and key not in recorded(device):
+        extended = dict(sorted({**recorded(device), key: given}.items()))
+        file_of(device).write_text(json.dumps(extended, indent=1) + "\n")
+    assert given == recorded(device)[key], "the arithmetic has changed; see numeric_class.h"
+
+
+def test_with_fast_and_experimental_kernels(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_EMULATOR_CARD", "h100")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    flags = ["--experimental-kernels", "--max-batch-tokens", 34, "--cache-tokens", 512]
+    key, given = run("cuda", *flags)
+    # On a card, passes of 16 rows take no fast kernel.
+    expected = run("cuda", "--max-batch-tokens", 16)[1] if cuda.REAL else recorded("cuda")[key]
+    assert given == expected
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_on_several_ranks(run, device, ranks):
     key, given = run(device, ranks=ranks)
-    assert given == (run(device)[1] if cuda.REAL else recorded()[key])
+    assert given == (run(device)[1] if cuda.REAL else recorded(device)[key])
 
 
 @pytest.mark.parametrize("target", other_targets())
 def test_on_another_vector_target(run, target):
     key, given = run("cpu", "--vector-target", target)
-    assert given == recorded()[key]
+    assert given == recorded("cpu")[key]
 
 
 @HASWELL.needed
 def test_on_an_emulated_haswell(run):
     key, given = run("cpu", "--threads", 1, prefix=HASWELL.command)
-    assert given == recorded()[key]
+    assert given == recorded("cpu")[key]
 
 
 @HASWELL.needed

@@ -2,10 +2,12 @@ add_executable(machine_limits machine_limits.cc)
 target_link_libraries(machine_limits PRIVATE tandem_cpu)
 
 add_executable(engine_speed engine_speed.cc)
-target_link_libraries(engine_speed PRIVATE tandem_device tandem_engine absl::flags absl::flags_parse)
+target_link_libraries(engine_speed PRIVATE tandem_device tandem_engine tandem_kernel_check
+                      absl::flags absl::flags_parse)
 
 add_executable(kernel_speed kernel_speed.cc)
-target_link_libraries(kernel_speed PRIVATE tandem_device absl::flags absl::flags_parse)
+target_link_libraries(kernel_speed PRIVATE tandem_device tandem_kernel_check
+                      absl::flags absl::flags_parse)
 
 add_executable(layer_speed layer_speed.cc)
 target_link_libraries(layer_speed PRIVATE tandem_cpu tandem_engine absl::flags absl::flags_parse)

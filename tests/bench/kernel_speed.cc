@@ -48,8 +48,9 @@ class Case {
     const MatrixShape shape = {size(1), size(2), DType::kBFloat16, size(3) == 1};
     std::vector<std::unique_ptr<Matrix>> weights(copies_);
     for (std::unique_ptr<Matrix>& copy : weights) copy = RandomMatrix(shape);
-    const Tensor in = RandomTensor(size(0), shape.columns);
-    const Tensor out = RandomTensor(size(0), shape.outputs());
+    const Tensor in = backend_.AsOperand(RandomTensor(size(0), shape.columns));
+    Tensor out = RandomTensor(size(0), shape.outputs());
+    if (shape.gated) out = backend_.AsOperand(out);
     return TimeInAPass([&](int copy) { backend_.MatMul(in, *weights[copy], {}, out); });
   }
 
@@ -58,7 +59,7 @@ class Case {
     const AttentionShape shape = {size(3), size(4), size(5)};
     const std::vector<KvView> caches = PlaceStreams(shape);
     const Tensor qkv = RandomTensor(size(0) * size(1), QkvColumns(shape));
-    const Tensor out = RandomTensor(qkv.rows, shape.heads * shape.head_dim);
+    const Tensor out = backend_.AsOperand(RandomTensor(qkv.rows, shape.heads * shape.head_dim));
     return TimeInAPass([&](int copy) { backend_.Attend(shape, qkv, caches[copy], out); });
   }
 
@@ -77,7 +78,7 @@ class Case {
   double AddAndNorm() {
     const Tensor addend = RandomTensor(size(0), size(1));
     const Tensor sum = RandomTensor(size(0), size(1));
-    const Tensor out = RandomTensor(size(0), size(1));
+    const Tensor out = backend_.AsOperand(RandomTensor(size(0), size(1)));
     const Tensor weight = RandomTensor(1, size(1));
     return TimeInAPass([&](int /*copy*/) { backend_.AddAndNorm(addend, sum, weight, 1e-6, out); });
   }
@@ -95,10 +96,10 @@ class Case {
     for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<float>(i % size(1));
     backend_.Upload(numbers, experts);
     const Tensor weights = RandomTensor(rows, chosen);
-    const Tensor in = RandomTensor(rows, size(3));
+    const Tensor in = backend_.AsOperand(RandomTensor(rows, size(3)));
     const Tensor out = RandomTensor(rows, size(3));
     const Tensor order = RandomTensor(rows, ExpertOps::OrderColumns(chosen));
-    const Tensor inner = RandomTensor(rows * chosen, size(4));
+    const Tensor inner = backend_.AsOperand(RandomTensor(rows * chosen, size(4)));
     const Tensor scratch = RandomTensor(rows * chosen, size(3));
     return TimeInAPass([&](int copy) {
       const ExpertChoices choices = {experts.Rows(copy * rows, rows), weights};

@@ -4,9 +4,13 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testlib)
 list(APPEND CMAKE_BUILD_RPATH $ORIGIN/../testlib)
 
 # Stands in for the CUDA runtime and the hardware.
-add_library(tandem_emulator SHARED card.cc grid.cc memory.cc runtime.cc warp_operations.cc)
+add_library(tandem_emulator SHARED card.cc grid.cc memory.cc runtime.cc tensor_core.cc
+            warp_operations.cc)
 target_link_libraries(tandem_emulator PUBLIC tandem_cuda_headers Boost::context)
 target_compile_options(tandem_emulator PRIVATE -O3 -fno-semantic-interposition)
+
+add_executable(tensor_core_driver tensor_core_driver.cc)
+target_link_libraries(tensor_core_driver PRIVATE tandem_emulator)
 
 # Stands in for libnccl.so.2, beside the modules that load it.
 add_library(emulated_nccl SHARED nccl.cc)
@@ -27,7 +31,7 @@ function(emulated_kernels name)
   set_source_files_properties(${ARG_SOURCES} PROPERTIES LANGUAGE CXX)
   add_library(${name} STATIC ${ARG_SOURCES})
   target_compile_options(${name} PRIVATE -fno-strict-aliasing ${ARG_OPTIONS})
-  target_link_libraries(${name} PRIVATE absl::statusor emulated_primitives)
+  target_link_libraries(${name} PRIVATE absl::statusor emulated_primitives tandem_cuda_headers)
   # Apart, as nvcc compiles them, and so that a planted fault can replace one.
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
                         UNITY_BUILD OFF)
@@ -39,10 +43,10 @@ function(emulated_module name)
   target_link_libraries(${name} PRIVATE tandem_cuda_host ${ARGN} tandem_emulator)
 endfunction()
 
-emulated_kernels(fast_kernels SOURCES ${TANDEM_CUDA_KERNELS})
-emulated_module(tandem_cuda_emulated fast_kernels)
+emulated_kernels(optimised_kernels SOURCES ${TANDEM_CUDA_KERNELS} hopper_calls.cc)
+emulated_module(tandem_cuda_emulated optimised_kernels)
 add_dependencies(tandem_cuda_emulated emulated_nccl)
-emulated_kernels(checked_kernels SOURCES ${TANDEM_CUDA_KERNELS} OPTIONS ${sanitized})
+emulated_kernels(checked_kernels SOURCES ${TANDEM_CUDA_KERNELS} hopper_calls.cc OPTIONS ${sanitized})
 emulated_module(tandem_cuda_checked checked_kernels)
 
 # The operation tests, under ASan, on the module that TANDEM_CUDA_MODULE names.
@@ -79,12 +83,14 @@ function(plant_fault name file right wrong test)
     PASS_REGULAR_EXPRESSION "Value of: Near|a write past the tensor|ERROR: AddressSanitizer: use-after-poison")
 endfunction()
 
-plant_fault(missing_barrier attention_kernel.cu "SyncBlock()" "" Attention)
-plant_fault(index_off_by_one row_ops.cu "at < p.size" "at <= p.size" RowOperations)
-plant_fault(swapped_fragment attention_kernel.cu "keys.at[0], keys.at[1]" "keys.at[1], keys.at[0]"
-            Attention)
+plant_fault(missing_barrier products/narrow_kernel.cu "SyncBlock()" "" StepsAfterAProduct)
+plant_fault(index_off_by_one row_ops.cu "row >= p.out.rows" "row > p.out.rows" RowOperations)
+plant_fault(swapped_fragment attention/attention_kernel.cu "keys.at[0], keys.at[1]"
+            "keys.at[1], keys.at[0]" Attention)
 
-tandem_test(cuda_step_test SOURCES card_test.cc overlap_test.cc step_test.cc
-            DEPS tandem_cpu tandem_device tandem_emulator tandem_random_mixes tandem_scheduler
+tandem_test(cuda_step_test SOURCES card_test.cc fast_kernels_test.cc launches_test.cc overlap_test.cc
+            step_test.cc
+            DEPS tandem_cpu tandem_device tandem_emulator tandem_kernel_check tandem_plain_backend
+                 tandem_random_mixes tandem_scheduler
                  tandem_tiny_engine)
 add_dependencies(cuda_step_test tandem_cuda_emulated)

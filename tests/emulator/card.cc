@@ -16,10 +16,10 @@ namespace {
 
 constexpr size_t kGib = size_t{1} << 30;
 
-// The first is the default. It is as wide as an H100, with the least shared memory of any card that
-// Tandem runs on, and a memory that tests can fill.
+// The first is the default. It is as wide as an H100 and has its sums, but no fast kernels, the
+// least shared memory of any card that Tandem runs on, and a memory that tests can fill.
 constexpr std::array kCards = {
-    Card{"strict", 80, 132, 99 << 10, kGib},     Card{"narrow", 80, 1, 163 << 10, kGib},
+    Card{"strict", 120, 132, 99 << 10, kGib},    Card{"narrow", 120, 1, 163 << 10, kGib},
     Card{"t4", 75, 40, 64 << 10, 15 * kGib},     Card{"l4", 89, 58, 99 << 10, 22 * kGib},
     Card{"h100", 90, 132, 227 << 10, 79 * kGib},
 };

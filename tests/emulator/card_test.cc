@@ -37,17 +37,17 @@ TEST(CudaCard, OutputsOf4096TakeTheWideKernelFrom65Rows) {
 }
 
 TEST(CudaCard, TestsReachTheWideKernelOnAnyCard) {
-  EXPECT_FALSE(UsesTheWideKernel({}, 35, 70));
-  EXPECT_TRUE(UsesTheWideKernel({.multiprocessors = 2}, 35, 70));
+  EXPECT_FALSE(UsesTheWideKernel({}, 70, 70));
+  EXPECT_TRUE(UsesTheWideKernel({.multiprocessors = 2}, 70, 70));
 }
 
 TEST(CudaCard, DecodeSplitsKeysWhenThePartialsOutgrowTheWorkspace) {
-  // Each sequence's partials take 16 queries x 16 segments x 1,032 bytes, and 127 fit in 32 MiB.
+  // Each sequence's partials take 16 queries x 16 segments x 1,040 bytes, and 126 fit in 32 MiB.
   constexpr int kSequences = 130;
   constexpr int kSegments = 16;
   Device device(OpenEmulator());
   KernelLog log;
-  DecodeBesideALongSequence(device, {16, 1, 256}, kSequences, 1100);
+  DecodeBesideALongSequence(device, {16, 1, 256}, kSequences, 2100);
   int split_sequences = 0;
   for (const emulator::KernelRun& run : log.runs()) {
     if (run.blocks[2] == kSegments && run.shared_bytes > 0) split_sequences += run.blocks[0];

@@ -35,9 +35,12 @@ struct Copy {
 
 struct Fiber {
   context::fcontext_t resume = nullptr;
+  void* stack = nullptr;
   Fiber* next = nullptr;  // Runs when this one stops.
   int index = 0;
   bool finished = false;
+  bool has_awaited = false;
+  bool abandoned = false;  // In the middle of a kernel, so that it must start afresh.
   Meeting meeting = Meeting::kBlock;
   Operands* operands = nullptr;
   std::vector<Copy> copies;
@@ -49,6 +52,8 @@ struct Scheduler {
   Fiber host;
   Fiber* current = &host;
   const std::function<void()>* body = nullptr;
+  GridRun run = GridRun::kWhole;
+  uint64_t early_copies = 0;  // Their hash.
   std::minstd_rand random{[] {
     const char* seed = std::getenv("TANDEM_EMULATOR_SEED");
     return seed != nullptr ? std::strtoul(seed, nullptr, 10) : 1;
@@ -69,6 +74,7 @@ void Serve(context::transfer_t from) {
   Fiber& self = *scheduler.current;
   while (true) {
     (*scheduler.body)();
+    if (scheduler.run == GridRun::kUpToTheWait) Fault("a dependent kernel ends without its wait");
     self.finished = true;
     SwitchTo(self.next);
   }
@@ -76,15 +82,18 @@ void Serve(context::transfer_t from) {
 
 void Prepare(int index) {
   Fiber& fiber = scheduler.threads[index];
-  if (fiber.resume == nullptr) {
-    void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
+  if (fiber.stack == nullptr) {
+    fiber.stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (stack == MAP_FAILED || mprotect(stack, 4096, PROT_NONE) != 0)
+    if (fiber.stack == MAP_FAILED || mprotect(fiber.stack, 4096, PROT_NONE) != 0)
       Fault("no memory for a stack");
+  }
+  if (std::exchange(fiber.abandoned, false) || fiber.resume == nullptr) {
     // Staggered, so that the tops of the stacks do not all share one set of the cache.
     const size_t size = kStackBytes - index % kLanes * 1088;
-    fiber.resume = context::make_fcontext(static_cast<std::byte*>(stack) + size, size, Serve);
+    fiber.resume = context::make_fcontext(static_cast<std::byte*>(fiber.stack) + size, size, Serve);
   }
+  fiber.has_awaited = false;
   fiber.index = index;
   fiber.finished = false;
   fiber.copies.clear();
@@ -130,8 +139,8 @@ void RunBlock(std::vector<int>& warps) {
 
 }  // namespace
 
-void RunGrid(std::array<int, 3> blocks, int threads, size_t shared_bytes,
-             const std::function<void()>& body) {
+uint64_t RunGrid(std::array<int, 3> blocks, int threads, size_t shared_bytes,
+                 const std::function<void()>& body, GridRun run) {
   if (threads % kLanes != 0) Fault("a block is not made of whole warps");
   std::vector<std::byte> shared(shared_bytes);
   running = {.block_threads = threads,
@@ -139,6 +148,8 @@ void RunGrid(std::array<int, 3> blocks, int threads, size_t shared_bytes,
              .shared = shared.data(),
              .shared_bytes = shared_bytes};
   scheduler.body = &body;
+  scheduler.run = run;
+  scheduler.early_copies = 0;
   std::vector<int> warps(threads / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
   std::vector<int> order(blocks[0] * blocks[1] * blocks[2]);
@@ -150,6 +161,19 @@ void RunGrid(std::array<int, 3> blocks, int threads, size_t shared_bytes,
     running.block[2] = block / blocks[0] / blocks[1];
     RunBlock(warps);
   }
+  return scheduler.early_copies;
+}
+
+void AwaitEarlierKernels() {
+  Fiber& self = *scheduler.current;
+  if (std::exchange(self.has_awaited, true)) return;
+  for (const Copy& copy : self.copies) {
+    const std::string_view bytes(reinterpret_cast<const char*>(copy.bytes.data()), kCopyBytes);
+    scheduler.early_copies += std::hash<std::string_view>()(bytes);
+  }
+  if (scheduler.run == GridRun::kWhole) return;
+  self.finished = self.abandoned = true;
+  SwitchTo(self.next);
 }
 
 void Meet(Meeting meeting, Operands* operands) {

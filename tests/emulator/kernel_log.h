@@ -7,6 +7,9 @@
 
 namespace tandem {
 
+// That process logits, which follow a step's graph.
+inline constexpr int kLogitKernels = 3;
+
 // The shapes of the kernels that the emulator runs while this lives.
 class KernelLog {
  public:
@@ -19,9 +22,9 @@ class KernelLog {
 
   const std::vector<emulator::KernelRun>& runs() const { return runs_; }
 
-  // No other kernel has a ring of 64 KiB.
+  // Of bfloat16 weights. Unless heads are 128 wide, no other kernel has a ring of 96 KiB.
   int WideProducts() const {
-    return std::ranges::count(runs_, size_t{64} << 10, &emulator::KernelRun::shared_bytes);
+    return std::ranges::count(runs_, size_t{96} << 10, &emulator::KernelRun::shared_bytes);
   }
 
  private:

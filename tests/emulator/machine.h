@@ -39,6 +39,9 @@ void StartCopy(void* to, const void* sixteen_bytes);
 void CommitCopies();
 void WaitForCopies(int pending);
 
+// See RunGrid.
+void AwaitEarlierKernels();
+
 void CheckSharedRow(const void* row);
 
 using Trampoline = void (*)(const void* kernel, const void* params);
@@ -47,11 +50,21 @@ void RegisterKernel(const void* kernel, Trampoline trampoline, size_t params_byt
 // Ends the process on what hardware would answer with a hang, a fault or undefined results.
 [[noreturn]] void Fault(std::string_view message);
 
+// As a kernel's bad address does: no more work runs, and the next wait reports it.
+void FaultTheDevice();
+
+// Whether the bytes lie within one live allocation.
+bool IsDeviceMemory(const void* address, size_t bytes);
+// Queues work that stands in for a library's kernel. Returns null, or the text of an error.
+const char* EnqueueLibraryWork(void* stream, std::function<void()> work);
+
 // Totals since the start of the process.
 struct Counts {
   int64_t allocations = 0;
   int64_t waits = 0;            // Of the host for the device.
   int64_t kernel_launches = 0;  // Outside graphs.
+  int64_t early_starts = 0;     // Of kernels that ran up to their wait before the one before.
+  int64_t library_calls = 0;
   int64_t graph_launches = 0;
   int64_t kernels_loaded = 0;  // Each at its first launch.
   int64_t bytes_to_host = 0;
@@ -74,6 +87,9 @@ struct KernelRun {
 
 // Has `observer` called after each kernel has run, until it is replaced.
 void ObserveKernels(std::function<void(const KernelRun&)> observer);
+
+// While this is on, kernels are observed but compute nothing, for tests that only count them.
+void SkipKernels(bool skip);
 
 // Tells the graphs of a stream apart: 1 while its first is captured, and so on. Otherwise 0.
 int CaptureNumber(const void* stream);

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "tests/emulator/kernel_log.h"
 #include "tests/emulator/machine.h"
 #include "tests/emulator/open_emulator.h"
 #include "tests/engine/random_mixes.h"
@@ -93,7 +94,7 @@ TEST(CudaStep, BatchesOfNineToSixteenRowsShareOneGraph) {
     emulator::counts() = {};
     bench.Run(1);
     EXPECT_EQ(emulator::counts().graph_launches, 1) << rows;
-    EXPECT_EQ(emulator::counts().kernel_launches, 1) << rows;  // That of the draws.
+    EXPECT_EQ(emulator::counts().kernel_launches, kLogitKernels) << rows;  // That of the draws.
   }
   EXPECT_EQ(bench.load().running, 9);
 }

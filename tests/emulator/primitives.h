@@ -11,8 +11,11 @@
 #include "tests/emulator/machine.h"
 
 #define TANDEM_KERNEL(max_threads) void
+#define TANDEM_PAIRED_KERNEL(max_threads) void
 #define TANDEM_DEVICE inline
 #define TANDEM_UNROLL
+#define TANDEM_KEEP_LOOP
+#define TANDEM_IN_PLACE const
 
 namespace tandem::cuda {
 
@@ -60,6 +63,10 @@ inline int CountBits(uint32_t bits) { return std::popcount(bits); }
 
 inline int AtomicAdd(int* sum, int addend) { return (*sum += addend) - addend; }
 
+inline void Fence() {}
+inline void LetLaterKernelsStart() {}
+inline void AwaitEarlierKernels() { emulator::AwaitEarlierKernels(); }
+
 inline void Mma(Floats& c, const Words& a, uint32_t b0, uint32_t b1) {
   emulator::Operands operands = {.a = {a.at[0], a.at[1], a.at[2], a.at[3]}, .b = {b0, b1}};
   std::memcpy(operands.result, &c, sizeof(c));
@@ -94,8 +101,6 @@ template <int kPending>
 void WaitForCopies() {
   emulator::WaitForCopies(kPending);
 }
-
-inline Words LoadOnce(const Words* from) { return *from; }
 
 inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
 inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }

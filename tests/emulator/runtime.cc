@@ -71,6 +71,7 @@ struct Device {
   std::set<cudaStream_t> streams;
   Counts counts;
   std::function<void(const KernelRun&)> observer;
+  bool skips_kernels = false;
   bool faulted = false;              // No work runs any more.
   cudaError_t sticky = cudaSuccess;  // The fault, once the host has been told of it.
 };
@@ -148,7 +149,83 @@ void RefuseHostPointers(const std::vector<uint64_t>& params) {
   }
 }
 
+// A launch that has been checked, with a copy of its parameters.
+struct Launch {
+  uint64_t Run(GridRun how) const {
+    return RunGrid(
+        shape.blocks, shape.threads, shape.shared_bytes,
+        [&] { trampoline(function, params.data()); }, how);
+  }
+
+  const void* function;
+  Trampoline trampoline;
+  KernelRun shape;
+  std::vector<uint64_t> params;
+};
+
+// Runs a dependent kernel up to its wait before the stream's last work, if that has yet to run.
+// Returns where the hash of its early copies will be, or null.
+std::shared_ptr<uint64_t> StartEarly(const Launch& launch, cudaStream_t stream) {
+  const bool capturing = stream->capture != nullptr;
+  if (capturing ? stream->capture->work.empty() : stream->pending.empty()) return nullptr;
+  Work& last = capturing ? stream->capture->work.back() : stream->pending.back();
+  auto early_copies = std::make_shared<uint64_t>();
+  last = [=, earlier = last] {
+    *early_copies = launch.Run(GridRun::kUpToTheWait);
+    ++counts().early_starts;
+    earlier();
+  };
+  return early_copies;
+}
+
+cudaError_t LaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
+                         size_t shared_bytes, cudaStream_t stream, bool dependent) {
+  const Locked device;
+  Kernel& kernel = device->kernels.at(function);
+  if (std::min({grid.x, grid.y, grid.z, block.x}) == 0 || std::max(grid.y, grid.z) > 65535 ||
+      block.x > 1024 || block.y * block.z != 1 || shared_bytes > kernel.shared_bytes) {
+    return cudaErrorInvalidConfiguration;
+  }
+  if (!kernel.loaded) {
+    if (!TakeMemory(kKernelBytes)) return cudaErrorMemoryAllocation;
+    kernel.loaded = true;
+    ++counts().kernels_loaded;
+  }
+  const std::array<int, 3> blocks = {static_cast<int>(grid.x), static_cast<int>(grid.y),
+                                     static_cast<int>(grid.z)};
+  Launch launch = {function,
+                   kernel.trampoline,
+                   {blocks, static_cast<int>(block.x), shared_bytes},
+                   std::vector<uint64_t>((kernel.params_bytes + 7) / 8)};
+  std::memcpy(launch.params.data(), arguments[0], kernel.params_bytes);
+  RefuseHostPointers(launch.params);
+  if (stream->capture == nullptr) ++counts().kernel_launches;
+  const std::shared_ptr<uint64_t> early_copies = dependent ? StartEarly(launch, stream) : nullptr;
+  return Enqueue(stream, [launch, early_copies] {
+    const Locked inside;
+    if (FaultIsDue()) FaultTheDevice();
+    if (inside->faulted) return;
+    const uint64_t copies = inside->skips_kernels ? 0 : launch.Run(GridRun::kWhole);
+    if (early_copies != nullptr && *early_copies != copies) {
+      Fault("a dependent kernel reads before its wait what the kernel before it writes");
+    }
+    if (inside->observer) inside->observer(launch.shape);
+  });
+}
+
 }  // namespace
+
+void FaultTheDevice() { Locked()->faulted = true; }
+
+bool IsDeviceMemory(const void* address, size_t bytes) {
+  return Locked()->memory.Holds(address, bytes);
+}
+
+const char* EnqueueLibraryWork(void* stream, std::function<void()> work) {
+  ++counts().library_calls;
+  const cudaError_t result = Enqueue(static_cast<cudaStream_t>(stream), std::move(work));
+  return result == cudaSuccess ? nullptr : cudaGetErrorString(result);
+}
 
 void RegisterKernel(const void* kernel, Trampoline trampoline, size_t params_bytes) {
   Locked()->kernels.try_emplace(kernel, trampoline, params_bytes);
@@ -168,6 +245,8 @@ bool TakeMemory(size_t bytes) { return Locked()->memory.Take(bytes); }
 void ObserveKernels(std::function<void(const KernelRun&)> observer) {
   Locked()->observer = std::move(observer);
 }
+
+void SkipKernels(bool skip) { Locked()->skips_kernels = skip; }
 
 int CaptureNumber(const void* stream) {
   const auto& own = *static_cast<const CUstream_st*>(stream);
@@ -335,32 +414,18 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  const Locked device;
-  Kernel& kernel = device->kernels.at(function);
-  if (std::min({grid.x, grid.y, grid.z, block.x}) == 0 || std::max(grid.y, grid.z) > 65535 ||
-      block.x > 1024 || block.y * block.z != 1 || shared_bytes > kernel.shared_bytes) {
-    return cudaErrorInvalidConfiguration;
+  return LaunchKernel(function, grid, block, arguments, shared_bytes, stream, /*dependent=*/false);
+}
+
+// Only for a dependent launch.
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
+                                void** arguments) {
+  if (ChosenCard().architecture < 90 || config->numAttrs != 1 ||
+      config->attrs->id != cudaLaunchAttributeProgrammaticStreamSerialization) {
+    return cudaErrorInvalidValue;
   }
-  if (!kernel.loaded) {
-    if (!TakeMemory(kKernelBytes)) return cudaErrorMemoryAllocation;
-    kernel.loaded = true;
-    ++counts().kernels_loaded;
-  }
-  std::vector<uint64_t> params((kernel.params_bytes + 7) / 8);
-  std::memcpy(params.data(), arguments[0], kernel.params_bytes);
-  RefuseHostPointers(params);
-  if (stream->capture == nullptr) ++counts().kernel_launches;
-  const std::array<int, 3> blocks = {static_cast<int>(grid.x), static_cast<int>(grid.y),
-                                     static_cast<int>(grid.z)};
-  const KernelRun run = {blocks, static_cast<int>(block.x), shared_bytes};
-  return Enqueue(stream, [=, trampoline = kernel.trampoline] {
-    const Locked inside;
-    inside->faulted = FaultIsDue();
-    if (inside->faulted) return;
-    RunGrid(run.blocks, run.threads, run.shared_bytes,
-            [&] { trampoline(function, params.data()); });
-    if (inside->observer) inside->observer(run);
-  });
+  return LaunchKernel(function, config->gridDim, config->blockDim, arguments,
+                      config->dynamicSmemBytes, config->stream, /*dependent=*/true);
 }
 
 // The function may touch the device's memory. Other processes may wait for what it does, so the

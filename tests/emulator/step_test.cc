@@ -73,17 +73,17 @@ TEST(CudaStep, AllocatesNothingWaitsOnceAndReplaysAGraph) {
     EXPECT_LT(emulator::counts().bytes_to_host, kVocabulary / 4);
     return emulator::counts();
   };
-  count({{{RowState::kShared, {states[0].get()}, std::vector<TokenId>(110, 1)},
+  count({{{RowState::kShared, {states[0].get()}, std::vector<TokenId>(238, 1)},
           {RowState::kShared, {states[1].get()}, {2, 3}}},
-         {109, 111}});
+         {237, 239}});
 
   // New tokens, positions and pages need no new graph. Twice as many segments of keys do.
   for (TokenId token = 0; token < 40; ++token) {
-    const bool first_of_its_shape = token == 0 || states[0]->length() == 128;
+    const bool first_of_its_shape = token == 0 || states[0]->length() == 256;
     const emulator::Counts counts =
         count({{{RowState::kPerSequence, {states[0].get(), states[1].get()}, {token, 9}}}, {0, 1}});
     EXPECT_EQ(counts.graph_launches, first_of_its_shape ? 0 : 1) << token;
-    EXPECT_EQ(counts.kernel_launches == 1, !first_of_its_shape) << token;
+    EXPECT_EQ(counts.kernel_launches == kLogitKernels, !first_of_its_shape) << token;
   }
 }
 

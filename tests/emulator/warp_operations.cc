@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "tests/emulator/tensor_core.h"
+
 namespace tandem::emulator {
 namespace {
 
@@ -11,37 +13,29 @@ uint32_t Half(const uint32_t* words, int element) {
   return words[element / 2] >> (16 * (element % 2)) & 0xFFFF;
 }
 
-float BFloat16(const uint32_t* words, int element) {
-  return std::bit_cast<float>(Half(words, element) << 16);
-}
-
-// "Matrix Fragments for mma.m16n8k16 with floating point type". The manual leaves the order of the
-// sum open, so this one's bits are no GPU's.
+// "Matrix Fragments for mma.m16n8k16 with floating point type".
 void Mma(const Lanes& lanes) {
-  float a[16][16];
-  float b[16][8];
+  TileOperands operands;
+  float sums[16][8];
   for (int lane = 0; lane < kLanes; ++lane) {
     const int group = lane >> 2;
     const int thread = lane % 4;
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-      a[row][thread * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = BFloat16(lanes[lane]->a, i);
-      if (i < 4) b[thread * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = BFloat16(lanes[lane]->b, i);
+      operands.left[row][thread * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = Half(lanes[lane]->a, i);
+      if (i >= 4) continue;
+      operands.right[thread * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = Half(lanes[lane]->b, i);
+      sums[group + (i >= 2 ? 8 : 0)][thread * 2 + (i & 1)] =
+          std::bit_cast<float>(lanes[lane]->result[i]);
     }
   }
-  float product[16][8] = {};
-  for (int k = 0; k < 16; ++k) {
-    for (int row = 0; row < 16; ++row) {
-      for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
-    }
-  }
+  MultiplyTile(ChosenTensorCore(), operands, sums);
   for (int lane = 0; lane < kLanes; ++lane) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
-      uint32_t& c = lanes[lane]->result[i];
-      const float addend = product[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
-      c = std::bit_cast<uint32_t>(std::bit_cast<float>(c) + addend);
+      const float sum = sums[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
+      lanes[lane]->result[i] = std::bit_cast<uint32_t>(sum);
     }
   }
 }

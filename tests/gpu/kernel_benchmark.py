@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gpu.self_check import report_flags
 from gpu.shapes import BYTES, CHUNK, CONTEXT, DENSE, EXPERTS, PROMPTS, STREAMS
 from gpu.table import show
 from gpu.yardsticks import DEVICE_FLAGS, Limits, measure_limits, random_tensor, torch_seconds
@@ -81,7 +82,7 @@ def cases() -> Iterator[Case]:
         yield product("Output", rows, hidden, DENSE.heads * DENSE.head_dim)
         yield product("Gate and up", rows, 2 * DENSE.inner, hidden, gated=True)
         yield product("Down", rows, hidden, DENSE.inner)
-    for rows in (65, 128):  # Just past the change from the narrow kernel to the wide one.
+    for rows in (65, 128):  # On both sides of a tile's edge.
         yield product("Down", rows, hidden, DENSE.inner)
     yield from (attention(streams, 1, CONTEXT) for streams in STREAMS)
     yield attention(1, 1, PROMPTS[-1])
@@ -103,7 +104,7 @@ def our_seconds(all_cases: list[Case], limits: Limits) -> list[float]:
         ",".join(map(str, (case.operation, case.repeats(limits), case.copies, *case.sizes)))
         for case in all_cases
     ]
-    command = [str(BUILD / "testbin/kernel_speed"), *DEVICE_FLAGS, *arguments]
+    command = [str(BUILD / "testbin/kernel_speed"), *DEVICE_FLAGS, *report_flags(), *arguments]
     return list(map(float, subprocess.run(command, stdout=subprocess.PIPE).stdout.split()))
 
 

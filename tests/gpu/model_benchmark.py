@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from bench.measure import json_of
+from gpu.self_check import report_flags
 from gpu.shapes import BYTES, CHUNK, CONTEXT, DENSE, EXPERTS, PROMPTS, STREAMS, Shape
 from gpu.table import show
 from gpu.yardsticks import DEVICE_FLAGS, Limits, measure_limits
@@ -32,16 +33,19 @@ def describe(seconds: float, floor: float, tokens: int) -> str:
     return f"{seconds * 1e3:.2f} ms, {tokens / seconds:.0f} tokens/s; floor {floor * 1e3:.2f} ms"
 
 
-def benchmark(shape: Shape, limits: Limits) -> None:
+def benchmark(shape: Shape, limits: Limits, experimental: bool = False) -> None:
     sizes = [*((streams, CONTEXT) for streams in STREAMS), *((1, tokens) for tokens in PROMPTS)]
     cases = ",".join(f"{streams}x{tokens}" for streams, tokens in sizes)
     flags = ["--synthetic", "--apart", f"--cases={cases}", f"--steps={STEPS}", f"--chunk={CHUNK}"]
+    flags += [*report_flags(), f"--experimental_kernels={experimental}"]
+    title = f"{shape.name}, experimental kernels" if experimental else shape.name
+    suffix = ", experimental" if experimental else ""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape.config()))
         result = json_of(BUILD / "testbin/engine_speed", *DEVICE_FLAGS, f"--model={folder}", *flags)
-    show(shape.name, f"{result['class']}, loaded in {result['load_seconds']:.0f} s")
+    show(title, f"{result['class']}, loaded in {result['load_seconds']:.0f} s")
     for (streams, tokens), case in zip(sizes, result["cases"], strict=True):
-        name = f"Decode, {streams} x {tokens} tokens"
+        name = f"Decode, {streams} x {tokens} tokens{suffix}"
         if not case["step_seconds"]:
             show(name, "skipped: its cache does not fit on this card")
             continue
@@ -49,7 +53,10 @@ def benchmark(shape: Shape, limits: Limits) -> None:
         show(name, describe(statistics.median(case["step_seconds"]), floor, streams))
         if tokens in PROMPTS:
             floor = pass_floor(shape, limits, 1, tokens, tokens)
-            show(f"Prefill, {tokens} tokens", describe(case["prefill_seconds"], floor, tokens))
+            show(
+                f"Prefill, {tokens} tokens{suffix}",
+                describe(case["prefill_seconds"], floor, tokens),
+            )
 
 
 def main() -> None:
@@ -57,6 +64,7 @@ def main() -> None:
     torch.cuda.empty_cache()  # The engine needs the whole card.
     for shape in (DENSE, EXPERTS):
         benchmark(shape, limits)
+    benchmark(DENSE, limits, experimental=True)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class Shape:
 if REAL:
     DENSE = Shape("Qwen3-8B", 36, 4096, 12288, 32, 8, 128, 151936)
     EXPERTS = Shape("Qwen3-30B-A3B, 4 layers", 4, 2048, 768, 32, 4, 128, 151936, 128, 8)
-    STREAMS, CONTEXT, PROMPTS, CHUNK = (1, 16, 64, 256), 1000, (4000, 32000), 2048
+    STREAMS, CONTEXT, PROMPTS, CHUNK = (1, 16, 64, 256), 1000, (4000, 32000), 4096
 else:
     DENSE = Shape("A tiny dense model", 2, 64, 128, 4, 2, 32, 512)
     EXPERTS = Shape("A tiny model with experts", 1, 64, 32, 4, 2, 32, 512, 8, 2)

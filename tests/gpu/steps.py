@@ -82,24 +82,29 @@ def stages(emulated: bool, logs: Path) -> list[Stage]:
         pytest_step("transformers", "-k", "cuda", *with_cuda("oracle/test_*.py"), jobs=jobs),
         pytest_step("equal bits", "-k", "cuda", equal_bits, jobs=jobs),
         pytest_step("serving", "-k", "cuda", *serving),
+        pytest_step(
+            "fast kernels", "-k", "fast_and_experimental", str(ROOT / "tests/answers"), jobs=jobs
+        ),
         trained_step(emulated),
     ]
     return [
         Stage(25, measure("hardware", "gpu.hardware", str(logs))),
-        Stage(85, measure("kernel speed", "gpu.kernel_benchmark")),
-        Stage(185, measure("model speed", "gpu.model_benchmark")),
+        Stage(80, measure("self-check", "gpu.self_check")),
+        Stage(130, measure("kernel speed", "gpu.kernel_benchmark")),
+        Stage(240, measure("model speed", "gpu.model_benchmark")),
         # Ranks spin while they wait for each other, so they get the card to themselves.
-        Stage(295, [pytest_step("NCCL ranks", str(ROOT / "tests/ranks/test_nccl.py"))]),
+        Stage(325, [pytest_step("NCCL ranks", str(ROOT / "tests/ranks/test_nccl.py"))]),
         Stage(470, checks),
     ]
 
 
-def environment(emulated: bool) -> dict[str, str]:
+def environment(emulated: bool, logs: Path) -> dict[str, str]:
     module = "testlib/libtandem_cuda_emulated.so" if emulated else "lib/libtandem_cuda.so"
     settings = {
         **os.environ,
         "TANDEM_TEST_GPU": "0" if emulated else "1",
         "TANDEM_CUDA_MODULE": str(BUILD / module),
+        "TANDEM_GPU_LOGS": str(logs),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",  # The checks run side by side.
     }
@@ -135,7 +140,7 @@ def main() -> int:
     options = parser.parse_args()
     logs = options.logs.resolve()
     logs.mkdir(parents=True, exist_ok=True)
-    settings = environment(options.emulated)
+    settings = environment(options.emulated, logs)
 
     outcomes: list[Outcome] = []
     for stage in stages(options.emulated, logs):

@@ -45,8 +45,30 @@ def images_in(library):
 
 def test_no_card_up_to_blackwell_has_to_compile_the_kernels(build):
     wanted = {(MACHINE_CODE, architecture) for architecture in (80, 90, 100, 120)} | {(PTX, 120)}
-    sources = list((ROOT / "kernels/cuda").glob("*.cu"))
+    sources = [
+        file for file in (ROOT / "kernels/cuda").rglob("*.cu") if file.parent.name != "hopper"
+    ]
     assert list(images_in(build / "lib/libtandem_cuda.so")).count(wanted) == len(sources)
+
+
+def test_the_fast_kernels_hold_wgmma_and_spill_nothing(build):
+    script = "source deploy/setup.sh && environment disassembler tests/gpu/environment.yml"
+    tools = subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True).strip() + "/bin"
+    objects = sorted((build / "kernels/cuda/CMakeFiles/tandem_cuda_hopper.dir").rglob("*.cu.o"))
+    env = {**os.environ, "PATH": f"{tools}:{os.environ['PATH']}"}
+    kernels = {}
+    for file in objects:
+        listing = subprocess.check_output([f"{tools}/cuobjdump", "-sass", file], env=env, text=True)
+        assert "code for sm_90a" in listing
+        for text in listing.split("Function : ")[1:]:
+            kernels[text.split()[0]] = set(re.findall(r"\b([A-Z]{3,})\b", text))
+    kernels = {name: used for name, used in kernels.items() if "ListGroups" not in name}
+    table = (ROOT / "kernels/cuda/kernel_table.cc").read_text()
+    assert len(kernels) == table.count("FastKernel{")
+    for name, used in kernels.items():
+        # The instruction for FP8 operands has a name of its own.
+        assert ("QGMMA" if "float_e4m3" in name else "HGMMA") in used, name
+        assert not used & {"STL", "LDL", "HMMA"}, name
 
 
 @pytest.mark.slow

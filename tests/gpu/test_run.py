@@ -68,7 +68,11 @@ def test_the_model_of_the_tensor_core(products, accumulator, on_hopper, on_amper
 
 @pytest.mark.parametrize(
     ("step", "row"),
-    [("hardware", "| mma.sync against Hopper's model |"), ("speed", "| Prefill, 70 tokens |")],
+    [
+        ("hardware", "| mma.sync against Hopper's model |"),
+        ("self-check", "| cutlass_128x256 | passed |"),
+        ("speed", "| Prefill, 70 tokens, experimental |"),
+    ],
 )
 def test_the_measurements_run_in_the_emulator(step, row, tmp_path):
     command = [ROOT / "tests/gpu/run", "--emulated", "--only", step, "--logs", tmp_path / "logs"]

@@ -188,7 +188,8 @@ class Worker(Program):
             for follower in self.ranks[1:]:
                 follower.process.wait(60)
 
-    def load(self):
+    def metrics(self):
+        """The values of Tandem's own, by their names less the prefix."""
         admin = http.client.HTTPConnection(self.admin.removeprefix("http://"), timeout=TIMEOUT)
         with closing(admin):
             if self.admin_socket:
@@ -198,10 +199,10 @@ class Worker(Program):
             admin.request("GET", "/metrics")
             lines = admin.getresponse().read().decode().splitlines()
         samples = dict(line.split() for line in lines if line.startswith("tandem_"))
+        return {name.removeprefix("tandem_"): int(float(samples[name])) for name in samples}
 
-        def metric(name):
-            return int(float(samples[f"tandem_{name}"]))
-
+    def load(self):
+        metric = self.metrics().__getitem__
         return Load(
             running_sequences=metric("running_requests"),
             waiting_sequences=metric("queued_requests"),

@@ -60,6 +60,14 @@ class Attention {
   }
 
  private:
+  static constexpr bool kCodes = std::is_same_v<Element, std::byte>;
+
+  // In an FP8 cache: the key's scale, and kPageTokens further on its value's.
+  const float* Scales(const QueryTile& tile, int key) const {
+    return reinterpret_cast<const float*>(Page(tile, key) + layout_.scales_offset()) +
+           key % kPageTokens;
+  }
+
   int Row(const QueryTile& tile, int query) const { return (tile.first_query + query) / group_; }
   int EndKey(const QueryTile& tile, int query) const {
     return tile.range->first_position +
@@ -162,6 +170,10 @@ class Attention {
       Soften(weights + query * kBlockKeys, aligned - base, end - base, FirstKey(tile, query) - base,
              EndKey(tile, query) - base, partials + query * partial_size_ + layout_.value_dim);
     }
+    for (int key = begin; kCodes && key < end; ++key) {
+      const float value_scale = Scales(tile, key)[kPageTokens];
+      for (int q = 0; q < kQueries; ++q) weights[q * kBlockKeys + key - base] *= value_scale;
+    }
     int dim = 0;
     for (; dim + kTileKeys <= layout_.value_dim; dim += kTileKeys) {
       Weigh<kQueries, kTileVectors>(tile, begin, end, weights + (begin - base), dim, partials);
@@ -205,6 +217,15 @@ class Attention {
       for (int v = 0; v < kTileVectors; ++v) loaded[v] = Widen(keys[v] + i);
       TANDEM_UNROLL
       for (int q = 0; q < kQueries; ++q) AddScaled(queries[q][dim], loaded, sums[q]);
+    }
+    if constexpr (kCodes) {
+      TANDEM_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const int key = std::min(first_key + v * kLanes, (end - 1) / kLanes * kLanes);
+        const Vector key_scales = Widen(Scales(tile, key));
+        TANDEM_UNROLL
+        for (int q = 0; q < kQueries; ++q) sums[q][v] = hn::Mul(sums[q][v], key_scales);
+      }
     }
     const Vector scale = Splat(1 / std::sqrt(static_cast<float>(args_.shape.head_dim)));
     TANDEM_UNROLL
@@ -293,6 +314,7 @@ class Attention {
 }  // namespace
 
 void AttendForTarget(const AttentionArgs& args, ThreadPool& pool) {
+  if (args.shape.fp8_cache) return Attention<std::byte>(args).Run(pool);
   if (args.precision == Precision::kFloat32) return Attention<float>(args).Run(pool);
   Attention<hwy::bfloat16_t>(args).Run(pool);
 }

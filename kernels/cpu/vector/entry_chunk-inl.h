@@ -11,6 +11,7 @@
 #include <span>
 
 #include "kernels/cpu/vector/simd-inl.h"
+#include "kernels/formats/convert.h"
 #include "kernels/ops/latent_attention.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -82,6 +83,18 @@ class EntryChunk {
       hn::Store(Widen(from + i), kFloats, to + i);
     }
     for (; i < width_; ++i) to[i] = hwy::ConvertScalarTo<float>(from[i]);
+  }
+
+  // An entry of an FP8 cache.
+  HWY_INLINE void Load(const std::byte* codes, const std::byte* ahead, float* to) const {
+    const int scale_offset = EntryCache{.width = width_}.scale_offset();
+    const float scale = *reinterpret_cast<const float*>(codes + scale_offset);
+    int i = 0;
+    for (; i + kLanes <= width_; i += kLanes) {
+      if (i % 64 == 0) hwy::Prefetch(ahead + i);
+      hn::Store(hn::Mul(Widen(codes + i), Splat(scale)), kFloats, to + i);
+    }
+    for (; i < width_; ++i) to[i] = Float8Value(codes[i]) * scale;
   }
 
   // c[m] = c[m] * keep[m] + sum over k of a[m * kRowStep + k * kStep] * b[k * kPanelStep], where

@@ -173,6 +173,7 @@ class LatentAttention {
 }  // namespace
 
 void AttendToEntriesForTarget(const LatentAttendArgs& args, LatentPass& pass) {
+  if (args.cache.fp8) return LatentAttention<std::byte>(args, pass).Run();
   if (pass.precision == Precision::kFloat32) return LatentAttention<float>(args, pass).Run();
   LatentAttention<hwy::bfloat16_t>(args, pass).Run();
 }

@@ -5,6 +5,7 @@
 #include "absl/log/check.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/latent_kernels.h"
+#include "kernels/formats/float8.h"
 
 #include "kernels/cpu/vector/simd-inl.h"
 
@@ -90,7 +91,11 @@ class CpuLatentOps : public LatentOps {
       if (!cache.EndsAt(position)) return;
       const int entry = position / cache.ratio;
       const std::span<const float> values(entries.at(row, 0), cache.width);
-      if (context_.precision == Precision::kFloat32) {
+      if (cache.fp8) {
+        auto* codes = cache.Find<std::byte>(pages, entry);
+        *reinterpret_cast<float*>(codes + cache.scale_offset()) =
+            RoundToFloat8(values.data(), cache.width, codes);
+      } else if (context_.precision == Precision::kFloat32) {
         std::ranges::copy(values, cache.Find<float>(pages, entry));
       } else {
         std::ranges::transform(values, cache.Find<hwy::bfloat16_t>(pages, entry),

@@ -1,6 +1,7 @@
 #include "kernels/cpu/row_ops.h"
 
 #include "kernels/cpu/kv_layout.h"
+#include "kernels/formats/float8.h"
 
 #include "kernels/cpu/vector/simd-inl.h"
 
@@ -17,6 +18,27 @@ void Rotate(const float* rotation, int half, float* head) {
     const Vector y = LoadUpTo(head + half + i, count);
     StoreUpTo(hn::NegMulAdd(y, sine, hn::Mul(x, cosine)), head + i, count);
     StoreUpTo(hn::MulAdd(x, sine, hn::Mul(y, cosine)), head + half + i, count);
+  }
+}
+
+// `to` is the head's part of the page, and `offset` the position within that.
+template <class Element>
+void StoreHead(const KvLayout& layout, const float* key, const float* value, int dim, int offset,
+               Element* to) {
+  Element* values = to + layout.key_elements + offset * layout.value_dim;
+  if constexpr (std::is_same_v<Element, std::byte>) {
+    auto* scales = reinterpret_cast<float*>(to + layout.scales_offset()) + offset;
+    scales[0] = RoundToFloat8(key, dim, to + offset, kPageTokens);
+    scales[kPageTokens] = RoundToFloat8(value, dim, values);
+  } else {
+    for (int i = 0; i < dim; i += kLanes) {
+      HWY_ALIGN Element narrow[kLanes];
+      StoreAs(LoadUpTo(key + i, dim - i), narrow);
+      for (int lane = 0; lane < HWY_MIN(kLanes, dim - i); ++lane) {
+        to[(i + lane) * kPageTokens + offset] = narrow[lane];
+      }
+      StoreAs(LoadUpTo(value + i, dim - i), values + i);
+    }
   }
 }
 
@@ -38,16 +60,7 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
   for (int head = 0; head < shape.kv_heads; ++head) {
     const float* key = qkv + (shape.heads + head) * dim;
     const float* value = key + shape.kv_heads * dim;
-    Element* keys = layout.Keys<Element>(args.cache, page, head);
-    Element* values = keys + layout.key_elements + offset * layout.value_dim;
-    for (int i = 0; i < dim; i += kLanes) {
-      HWY_ALIGN Element narrow[kLanes];
-      StoreAs(LoadUpTo(key + i, dim - i), narrow);
-      for (int lane = 0; lane < HWY_MIN(kLanes, dim - i); ++lane) {
-        keys[(i + lane) * kPageTokens + offset] = narrow[lane];
-      }
-      StoreAs(LoadUpTo(value + i, dim - i), values + i);
-    }
+    StoreHead(layout, key, value, dim, offset, layout.Keys<Element>(args.cache, page, head));
   }
 }
 
@@ -70,8 +83,9 @@ void NormalizeForTarget(Tensor in, Tensor weight, float epsilon, Tensor out, Thr
 }
 
 void RotateForTarget(const RotateArgs& args, ThreadPool& pool) {
-  const auto rotate = args.precision == Precision::kFloat32 ? RotateAndStoreRow<float>
-                                                            : RotateAndStoreRow<hwy::bfloat16_t>;
+  auto* rotate = RotateAndStoreRow<hwy::bfloat16_t>;
+  if (args.precision == Precision::kFloat32) rotate = RotateAndStoreRow<float>;
+  if (args.shape.fp8_cache) rotate = RotateAndStoreRow<std::byte>;
   pool.RunGrouped(args.qkv.rows, kRowGrain / 4, [&](int row) { rotate(args, row); });
 }
 

@@ -40,6 +40,18 @@ HWY_INLINE Vector Widen(const Half* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Half, Floats>(), from));
 }
 
+// E4M3 codes. Moved to the places of a float16's bits, they are too small by 2^8.
+HWY_INLINE Vector Widen(const std::byte* codes) {
+  const hn::Rebind<int16_t, Floats> halves;
+  const auto narrow =
+      hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(codes));
+  const auto bits =
+      hn::AndNot(hn::Set(halves, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(halves, narrow)));
+  const auto small =
+      hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+  return hn::Mul(small, Splat(0x1p8F));
+}
+
 // Rounds as the instruction for it does, where there is one: to the nearest, ties to even, and a
 // subnormal to zero.
 HWY_INLINE auto RoundToBFloat16(Vector values) {

@@ -214,6 +214,25 @@ TEST_P(BackendTest, Attention) {
   }
 }
 
+// The plain twin rounds its cache alike, so the tolerance is that of a bfloat16 cache.
+TEST_P(BackendTest, AttentionOverAnFp8Cache) {
+  if (precision() == Precision::kFloat32) GTEST_SKIP() << "float32 has no FP8 cache";
+  for (AttentionShape shape :
+       {AttentionShape{3, 1, 64, 0}, {7, 1, 22, 40}, {1, 1, 136, 0}, {2, 1, 128, 0}}) {
+    SCOPED_TRACE(shape.head_dim);
+    const int length = shape.head_dim == 64 ? 262 : 70;
+    const Values unrounded = AttendInChunks(Plain(), shape, length, 0, length);
+    const size_t bfloat16_bytes = Tested()->KvBytesPerPage(shape);
+    shape.fp8_cache = true;
+    EXPECT_LT(Tested()->KvBytesPerPage(shape), 0.6 * bfloat16_bytes);
+    const Values whole = AttendInChunks(Tested(), shape, length, 0, length);
+    ASSERT_TRUE(Near(whole, AttendInChunks(Plain(), shape, length, 0, length),
+                     AttentionTolerance(GetParam())));
+    EXPECT_FALSE(Near(whole, unrounded, AttentionTolerance(GetParam())));
+    ASSERT_EQ(AttendInChunks(Tested(2), shape, length, length - 9, 2), whole);
+  }
+}
+
 TEST_P(BackendTest, AttentionThatSeesAhead) {
   const AttentionShape shape = {.heads = 3, .kv_heads = 1, .head_dim = 64, .sees_ahead = true};
   EXPECT_TRUE(Near(AttendInChunks(Tested(), shape, 39, 29, 7),

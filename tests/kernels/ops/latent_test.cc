@@ -47,11 +47,11 @@ TEST_P(BackendTest, LatentRowOperations) {
 class Sequence {
  public:
   // `entries` has a row for every position.
-  Sequence(Device& device, const Values& entries, int width, int ratio)
+  Sequence(Device& device, const Values& entries, int width, int ratio, bool fp8 = false)
       : device_(device),
         length_(entries.size() / width),
         pages_((length_ + kPageTokens - 1) / kPageTokens),
-        cache_{{}, width, ratio} {
+        cache_{{}, width, ratio, fp8} {
     std::iota(pages_.begin(), pages_.end(), 0);
     std::ranges::shuffle(pages_, std::mt19937(1));
     const size_t stride = device->latent().BytesPerPage(cache_) + 64;
@@ -149,6 +149,7 @@ struct AttendCase {
   int rows;
   int most = 0;    // If set, only so many entries are selected, and most others are NaNs.
   int listed = 0;  // If set, there are sinks too.
+  bool fp8 = false;
 };
 
 // [rows, listed] addresses of random entries. Most of the first hundred, and some others, are null.
@@ -178,7 +179,7 @@ Values AttendInChunks(Device device, Precision precision, const AttendCase& test
   for (size_t i = 0; test.most > 0 && i < entries.size(); ++i) {
     if (i / test.width / test.ratio % 3 == 2) entries[i] = NAN;
   }
-  const Sequence sequence(device, entries, test.width, test.ratio);
+  const Sequence sequence(device, entries, test.width, test.ratio, test.fp8);
   const int columns = test.heads * test.width;
   const Tensor queries = device.Put(RandomValues(test.rows * columns, 2), columns);
   const Tensor selection = test.most > 0 ? device.Put(selected, test.most) : Tensor();
@@ -213,7 +214,10 @@ TEST_P(BackendTest, LatentAttention) {
                                 {4, 18, 18, 4, 13, 13, 0, 5},
                                 {3, 32, 32, 4, 300, 3, 20, 128},
                                 {3, 8, 8, 128, 258, 5, 0, 3},
-                                {3, 8, 8, 0, 4, 4, 0, 300}}) {
+                                {3, 8, 8, 0, 4, 4, 0, 300},
+                                {2, 576, 512, 1, 40, 2, 0, 0, /*fp8=*/true},
+                                {5, 28, 20, 1, 300, 9, 90, 0, /*fp8=*/true}}) {
+    if (test.fp8 && precision() == Precision::kFloat32) continue;
     SCOPED_TRACE(testing::Message() << test.width << " wide, " << test.length << " long");
     const Values whole = AttendInChunks(Tested(1), precision(), test, test.rows);
     ASSERT_TRUE(

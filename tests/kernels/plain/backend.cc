@@ -163,8 +163,11 @@ class PlainBackend : public Backend {
           x[j] = x[j] * cosine + first * sine;
         }
       }
-      std::copy_n(qkv.row(row) + shape.heads * dim, 2 * shape.kv_heads * dim,
-                  Entry(shape, cache, row, context_.places[row].position));
+      float* entry = Entry(shape, cache, row, context_.places[row].position);
+      std::copy_n(qkv.row(row) + shape.heads * dim, 2 * shape.kv_heads * dim, entry);
+      for (int head = 0; shape.fp8_cache && head < 2 * shape.kv_heads; ++head) {
+        RoundAsCached(std::span(entry + head * dim, dim));
+      }
     }
   }
 

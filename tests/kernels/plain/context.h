@@ -1,10 +1,13 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/formats/convert.h"
 
 namespace tandem::plain {
 
@@ -22,6 +25,27 @@ inline double Dot(const float* a, const float* b, int count) {
   double sum = 0;
   for (int i = 0; i < count; ++i) sum += double{a[i]} * b[i];
   return sum;
+}
+
+// The nearest E4M3 code, by trying all. Of two, the even one.
+inline std::byte NearestFloat8(double value) {
+  int best = 0;
+  for (int code = 1; code < 0x7F; ++code) {
+    const auto error = [&](int of) {
+      return std::abs(Float8Value(std::byte(of)) - std::abs(value));
+    };
+    if (error(code) < error(best) || (error(code) == error(best) && code % 2 == 0)) best = code;
+  }
+  return std::byte(std::signbit(value) ? best | 0x80 : best);
+}
+
+// As an FP8 cache holds them.
+inline void RoundAsCached(std::span<float> values) {
+  double largest = 0;
+  for (const float value : values) largest = std::max<double>(largest, std::abs(value));
+  if (largest == 0) return;
+  const double scale = std::exp2(std::ceil(std::log2(largest / 448)));
+  for (float& value : values) value = Float8Value(NearestFloat8(value / scale)) * scale;
 }
 
 struct Place {

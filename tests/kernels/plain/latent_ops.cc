@@ -16,6 +16,11 @@ void ForEachHead(Heads heads, Body body) {
   }
 }
 
+EntryCache AsFloats(EntryCache cache) {
+  cache.fp8 = false;
+  return cache;
+}
+
 class PlainLatentOps : public LatentOps {
  public:
   explicit PlainLatentOps(Context& context) : context_(context) {}
@@ -58,14 +63,16 @@ class PlainLatentOps : public LatentOps {
   }
 
   size_t BytesPerPage(const EntryCache& cache) const override {
-    return cache.BytesPerPage(sizeof(float));
+    return AsFloats(cache).BytesPerPage(sizeof(float));
   }
 
   void Store(Heads entries, const EntryCache& cache) override {
     ForEachHead(entries, [&](int row, int /*head*/) {
       const int position = context_.places[row].position;
       if (!cache.EndsAt(position)) return;
-      std::copy_n(entries.at(row, 0), cache.width, Entry(cache, row, position / cache.ratio));
+      float* entry = Entry(cache, row, position / cache.ratio);
+      std::copy_n(entries.at(row, 0), cache.width, entry);
+      if (cache.fp8) RoundAsCached(std::span(entry, cache.width));
     });
   }
 
@@ -115,7 +122,7 @@ class PlainLatentOps : public LatentOps {
 
  private:
   float* Entry(const EntryCache& cache, int row, int entry) const {
-    return cache.Find<float>(context_.places[row].pages.data(), entry);
+    return AsFloats(cache).Find<float>(context_.places[row].pages.data(), entry);
   }
 
   Context& context_;

@@ -1,0 +1,83 @@
+#include "engine/dry_run.h"
+
+#include <array>
+#include <climits>
+#include <set>
+#include <string>
+
+#include "absl/status/status_macros.h"
+#include "kernels/idle_backend.h"
+
+namespace tandem {
+namespace {
+
+class ListingBackend : public IdleBackend {
+ public:
+  void MatMul(Tensor, const Matrix& weights, Tensor, Tensor) override {
+    List({Operation::Kind::kProduct, weights.shape()});
+  }
+  void Attend(const AttentionShape& shape, Tensor, KvView, Tensor) override {
+    List({.kind = Operation::Kind::kAttention, .attention = shape});
+  }
+
+  const std::vector<Operation>& operations() const { return operations_; }
+
+ private:
+  void Attend(const LatentAttendArgs&) override {}
+  void Activate(Tensor, Tensor experts, const Matrix& gate_up, Tensor, Tensor) override {
+    List({Operation::Kind::kExperts, gate_up.shape(), experts.columns});
+  }
+  void Combine(Tensor, ExpertChoices choices, const Matrix& down, Tensor, Tensor, Tensor) override {
+    List({Operation::Kind::kExperts, down.shape(), choices.experts.columns});
+  }
+
+  void List(const Operation& operation) {
+    if (names_.insert(operation.name()).second) operations_.push_back(operation);
+  }
+
+  std::set<std::string> names_;
+  std::vector<Operation> operations_;
+};
+
+// Runs every kind of pass for one row, and returns the columns of scratch that they took.
+absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend) {
+  Communicator alone;
+  float nowhere = 0;  // Every address is counted from here, and none is followed.
+  auto* bytes = reinterpret_cast<std::byte*>(&nowhere);
+  const std::array<TokenId, 1> tokens = {0};
+  const std::array<RowRange, 1> ranges = {{{.rows = 1}}};
+  int least_free_columns = INT_MAX;
+  const Pass pass = {.backend = backend,
+                     .ranks = alone,
+                     .tokens = tokens,
+                     .ranges = ranges,
+                     .cache = {bytes, &model.sizes.cache},
+                     .scratch = {&nowhere, 1, INT_MAX},
+                     .slots = {bytes},
+                     .journal = {&nowhere},
+                     .least_free_columns = &least_free_columns};
+  const Tensor logits = {&nowhere, 1, model.sizes.shape.vocab_size};
+  RETURN_IF_ERROR(model.Forward(pass, std::array{0}, logits, DraftCapture()));
+  model.Replay(pass);
+  if (model.drafter != nullptr) {
+    const SamplingSettings greedy = {.temperature = 0};
+    const RowJob job = {.settings = &greedy};
+    RETURN_IF_ERROR(model.drafter->Propose(pass, logits, {&job, 1}, DraftCapture()).status());
+  }
+  return INT_MAX - least_free_columns;
+}
+
+}  // namespace
+
+absl::StatusOr<int> MeasureScratch(const LoadedModel& model) {
+  IdleBackend backend;
+  return RunDry(model, backend);
+}
+
+absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model) {
+  ListingBackend backend;
+  RETURN_IF_ERROR(RunDry(model, backend).status());
+  return backend.operations();
+}
+
+}  // namespace tandem
