@@ -173,13 +173,16 @@ def test_verify_names_what_was_changed(tiny_server, records, tmp_path, name, pat
     assert finding.startswith(f'"{name}" (line ') and place in finding and "\x1b" not in finding
 
 
-def test_verify_scores_and_does_not_decode(tiny_server, tmp_path):
+def test_verify_scores_and_does_not_decode(tiny_model, tmp_path):
     lines = [line("long", prompt="a", max_tokens=640, ignore_eos=True)]
-    flags, out = ["--server", tiny_server.address], tmp_path / "out.jsonl"
-    tandem("batch", write(tmp_path / "in.jsonl", lines), "-o", out, *flags, check=True)
-    before = tiny_server.worker.load().passes
-    assert tandem("verify", out, *flags).returncode == 0
-    assert tiny_server.worker.load().passes - before <= 11
+    out = tmp_path / "out.jsonl"
+    tandem(
+        "batch", write(tmp_path / "in.jsonl", lines), "-o", out, "--model", tiny_model, check=True
+    )
+    # A server of its own, since beside other requests prompts are paced by the clock.
+    with serve(tiny_model) as server:
+        assert tandem("verify", out, "--server", server.address).returncode == 0
+        assert server.worker.load().passes <= 11
 
 
 def test_another_weight_or_class_is_told_apart(tiny_model, records, tmp_path):

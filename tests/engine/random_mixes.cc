@@ -214,6 +214,10 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
     std::filesystem::copy(drafter, draft.path() / "config.json");
     options.draft = draft.path();
   }
+  // The limit is there to keep the slots of fixed state few.
+  if (Must(PlanModel(folder.path(), *backend, options, 1)).sizes.slot_bytes == 0) {
+    options.limits.max_sequences = 0;
+  }
   return Must(LoadEngine(folder.path(), backend, options)).engine;
 }
 
