@@ -17,6 +17,7 @@ dependencies:
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
   - libcurl=8.23.0
+  - libedit=3.1.20260512
   - openssl=3
   - pcre2=10.47
   - libutf8proc=2.11.3
