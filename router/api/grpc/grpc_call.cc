@@ -103,7 +103,10 @@ void GrpcCall::Send(const google::protobuf::Message& message) {
 
 bool GrpcCall::ReserveReply(size_t bytes) {
   const MutexLock lock(mutex_);
-  return Reserve(bytes);
+  if (Reserve(bytes)) return true;
+  // Replies that grow in step would all be refused, if this room came back only when gRPC is done.
+  lease_.Resize(kCallStateBytes, "the call").IgnoreError();
+  return false;
 }
 
 bool GrpcCall::Reserve(size_t bytes) {

@@ -49,7 +49,7 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
   // Writes one message of a stream.
   void Send(const google::protobuf::Message& message);
   // Counts `bytes` of a reply that is still being gathered against the memory budget. If they do
-  // not fit, this ends the call and returns false.
+  // not fit, this ends the call and returns false, and the caller must free what it has gathered.
   bool ReserveReply(size_t bytes);
   // Ends a call that has sent nothing, with the one message that `parts` make up.
   void Reply(const std::vector<grpc::Slice>& parts);

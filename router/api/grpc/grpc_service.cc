@@ -50,7 +50,11 @@ class UnarySink final : public ResponseSink {
     tokens.mutable_tokens()->Swap(piece.mutable_tokens());
     tokens.mutable_prompt_logprobs()->Swap(piece.mutable_prompt_logprobs());
     bytes_ += tokens.ByteSizeLong() + 2 * piece.ByteSizeLong();
-    if (!call_->ReserveReply(bytes_)) return;
+    if (!call_->ReserveReply(bytes_)) {
+      parts_.clear();
+      rest_ = v1::GenerateResponse();
+      return;
+    }
     AppendResponse(std::move(piece), rest_);
     next_part_ += tokens.SerializeAsString();
     if (next_part_.size() >= kPartBytes) parts_.emplace_back(std::exchange(next_part_, {}));
