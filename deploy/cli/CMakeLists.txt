@@ -9,6 +9,7 @@ tandem_library(tandem_cli
   DEPS tandem_health_proto tandem_inference_proto tandem_runtime CURL::libcurl OpenSSL::Crypto
        utf8_range::utf8_validity)
 target_link_libraries(tandem_cli PRIVATE tandem_cpu)  # To count cores as a worker does.
+target_link_libraries(tandem_cli PRIVATE tandem_engine)  # To judge a model before its download.
 target_link_libraries(tandem_cli PRIVATE ${LIBEDIT})
 target_include_directories(tandem_cli SYSTEM PRIVATE ${LIBEDIT_HEADERS})
 tandem_program(tandem SOURCES main.cc DEPS tandem_cli tandem_flags absl::log_initialize)

@@ -47,6 +47,23 @@ std::string NextPage(const std::string& links) {
   return "";
 }
 
+// From Retry-After, which is seconds or a date, or else from the hub's `RateLimit: "api";r=0;t=55`.
+std::optional<absl::Duration> RetryAfter(CURL* curl) {
+  curl_off_t seconds = 0;
+  if (!HeaderOf(curl, "Retry-After").empty()) {
+    curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+    return absl::Seconds(seconds);
+  }
+  if (StatusOf(curl) != 429) return std::nullopt;
+  const std::string limit = HeaderOf(curl, "RateLimit");
+  for (const std::string_view field : absl::StrSplit(limit, ';')) {
+    if (field.starts_with("t=") && absl::SimpleAtoi(field.substr(2), &seconds)) {
+      return absl::Seconds(seconds);
+    }
+  }
+  return std::nullopt;
+}
+
 size_t OnBody(char* bytes, size_t /*one*/, size_t count, void* context) {
   Transfer& transfer = *static_cast<Transfer*>(context);
   const HttpResponse response{.status = StatusOf(transfer.curl)};
@@ -106,14 +123,16 @@ absl::StatusOr<HttpResponse> HttpClient::Get(const GetRequest& request, const Bo
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
   }
-  if (request.offset > 0) {
-    curl_easy_setopt(curl, CURLOPT_RANGE, absl::StrCat(request.offset, "-").c_str());
+  if (request.offset > 0 || request.end) {
+    const std::string last = request.end ? absl::StrCat(*request.end - 1) : "";
+    curl_easy_setopt(curl, CURLOPT_RANGE, absl::StrCat(request.offset, "-", last).c_str());
   }
 
   const CURLcode code = curl_easy_perform(curl);
   HttpResponse response{.status = StatusOf(curl),
                         .error_code = HeaderOf(curl, "X-Error-Code"),
-                        .next_page = NextPage(HeaderOf(curl, "Link"))};
+                        .next_page = NextPage(HeaderOf(curl, "Link")),
+                        .retry_after = RetryAfter(curl)};
   curl_easy_reset(curl);
   if (!transfer.status.ok()) return transfer.status;
   if (code == CURLE_OK || code == CURLE_WRITE_ERROR) return response;

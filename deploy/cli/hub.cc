@@ -7,14 +7,28 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/files.h"
+#include "proto/runtime/logging.h"
 
 namespace tandem {
 namespace {
 
 constexpr size_t kMaxPageBytes = size_t{64} << 20;
 constexpr int kMaxPages = 100;
+// A transfer is given up after this many tries in a row that got no further.
+constexpr int kMaxTriesWithoutProgress = 3;
+constexpr absl::Duration kReconnectDelay = absl::Milliseconds(500);
+// A busy hub gets the tries and the doubling pauses that huggingface_hub gives it.
+constexpr int kMaxBusyTries = 6;
+constexpr absl::Duration kFirstBusyPause = absl::Seconds(1);
+constexpr absl::Duration kLongestBusyPause = absl::Seconds(8);
+constexpr absl::Duration kLongestAskedWait = absl::Minutes(10);
+
+bool IsBusy(const HttpResponse& response) {
+  return response.status == 408 || response.status == 429 || response.status >= 500;
+}
 
 absl::StatusOr<std::string> ReadToken() {
   std::optional<std::string> token = FirstVariable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
@@ -86,23 +100,75 @@ absl::StatusOr<HubListing> Hub::List() {
   return listing;
 }
 
-absl::Status Hub::Fetch(std::string_view commit, std::string_view name, int64_t offset,
-                        const BodySink& sink) {
-  std::string url = absl::StrCat(endpoint_, "/", model_.name, "/resolve/", commit);
-  for (const std::string_view segment : absl::StrSplit(name, '/')) {
-    absl::StrAppend(&url, "/", EscapeSegment(segment));
-  }
-  return Get(url, offset, sink).status();
+Hub Hub::NewConnection() const {
+  Hub hub;
+  hub.model_ = model_;
+  hub.endpoint_ = endpoint_;
+  hub.token_ = token_;
+  return hub;
 }
 
-absl::StatusOr<HttpResponse> Hub::Get(const std::string& url, int64_t offset,
-                                      const BodySink& sink) {
+absl::Status Hub::Fetch(std::string_view commit, const HubFile& file, int64_t begin, int64_t end,
+                        const BodySink& sink) {
+  GetRequest request = {.url = absl::StrCat(endpoint_, "/", model_.name, "/resolve/", commit)};
+  for (const std::string_view segment : absl::StrSplit(file.name, '/')) {
+    absl::StrAppend(&request.url, "/", EscapeSegment(segment));
+  }
+  if (end < file.size) request.end = end;
+  int64_t have = begin;
+  bool cut_short = false;
+  // A server that ignores the range sends bytes before and after those that are wanted.
+  const auto take_wanted = [&](int64_t offset, std::string_view bytes) -> absl::Status {
+    const int64_t last = offset + std::ssize(bytes);
+    if (last > file.size) {
+      return absl::DataLossError(
+          absl::StrCat("the hub sent more than the ", file.size, " bytes of ", file.name));
+    }
+    if (const int64_t stop = std::min(last, end); stop > have) {
+      RETURN_IF_ERROR(sink(have, bytes.substr(have - offset, stop - have)));
+      have = stop;
+    }
+    cut_short = last > end;
+    return cut_short ? absl::CancelledError() : absl::OkStatus();
+  };
+  for (int fruitless = 0; have < end;) {
+    absl::SleepFor(kReconnectDelay * fruitless);
+    request.offset = have;
+    absl::Status status = Get(request, take_wanted).status();
+    if (!status.ok() && !absl::IsUnavailable(status) && !cut_short) return status;
+    fruitless = have > request.offset ? 0 : fruitless + 1;
+    if (fruitless == kMaxTriesWithoutProgress) {
+      return absl::UnavailableError(
+          absl::StrCat(file.name, " broke off after ", have, " of ", file.size, " bytes (",
+                       status.ok() ? "the hub sent no more" : status.message(),
+                       "); run the command again to resume"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<HttpResponse> Hub::Get(GetRequest request, const BodySink& sink) {
   // The link to a next page may name another host.
-  const std::string token = url.starts_with(endpoint_ + "/") ? token_ : "";
-  ASSIGN_OR_RETURN(HttpResponse response,
-                   http_.Get({.url = url, .token = token, .offset = offset}, sink));
-  if (!response.ok()) return Explain(url, response);
-  return response;
+  if (request.url.starts_with(endpoint_ + "/")) request.token = token_;
+  absl::Duration pause = kFirstBusyPause;
+  for (int tries = 1;; ++tries) {
+    ASSIGN_OR_RETURN(HttpResponse response, http_.Get(request, sink));
+    if (response.ok()) return response;
+    if (!IsBusy(response)) return Explain(request.url, response);
+    const absl::Duration wait = response.retry_after.value_or(pause);
+    const std::string answer = absl::StrCat(request.url, " answered HTTP ", response.status);
+    if (wait > kLongestAskedWait) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          answer, " and asks for a wait of ", absl::FormatDuration(wait), "; try again then"));
+    }
+    if (tries == kMaxBusyTries) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat(answer, " ", tries, " times; run the command again later to resume"));
+    }
+    PrintNote(absl::StrCat(answer, "; trying again in ", absl::FormatDuration(wait)));
+    absl::SleepFor(wait);
+    pause = std::min(2 * pause, kLongestBusyPause);
+  }
 }
 
 absl::StatusOr<std::string> Hub::GetPage(std::string& url) {
@@ -112,8 +178,15 @@ absl::StatusOr<std::string> Hub::GetPage(std::string& url) {
     if (body.size() <= kMaxPageBytes) return absl::OkStatus();
     return absl::DataLossError(absl::StrCat(url, " sends over ", kMaxPageBytes, " bytes"));
   };
-  ASSIGN_OR_RETURN(const HttpResponse response, Get(url, 0, append));
-  url = response.next_page;
+  absl::StatusOr<HttpResponse> response = Get({.url = url}, append);
+  for (int tries = 1; absl::IsUnavailable(response.status()) && tries < kMaxTriesWithoutProgress;
+       ++tries) {
+    absl::SleepFor(kReconnectDelay * tries);
+    body.clear();
+    response = Get({.url = url}, append);
+  }
+  RETURN_IF_ERROR(response.status());
+  url = response->next_page;
   return body;
 }
 
@@ -140,8 +213,7 @@ absl::Status Hub::Explain(const std::string& url, const HttpResponse& response) 
     return absl::PermissionDeniedError(
         absl::StrCat(message, "; if the model is private or gated, ", token_advice));
   }
-  const bool is_temporary = response.status == 429 || response.status >= 500;
-  return is_temporary ? absl::UnavailableError(message) : absl::UnknownError(message);
+  return absl::UnknownError(message);
 }
 
 }  // namespace tandem

@@ -23,18 +23,23 @@ struct HubListing {
   std::map<std::string, HubFile, std::less<>> files;
 };
 
-// One model on the hub at HF_ENDPOINT. Failures that are worth another try are Unavailable.
+// One model on the hub at HF_ENDPOINT. It waits and tries again when the hub is busy or a transfer
+// breaks off. If the network stays down, it fails with Unavailable. Not thread-safe.
 class Hub {
  public:
   static absl::StatusOr<Hub> Open(const ModelReference& model);
 
+  // The same hub, for another thread.
+  Hub NewConnection() const;
+
   absl::StatusOr<HubListing> List();
-  absl::Status Fetch(std::string_view commit, std::string_view name, int64_t offset,
+  // Gives `sink` the bytes [begin, end) of a file, in order and each once.
+  absl::Status Fetch(std::string_view commit, const HubFile& file, int64_t begin, int64_t end,
                      const BodySink& sink);
 
  private:
   Hub() = default;
-  absl::StatusOr<HttpResponse> Get(const std::string& url, int64_t offset, const BodySink& sink);
+  absl::StatusOr<HttpResponse> Get(GetRequest request, const BodySink& sink);
   // Returns the body at `url`, and replaces `url` with that of the next page, or with nothing.
   absl::StatusOr<std::string> GetPage(std::string& url);
   absl::Status Explain(const std::string& url, const HttpResponse& response) const;

@@ -23,6 +23,12 @@ int TerminalColumns() {
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+double SumOfBytes(const std::map<std::string, int64_t>& files) {
+  double sum = 0;
+  for (const auto& [name, bytes] : files) sum += static_cast<double>(bytes);
+  return sum;
+}
+
 }  // namespace
 
 std::string FormatBytes(double bytes) {
@@ -44,39 +50,46 @@ void RedrawLine(const std::string& text) {
   std::cerr << absl::StrCat(kEraseLine, text.substr(0, TerminalColumns() - 1));
 }
 
-ProgressBar::ProgressBar(std::string name, int64_t done, int64_t total)
-    : name_(std::move(name)),
-      done_at_start_(done),
-      total_(total),
+ProgressBar::ProgressBar(std::map<std::string, int64_t> sizes)
+    : sizes_(std::move(sizes)),
       terminal_(isatty(STDERR_FILENO) == 1 && !LogsAsJson()),
-      start_(absl::Now()),
-      done_(done) {
-  if (terminal_) {
-    Draw();
-  } else {
-    PrintNote(absl::StrFormat("%s %s (%s)", done > 0 ? "Resuming" : "Downloading", name_,
-                              FormatBytes(total_)));
-  }
-}
+      start_(absl::Now()) {}
 
 ProgressBar::~ProgressBar() {
-  if (!terminal_) return;
+  const MutexLock lock(mutex_);
+  if (!terminal_ || done_.empty()) return;
   Draw();
   std::cerr << '\n';
 }
 
-void ProgressBar::Update(int64_t done) {
-  done_ = done;
+void ProgressBar::Start(const std::string& name, int64_t done) {
+  if (!sizes_.contains(name)) return;
+  const MutexLock lock(mutex_);
+  done_[name] = done;
+  resumed_bytes_ += done;
+  if (terminal_) return Draw();
+  PrintNote(absl::StrFormat("%s %s (%s)", done > 0 ? "Resuming" : "Downloading", name,
+                            FormatBytes(sizes_.at(name))));
+}
+
+void ProgressBar::Update(const std::string& name, int64_t done) {
+  if (!sizes_.contains(name)) return;
+  const MutexLock lock(mutex_);
+  done_[name] = done;
   if (terminal_ && absl::Now() - drawn_ >= kRedrawInterval) Draw();
 }
 
 void ProgressBar::Draw() {
   drawn_ = absl::Now();
-  const double fraction = total_ == 0 ? 1 : static_cast<double>(done_) / total_;
+  const double total = SumOfBytes(sizes_);
+  const double done = SumOfBytes(done_);
+  const double fraction = total == 0 ? 1 : done / total;
   const double seconds = std::max(absl::ToDoubleSeconds(drawn_ - start_), 1e-3);
-  const double rate = std::max<int64_t>(done_ - done_at_start_, 0) / seconds;
-  RedrawLine(absl::StrFormat("%-24.24s %s %3d%% of %8s %8s/s", name_, FormatBar(fraction),
-                             static_cast<int>(fraction * 100), FormatBytes(total_),
+  const double rate = std::max(done - resumed_bytes_, 0.0) / seconds;
+  const std::string label =
+      sizes_.size() == 1 ? sizes_.begin()->first : absl::StrCat(sizes_.size(), " files");
+  RedrawLine(absl::StrFormat("%-24.24s %s %3d%% of %8s %8s/s", label, FormatBar(fraction),
+                             static_cast<int>(fraction * 100), FormatBytes(total),
                              FormatBytes(rate)));
 }
 

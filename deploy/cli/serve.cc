@@ -15,8 +15,10 @@
 #include "absl/time/clock.h"
 #include "deploy/cli/client.h"
 #include "deploy/cli/key_arguments.h"
+#include "deploy/cli/model_check.h"
 #include "deploy/cli/pull.h"
 #include "kernels/cpu/host.h"
+#include "proto/model_files/hub_cache.h"
 #include "proto/model_files/model_identity.h"
 #include "proto/runtime/logging.h"
 
@@ -124,6 +126,21 @@ void KeepPorts(const ReadyServer& server, ServerOptions& options) {
   options.router_flags["--http-port"] = absl::StrCat(server.http.port);
   if (server.admin_port >= 0)
     options.router_flags["--admin-port"] = absl::StrCat(server.admin_port);
+}
+
+// Refuses a drafter that could not run, before either model's weights are downloaded.
+absl::Status CheckDraftBeforeDownloads(const ServerOptions& options) {
+  const std::string& name = options.draft;
+  if (name.empty() || name == kNgram || name == "mtp" || name == options.model.name) {
+    return absl::OkStatus();
+  }
+  if (!IsOnHub(options.model.name) && !IsOnHub(name)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto target, LocateModel(options.model, ModelFiles::kText, DownloadModel));
+  ASSIGN_OR_RETURN(const auto drafter, LocateModel({name}, ModelFiles::kText, DownloadModel),
+                   _.SetPrepend() << "--draft: ");
+  if (IsDrafterOnly(drafter)) return CheckDrafterFits(drafter, target);
+  RETURN_IF_ERROR(CheckSupported(drafter)).SetPrepend() << "--draft: ";
+  return absl::OkStatus();
 }
 
 absl::Status RunServer(ServerOptions options, const std::filesystem::path& folder,
@@ -389,6 +406,7 @@ absl::Status CheckPorts(const ServerOptions& options) {
 }
 
 absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options) {
+  RETURN_IF_ERROR(CheckDraftBeforeDownloads(options));
   ASSIGN_OR_RETURN(auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
   const std::string draft = options.draft == options.model.name ? folder.string() : options.draft;
   ASSIGN_OR_RETURN(options.located_draft, DraftChoice::Locate(draft, folder));

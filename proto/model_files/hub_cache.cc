@@ -45,6 +45,19 @@ absl::Status RequireFile(const fs::path& snapshot, std::string_view name) {
 
 }  // namespace
 
+std::string_view ChooseTokenizerFile(absl::FunctionRef<bool(std::string_view name)> has) {
+  for (const std::string_view name : {kTokenizerFile, kTiktokenFile, kTekkenFile}) {
+    if (has(name)) return name;
+  }
+  return kTokenizerFile;
+}
+
+bool IsDrafterOnly(const fs::path& folder) {
+  const Json config = ReadJsonObject(folder / kConfigFile).value_or(Json::object());
+  return config.value("speculators_model_type", Json()) == "dspark" ||
+         absl::StrContains(config.value("architectures", Json()).dump(), "DSpark");
+}
+
 std::optional<std::string> FirstVariable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
     const char* value = std::getenv(name);
@@ -173,9 +186,10 @@ absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
     return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
   }
   fs::path snapshot = Snapshot(*commit);
-  const bool tiktoken = IsFile(snapshot / kTiktokenFile);
-  for (const std::string_view name : {kConfigFile, tiktoken ? kTiktokenFile : kTokenizerFile}) {
-    RETURN_IF_ERROR(RequireFile(snapshot, name));
+  RETURN_IF_ERROR(RequireFile(snapshot, kConfigFile));
+  if (!IsDrafterOnly(snapshot)) {
+    const auto has = [&](std::string_view name) { return IsFile(snapshot / name); };
+    RETURN_IF_ERROR(RequireFile(snapshot, ChooseTokenizerFile(has)));
   }
   if (files == ModelFiles::kText || IsFile(snapshot / kSingleWeightsFile)) return snapshot;
   if (!IsFile(snapshot / kWeightsIndexFile)) return RequireFile(snapshot, kSingleWeightsFile);

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "proto/model_files/model_location.h"
 #include "proto/model_files/weight_files.h"
@@ -17,15 +18,24 @@ namespace tandem {
 // The files of a model that Tandem reads, besides its weights.
 inline constexpr std::string_view kConfigFile = "config.json";
 inline constexpr std::string_view kTokenizerFile = "tokenizer.json";
-inline constexpr std::string_view kTiktokenFile = "tiktoken.model";  // In place of tokenizer.json.
+// These two can stand in place of tokenizer.json.
+inline constexpr std::string_view kTiktokenFile = "tiktoken.model";
+inline constexpr std::string_view kTekkenFile = "tekken.json";
 // Python files that define a family's chat format. Only their strings are read.
 inline constexpr std::string_view kDeepSeekV32Encoder = "encoding/encoding_dsv32.py";
 inline constexpr std::string_view kDeepSeekV4Encoder = "encoding/encoding_dsv4.py";
 inline constexpr std::string_view kKimiK3Encoder = "encoding_k3.py";
-inline constexpr std::array<std::string_view, 9> kOptionalTextFiles = {
-    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",    "chat_template.json",    kDeepSeekV32Encoder,
-    kDeepSeekV4Encoder,       kKimiK3Encoder,          "hf_quant_config.json"};
+inline constexpr auto kOptionalTextFiles = std::to_array<std::string_view>(
+    {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
+     kTekkenFile, kDeepSeekV32Encoder, kDeepSeekV4Encoder, kKimiK3Encoder, "hf_quant_config.json"});
+
+// The first file of a tokenizer that a model `has`, or else tokenizer.json.
+std::string_view ChooseTokenizerFile(absl::FunctionRef<bool(std::string_view name)> has);
+
+// Whether the folder's config is that of a drafter that runs only beside a target, and so needs no
+// tokenizer.
+bool IsDrafterOnly(const std::filesystem::path& folder);
 
 // The first of these environment variables that is set and not empty.
 std::optional<std::string> FirstVariable(std::initializer_list<const char*> names);

@@ -53,6 +53,12 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
 
 }  // namespace
 
+bool IsOnHub(std::string_view name) {
+  while (name.ends_with('/')) name.remove_suffix(1);
+  std::error_code ignored;
+  return IsHubName(name) && !fs::exists(name, ignored);
+}
+
 absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles files) {
   return LocateModel(model, files, RunPull);
 }
@@ -78,7 +84,7 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
     }
     fs::path folder = fs::absolute(path, error);
     if (!error) return folder;
-  } else if (IsHubName(name) && !fs::exists(status)) {
+  } else if (IsOnHub(name)) {
     return LocateHubModel({name, model.revision}, files, download);
   }
   if (error) {

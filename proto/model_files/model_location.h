@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -18,6 +19,9 @@ enum class ModelFiles {
   kText,  // Configuration, tokenizer and chat template.
   kAll,   // The weights too.
 };
+
+// Whether `name` is taken as a hub name: it is spelt like one, and is no path on this machine.
+bool IsOnHub(std::string_view name);
 
 // Returns the folder that holds `files` of the model. A hub model that is whole in the Hugging Face
 // cache is used without the network. Otherwise the `tandem` program beside this one downloads it,

@@ -5,11 +5,27 @@ import copy
 import hashlib
 import json
 import threading
+import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 NAME = "acme/tiny"
+# The least that passes for a supported model.
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+}
+SMALLEST = {
+    "config.json": json.dumps(CONFIG).encode(),
+    "tokenizer.json": b"{}",
+    "model.safetensors": b"{}",
+}
 
 
 @contextlib.contextmanager
@@ -29,9 +45,12 @@ def git_hash(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def is_large(name):
+    return name.endswith((".safetensors", ".gguf"))
+
+
 def blob_hash(name, content):
-    large = name.endswith(".safetensors")
-    return hashlib.sha256(content).hexdigest() if large else git_hash(content)
+    return hashlib.sha256(content).hexdigest() if is_large(name) else git_hash(content)
 
 
 @dataclass
@@ -40,12 +59,15 @@ class Request:
     path: str
     range: str | None
     authorization: str | None
+    time: float
 
 
 class MockHub:
-    """Serves `files` as the model NAME, under the revisions in `revisions`."""
+    """Serves `files` as the model `name`, under the revisions in `revisions`."""
 
-    def __init__(self, files):
+    def __init__(self, files, name=NAME):
+        self.name = name
+        self.others = []  # Hubs whose models this one serves too.
         self.files = dict(files)
         self.revisions = ["main"]
         self.history = {}  # Earlier commits, each with a hub that has its files.
@@ -59,6 +81,9 @@ class MockHub:
         self.cuts = []  # For each coming request for weights, the bytes sent before hanging up.
         self.honours_ranges = True
         self.damaged = None  # The name of a file to be sent with a flipped bit.
+        self.refusals = {}  # From a part of a path to the (status, headers) that it gets first.
+        self.midway = None  # If set, it is called halfway through each answer with weights.
+        self.sent_bytes = 0  # Of weights.
 
     @property
     def commit(self):
@@ -76,7 +101,7 @@ class MockHub:
     def entry(self, name):
         content = self.files[name]
         entry = {"type": "file", "path": name, "oid": git_hash(content), "size": len(content)}
-        if name.endswith(".safetensors"):
+        if is_large(name):
             entry["lfs"] = {"oid": blob_hash(name, content), "size": len(content), "pointerSize": 1}
         entry.get("lfs", entry).update(self.claims.get(name, {}))
         return entry
@@ -94,23 +119,31 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, body=b"", headers=(), cut=None):
+    def reply(self, status, body=b"", headers=(), cut=None, midway=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
+            body = body[:cut]
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(body[:cut])
+                self.wfile.write(body[: len(body) // 2])
+                if midway:
+                    midway()
+                self.wfile.write(body[len(body) // 2 :])
 
     def do_GET(self):
         hub, url = self.hub, urlsplit(self.path)
         path = unquote(url.path)
-        hub.requests.append(
-            Request(self.command, path, self.headers["Range"], self.headers["Authorization"])
-        )
+        hub = next((other for other in hub.others if f"/{other.name}/" in path), hub)
+        sent = self.headers["Range"], self.headers["Authorization"]
+        hub.requests.append(Request(self.command, path, *sent, time.monotonic()))
+        for part, refusals in hub.refusals.items():
+            if part in path and refusals:
+                status, headers = refusals.pop(0)
+                return self.reply(status, b"Busy", headers)
         self.hub = next((then for commit, then in hub.history.items() if commit in path), hub)
-        api, files = f"/api/models/{NAME}/", f"/{NAME}/resolve/"
+        api, files = f"/api/models/{hub.name}/", f"/{hub.name}/resolve/"
         if path.startswith(api + "revision/"):
             self.send_revision(path.removeprefix(api + "revision/"))
         elif path.startswith(api + "tree/"):
@@ -126,12 +159,14 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.hub
         if revision not in [*hub.revisions, hub.commit]:
             return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        info = {"id": NAME, "sha": hub.commit, "siblings": [{"rfilename": f} for f in hub.files]}
+        info = {"id": hub.name, "sha": hub.commit}
+        info["siblings"] = [{"rfilename": name} for name in hub.files]
         self.reply(200, json.dumps(info).encode())
 
     def send_page(self, start):
         hub, end = self.hub, start + self.PAGE
-        link = f"{hub.pages_url or hub.url}/api/models/{NAME}/tree/{hub.commit}?cursor={end}"
+        url = hub.pages_url or hub.url or f"http://{self.headers['Host']}"
+        link = f"{url}/api/models/{hub.name}/tree/{hub.commit}?cursor={end}"
         headers = {"Link": f'<{link}>; rel="next"'} if end < len(hub.files) else {}
         page = [hub.entry(name) for name in sorted(hub.files)[start:end]]
         self.reply(200, json.dumps(page).encode(), headers)
@@ -142,15 +177,18 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, b"Restricted", {"X-Error-Code": "GatedRepo"})
         if name not in hub.files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-        content, weights = hub.files[name], name.endswith(".safetensors")
+        content, weights = hub.files[name], is_large(name)
         if weights and hub.weights_url:
             return self.reply(302, b"Found", {"Location": hub.weights_url + self.path})
         headers = {"ETag": f'"{blob_hash(name, content)}"', "X-Repo-Commit": hub.commit}
         if name == hub.damaged:
             content = content[:-1] + bytes([content[-1] ^ 1])
         cut = hub.cuts.pop(0) if weights and hub.cuts else None
-        if not (self.headers["Range"] and hub.honours_ranges):
-            return self.reply(200, content, headers, cut)
-        start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
-        headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
-        self.reply(206, content[start:], headers, cut)
+        status = 200
+        if self.headers["Range"] and hub.honours_ranges:
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            last = int(last or len(content) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            status, content = 206, content[int(first) : last + 1]
+        hub.sent_bytes += len(content) if weights else 0
+        self.reply(status, content, headers, cut, hub.midway if weights else None)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from cli.install import PATIENCE, messages, read_until
-from cli.mock_hub import NAME, MockHub
+from cli.mock_hub import NAME, SMALLEST, MockHub
 from harness.network import free_port
 from harness.server import eventually
 
@@ -77,8 +77,7 @@ def physical_cores():
 
 
 def test_replicas_share_the_cores_and_one_download(install):
-    files = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], b"{}")
-    with MockHub(files).running() as hub:
+    with MockHub(SMALLEST).running() as hub:
         hub.revisions = ["v2"]
         install.serve("--replicas=2", "--revision=v2", model=NAME, HF_ENDPOINT=hub.url)
     threads = str(max(1, physical_cores() // 2))

@@ -1,6 +1,7 @@
 """`tandem pull` and LocateModel, against a hub of our own."""
 
 import fcntl
+import itertools
 import json
 import os
 import pty
@@ -10,16 +11,20 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from cli.mock_hub import NAME, MockHub, blob_hash
+from cli.hub_user import User, contents, error, folder
+from cli.mock_hub import CONFIG, NAME, MockHub, blob_hash
+from harness.server import eventually
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEXT = {
-    "config.json": b'{"model_type": "llama"}',
+    "config.json": json.dumps(CONFIG).encode(),
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b"{}",
     "chat_template.jinja": b"{{ messages }}",
@@ -35,54 +40,13 @@ def hub():
         yield hub
 
 
-class User:
-    """Runs programs with an empty home folder and no settings but the mock hub's address."""
-
-    def __init__(self, build, home, hub):
-        self.tandem = build / "bin/tandem"
-        # LocateModel looks for `tandem` beside the running program.
-        self.locator = home / "bin/locate_model"
-        self.locator.parent.mkdir(parents=True)
-        shutil.copy(build / "testbin/locate_model", self.locator)
-        (home / "bin/tandem").symlink_to(self.tandem)
-        self.home = home
-        self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url}
-        self.cache = home / ".cache/huggingface/hub"
-        self.blobs = self.cache / "models--acme--tiny/blobs"
-
-    def run(self, *command, **env):
-        return subprocess.run(
-            command, env=self.env | env, cwd=self.home, capture_output=True, text=True, timeout=60
-        )
-
-    def pull(self, *flags, name=NAME, **env):
-        return self.run(self.tandem, "pull", name, *flags, **env)
-
-    def locate(self, name=NAME, files="all", revision="main", **env):
-        return self.run(self.locator, name, files, revision, **env)
-
-    def python_download(self, arguments, **env):
-        code = f"from huggingface_hub import *; print(snapshot_download({NAME!r}, {arguments}))"
-        return self.run(sys.executable, "-c", code, HF_HUB_DISABLE_TELEMETRY="1", **env)
-
-
 @pytest.fixture
 def user(build, tmp_path, hub):
     return User(build, tmp_path / "my home", hub)
 
 
-def folder(result):
-    assert result.returncode == 0, result.stderr
-    return Path(result.stdout.removesuffix("\n"))
-
-
-def contents(result):
-    return {path.name: path.read_bytes() for path in folder(result).iterdir()}
-
-
-def error(result):
-    assert (result.returncode, result.stdout) == (1, ""), result.stderr
-    return result.stderr[result.stderr.index("error: ") :]
+def config(**changes):
+    return json.dumps(CONFIG | changes).encode()
 
 
 def ranges(hub):
@@ -111,14 +75,25 @@ def test_pull_takes_a_tiktoken_vocabulary_only_in_place_of_tokenizer_json(user, 
     assert folder(user.locate(HF_HUB_OFFLINE="1")).name == hub.commit
 
 
-def test_pull_takes_a_chat_encoder_from_its_subfolder(user, hub):
-    hub.files["encoding/encoding_dsv4.py"] = b"TOOLS = ''"
-    assert (folder(user.pull()) / "encoding/encoding_dsv4.py").read_bytes() == b"TOOLS = ''"
+def test_pull_takes_tekken_json_with_or_without_tokenizer_json(user, hub):
+    hub.files["tekken.json"] = b"{}"
+    assert contents(user.pull()) == NEEDED | {"tekken.json": b"{}"}
+    del hub.files["tokenizer.json"]
+    assert set(contents(user.pull())) ^ set(NEEDED) == {"tokenizer.json", "tekken.json"}
+    assert folder(user.locate(HF_HUB_OFFLINE="1")).name == hub.commit
+
+
+@pytest.mark.parametrize(
+    "name", ["encoding/encoding_dsv4.py", "additional_chat_templates/tool_use.jinja"]
+)
+def test_pull_takes_chat_formats_from_their_subfolders(user, hub, name):
+    hub.files[name] = b"text"
+    assert (folder(user.pull()) / name).read_bytes() == b"text"
 
 
 def test_pull_of_a_new_commit_fetches_only_the_change(user, hub):
     old = folder(user.pull())
-    hub.files["config.json"] = b'{"model_type": "qwen3"}'
+    hub.files["config.json"] = config(model_type="qwen3")
     hub.requests.clear()
     assert folder(user.pull()) == folder(user.locate()) != old
     assert hub.downloads() == ["config.json"]
@@ -126,7 +101,9 @@ def test_pull_of_a_new_commit_fetches_only_the_change(user, hub):
 
 def test_shards_are_those_that_the_index_names(user, hub):
     shards = {"a 1.safetensors": b"one", "b#2.safetensors": b"two"}
-    hub.files |= shards | {"consolidated.safetensors": b"all"}
+    copies = ["consolidated.safetensors", "consolidated-00001-of-00002.safetensors"]
+    copies += ["consolidated.safetensors.index.json", "metal/model.bin", "original/config.json"]
+    hub.files |= shards | dict.fromkeys([*copies, "original/model.safetensors"], b"all")
     shard(hub, [*shards, *shards])
     assert contents(user.pull()) == TEXT | shards | {INDEX: hub.files[INDEX]}
     (folder(user.locate()) / "b#2.safetensors").unlink()
@@ -166,7 +143,7 @@ def test_huggingface_hub_reads_our_cache(user):
 def move_on(hub):
     """The model's owner pushes a new commit."""
     hub.keep_commit()
-    hub.files |= {"config.json": b'{"model_type": "qwen3"}', WEIGHTS: b"new"}
+    hub.files |= {"config.json": config(model_type="qwen3"), WEIGHTS: b"new"}
     hub.requests.clear()
 
 
@@ -340,10 +317,155 @@ def test_the_token_goes_to_no_other_server(user, hub):
     ("missing", "message"),
     [(WEIGHTS, "only pickle files"), ("tokenizer.json", "has no tokenizer.json")],
 )
-def test_an_unusable_model_is_refused_before_any_download(user, hub, missing, message):
+def test_an_unusable_model_is_refused_before_its_weights(user, hub, missing, message):
     del hub.files[missing]
     assert message in error(user.pull())
-    assert hub.downloads() == []
+    assert set(hub.downloads()) <= {"config.json"}
+
+
+@pytest.mark.parametrize("command", ["pull", "serve", "worker"])
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"config.json": config(architectures=["MambaForCausalLM"])}, "MambaForCausalLM"),
+        ({"config.json": config(hidden_act="mish")}, 'hidden_act is "mish"'),
+        ({"config.json": config(quantization_config={"quant_method": "aqlm"})}, '"aqlm"'),
+        ({"hf_quant_config.json": b'{"quantization": {"quant_algo": "INT8_SQ"}}'}, '"INT8_SQ"'),
+    ],
+)
+def test_an_unsupported_config_is_refused_before_the_first_shard(user, hub, command, files, cause):
+    hub.files |= files | {"a.safetensors": b"one"}
+    shard(hub, ["a.safetensors"])
+    run = {"pull": user.pull, "serve": user.serve, "worker": user.locate}[command]
+    for _ in range(2):
+        refusal = error(run())
+        assert cause in refusal and "weights are not downloaded" in refusal
+    assert hub.sent_bytes == 0
+    assert (folder(user.pull("--text-only")) / "config.json").exists()
+
+
+DSPARK = {
+    "block_size": 4,
+    "mask_token_id": 1,
+    "markov_rank": 4,
+    "target_layer_ids": [0],
+    "num_target_layers": 2,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        CONFIG | DSPARK | {"architectures": ["Qwen3DSparkModel"]},
+        CONFIG | DSPARK | {"architectures": ["DSparkDraftModel"]},
+        {"speculators_model_type": "dspark", "transformer_layer_config": CONFIG},
+    ],
+)
+def test_a_drafter_needs_no_tokenizer(user, hub, settings):
+    files = {"config.json": json.dumps(settings).encode(), WEIGHTS: b"weights"}
+    hub.files = files | {"config.py": b"import os"}
+    assert contents(user.pull()) == contents(user.locate(HF_HUB_OFFLINE="1")) == files
+
+
+def drafter_hub(hub, **changes):
+    settings = config(architectures=["Qwen3DSparkModel"], **DSPARK | changes)
+    hub.others = [MockHub({"config.json": settings, WEIGHTS: b"drafts"}, "acme/drafter")]
+    return hub.others[0]
+
+
+def test_serve_downloads_a_drafter_for_its_workers(install, hub):
+    drafter = drafter_hub(hub)
+    install.serve("--draft", drafter.name, model=NAME, HF_ENDPOINT=hub.url)
+    [flags] = install.flags("worker")
+    assert (Path(flags["--draft"]) / WEIGHTS).read_bytes() == b"drafts"
+    assert sorted(hub.downloads()) == sorted(NEEDED)
+
+
+def test_a_drafter_that_does_not_fit_is_refused_before_any_weights(user, hub):
+    drafter = drafter_hub(hub, vocab_size=65)
+    assert "vocab_size is 65; the target's is 64" in error(user.serve("--draft", drafter.name))
+    assert hub.sent_bytes == drafter.sent_bytes == 0
+
+
+def waits(hub, part):
+    times = [request.time for request in hub.requests if part in request.path]
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "headers", "least_wait"),
+    [
+        (WEIGHTS, 429, {"Retry-After": 4}, 4),
+        ("config.json", 429, {"RateLimit": '"resolvers";r=0;t=2'}, 2),
+        ("/revision/", 503, {}, 1),
+        ("/tree/", 503, {}, 1),
+        (WEIGHTS, 408, {}, 1),
+    ],
+)
+def test_a_busy_hub_is_given_time(user, hub, part, status, headers, least_wait):
+    hub.refusals[part] = [(status, headers)]
+    result = user.pull()
+    assert contents(result) == NEEDED
+    assert f"HTTP {status}; trying again in {least_wait}s" in result.stderr
+    assert waits(hub, part)[0] >= least_wait
+
+
+def test_a_hub_that_stays_busy_is_given_up(user, hub):
+    hub.refusals[WEIGHTS] = [(429, {"Retry-After": 0})] * 6 + [(429, {"Retry-After": 7200})]
+    assert "answered HTTP 429 6 times" in error(user.pull())
+    assert "asks for a wait of 2h" in error(user.pull())
+    assert contents(user.pull()) == NEEDED
+
+
+def test_shards_come_side_by_side(user, hub):
+    shards = {f"{index}.safetensors": bytes([index]) * 1000 for index in range(8)}
+    hub.files |= shards
+    shard(hub, shards)
+    all_under_way = threading.Barrier(len(shards), timeout=20)
+    hub.midway = all_under_way.wait
+    assert contents(user.pull()).items() >= shards.items()
+    assert not all_under_way.broken
+
+
+def start_held_pull(user, hub, stack):
+    """Gives a pull that has a part of the weights, and an event that lets it have the rest."""
+    go_on = threading.Event()
+    stack.callback(go_on.set)
+    hub.midway = go_on.wait
+    pull = stack.enter_context(subprocess.Popen([user.tandem, "pull", NAME], env=user.env))
+    stack.callback(pull.kill)
+    eventually(lambda: [path.stat().st_size for path in partial_files(user)] == [150_000])
+    hub.midway = None
+    return pull, go_on
+
+
+def partial_files(user):
+    return list(user.blobs.glob(f"{WEIGHTS_HASH}*.incomplete"))
+
+
+def test_two_pulls_need_no_working_lock(user, hub):
+    with ExitStack() as stack:
+        first, go_on = start_held_pull(user, hub, stack)
+        shutil.rmtree(user.cache / ".locks")  # So the second takes a lock of its own.
+        seen = []
+        hub.midway = lambda: seen.extend(path.stat().st_ino for path in partial_files(user))
+        assert contents(user.pull()) == NEEDED
+        assert len(set(seen)) == 2
+        blob = (user.blobs / WEIGHTS_HASH).stat()
+        go_on.set()
+        assert first.wait(60) == 0
+    after = (user.blobs / WEIGHTS_HASH).stat()
+    assert (after.st_ino, after.st_ctime_ns) == (blob.st_ino, blob.st_ctime_ns)
+    assert partial_files(user) == []
+
+
+def test_a_killed_pull_is_resumed_from_its_own_file(user, hub):
+    with ExitStack() as stack:
+        start_held_pull(user, hub, stack)
+    inode = partial_files(user)[0].stat().st_ino
+    assert contents(user.pull()) == NEEDED
+    assert ranges(hub) == [None, "bytes=150000-"]
+    assert (user.blobs / WEIGHTS_HASH).stat().st_ino == inode
 
 
 def test_too_little_space(user, hub):

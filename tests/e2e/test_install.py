@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cli.mock_hub import NAME, MockHub
+from cli.mock_hub import NAME, SMALLEST, MockHub
 from harness.protos import ROOT
 from harness.server import BIN, ids, request
 
@@ -53,12 +53,12 @@ def test_the_archive_serves_with_no_other_file_of_ours(unpacked, real_model):
 
 
 def test_the_archive_downloads_without_icus_data(unpacked, tmp_path):
-    files = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], b"{}")
-    with MockHub(files).running() as hub:
+    with MockHub(SMALLEST).running() as hub:
         env = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "LD_DEBUG": "libs"}
         command = [unpacked / "bin/tandem", "pull", NAME]
         result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-    assert {file.name: file.read_bytes() for file in Path(result.stdout.strip()).iterdir()} == files
+    snapshot = Path(result.stdout.strip())
+    assert {file.name: file.read_bytes() for file in snapshot.iterdir()} == SMALLEST
     (data,) = re.findall(r"calling init: (.*libicudata.*)", result.stderr)
     assert data.startswith(str(unpacked)) and Path(data).stat().st_size < 100e3
 
