@@ -75,6 +75,7 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
 
   size_t BytesPerPage(const EntryCache&) const override { return 0; }
   void Store(Heads, const EntryCache&) override {}
+  void LoadPrevious(const EntryCache&, Tensor) override {}
   void Select(Heads, Heads, const EntryCache&, Selection) override {}
   void Attend(const LatentAttendArgs&) override {}
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/tensor.h"
+#include "proto/sampling/host_device.h"
 
 namespace tandem {
 
@@ -46,10 +47,21 @@ struct AttentionShape {
   int kv_heads = 0;  // Divides heads.
   int head_dim = 0;  // Even.
   int window = 0;    // A row sees this many positions, its own included. 0 means all.
-  // Without a window: a row also sees the later rows of its range, as those of a draft's block do.
+  // A row also sees the later rows of its range, as those of a draft's block do. Any window must
+  // then be a block's.
   bool sees_ahead = false;
   // Each head's key and value are cached as E4M3 codes, with a Float8Scale of their own.
   bool fp8_cache = false;
+  // The window starts, for all rows of a range, where that of its first row does.
+  bool block_window = false;
+  int skipped_keys = 0;  // A sequence's first positions, which no later one sees.
+
+  // The first position that a row sees, in a range that starts at `first_position`.
+  TANDEM_HOST_DEVICE int FirstKey(int first_position, int position) const {
+    const int in_window = window == 0 ? 0 : (block_window ? first_position : position) + 1 - window;
+    const int unskipped = position < skipped_keys ? position : skipped_keys;
+    return in_window > unskipped ? in_window : unskipped;
+  }
 };
 
 // RMS norms over each head of the queries and keys. Empty tensors mean none.

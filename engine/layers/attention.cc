@@ -29,10 +29,12 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
   const int hidden = config.hidden;
 
   Attention layer;
-  layer.shape_ = {heads.count,         kv_heads.count,          dim,
-                  config.shape.window, config.shape.sees_ahead, source.fp8_cache};
-  layer.page_part_ =
-      source.layout.AddPagePart({source.backend.KvBytesPerPage(layer.shape_), config.shape.window});
+  layer.shape_ = config.shape;
+  layer.shape_.heads = heads.count;
+  layer.shape_.kv_heads = kv_heads.count;
+  layer.shape_.fp8_cache = source.fp8_cache;
+  layer.page_part_ = source.layout.AddPagePart({source.backend.KvBytesPerPage(layer.shape_),
+                                                config.stores_context ? 0 : config.shape.window});
   const std::string queries = name + ".q_proj";
   std::vector<Part> qkv = {{queries, heads.Times(dim)}};
   if (config.output_gate) {
@@ -43,7 +45,7 @@ absl::StatusOr<Attention> Attention::Load(const ModelSource& source, const std::
   qkv.push_back({name + ".k_proj", kv_heads.Times(dim)});
   qkv.push_back({name + ".v_proj", kv_heads.Times(dim)});
   ASSIGN_OR_RETURN(layer.qkv_, Linear::Load(loader, qkv, hidden, config.qkv_bias));
-  if (config.shape.sees_ahead) {
+  if (config.stores_context) {
     ASSIGN_OR_RETURN(layer.context_kv_,
                      Linear::Load(loader, {qkv.end() - 2, qkv.end()}, hidden, config.qkv_bias));
   }

@@ -18,6 +18,9 @@ struct AttentionConfig {
   float head_norm_offset = 0;              // Added to those norms' weights.
   // In q_proj each head's query is followed by a gate, whose sigmoid multiplies its output.
   bool output_gate = false;
+  // For a drafter, which calls StoreContext. Its pages are kept behind any window too, so that the
+  // target can still resume from every cached block.
+  bool stores_context = false;
 };
 
 // Grouped-query attention with rotary positions, over a paged cache.
@@ -28,7 +31,7 @@ class Attention {
 
   // This rank's columns of the result, [rows, its Cover of hidden].
   absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, Tensor rotation) const;
-  // For a layer that sees ahead: writes the keys and values of `x` to the cache, and nothing else.
+  // For a drafter's layer: writes the keys and values of `x` to the cache, and nothing else.
   void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
 
  private:

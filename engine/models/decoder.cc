@@ -13,7 +13,7 @@ class Decoder : public Model {
               .context_length = spec.context_length,
               .layers = static_cast<int>(spec.layers.size()),
               .width = spec.hidden};
-    depths_ = spec.depths();
+    spec_ = spec;
     ASSIGN_OR_RETURN(
         vocabulary_,
         Vocabulary::Load(source.loader, source.ranks, spec.prefix + "embed_tokens", spec.head,
@@ -27,9 +27,10 @@ class Decoder : public Model {
 
   const ModelShape& shape() const override { return shape_; }
   const Vocabulary& vocabulary() const override { return vocabulary_; }
+  const DecoderSpec* spec() const override { return &spec_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
-    Depths depths(pass, shape_.width, depths_);
+    Depths depths(pass, shape_.width, spec_.depths());
     RETURN_IF_ERROR(vocabulary_.Embed(pass, depths.sum()));
     RETURN_IF_ERROR(layers_.Forward(depths, pass));
     if (logit_rows.empty()) return absl::OkStatus();
@@ -41,7 +42,7 @@ class Decoder : public Model {
 
  private:
   ModelShape shape_;
-  int depths_ = 1;
+  DecoderSpec spec_;
   Vocabulary vocabulary_;
   DecoderLayers layers_;
   ResidualReader head_input_;

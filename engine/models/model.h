@@ -8,6 +8,7 @@
 
 namespace tandem {
 
+struct DecoderSpec;
 class Vocabulary;
 
 // An architecture's weights and equations. It holds nothing of any sequence.
@@ -17,6 +18,8 @@ class Model {
 
   virtual const ModelShape& shape() const = 0;
   virtual const Vocabulary& vocabulary() const = 0;
+  // What it was loaded from, if it is a plain stack of decoder layers.
+  virtual const DecoderSpec* spec() const { return nullptr; }
   // Runs every row through the layers, and writes the logits of `logit_rows`.
   virtual absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const = 0;
   // Advances the slots over rows that an earlier pass held back, from their records, exactly as if

@@ -22,6 +22,30 @@ TANDEM_KERNEL(kWarps* kWarpLanes) GateHeadsKernel(GateParams p) {
   }
 }
 
+struct LoadPreviousParams {
+  EntryCache cache;
+  Tensor out;
+  PassView pass;
+  int planes;
+};
+
+// A block for each row.
+TANDEM_KERNEL(kWarps* kWarpLanes) LoadPreviousKernel(LoadPreviousParams p) {
+  const int row = BlockX();
+  const int previous = p.pass.PositionOf(row) - 1;
+  const int32_t* pages = PageTableOf(p.pass, row);
+  const void* entry = nullptr;
+  if (previous >= 0 && p.planes == 2) {
+    entry = p.cache.Find<float>(pages, previous);
+  } else if (previous >= 0) {
+    entry = p.cache.Find<uint16_t>(pages, previous);
+  }
+  const int width = entry != nullptr ? p.cache.width : 0;
+  for (int i = ThreadIndex(); i < p.cache.width; i += BlockThreads()) {
+    RowOf(p.out, row)[i] = EntryValue(entry, p.planes, width, i);
+  }
+}
+
 class CudaLatentOps : public LatentOps {
  public:
   explicit CudaLatentOps(Context& context) : context_(context) {}
@@ -46,6 +70,11 @@ class CudaLatentOps : public LatentOps {
 
   void Store(Heads entries, const EntryCache& cache) override {
     RunStep(context_, StoreEntriesStep{entries, cache, context_.pass, context_.planes()});
+  }
+
+  void LoadPrevious(const EntryCache& cache, Tensor out) override {
+    Launch(context_, LoadPreviousKernel, {.x = out.rows, .threads = kWarps * kWarpLanes},
+           {cache, out, context_.pass, context_.planes()});
   }
 
   void Select(Heads queries, Heads weights, const EntryCache& keys, Selection out) override {

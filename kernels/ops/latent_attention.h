@@ -12,7 +12,7 @@
 
 namespace tandem {
 
-// The widest entry that the operations take.
+// The widest entry that Select and Attend take.
 inline constexpr int kMaxEntryWidth = 576;
 
 // One layer's entries, one for every `ratio` tokens. An entry lies in the page of its last token,
@@ -24,6 +24,8 @@ struct EntryCache {
   // An entry is E4M3 codes instead, and then at scale_offset() their Float8Scale. Only Store and
   // Attend take such a cache, and Attend only without listed entries.
   bool fp8 = false;
+  // For Select and Attend: a sequence's first entries, which are neither seen nor numbered.
+  int skipped = 0;
 
   TANDEM_HOST_DEVICE int scale_offset() const { return (width + 7) / 8 * 8; }
   // From one entry to the next, in its elements: bytes, if they are codes.
@@ -37,11 +39,11 @@ struct EntryCache {
   }
   // A row sees the entries that end at its position or before.
   TANDEM_HOST_DEVICE int Visible(int position) const {
-    return ratio == 0 ? 0 : (position + 1) / ratio;
+    return ratio == 0 ? 0 : (position + 1) / ratio - skipped;
   }
   template <class Element>
   TANDEM_HOST_DEVICE Element* Find(const int32_t* page_table, int entry) const {
-    const int last = (entry + 1) * ratio - 1;
+    const int last = (skipped + entry + 1) * ratio - 1;
     return reinterpret_cast<Element*>(pages.data +
                                       page_table[last / kPageTokens] * pages.page_stride) +
            last % kPageTokens / ratio * stride();
@@ -93,13 +95,16 @@ struct LatentAttendArgs {
   }
 };
 
-// All addresses are in the backend's memory. Store, Select and Attend work on the rows of the pass.
+// All addresses are in the backend's memory. The operations work on the rows of the pass.
 class LatentOps : public HeadOps {
  public:
   // Bytes that the cache needs in each page, a multiple of 64.
   virtual size_t BytesPerPage(const EntryCache& cache) const = 0;
   // Each row that is an entry's last token stores its one head as that entry.
   virtual void Store(Heads entries, const EntryCache& cache) = 0;
+  // Gives each row the entry of the position before its own, or zeros if there is none. The cache
+  // has an entry for every token, and is not FP8. `out` is [rows, cache.width].
+  virtual void LoadPrevious(const EntryCache& cache, Tensor out) = 0;
 
   // Gives each visible key the score sum over h of weights[h] * max(0, queries[h] . key), and
   // selects the largest. Of equal scores the earlier key wins. `weights` is one head, with a value

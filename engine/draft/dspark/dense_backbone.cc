@@ -34,7 +34,9 @@ absl::StatusOr<DsparkForm> LoadDenseForm(const ModelSource& source) {
   DecoderSpec spec = Qwen3Spec(source);
   spec.prefix = "";
   for (LayerSpec& layer : spec.layers) {
-    AttentionShape& shape = std::get<AttentionConfig>(layer.attention).shape;
+    auto& attention = std::get<AttentionConfig>(layer.attention);
+    attention.stores_context = true;
+    AttentionShape& shape = attention.shape;
     shape.sees_ahead = true;
     if (shape.window > 0) {
       source.config.Refuse("use_sliding_window", "a drafter must attend to its whole context");

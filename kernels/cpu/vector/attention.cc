@@ -74,7 +74,7 @@ class Attention {
            (args_.shape.sees_ahead ? tile.range->rows : Row(tile, query) + 1);
   }
   int FirstKey(const QueryTile& tile, int query) const {
-    return args_.shape.window == 0 ? 0 : std::max(0, EndKey(tile, query) - args_.shape.window);
+    return args_.shape.FirstKey(tile.range->first_position, EndKey(tile, query) - 1);
   }
   float* Head(Tensor tensor, const QueryTile& tile, int query) const {
     const int head = tile.kv_head * group_ + (tile.first_query + query) % group_;

@@ -104,6 +104,22 @@ class CpuLatentOps : public LatentOps {
     });
   }
 
+  void LoadPrevious(const EntryCache& cache, Tensor out) override {
+    const std::vector<RowPlace>& places = CurrentPass().places;
+    ForEachHead(Heads::Of(out), [&](int row, int /*head*/) {
+      const auto [pages, position] = places[row];
+      if (position == 0) {
+        std::fill_n(out.row(row), cache.width, 0.0F);
+      } else if (context_.precision == Precision::kFloat32) {
+        std::copy_n(cache.Find<float>(pages, position - 1), cache.width, out.row(row));
+      } else {
+        const auto* entry = cache.Find<hwy::bfloat16_t>(pages, position - 1);
+        std::transform(entry, entry + cache.width, out.row(row),
+                       [](hwy::bfloat16_t value) { return hwy::F32FromBF16(value); });
+      }
+    });
+  }
+
   void Select(Heads queries, Heads weights, const EntryCache& keys, Selection out) override {
     CHECK_LE(keys.width, kMaxEntryWidth);
     SelectEntries(queries, weights, keys, out, CurrentPass());

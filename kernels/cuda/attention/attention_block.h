@@ -145,12 +145,13 @@ class AttentionBlock {
 
   TANDEM_DEVICE void ScaleAndMask(int first_key, Scores& scores) const {
     const float scale = kLog2OfE / sqrtf(static_cast<float>(p_.shape.head_dim));
-    const int window = p_.shape.window > 0 ? p_.shape.window : INT32_MAX;
     TANDEM_UNROLL
     for (int i = 0; i < 2; ++i) {
       TANDEM_UNROLL
       for (int j = 0; j < kTileKeys / 4; ++j) Running::At(scores, i, j) *= scale;
-      const int oldest = PositionOfQuery(Query(i)) - first_key;  // The first key's age.
+      const int position = PositionOfQuery(Query(i));
+      const int window = position + 1 - p_.shape.FirstKey(range_.first_position, position);
+      const int oldest = position - first_key;  // The first key's age.
       if (oldest >= kTileKeys - 1 && oldest < window) continue;
       TANDEM_UNROLL
       for (int j = 0; j < kTileKeys / 4; ++j) {

@@ -59,8 +59,7 @@ struct KeySpan {
   TANDEM_HOST_DEVICE KeySpan(const AttentionShape& shape, const AttentionItem& item,
                              int first_position, int rows) {
     const int group = shape.heads / shape.kv_heads;
-    const int first_end = first_position + item.first_query / group + 1;
-    begin = shape.window > 0 && first_end > shape.window ? first_end - shape.window : 0;
+    begin = shape.FirstKey(first_position, first_position + item.first_query / group);
     end = first_position +
           (shape.sees_ahead ? rows : (item.first_query + item.queries - 1) / group + 1);
   }

@@ -239,6 +239,21 @@ TEST_P(BackendTest, AttentionThatSeesAhead) {
                    AttendInChunks(Plain(), shape, 39, 29, 7), AttentionTolerance(GetParam())));
 }
 
+TEST_P(BackendTest, AttentionOfDraftersLeavesKeysOut) {
+  const AttentionShape plain = {.heads = 3, .kv_heads = 1, .head_dim = 64};
+  std::vector<AttentionShape> shapes(3, plain);
+  shapes[0].skipped_keys = 1;
+  shapes[1].window = shapes[2].window = 9;
+  shapes[1].block_window = shapes[2].block_window = true;
+  shapes[2].sees_ahead = true;
+  for (const AttentionShape& shape : shapes) {
+    const Values tested = AttendInChunks(Tested(), shape, 77, 0, 7);
+    const float tolerance = AttentionTolerance(GetParam());
+    EXPECT_TRUE(Near(tested, AttendInChunks(Plain(), shape, 77, 0, 7), tolerance));
+    EXPECT_FALSE(Near(tested, AttendInChunks(Plain(), plain, 77, 0, 7), tolerance));
+  }
+}
+
 SamplingSettings RandomSettings(std::mt19937& random, int vocab_size) {
   const auto pick = [&]<class T>(std::initializer_list<T> choices) {
     return choices.begin()[random() % choices.size()];

@@ -89,6 +89,48 @@ class Sequence {
   EntryCache cache_;
 };
 
+TEST_P(BackendTest, LoadsThePreviousPositionsEntry) {
+  constexpr int kLength = 35;
+  for (const int width : {3, kMaxEntryWidth + 25}) {
+    Values entries = RandomValues(kLength * width, 1);
+    for (float& value : entries) value = std::round(16 * value);  // Exact in bfloat16.
+    Device device = Tested();
+    const Sequence sequence(device, entries, width, /*ratio=*/1);
+    const Tensor out = device.Put(Values(entries.size(), NAN), width);
+    sequence.InChunks(kLength, 13, [&](int first, int count) {
+      device->latent().LoadPrevious(sequence.cache(), out.Rows(first, count));
+    });
+    Values expected(width, 0);
+    expected.insert(expected.end(), entries.begin(), entries.end() - width);
+    EXPECT_EQ(device.Read(out), expected);
+  }
+}
+
+TEST_P(BackendTest, SkippedEntriesAreAsIfTheyHadNeverBeenStored) {
+  constexpr int kWidth = 24;
+  constexpr int kRows = 20;
+  const auto run = [&](const Values& entries, int skipped) {
+    Device device = Tested();
+    const Sequence sequence(device, entries, kWidth, /*ratio=*/1);
+    EntryCache cache = sequence.cache();
+    cache.skipped = skipped;
+    const Tensor queries = device.Put(RandomValues(kRows * kWidth, 2), kWidth);
+    const Tensor weights = device.Put(Values(kRows, 1), 1);
+    const Selection selection = Selection::In(device.Put(Values(kRows * 7), 7));
+    const Tensor out = device.Put(Values(kRows * kWidth), kWidth);
+    sequence.InChunks(kRows, kRows, [&](int /*first*/, int /*count*/) {
+      device->latent().Select(Heads::Of(queries), Heads::Of(weights), cache, selection);
+      device->latent().Attend({.queries = Heads::Of(queries),
+                               .cache = cache,
+                               .selection = selection,
+                               .out = Heads::Of(out)});
+    });
+    return device.Read(out);
+  };
+  const Values entries = RandomValues((kRows + 1) * kWidth, 1);
+  EXPECT_EQ(run(entries, 1), run({entries.begin() + kWidth, entries.end()}, 0));
+}
+
 struct SelectCase {
   int heads;
   int width;

@@ -178,10 +178,13 @@ class PlainBackend : public Backend {
           *(std::ranges::upper_bound(context_.ranges, row, {}, &RowRange::first_row) - 1);
       const int end =
           shape.sees_ahead ? range.first_position + range.rows : context_.places[row].position + 1;
+      const int window_end = shape.block_window ? range.first_position + 1 : end;
+      const int begin = std::max(std::min(shape.skipped_keys, end - 1),
+                                 shape.window > 0 ? window_end - shape.window : 0);
       for (int head = 0; head < shape.heads; ++head) {
         std::vector<double> sums(dim);
         double total = 0;
-        for (int at = shape.window > 0 ? std::max(0, end - shape.window) : 0; at < end; ++at) {
+        for (int at = begin; at < end; ++at) {
           const float* key =
               Entry(shape, cache, row, at) + head * shape.kv_heads / shape.heads * dim;
           const double weight = std::exp(Dot(qkv.row(row) + head * dim, key, dim) / std::sqrt(dim));

@@ -76,6 +76,15 @@ class PlainLatentOps : public LatentOps {
     });
   }
 
+  void LoadPrevious(const EntryCache& cache, Tensor out) override {
+    for (int row = 0; row < out.rows; ++row) {
+      const int position = context_.places[row].position;
+      for (int i = 0; i < cache.width; ++i) {
+        out.row(row)[i] = position == 0 ? 0 : Entry(cache, row, position - 1)[i];
+      }
+    }
+  }
+
   void Select(Heads queries, Heads weights, const EntryCache& keys, Selection out) override {
     for (int row = 0; row < queries.tensor.rows; ++row) {
       std::vector<double> scores(keys.Visible(context_.places[row].position));
