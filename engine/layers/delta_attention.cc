@@ -82,15 +82,59 @@ absl::Status DeltaAttention::LoadKimi(WeightLoader& loader, const std::string& n
 }
 
 absl::Status DeltaAttention::LoadQwen(WeightLoader& loader, const std::string& name) {
+  RETURN_IF_ERROR(config_.grouped_projections ? LoadGroupedProjections(loader, name)
+                                              : LoadQwenProjections(loader, name));
+  RETURN_IF_ERROR(LoadConvolution(loader, Channels(name + ".conv1d")));
+  return LoadDecay(loader, name);
+}
+
+absl::Status DeltaAttention::LoadQwenProjections(WeightLoader& loader, const std::string& name) {
   const int hidden = config_.hidden;
   const Slice columns = value_heads_.Times(shape_.value_dim);
   ASSIGN_OR_RETURN(qkv_,
                    Linear::Load(loader, Channels(name + ".in_proj_qkv"), hidden, /*bias=*/false));
-  RETURN_IF_ERROR(LoadConvolution(loader, Channels(name + ".conv1d")));
   ASSIGN_OR_RETURN(strength_, LoadLinear(loader, name + ".in_proj_b", value_heads_, hidden));
   ASSIGN_OR_RETURN(decay_, LoadLinear(loader, name + ".in_proj_a", value_heads_, hidden));
   ASSIGN_OR_RETURN(gate_, LoadLinear(loader, name + ".in_proj_z", columns, hidden));
-  return LoadDecay(loader, name);
+  return absl::OkStatus();
+}
+
+// Both tensors have a group of rows for each key head. With two value heads for each, a group is
+// [q k v v z z] in in_proj_qkvz, and [b b a a] in in_proj_ba.
+absl::Status DeltaAttention::LoadGroupedProjections(WeightLoader& loader, const std::string& name) {
+  const int groups = key_heads_.whole;
+  const int each = value_heads_.whole / groups;
+  const int key_dim = shape_.key_dim;
+  const int value_dim = shape_.value_dim;
+  const int group_rows = 2 * key_dim + 2 * each * value_dim;
+  const std::string qkvz = name + ".in_proj_qkvz";
+  const std::string ba = name + ".in_proj_ba";
+
+  std::vector<Part> qkv;
+  for (const int offset : {0, key_dim}) {
+    for (int head = key_heads_.first; head < key_heads_.first + key_heads_.count; ++head) {
+      qkv.push_back({qkvz, {groups * group_rows, head * group_rows + offset, key_dim}});
+    }
+  }
+  std::vector<Part> gate;
+  std::vector<Part> strength;
+  std::vector<Part> decay;
+  for (int head = value_heads_.first; head < value_heads_.first + value_heads_.count; ++head) {
+    const int value_row = head / each * group_rows + 2 * key_dim + head % each * value_dim;
+    qkv.push_back({qkvz, {groups * group_rows, value_row, value_dim}});
+    gate.push_back({qkvz, {groups * group_rows, value_row + each * value_dim, value_dim}});
+    const int strength_row = head / each * 2 * each + head % each;
+    strength.push_back({ba, {2 * value_heads_.whole, strength_row, 1}});
+    decay.push_back({ba, {2 * value_heads_.whole, strength_row + each, 1}});
+  }
+  const auto load = [&](const std::vector<Part>& parts) {
+    return Linear::Load(loader, parts, config_.hidden, /*bias=*/false);
+  };
+  ASSIGN_OR_RETURN(qkv_, load(qkv));
+  ASSIGN_OR_RETURN(strength_, load(strength));
+  ASSIGN_OR_RETURN(decay_, load(decay));
+  ASSIGN_OR_RETURN(gate_, load(gate));
+  return absl::OkStatus();
 }
 
 std::vector<Part> DeltaAttention::Channels(const std::string& name,

@@ -19,8 +19,9 @@ struct DeltaAttentionConfig {
   int hidden = 0;
   DeltaShape shape;  // Of the whole layer, before it is split over ranks.
   float norm_epsilon = 0;
-  float lower_bound = 0;        // Of the decay's logarithm: negative, or 0 for none.
-  bool full_rank_gate = false;  // Kimi's gate is g_proj, not g_b_proj after g_a_proj.
+  float lower_bound = 0;             // Of the decay's logarithm: negative, or 0 for none.
+  bool full_rank_gate = false;       // Kimi's gate is g_proj, not g_b_proj after g_a_proj.
+  bool grouped_projections = false;  // Qwen's are in_proj_qkvz and in_proj_ba, as in Qwen3-Next.
 };
 
 // Kimi's delta attention and Qwen's Gated DeltaNet; DeltaArgs has the equations. Each rank holds a
@@ -44,6 +45,8 @@ class DeltaAttention {
 
   absl::Status LoadKimi(WeightLoader& loader, const std::string& name);
   absl::Status LoadQwen(WeightLoader& loader, const std::string& name);
+  absl::Status LoadQwenProjections(WeightLoader& loader, const std::string& name);
+  absl::Status LoadGroupedProjections(WeightLoader& loader, const std::string& name);
   // This rank's channels, if queries, keys and values are stacked in one tensor, or else in three.
   std::vector<Part> Channels(const std::string& stacked) const;
   std::vector<Part> Channels(const std::string& name, const std::string& suffix) const;

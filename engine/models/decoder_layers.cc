@@ -50,7 +50,7 @@ absl::StatusOr<DecoderLayers> DecoderLayers::Load(const ModelSource& source,
 absl::StatusOr<DecoderLayers::Layer> DecoderLayers::LoadLayer(const ModelSource& source,
                                                               const DecoderSpec& spec, int index) {
   const LayerSpec& own = spec.layers[index];
-  const std::string name = absl::StrCat(spec.prefix, "layers.", index, ".");
+  const std::string name = absl::StrCat(spec.prefix, spec.layers_module, ".", index, ".");
   Layer layer = {.starts_block = spec.block_layers > 0 && index % spec.block_layers == 0};
   ASSIGN_OR_RETURN(layer.attention_input,
                    ResidualReader::Load(source.loader, spec, name + "self_attention_res",

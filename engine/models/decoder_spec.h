@@ -45,6 +45,7 @@ struct DecoderSpec {
   std::optional<Rotary> rotary;
   std::vector<LayerSpec> layers;  // At least one.
   std::string prefix = "model.";  // Of the names of the embedding, the layers and the last norm.
+  std::string layers_module = "layers";
   std::string head = "lm_head";
 };
 

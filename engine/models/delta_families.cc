@@ -1,6 +1,6 @@
-// The families that mix delta attention with full attention: Kimi Linear, and the text models of
-// Kimi K3 and Qwen3.5. docs/kimi.md has their equations. Each takes the text model's config, or one
-// that holds it as text_config.
+// The families that mix delta attention with full attention: Kimi Linear, Qwen3-Next, and the text
+// models of Kimi K3 and Qwen3.5. docs/kimi.md has their equations. Each takes the text model's
+// config, or one that holds it as text_config.
 
 #include <algorithm>
 #include <array>
@@ -213,24 +213,45 @@ DecoderSpec Qwen35Spec(const ModelSource& source) {
   return spec;
 }
 
+ExpertsConfig ReadQwenExperts(const Config& config) {
+  if (!config.Has("shared_expert_intermediate_size")) {
+    config.Refuse("shared_expert_intermediate_size", "it must be given");
+  }
+  return ExpertsConfig::Read(config, {.score = ExpertScore::kSoftmax, .selection_bias = false});
+}
+
 DecoderSpec Qwen35MoeSpec(const ModelSource& source) {
   const Config config = source.config.Text();
   DecoderSpec spec = Qwen35AttentionSpec(source);
   if (!config.Ints("mlp_only_layers").empty()) {
     config.Refuse("mlp_only_layers", "every layer must have experts");
   }
-  if (!config.Has("shared_expert_intermediate_size")) {
-    config.Refuse("shared_expert_intermediate_size", "it must be given");
-  }
-  const ExpertsConfig experts =
-      ExpertsConfig::Read(config, {.score = ExpertScore::kSoftmax, .selection_bias = false});
+  const ExpertsConfig experts = ReadQwenExperts(config);
   for (LayerSpec& layer : spec.layers) layer.mlp = experts;
+  return spec;
+}
+
+DecoderSpec Qwen3NextSpec(const ModelSource& source) {
+  const Config& config = source.config;
+  DecoderSpec spec = Qwen35Spec(source);
+  spec.prefix = "model.";
+  const ExpertsConfig experts = ReadQwenExperts(config);
+  const int step = config.Int("decoder_sparse_step", 1);
+  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
+  for (int index = 0; index < std::ssize(spec.layers); ++index) {
+    LayerSpec& layer = spec.layers[index];
+    if ((index + 1) % step == 0 && std::ranges::count(unrouted, index) == 0) layer.mlp = experts;
+    if (auto* delta = std::get_if<DeltaAttentionConfig>(&layer.attention)) {
+      delta->grouped_projections = true;
+    }
+  }
   return spec;
 }
 
 constexpr std::array kDeltaArchitectures = {
     Architecture{"KimiLinearForCausalLM", "kimi_linear", LoadFamily<KimiSpec>},
     Architecture{"KimiK3ForConditionalGeneration", "kimi_k3", LoadFamily<KimiSpec>},
+    Architecture{"Qwen3NextForCausalLM", "qwen3_next", LoadFamily<Qwen3NextSpec>},
     Architecture{"Qwen3_5ForCausalLM", "qwen3_5_text", LoadFamily<Qwen35Spec>},
     Architecture{"Qwen3_5ForConditionalGeneration", "qwen3_5", LoadFamily<Qwen35Spec>},
     Architecture{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", LoadFamily<Qwen35MoeSpec>},

@@ -1,5 +1,5 @@
-// The families with multi-head latent attention (MLA) in every layer: GLM-5 to 5.2, DeepSeek V3 and
-// V3.2, and Kimi K2.
+// The families with multi-head latent attention (MLA) in every layer: GLM-4.7-Flash, GLM-5 to 5.2,
+// DeepSeek V3 and V3.2, Kimi K2, and the text model of Kimi K2.5 to K2.7.
 
 #include <algorithm>
 #include <array>
@@ -16,6 +16,7 @@ struct LatentTraits {
   bool sparse = false;  // An indexer selects the positions that a row attends to.
   bool indexer_pairs_adjacent = false;
   double norm_epsilon = 1e-6;
+  int dense_layers = 3;  // They come before those with experts.
 };
 
 std::vector<bool> ReadIndexingLayers(const Config& config, int layers) {
@@ -36,7 +37,7 @@ std::vector<bool> ReadIndexingLayers(const Config& config, int layers) {
 }
 
 // `attention` is that of a layer that indexes, if any does.
-std::vector<LayerSpec> ReadLatentLayers(const Config& config,
+std::vector<LayerSpec> ReadLatentLayers(const Config& config, const LatentTraits& traits,
                                         const LatentAttentionConfig& attention,
                                         const MlpConfig& mlp, const ExpertsConfig& experts) {
   const bool sparse = attention.indexer.has_value();
@@ -48,7 +49,8 @@ std::vector<LayerSpec> ReadLatentLayers(const Config& config,
   }
   if (config.Int("moe_layer_freq", 1) != 1) config.Refuse("moe_layer_freq", "only 1 is supported");
 
-  std::vector<bool> routes(std::min(count, config.Int("first_k_dense_replace", 3, 0)), false);
+  const int dense_layers = config.Int("first_k_dense_replace", traits.dense_layers, 0);
+  std::vector<bool> routes(std::min(count, dense_layers), false);
   routes.resize(count, true);
   if (config.Has("mlp_layer_types")) {
     routes = config.Choices("mlp_layer_types", count, "sparse", "dense");
@@ -109,7 +111,7 @@ DecoderSpec LatentSpec(const Config& config, const LatentTraits& traits) {
   const MlpConfig mlp = {.hidden = spec.hidden,
                          .width = config.Int("intermediate_size"),
                          .activation = experts.activation};
-  spec.layers = ReadLatentLayers(config, attention, mlp, experts);
+  spec.layers = ReadLatentLayers(config, traits, attention, mlp, experts);
   return spec;
 }
 
@@ -124,11 +126,40 @@ DecoderSpec GlmSpec(const ModelSource& source) {
                     {.sparse = true, .indexer_pairs_adjacent = true, .norm_epsilon = 1e-5});
 }
 
+DecoderSpec GlmFlashSpec(const ModelSource& source) {
+  return LatentSpec(source.config, {.norm_epsilon = 1e-5, .dense_layers = 1});
+}
+
+// A Kimi K2 beside a vision tower.
+DecoderSpec KimiK25Spec(const ModelSource& source) {
+  const Config text = source.config.Text();
+  const std::string type = text.String("model_type", "deepseek_v3");
+  if (type != "deepseek_v3" && type != "kimi_k2") {
+    text.Refuse("model_type", "deepseek_v3 and kimi_k2 are supported");
+  }
+  DecoderSpec spec = LatentSpec(text, {});
+  spec.tied_embeddings = source.config.Bool("tie_word_embeddings", spec.tied_embeddings);
+  if (source.loader.Has("language_model")) {  // As published.
+    spec.prefix = "language_model.model.";
+    spec.head = "language_model.lm_head";
+    // transformers 5.17 renames these as it renames the vision tower's, when it saves.
+    if (!source.loader.Has(spec.prefix + "layers") && source.loader.Has(spec.prefix + "blocks")) {
+      spec.layers_module = "blocks";
+    }
+  } else {
+    spec.prefix = "model.language_model.";
+  }
+  return spec;
+}
+
 constexpr std::array kLatentArchitectures = {
     Architecture{"GlmMoeDsaForCausalLM", "glm_moe_dsa", LoadFamily<GlmSpec>},
+    Architecture{"Glm4MoeLiteForCausalLM", "glm4_moe_lite", LoadFamily<GlmFlashSpec>},
     Architecture{"DeepseekV32ForCausalLM", "deepseek_v32", LoadFamily<DeepSeekV32Spec>},
     Architecture{"DeepseekV3ForCausalLM", "deepseek_v3", LoadFamily<DeepSeekV3Spec>},
     Architecture{"DeepseekV3ForCausalLM", "kimi_k2", LoadFamily<DeepSeekV3Spec>},
+    Architecture{"KimiK25ForConditionalGeneration", "kimi_k25", LoadFamily<KimiK25Spec>},
+    Architecture{"Kimi_K25ForConditionalGeneration", "kimi_k25", LoadFamily<KimiK25Spec>},
 };
 
 }  // namespace

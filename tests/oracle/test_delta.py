@@ -1,4 +1,4 @@
-"""Kimi Linear and Qwen3.5 against transformers, and Kimi K3 against harness/kimi_k3.py."""
+"""Kimi Linear, Qwen3-Next and Qwen3.5 against transformers; Kimi K3 against harness/kimi_k3.py."""
 
 import functools
 import json
@@ -89,6 +89,7 @@ QWEN_MOE = {
     "moe_intermediate_size": 22,
     "shared_expert_intermediate_size": 36,
 }
+QWEN_NEXT = {**QWEN_MOE, "family": "Qwen3Next", "intermediate_size": 72}
 CHECKPOINTS = {
     "kimi-released": {"family": "KimiLinear", **KIMI_NARROW},
     "kimi-modules": {"family": "KimiLinear", **KIMI_WIDE, "released_names": False},
@@ -119,6 +120,19 @@ CHECKPOINTS = {
         "linear_num_key_heads": 1,
         "released_names": False,
     },
+    "qwen-next-wide": {**QWEN_WIDE, **QWEN_NEXT},
+    # Two ranks split the value heads of its one key head.
+    "qwen-next-narrow": {
+        **QWEN_NARROW,
+        **QWEN_NEXT,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 6,
+        "linear_value_head_dim": 12,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "released_names": False,
+    },
 }
 
 
@@ -141,7 +155,7 @@ def nest_as_released(folder):
             inner = name.removeprefix("model.").removeprefix("language_model.")
             tensors[f"model.language_model.{inner}"] = tensors.pop(name)
         tensors["model.visual.pos_embed.weight"] = torch.ones(3)
-        tensors["mtp.norm.weight"] = torch.ones(3)
+        tensors.setdefault("mtp.norm.weight", torch.ones(3))
 
     quantize.edit_tensors(folder, rename)
     text = json.loads((folder / "config.json").read_text())
@@ -247,6 +261,7 @@ def test_quantised_matches_its_widened_twin(name, where, saved, tmp_path, record
         *(("kimi-released", where) for where in oracle.PLACES),
         ("k3-narrow", "cpu"),
         ("qwen-modules", "cpu"),
+        ("qwen-next-wide", "cpu"),
     ],
 )
 def test_one_request_one_answer(name, where, saved):

@@ -1,8 +1,11 @@
-"""GLM-5, DeepSeek V3 and V3.2 and Kimi K2 against transformers."""
+"""GLM-4.7-Flash, GLM-5, DeepSeek V3 and V3.2, and Kimi K2 to K2.7 against transformers."""
 
+import itertools
+import json
 import shutil
 
 import pytest
+import transformers
 
 from harness import oracle, quantize, refusals, tiny
 
@@ -63,6 +66,8 @@ CHECKPOINTS = {
         "index_skip_topk_offset": 2,
     },
     "glm-wide": {"family": "GlmMoeDsa", **WIDE, **MANY, "tie_word_embeddings": True},
+    "glm-flash-narrow": {"family": "Glm4MoeLite", **NARROW, "first_k_dense_replace": ...},
+    "glm-flash-wide": {"family": "Glm4MoeLite", **WIDE, "released_names": False},
     "v3.2-yarn": {"family": "DeepseekV32", **WIDE, **MANY, "rope_parameters": YARN},
     "v3.2-stacked": {"family": "DeepseekV32", **NARROW, **FEW, "released_names": False},
     "v3-yarn": {"family": "DeepseekV3", **WIDE, "rope_parameters": YARN},
@@ -93,6 +98,52 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_tiny_checkpoint(name, where, saved, record_property):
     record_property("largest_error", oracle.check(saved(name), where))
+
+
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def as_kimi_publishes(folder):
+    """From what save_pretrained leaves."""
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.startswith("language_model.")]:
+            tensors[name.replace(".blocks.", ".layers.")] = tensors.pop(name)
+
+    quantize.edit_tensors(folder, rename)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    tiny.edit_json(
+        folder / "config.json",
+        architectures=["KimiK25ForConditionalGeneration"],
+        text_config={**text, "model_type": "kimi_k2"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "where"),
+    [*itertools.product(["published", "modules"], oracle.PLACES), ("saved", "cpu")],
+)
+def test_kimi_k25_beside_its_vision_tower(names, where, tmp_path, record_property):
+    sizes = {**WIDE, "rope_parameters": dict(YARN)} if names == "published" else NARROW
+    config = transformers.Kimi_K25Config(
+        text_config={**tiny.SIZES, **sizes},
+        vision_config=dict(VISION),
+        projection_hidden_size=VISION["hidden_size"],
+        tie_word_embeddings=names == "modules",
+        experts_implementation="eager",
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config).eval()
+    tiny.randomize(model)
+    model.save_pretrained(tmp_path, save_original_format=names != "modules")
+    tiny.save_tokenizer(tmp_path)
+    if names == "published":
+        as_kimi_publishes(tmp_path)
+    record_property("largest_error", oracle.check(tmp_path, where, oracle.as_reference(model)))
 
 
 OLD_YARN = {**{key: YARN[key] for key in YARN if not key.startswith("rope_")}, "type": "yarn"}
