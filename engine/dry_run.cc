@@ -39,7 +39,20 @@ class ListingBackend : public IdleBackend {
   std::vector<Operation> operations_;
 };
 
-// Runs every kind of pass for one row, and returns the columns of scratch that they took.
+// One round for one sequence, in the memory of `pass` and of `logits`.
+absl::Status ProposeDry(const EngineDrafter& drafter, Pass pass, Tensor logits) {
+  const std::vector<TokenId> block = drafter.Block(0);
+  const RowRange range = {.rows = drafter.block_size(), .first_position = 1};
+  pass.tokens = block;
+  pass.ranges = {&range, 1};
+  pass.scratch.rows = range.rows;
+  logits.rows = range.rows + 1;
+  const SamplingSettings greedy = {.temperature = 0};
+  const RowJob job = {.settings = &greedy};
+  return drafter.Propose(pass, logits, {&job, 1}, DraftCapture()).status();
+}
+
+// Runs every kind of pass for one sequence, and returns the columns of scratch that they took.
 absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend) {
   Communicator alone;
   float nowhere = 0;  // Every address is counted from here, and none is followed.
@@ -60,9 +73,7 @@ absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend) {
   RETURN_IF_ERROR(model.Forward(pass, std::array{0}, logits, DraftCapture()));
   model.Replay(pass);
   if (model.drafter != nullptr) {
-    const SamplingSettings greedy = {.temperature = 0};
-    const RowJob job = {.settings = &greedy};
-    RETURN_IF_ERROR(model.drafter->Propose(pass, logits, {&job, 1}, DraftCapture()).status());
+    RETURN_IF_ERROR(ProposeDry(*model.drafter, pass, logits));
   }
   return INT_MAX - least_free_columns;
 }

@@ -108,6 +108,7 @@ class Dense(Reference):
         settings = {**DENSE, "hidden_size": width, "vocab_size": tokens, **settings}
         config = transformers.Qwen3Config(**settings, attn_implementation="eager")
         self.target, self.taps = [target], config.target_layer_ids
+        self.settings, self.first_row = settings, int(not settings.get("sample_from_anchor", True))
         self.block, self.mask = config.block_size, config.mask_token_id
         self.fc = linear(len(self.taps) * width, width)
         self.hidden_norm, self.norm = qwen3.Qwen3RMSNorm(width), qwen3.Qwen3RMSNorm(width)
@@ -134,6 +135,13 @@ class Dense(Reference):
         save_file(self.state_dict(), folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(settings))
 
+    def window_mask(self, length):
+        """As speculators trains: the window is counted back from the anchor, for every row."""
+        keys, rows = torch.arange(length + self.block), length + torch.arange(self.block)[:, None]
+        ahead = self.settings.get("sliding_window_non_causal", False)
+        seen = (keys >= length - self.settings["sliding_window"]) & ((keys <= rows) | ahead)
+        return torch.where(seen, 0, -torch.inf)[None, None]
+
     def backbone(self, taps, block, positions):
         target, length = self.target[0], len(taps)
         context = self.hidden_norm(self.fc(taps))
@@ -147,9 +155,45 @@ class Dense(Reference):
             keys, _ = qwen3.apply_rotary_pos_emb(keys, keys, cos[:, :length], sin[:, :length])
             cache = ContextInFront(keys, attention.v_proj(context).view(shape).transpose(1, 2))
             turns = (cos[:, length:], sin[:, length:])
-            outs.append(y := layer(y, past_key_values=cache, position_embeddings=turns))
-        hidden = self.norm(y[0])
+            mask = self.window_mask(length) if attention.sliding_window else None
+            y = layer(y, attention_mask=mask, past_key_values=cache, position_embeddings=turns)
+            outs.append(y)
+        hidden = self.norm(y[0, self.first_row :])
         return context, outs, hidden, (self.lm_head or target.lm_head)(hidden)
+
+
+OWN_KEYS = ["block_size", "mask_token_id", "markov_rank", "markov_head_type", "draft_vocab_size"]
+OWN_KEYS += ["sample_from_anchor", "sliding_window_non_causal", "confidence_head_with_markov"]
+
+
+def as_speculators(folder):
+    """Rewrites a dense drafter in the layout that RedHatAI publishes."""
+    layers = json.loads((folder / "config.json").read_text())
+    config = {key: layers.pop(key) for key in OWN_KEYS if key in layers}
+    del layers["architectures"]
+    # The first releases have no such key, and their anchors predict nothing.
+    if config.pop("sample_from_anchor", True):
+        config["sample_from_anchor"] = True
+    config |= {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": "dspark",
+        "aux_hidden_state_layer_ids": [tap + 1 for tap in layers.pop("target_layer_ids")],
+        "target_hidden_size": None,
+        "transformer_layer_config": {"model_type": "qwen3", **layers},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    kept = torch.ones(layers["vocab_size"], dtype=torch.bool)  # Only training reads it.
+    quantize.edit_tensors(folder, lambda tensors: tensors.update(t2d=kept))
+
+
+def as_specforge(folder):
+    """Rewrites a dense drafter's config as SpecForge saves one."""
+    config = json.loads((folder / "config.json").read_text())
+    nested = {key: config.pop(key) for key in ("target_layer_ids", "mask_token_id", "markov_rank")}
+    nested |= {"projector_type": "dspark", "confidence_head_alpha": 1.0}
+    nested |= {"confidence_head_with_markov": True}
+    config |= {"architectures": ["DSparkDraftModel"], "dflash_config": nested}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 RELEASED_NAMES = {

@@ -17,6 +17,7 @@ from oracle.test_deepseek_v4 import save as save_v4
 
 # Before a window is full, across a page's edge and a block's, and past a segment of keys.
 ANCHORS = [1, 13, 32, 126, 259]
+WINDOWS = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 DENSE_FORMS = {
     "dense": {"target_layer_ids": [0, 1], "own": ["embed_tokens", "lm_head"]},
     "reduced-gated": {
@@ -27,7 +28,23 @@ DENSE_FORMS = {
         "confidence_head_with_markov": False,
     },
     "no-markov": {"target_layer_ids": [1], "markov_rank": 0, "block_size": 7},
+    "specforge": {"target_layer_ids": [0, 2]},
+    "speculators": {
+        **WINDOWS,
+        "sliding_window": 20,
+        "target_layer_ids": [-1, 2],
+        "own": ["embed_tokens", "lm_head"],
+        "draft_vocab_size": 90,
+    },
+    "speculators-silent-anchor": {
+        **WINDOWS,
+        "sliding_window": 70,
+        "sliding_window_non_causal": True,
+        "target_layer_ids": [1],
+        "sample_from_anchor": False,
+    },
 }
+LAYOUTS = {"specforge": dspark.as_specforge, "speculators": dspark.as_speculators}
 FORMS = [*DENSE_FORMS, "deepseek-v4"]
 
 
@@ -58,6 +75,8 @@ class Case:
             self.draft = root / "draft"
             target = oracle.load_model(tiny.save_model(self.target))
             reference = dspark.Dense(self.draft, target, **DENSE_FORMS[form])
+            if rewrite := LAYOUTS.get(form.partition("-")[0]):
+                rewrite(self.draft)
         model = reference.eval().target[0]
         self.tokens = oracle.prompt_without_a_close_call(oracle.as_reference(model), 270)
         self.expected = {at: reference.round(self.tokens[: at + 1]) for at in ANCHORS}
@@ -90,6 +109,8 @@ def test_the_gate(form, where, cases, tmp_path, record_property):
         ("dense", {"target_layer_ids": [0, 2]}, "main_hidden"),
         ("deepseek-v4", {"dspark_target_layer_ids": [0, 2, 3]}, "main_hidden"),
         ("dense", {"mask_token_id": 298}, "block_outs"),
+        ("speculators", {"aux_hidden_state_layer_ids": [0, 2]}, "main_hidden"),
+        ("speculators", {"sliding_window_non_causal": True}, "block_outs"),
     ],
 )
 def test_the_gate_names_a_planted_fault(form, change, array, cases, tmp_path):
@@ -115,6 +136,10 @@ def test_the_gate_names_a_planted_fault(form, change, array, cases, tmp_path):
         ("dense", "draft_vocab_size", 302),
         ("dense", "markov_head_type", "rnn"),
         ("dense", "architectures", ["LlamaForCausalLM"]),
+        ("speculators", "speculators_model_type", "eagle3"),
+        ("speculators", "aux_hidden_state_layer_ids", [1, 4]),
+        ("speculators", "target_hidden_size", 64),
+        ("speculators-silent-anchor", "block_size", 1),
         ("deepseek-v4", "dspark_target_layer_ids", [40, 41, 42]),
         ("deepseek-v4", "hidden_size", 96),
     ],

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/draft/capture.h"
+#include "engine/draft/dspark/dspark_config.h"
 #include "engine/layers/model_source.h"
 #include "engine/layers/pass.h"
 
@@ -34,7 +35,7 @@ struct DsparkForm {
   bool confidence_after_norm = false;
 };
 
-absl::StatusOr<DsparkForm> LoadDenseForm(const ModelSource& source);
+absl::StatusOr<DsparkForm> LoadDenseForm(const ModelSource& source, const DsparkConfig& dspark);
 absl::StatusOr<DsparkForm> LoadHyperForm(const ModelSource& source, int block_size);
 
 }  // namespace tandem

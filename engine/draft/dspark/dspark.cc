@@ -44,8 +44,8 @@ class Dspark : public EngineDrafter {
 absl::Status Dspark::Load(const ModelSource& source, const Model& target) {
   vocabulary_ = target.vocabulary();
   ASSIGN_OR_RETURN(config_, DsparkConfig::Read(source.config, target));
-  ASSIGN_OR_RETURN(
-      form_, config_.dense ? LoadDenseForm(source) : LoadHyperForm(source, config_.block_size));
+  ASSIGN_OR_RETURN(form_, config_.dense() ? LoadDenseForm(source, config_)
+                                          : LoadHyperForm(source, config_.block_size));
   RETURN_IF_ERROR(LoadEnds(source));
   return LoadMean(source.loader, target.shape().width / config_.hidden);
 }
@@ -60,7 +60,7 @@ absl::Status Dspark::LoadEnds(const ModelSource& source) {
                    RmsNorm::Load(loader, form_.context_norm, hidden, form_.norm_epsilon));
   ASSIGN_OR_RETURN(norm_, RmsNorm::Load(loader, form_.heads + "norm", hidden, form_.norm_epsilon));
   ASSIGN_OR_RETURN(head_, MarkovHead::Load(loader, config_, form_));
-  if (!config_.dense) return absl::OkStatus();
+  if (!config_.dense()) return absl::OkStatus();
   if (loader.Has("embed_tokens")) {
     RETURN_IF_ERROR(vocabulary_.LoadEmbedding(loader, "embed_tokens", hidden));
   }
@@ -142,13 +142,14 @@ absl::StatusOr<MarkovHead::Blocks> Dspark::RunBlocks(Pass& pass, Tensor logits,
   RETURN_IF_ERROR(form_.backbone->Run(x, pass, capture));
 
   std::vector<int> by_place;
-  for (int place = 0; place < config_.block_size; ++place) {
+  for (int place = config_.first_predicting_row; place < config_.block_size; ++place) {
     for (const RowRange& range : pass.ranges) by_place.push_back(range.first_row + place);
   }
+  const int rows = by_place.size();
   logits.columns = config_.draft_vocab_size;
-  const MarkovHead::Blocks blocks = {.hidden = pass.Take(config_.hidden),
-                                     .logits = logits.Rows(0, x.rows),
-                                     .spare_logits = logits.Rows(x.rows, pass.ranges.size())};
+  const MarkovHead::Blocks blocks = {.hidden = pass.Take(config_.hidden).Rows(0, rows),
+                                     .logits = logits.Rows(0, rows),
+                                     .spare_logits = logits.Rows(rows, pass.ranges.size())};
   pass.backend.GatherRows(x, by_place, blocks.hidden);
   if (form_.confidence_after_norm) {
     pass.backend.RmsNorm(blocks.hidden, norm_.weight.values, norm_.epsilon, blocks.hidden);
