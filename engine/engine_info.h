@@ -19,7 +19,7 @@ struct EngineInfo {
   int max_tentative_rows = 0;  // In one pass. With fixed state, less any that await Commit.
   int max_sequences = 0;       // States alive at one time. 0 means any number.
   int max_running = 0;         // What a scheduler should keep to, fixed state or not. 0 likewise.
-  int draft_block = 0;         // Tokens that Draft gives for a sequence. 0 without a drafter.
+  int draft_block = 0;         // The most tokens that Draft gives a sequence. 0 without a drafter.
 };
 
 }  // namespace tandem

@@ -8,6 +8,7 @@
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/synthetic.h"
 #include "engine/draft/dspark/dspark.h"
+#include "engine/draft/mtp/mtp.h"
 #include "engine/dry_run.h"
 #include "engine/models/architecture.h"
 #include "engine/numeric_class.h"
@@ -70,16 +71,17 @@ absl::StatusOr<std::set<DType>> ReadFolder(
   return loader.matrix_types();
 }
 
-absl::Status AddDrafter(LoadedModel& loaded, Backend& backend, const LoadOptions& options,
-                        bool count_only, StateLayout& layout) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(options.draft / "config.json"));
+absl::Status AddDrafter(const std::filesystem::path& folder, LoadedModel& loaded, Backend& backend,
+                        const LoadOptions& options, bool count_only, StateLayout& layout) {
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
   const auto load = [&](const ModelSource& source) -> absl::Status {
-    ASSIGN_OR_RETURN(loaded.drafter, LoadDspark(source, *loaded.model));
+    ASSIGN_OR_RETURN(loaded.drafter, options.drafts_with_mtp
+                                         ? LoadMtp(source, *loaded.model, loaded.architecture)
+                                         : LoadDspark(source, *loaded.model));
     loaded.sizes.draft_block = loaded.drafter->block_size();
     return absl::OkStatus();
   };
-  return ReadFolder(options.draft, config, backend, options, count_only, layout, loaded.weights,
-                    load)
+  return ReadFolder(folder, config, backend, options, count_only, layout, loaded.weights, load)
       .status();
 }
 
@@ -97,8 +99,9 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backe
   };
   ASSIGN_OR_RETURN(loaded.matrix_types, ReadFolder(folder, config, backend, options, count_only,
                                                    layout, loaded.weights, load));
-  if (!options.draft.empty()) {
-    RETURN_IF_ERROR(AddDrafter(loaded, backend, options, count_only, layout)).SetPrepend()
+  if (options.has_drafter()) {
+    const std::filesystem::path& drafters = options.drafts_with_mtp ? folder : options.draft;
+    RETURN_IF_ERROR(AddDrafter(drafters, loaded, backend, options, count_only, layout)).SetPrepend()
         << "--draft: ";
   }
   loaded.sizes.shape = loaded.model->shape();
@@ -112,7 +115,7 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backe
 absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Backend& backend,
                                         const LoadOptions& options) {
   // Refuses a drafter that does not fit before the target's weights are read.
-  if (!options.draft.empty()) {
+  if (options.has_drafter()) {
     RETURN_IF_ERROR(ReadModel(folder, backend, options, /*count_only=*/true).status());
   }
   return ReadModel(folder, backend, options, /*count_only=*/false);

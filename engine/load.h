@@ -16,12 +16,15 @@
 namespace tandem {
 
 struct LoadOptions {
+  bool has_drafter() const { return drafts_with_mtp || !draft.empty(); }
+
   EngineLimits limits;
   std::optional<DType> matrix_type;  // Unset keeps each matrix as it is stored.
   std::shared_ptr<Communicator> ranks = std::make_shared<Communicator>();
   bool fp8_cache = false;  // Rounds the KV cache to FP8, which is a numeric class of its own.
   bool synthetic_weights = false;  // Makes the weights up, so that config.json is all it reads.
   std::filesystem::path draft;     // The folder of a DSpark drafter, if any.
+  bool drafts_with_mtp = false;    // With the model's own multi-token prediction layer instead.
   DraftCapture capture;
   // If set, it is told how many values are about to be read. They add up to a plan's parameters.
   std::function<void(uint64_t values)> on_read;

@@ -89,7 +89,8 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(1, 1 << 16));
   CLI::Option* draft =
       app.add_option("--draft", flags.draft.name,
-                     "A DSpark drafter's folder or hub name; for DeepSeek V4, the model's own");
+                     "mtp, for the model's own multi-token prediction layer, or a DSpark drafter's "
+                     "folder or hub name; for DeepSeek V4, the model's own");
   CLI::Option* capture =
       app.add_option("--capture", flags.capture.folder,
                      "Write the arrays of the drafter's rounds to this folder, and do not serve")
@@ -182,7 +183,9 @@ absl::Status Run(const Flags& flags) {
   if (options.limits.max_batch_tokens == 0) {
     options.limits.max_batch_tokens = DefaultBatchTokens(options.limits.fill_memory, memory);
   }
-  if (!flags.draft.name.empty() && flags.draft.name == flags.model.name) {
+  if (flags.draft.name == "mtp") {
+    options.drafts_with_mtp = true;
+  } else if (!flags.draft.name.empty() && flags.draft.name == flags.model.name) {
     options.draft = folder;
   } else if (!flags.draft.name.empty()) {
     ASSIGN_OR_RETURN(options.draft, LocateModel(flags.draft, files));

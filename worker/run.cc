@@ -68,7 +68,7 @@ absl::StatusOr<Terms> CompleteTerms(Terms terms, const Startup& startup, const L
   terms["the device's numeric class"] = startup.backend->numeric_class();
   terms["the protocol's version"] = absl::StrCat(kRankProtocolVersion);
   terms["the model's hash"] = identity.hash();
-  terms["--draft"] = "not given";
+  terms["--draft"] = load.drafts_with_mtp ? "mtp" : "not given";
   if (!load.draft.empty()) {
     ASSIGN_OR_RETURN(const ModelIdentity drafter, IdentifyModel(load.draft, load));
     terms["--draft"] = drafter.hash();

@@ -20,13 +20,14 @@ Json VocabSize(const Json& config) {
 
 absl::StatusOr<DraftChoice> DraftChoice::Locate(const std::string& name,
                                                 const std::filesystem::path& target) {
-  if (name.empty() || name == kNgram) return DraftChoice();
+  if (name.empty() || name == kNgram || name == kMtp) return DraftChoice();
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    LocateModel({name}, ModelFiles::kAll, DownloadModel),
                    _.SetPrepend() << "--draft: ");
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(folder / "config.json"));
   ASSIGN_OR_RETURN(const Json targets, ReadJsonObject(target / "config.json"));
   const bool dspark = config.contains("dspark_block_size") ||
+                      config.contains("speculators_model_type") ||
                       absl::StrContains(config.value("architectures", Json()).dump(), "DSpark");
   if (!dspark && VocabSize(config) != VocabSize(targets)) {
     return absl::InvalidArgumentError(

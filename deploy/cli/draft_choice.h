@@ -8,11 +8,12 @@
 namespace tandem {
 
 inline constexpr char kNgram[] = "ngram";
+inline constexpr char kMtp[] = "mtp";
 
 // Where the model that --draft names must run.
 struct DraftChoice {
   // Downloads it if need be, and refuses it unless it has the vocabulary of the model in `target`.
-  // No name, or kNgram, gives no folder.
+  // No name, kNgram or kMtp gives no folder.
   static absl::StatusOr<DraftChoice> Locate(const std::string& name,
                                             const std::filesystem::path& target);
 

@@ -90,7 +90,8 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->capture_default_str();
   command
       .add_option("--draft", options.draft,
-                  "Speculate with ngram, a DSpark drafter, or a small model of the same vocabulary")
+                  "Speculate with ngram, mtp (the model's own draft layer), a DSpark drafter, or a "
+                  "small model of the same vocabulary")
       ->type_name("ngram|MODEL");
   const auto worker_flag = [&](const char* flag, const char* type, const char* help) {
     return command.add_option(flag, options.worker_flags[flag], help)->type_name(type);

@@ -131,7 +131,7 @@ void KeepPorts(const ReadyServer& server, ServerOptions& options) {
 // Refuses a drafter that could not run, before either model's weights are downloaded.
 absl::Status CheckDraftBeforeDownloads(const ServerOptions& options) {
   const std::string& name = options.draft;
-  if (name.empty() || name == kNgram || name == "mtp" || name == options.model.name) {
+  if (name.empty() || name == kNgram || name == kMtp || name == options.model.name) {
     return absl::OkStatus();
   }
   if (!IsOnHub(options.model.name) && !IsOnHub(name)) return absl::OkStatus();
@@ -174,6 +174,7 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
   server->tls_ = options.router_flags["--tls-cert"].has_value();
   options.worker_flags["--log-format"] = options.router_flags["--log-format"];
   if (options.draft == kNgram) options.router_flags["--draft"] = kNgram;
+  if (options.draft == kMtp) options.worker_flags["--draft"] = kMtp;
   if (draft.beside_target) options.worker_flags["--draft"] = draft.folder;
   ASSIGN_OR_RETURN(const std::vector<std::string> workers, server->LaunchWorkers(options, folder));
   if (!draft.folder.empty() && !draft.beside_target) {

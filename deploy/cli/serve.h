@@ -28,7 +28,7 @@ struct ServerOptions {
   int port = 50051;
   int replicas = 1;
   int ranks = 1;      // Workers in each replica.
-  std::string draft;  // "ngram", a model, or empty.
+  std::string draft;  // kNgram, kMtp, a model, or empty.
   DraftChoice located_draft;
   bool allow_special_tokens = false;
   bool fp8_arithmetic = false;

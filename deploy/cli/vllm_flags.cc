@@ -67,7 +67,7 @@ constexpr VllmFlag kVllmFlags[] = {
 
     {"--model", Treatment::kRefuse, "give the model without a flag: tandem serve MODEL"},
     {"--speculative-config --speculative-model", Treatment::kRefuse,
-     "use --draft ngram, or --draft with a drafter's folder or hub name"},
+     "use --draft ngram, --draft mtp, or --draft with a drafter's folder or hub name"},
     {"--quantization -q", Treatment::kRefuse,
      "a quantised checkpoint needs no flag, and --quantize int8 rounds any other as it loads"},
     {"--pipeline-parallel-size -pp", Treatment::kRefuse,

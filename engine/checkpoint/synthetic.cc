@@ -29,7 +29,8 @@ constexpr float kFloat4Deviation = 2.9;
 
 // The matrices that the FP8 releases leave as they are.
 constexpr std::array kNeverQuantized = {"embed",        "head.weight",  ".gate.weight",
-                                        "_gate.weight", "weights_proj", "compressor."};
+                                        "_gate.weight", "weights_proj", "compressor.",
+                                        "eh_proj"};
 
 uint32_t Scramble(uint64_t x) {
   x = (x + 1) * 0x9E3779B97F4A7C15;

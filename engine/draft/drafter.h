@@ -17,7 +17,7 @@ class EngineDrafter {
  public:
   virtual ~EngineDrafter() = default;
 
-  // The tokens that it guesses in one round.
+  // The most tokens that it guesses in one round.
   virtual int block_size() const = 0;
   // The block_size() tokens that it is given for a sequence whose last token is `anchor`.
   virtual std::vector<TokenId> Block(TokenId anchor) const = 0;

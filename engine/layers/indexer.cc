@@ -25,25 +25,26 @@ absl::StatusOr<Indexer> Indexer::Load(WeightLoader& loader, const std::string& n
   return indexer;
 }
 
-void Indexer::Select(const Inputs& inputs, Tensor rotation, KvView pages, Backend& backend,
-                     Selection selection) const {
-  LatentOps& ops = backend.latent();
-  // Here it is the first values of a head that turn; in the attention it is the last.
-  const auto rotate = [&](Heads heads) {
-    const Heads turning = heads.Columns(0, rotation.columns);
-    ops.Rotate(turning, rotation, config_.pairing, turning);
-  };
+// Here it is the first values of a head that turn; in the attention it is the last.
+void Indexer::Rotate(Heads heads, Tensor rotation, LatentOps& ops) const {
+  const Heads turning = heads.Columns(0, rotation.columns);
+  ops.Rotate(turning, rotation, config_.pairing, turning);
+}
 
-  const EntryCache cache = {pages, config_.head_dim};
-  const Heads key = Heads::Of(inputs.key);
-  ops.Normalize(key, norm_weight_.values, norm_bias_.values, kNormEpsilon, key);
-  rotate(key);
-  ops.Store(key, cache);
+void Indexer::StoreKeys(Tensor key, Tensor rotation, KvView pages, LatentOps& ops) const {
+  const Heads head = Heads::Of(key);
+  ops.Normalize(head, norm_weight_.values, norm_bias_.values, kNormEpsilon, head);
+  Rotate(head, rotation, ops);
+  ops.Store(head, {pages, config_.head_dim});
+}
 
+void Indexer::Select(const Inputs& inputs, Tensor rotation, KvView pages, int skipped,
+                     LatentOps& ops, Selection selection) const {
   const Heads queries = Heads::Of(inputs.queries, config_.heads);
-  rotate(queries);
+  Rotate(queries, rotation, ops);
+  const EntryCache keys = {.pages = pages, .width = config_.head_dim, .skipped = skipped};
   // The scores' factor of 1 / sqrt(heads * head_dim) is left out, since it cannot change the order.
-  ops.Select(queries, Heads::Of(inputs.gains), cache, selection);
+  ops.Select(queries, Heads::Of(inputs.gains), keys, selection);
 }
 
 }  // namespace tandem

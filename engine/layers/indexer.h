@@ -35,14 +35,19 @@ class Indexer {
     Tensor queries;
   };
   Inputs FromHidden(Pass& pass, Tensor x) const { return {key_(pass, x), gains_(pass, x)}; }
+  Tensor Key(Pass& pass, Tensor x) const { return key_(pass, x); }
   // `query_latent` is the attention's.
   Tensor Queries(Pass& pass, Tensor query_latent) const { return queries_(pass, query_latent); }
 
-  // Stores the rows' keys in `pages`, and writes `selection`.
-  void Select(const Inputs& inputs, Tensor rotation, KvView pages, Backend& backend,
+  // `key` is changed in place.
+  void StoreKeys(Tensor key, Tensor rotation, KvView pages, LatentOps& ops) const;
+  // Writes `selection` from the stored keys, less a sequence's first `skipped`.
+  void Select(const Inputs& inputs, Tensor rotation, KvView pages, int skipped, LatentOps& ops,
               Selection selection) const;
 
  private:
+  void Rotate(Heads heads, Tensor rotation, LatentOps& ops) const;
+
   IndexerConfig config_;
   Linear key_;
   Vector norm_weight_;

@@ -101,40 +101,53 @@ absl::Status LatentAttention::LoadOutputs(WeightLoader& loader, const Communicat
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> LatentAttention::OwnColumns(Pass& pass, Tensor x, Tensor rotation,
-                                                   Selection selection) const {
+void LatentAttention::StoreEntries(Heads down, Tensor rotation, KvView pages,
+                                   LatentOps& ops) const {
+  const Heads latent = down.Columns(0, config_.latent);
+  const Heads rope = down.Columns(config_.latent, config_.rope);
+  ops.Normalize(latent, entry_norm_.weight.values, /*bias=*/{}, entry_norm_.epsilon, latent);
+  if (rotation.data != nullptr) ops.Rotate(rope, rotation, config_.pairing, rope);
+  ops.Store(down.Columns(0, entry_width()), CacheIn(pages));
+}
+
+void LatentAttention::StoreContext(Tensor x, Tensor rotation, Pass pass) const {
   LatentOps& ops = pass.backend.latent();
-  const auto rotate = [&](Heads heads) {
-    if (rotation.data != nullptr) ops.Rotate(heads, rotation, config_.pairing, heads);
-  };
-  const auto normalize = [&](const RmsNorm& norm, Heads in, Heads out) {
-    ops.Normalize(in, norm.weight.values, /*bias=*/{}, norm.epsilon, out);
-  };
+  const Heads down = Heads::Of(down_(pass, x));
+  const Tensor key = indexer_ ? indexer_->Key(pass, x) : Tensor();
+  const KvView pages = pass.Pages(page_part_);
+  StoreEntries(down, rotation, pages, ops);
+  if (indexer_) indexer_->StoreKeys(key, rotation, IndexerPages(pages), ops);
+}
+
+absl::StatusOr<Tensor> LatentAttention::OwnColumns(Pass& pass, Tensor x, Tensor rotation,
+                                                   Selection selection, bool only_reads) const {
+  LatentOps& ops = pass.backend.latent();
+  const bool selects = indexer_ && !only_reads;
 
   // Products of the same rows come one after another, so that a GPU can start them together.
   const Heads down = Heads::Of(down_(pass, x));
-  Indexer::Inputs index = indexer_ ? indexer_->FromHidden(pass, x) : Indexer::Inputs();
+  Indexer::Inputs index = selects ? indexer_->FromHidden(pass, x) : Indexer::Inputs();
   const Tensor gates = gate_ ? (*gate_)(pass, x) : Tensor();
-  const Heads latent = down.Columns(0, config_.latent);
-  const EntryCache cache = CacheIn(pass.Pages(page_part_));
-  normalize(entry_norm_, latent, latent);
-  rotate(down.Columns(config_.latent, config_.rope));
-  ops.Store(down.Columns(0, entry_width()), cache);
+  const KvView pages = pass.Pages(page_part_);
+  if (!only_reads) StoreEntries(down, rotation, pages, ops);
 
   Tensor query_input = x;
   if (config_.query_rank > 0) {
     query_input = pass.TakeOperand(config_.query_rank);
-    normalize(query_norm_, down.Columns(entry_width(), config_.query_rank), Heads::Of(query_input));
+    ops.Normalize(down.Columns(entry_width(), config_.query_rank), query_norm_.weight.values,
+                  /*bias=*/{}, query_norm_.epsilon, Heads::Of(query_input));
   }
   const Tensor nope = query_nope_.Into(pass, query_input, pass.TakeOperand(query_nope_.outputs()));
   const Heads rope = Heads::Of(query_rope_(pass, query_input), heads_.count);
-  if (indexer_) index.queries = indexer_->Queries(pass, query_input);
-  rotate(rope);
-  if (indexer_) {
-    const KvView keys = {cache.pages.data + entry_bytes_, cache.pages.page_stride};
-    indexer_->Select(index, rotation, keys, pass.backend, selection);
+  if (selects) index.queries = indexer_->Queries(pass, query_input);
+  if (rotation.data != nullptr) ops.Rotate(rope, rotation, config_.pairing, rope);
+  if (selects) {
+    indexer_->StoreKeys(index.key, rotation, IndexerPages(pages), ops);
+    indexer_->Select(index, rotation, IndexerPages(pages), config_.skipped_keys, ops, selection);
   }
 
+  EntryCache cache = CacheIn(pages);
+  cache.skipped = config_.skipped_keys;
   const Tensor absorbed = absorb_(pass, nope);
   const Tensor attended = pass.TakeOperand(absorbed.columns);
   ops.Attend({.queries = Heads::Of(absorbed, heads_.count),

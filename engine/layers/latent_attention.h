@@ -27,7 +27,8 @@ struct LatentAttentionConfig {
   float norm_epsilon = 1e-6;  // Of the two latents. In transformers it is not rms_norm_eps.
   float softmax_gain = 1;
   Pairing pairing = Pairing::kAdjacent;
-  bool output_gate = false;              // The heads' outputs are multiplied by sigmoid(g_proj x).
+  bool output_gate = false;  // The heads' outputs are multiplied by sigmoid(g_proj x).
+  int skipped_keys = 0;      // As AttentionShape::skipped_keys, but those rows cannot attend.
   std::optional<IndexerConfig> indexer;  // If set, this layer makes the selection that it uses.
 };
 
@@ -40,9 +41,11 @@ class LatentAttention {
 
   // This rank's columns of the result, [rows, its Cover of hidden]. An empty
   // `rotation` rotates nothing. A layer with an indexer writes `selection`; any other reads it, and
-  // an empty one is dense attention.
-  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, Tensor rotation,
-                                    Selection selection) const;
+  // an empty one is dense attention. A pass that `only_reads` stores and selects nothing.
+  absl::StatusOr<Tensor> OwnColumns(Pass& pass, Tensor x, Tensor rotation, Selection selection,
+                                    bool only_reads = false) const;
+  // For a drafter's layer: writes the entries and the indexer's keys of `x`, and nothing else.
+  void StoreContext(Tensor x, Tensor rotation, Pass pass) const;
 
  private:
   absl::Status LoadQueries(WeightLoader& loader, const std::string& name);
@@ -50,6 +53,10 @@ class LatentAttention {
                            const std::string& name);
   // Rows [first, first + count) of each of this rank's heads, which have `size` rows.
   std::vector<Part> OfEachHead(const std::string& name, int size, int first, int count) const;
+
+  // `down` is the result of down_, and is changed in place.
+  void StoreEntries(Heads down, Tensor rotation, KvView pages, LatentOps& ops) const;
+  KvView IndexerPages(KvView pages) const { return {pages.data + entry_bytes_, pages.page_stride}; }
 
   int entry_width() const { return config_.latent + config_.rope; }
   EntryCache CacheIn(KvView pages) const {

@@ -9,14 +9,17 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from e2e.scripted_worker import NO_WORKER_TIMEOUT, ScriptedWorker
-from harness import cuda, dspark, tiny
+from harness import cuda, dspark, mtp, tiny
 from harness.protos import ROOT, pb
 from harness.server import BIN, Program, Worker, bits, eventually, ids, request, route
 from harness.web import COMPLETIONS, call
+from oracle import test_latent
 
 CONFIGS = ROOT / "tests/engine/configs"
 ARCHITECTURES = ["llama", "deepseek_v3", "glm", "kimi_linear", "kimi_k3", "qwen3_5", "deepseek_v4"]
-DRAFTERS = ["ngram", "model", "dspark"]
+DRAFTERS = ["ngram", "model", "dspark", "mtp"]
+WITH_MTP = ["deepseek_v3", "glm_mtp", "qwen3_5"]
+PAIRS = [(name, one) for one in DRAFTERS for name in (WITH_MTP if one == "mtp" else ARCHITECTURES)]
 # Among so few likely tokens even a random drafter is often right, and often wrong.
 FEW = {"logit_bias": {ord(letter): 12 for letter in "abc"}}
 POLICIES = {
@@ -66,7 +69,7 @@ def drafting(drafter, target, draft, *flags, draft_model=None, ranks=1):
         if drafter == "model":
             helper = stack.enter_context(Worker(draft_model, "--threads", 1))
             router_flags = ["--draft-workers", helper.address]
-        own = ["--draft", draft] if drafter == "dspark" else []
+        own = {"dspark": ["--draft", draft], "mtp": ["--draft", "mtp"]}.get(drafter, [])
         worker = stack.enter_context(Worker(target, *flags, *own, ranks=ranks))
         router = stack.enter_context(route(target, [worker], *router_flags))
         router.helper = helper
@@ -90,32 +93,46 @@ def check_policies(server, policies=POLICIES, length=40, cramped=False):
     return plain
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "drafter"), PAIRS)
 def test_equal_bits(architecture, drafter, tiny_model, tmp_path):
     with drafting(drafter, *synthetic(tmp_path, architecture), draft_model=tiny_model) as server:
         check_policies(server)
 
 
 @pytest.mark.parametrize("where", ["cuda", "two-ranks"])
-@pytest.mark.parametrize("architecture", ["llama", "deepseek_v4"])
-def test_dspark_elsewhere(architecture, where, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "drafter"),
+    [("llama", "dspark"), ("deepseek_v4", "dspark"), ("glm_mtp", "mtp")],
+)
+def test_a_workers_own_drafter_elsewhere(architecture, drafter, where, tmp_path):
     flags, ranks = (cuda.FLAGS, 1) if where == "cuda" else ([], 2)
-    with drafting("dspark", *synthetic(tmp_path, architecture), *flags, ranks=ranks) as server:
+    with drafting(drafter, *synthetic(tmp_path, architecture), *flags, ranks=ranks) as server:
         check_policies(server, ["temperature", "mirostat in a grammar"], 12)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "kimi_linear"])
-def test_a_small_cache_and_a_short_context(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "drafter"),
+    [("llama", "dspark"), ("kimi_linear", "dspark"), ("glm_mtp", "mtp"), ("qwen3_next", "mtp")],
+)
+def test_a_small_cache_and_a_short_context(architecture, drafter, tmp_path):
     folders = synthetic(tmp_path, architecture)
     flags = ["--cache-tokens", 320, "--context", 158, "--max-batch-tokens", 13]
-    with drafting("dspark", *folders, *flags) as server:
+    with drafting(drafter, *folders, *flags) as server:
         replies = check_policies(server, cramped=True)
         assert replies[0].finish_reason == pb.FINISH_REASON_LENGTH
         assert replies[0].usage.completion_tokens == 38
     with Worker(folders[0], "--synthetic-weights", *flags) as bare, route(folders[0], [bare]) as it:
         reply = it.generate(make("greedy", False))
     assert (bits(reply), reply.fingerprint) == (bits(replies[0]), replies[0].fingerprint)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_mtp_shares_the_targets_noise(ranks, tmp_path):
+    """So hot a draw is nearly all noise, so even a random layer guesses it."""
+    with drafting("mtp", *synthetic(tmp_path, "glm_mtp"), ranks=ranks) as server:
+        fields = {"sampling": {"temperature": 100, "seed": 1}, "stopping": {"ignore_eos": True}}
+        usage = server.generate(request([7], 80, speculate=True, **fields)).usage
+    assert usage.accepted_tokens > 0.9 * usage.drafted_tokens > 45
 
 
 @pytest.fixture(scope="module")
@@ -204,10 +221,15 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tiny_serve
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_tandem_serve_drafts_and_http_reports_it(drafter, tiny_model, tmp_path):
-    draft = {"ngram": "ngram", "model": tiny_model, "dspark": tmp_path / "draft"}[drafter]
+    model = tiny_model
+    draft = {"model": tiny_model, "dspark": tmp_path / "draft"}.get(drafter, drafter)
+    if drafter == "mtp":
+        settings = test_latent.CHECKPOINTS["v3-yarn"]
+        model = tiny.save_model(tmp_path / "model", **settings)
+        mtp.add_layer(model, tmp_path / "layer", settings)
     if drafter == "dspark":
         dspark.Dense(draft, AutoModelForCausalLM.from_pretrained(tiny_model), target_layer_ids=[1])
-    flags = ["serve", tiny_model, "--draft", draft, "--port", 0, "--http-port", 0]
+    flags = ["serve", model, "--draft", draft, "--port", 0, "--http-port", 0]
     body = {"prompt": "abcabbacca" * 9, "max_tokens": 30, "speculate": True, **FEW}
     with Program("tandem", *flags) as server:
 

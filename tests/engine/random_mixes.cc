@@ -9,6 +9,7 @@
 #include <map>
 #include <random>
 
+#include "engine/checkpoint/config.h"
 #include "engine/load.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
@@ -172,7 +173,10 @@ class Mixer {
     for (int at = 0; at < history.tokens.size(); ++at) {
       if (const auto made = history.drafts.find(at); made != history.drafts.end()) {
         const DraftBlock expected = Must(plain_.Draft(std::array{GreedyDraft(*state)}))[0];
-        ASSERT_EQ(expected.tokens.size(), plain_.info().draft_block);
+        // An MTP layer needs a position before the anchor.
+        if (at > 0) {
+          ASSERT_EQ(expected.tokens.size(), plain_.info().draft_block);
+        }
         ASSERT_EQ(made->second.tokens, expected.tokens) << "at position " << at;
         ASSERT_EQ(made->second.confidence, expected.confidence) << "at position " << at;
       }
@@ -214,6 +218,9 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
     std::filesystem::copy(drafter, draft.path() / "config.json");
     options.draft = draft.path();
   }
+  const Config text = Must(Config::Read(folder.path() / "config.json")).Text();
+  options.drafts_with_mtp =
+      text.Has("num_nextn_predict_layers") || text.Has("mtp_num_hidden_layers");
   // The limit is there to keep the slots of fixed state few.
   if (Must(PlanModel(folder.path(), *backend, options, 1)).sizes.slot_bytes == 0) {
     options.limits.max_sequences = 0;

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 ARRAYS = [
     "main_hidden",
     "main_x",
+    "first_input",
     "block_outs",
     "x_collapsed",
     "logits_pre",
