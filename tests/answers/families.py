@@ -85,6 +85,7 @@ K3 = {
     "quantization_config": MXFP4,
 }
 LLAMA = {**DENSE, "model_type": "llama", "attention_bias": True, "mlp_bias": True}
+KIMI_K2 = {**DEEPSEEK, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1}
 GLM = {**DEEPSEEK, **INDEXER, "model_type": "glm_moe_dsa", "n_group": 1, "topk_group": 1}
 
 
@@ -118,14 +119,25 @@ CASES = {
             "shared_expert_intermediate_size": 30,
         }
     ),
+    "qwen3-next": Case(
+        {
+            **QWEN_DELTA,
+            **QWEN_EXPERTS,
+            "model_type": "qwen3_next",
+            "shared_expert_intermediate_size": 30,
+            "decoder_sparse_step": 2,
+        }
+    ),
     "deepseek-v3-fp8": Case({**DEEPSEEK, **FP8, "model_type": "deepseek_v3"}),
     "deepseek-v3.2": Case({**DEEPSEEK, **INDEXER, "model_type": "deepseek_v32"}),
     "deepseek-v4": Case(V4),
     "deepseek-v4-fp4": Case({**V4, **FP8, "hidden_size": 64, "moe_intermediate_size": 32}),
     "glm": Case(GLM),
+    "glm-flash": Case({**DEEPSEEK, "model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1}),
     "glm-int8": Case(GLM, ("--quantize", "int8")),
     "glm-fp8-cache": Case(GLM, ("--kv-cache-dtype", "fp8")),
-    "kimi-k2": Case({**DEEPSEEK, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1}),
+    "kimi-k2": Case(KIMI_K2),
+    "kimi-k2.5": Case({"model_type": "kimi_k25", "text_config": KIMI_K2}),
     "kimi-linear": Case({**KIMI, "model_type": "kimi_linear", "linear_attn_config": KIMI_LAYERS}),
     "kimi-k3": Case({"model_type": "kimi_k3", "text_config": K3}),
 }
