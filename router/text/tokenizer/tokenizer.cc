@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "router/text/tokenizer/tekken.h"
 #include "router/text/tokenizer/tiktoken.h"
 #include "router/text/tokenizer/tokenizer_files.h"
 
@@ -44,10 +45,19 @@ std::string DecodeToken(const DetokenizerSpec& decoder, std::string token) {
   return token;
 }
 
-// DeepSeek's files do not call <｜User｜> and its like special, but no message may forge them.
-bool IsDeepSeekMarkup(std::string_view token) {
+// Files may not call these special, but no message may forge them: DeepSeek's <｜User｜> and its
+// like, and the tags around MiniMax's calls.
+bool IsChatMarkup(std::string_view token) {
   constexpr std::string_view kBar = "｜";
-  return token.find(kBar) != token.rfind(kBar);
+  return token.find(kBar) != token.rfind(kBar) || token.ends_with("minimax:tool_call>");
+}
+
+absl::StatusOr<TokenizerSpec> ReadAnyTokenizer(const std::filesystem::path& model_folder) {
+  if (ReadsTekken(model_folder)) return ReadTekkenFile(model_folder);
+  std::error_code ignored;
+  const bool tiktoken = !std::filesystem::exists(model_folder / "tokenizer.json", ignored) &&
+                        std::filesystem::exists(model_folder / "tiktoken.model", ignored);
+  return tiktoken ? ReadTiktokenFiles(model_folder) : ReadTokenizerFiles(model_folder);
 }
 
 // Copies `range` of `text` with the literal spans that reach into it.
@@ -125,11 +135,7 @@ Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& model_folder) {
-  std::error_code ignored;
-  const bool tiktoken = !std::filesystem::exists(model_folder / "tokenizer.json", ignored) &&
-                        std::filesystem::exists(model_folder / "tiktoken.model", ignored);
-  ASSIGN_OR_RETURN(TokenizerSpec spec,
-                   tiktoken ? ReadTiktokenFiles(model_folder) : ReadTokenizerFiles(model_folder));
+  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadAnyTokenizer(model_folder));
   const auto invalid = [&](std::string_view message) {
     return absl::InvalidArgumentError(
         absl::StrCat((model_folder / "tokenizer.json").string(), ": ", message));
@@ -169,7 +175,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     tokenizer->pieces_[token.id] =
         token.special || token.is_markup ? token.content : DecodeToken(spec.decoder, sought.text);
     token.content = std::move(sought.text);
-    token.special = token.special || token.is_markup || IsDeepSeekMarkup(token.content);
+    token.special = token.special || token.is_markup || IsChatMarkup(token.content);
     AddedTokenFinder& finder = token.normalized ? encoder.normalized_tokens : encoder.raw_tokens;
     finder.Add(std::move(token));
   }

@@ -27,8 +27,8 @@ class Tokenizer {
 
   static constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
 
-  // Reads tokenizer.json, or else tiktoken.model, with tokenizer_config.json. A step or an option
-  // that is not implemented is refused by name.
+  // Reads tokenizer.json, or else tiktoken.model, with tokenizer_config.json; or Mistral's
+  // tekken.json. A step or an option that is not implemented is refused by name.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& model_folder);
 
   ~Tokenizer();
