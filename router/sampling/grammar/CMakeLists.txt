@@ -46,10 +46,10 @@ install(FILES ${xgrammar}/LICENSE ${xgrammar}/NOTICE ${xgrammar}/3rdparty/picojs
 
 tandem_library(tandem_grammar
   SOURCES child_process.cc compile_server.cc compiled_form.cc grammar_compiler.cc
-          grammar_vocabulary.cc json_rules.cc mask_cache.cc message_socket.cc parameters_to_ebnf.cc
-          pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc regex_to_ebnf.cc schema_grammar.cc
-          schema_keywords.cc schema_numbers.cc schema_strings.cc schema_to_ebnf.cc string_lengths.cc
-          structural_tag.cc xgrammar_adapter.cc
+          grammar_vocabulary.cc json_rules.cc mask_cache.cc message_socket.cc notation.cc
+          parameters_to_ebnf.cc pattern_automaton.cc pattern_to_ebnf.cc regex_syntax.cc
+          regex_to_ebnf.cc schema_grammar.cc schema_keywords.cc schema_numbers.cc schema_strings.cc
+          schema_to_ebnf.cc string_lengths.cc structural_tag.cc xgrammar_adapter.cc
   DEPS tandem_runtime tandem_schema tandem_tokenizer)
 target_link_libraries(tandem_grammar PRIVATE xgrammar nlohmann_json::nlohmann_json)
 target_include_directories(tandem_grammar SYSTEM PRIVATE ${xgrammar}/cpp)

@@ -30,7 +30,8 @@ absl::StatusOr<int> SchemaGrammar::Translate(const Json& schema, const Use& use)
 
   const auto translate = [&](bool counts_lengths) -> absl::StatusOr<int> {
     SchemaMerger merger(document, validator);
-    SchemaTranslator translator(merger, rules_, counts_lengths);
+    SchemaTranslator translator(
+        merger, rules_, use.gemma_notation ? GemmaNotation() : JsonNotation(), counts_lengths);
     ASSIGN_OR_RETURN(const int rule,
                      use.parameters != nullptr
                          ? ParametersToEbnf(*use.parameters, merger, translator, rules_)

@@ -17,6 +17,7 @@ class SchemaGrammar {
     // A schema that is not strict is followed where a grammar can, and never refused or checked.
     bool strict = true;
     const Json* parameters = nullptr;  // The syntax of ParametersToEbnf. Null for JSON.
+    bool gemma_notation = false;       // In place of JSON.
   };
 
   // Returns the name of the rule for `schema`.

@@ -8,7 +8,6 @@
 #include "absl/strings/str_join.h"
 #include "router/sampling/grammar/regex_to_ebnf.h"
 #include "router/sampling/grammar/schema_numbers.h"
-#include "router/sampling/grammar/schema_strings.h"
 
 namespace tandem {
 namespace {
@@ -23,19 +22,24 @@ Count Remaining(Count count, int64_t taken) {
           count.max == Count::kUnbounded ? count.max : count.max - taken};
 }
 
+}  // namespace
+
+std::string SchemaTranslator::Comma() const {
+  return absl::StrCat(R"("," )", notation_.Space(), " ");
+}
+
 // `count` matches of a rule with commas between them, and at least one.
-std::string CommaList(int rule, Count count) {
-  const std::string later = absl::StrCat(R"(("," ws )", RuleName(rule), ")");
+std::string SchemaTranslator::CommaList(int rule, Count count) const {
+  const std::string later = absl::StrCat("(", Comma(), RuleName(rule), ")");
   return absl::StrCat(RuleName(rule), " ", EbnfRepeat(later, Remaining(count, 1)));
 }
 
-std::string Enclose(std::string_view open, std::string_view inside, std::string_view close,
-                    bool may_be_empty) {
-  return absl::StrCat("\"", open, "\" ws ", inside, " ws \"", close, "\"",
+std::string SchemaTranslator::Enclose(std::string_view open, std::string_view inside,
+                                      std::string_view close, bool may_be_empty) const {
+  const std::string_view space = notation_.Space();
+  return absl::StrCat("\"", open, "\" ", space, " ", inside, " ", space, " \"", close, "\"",
                       may_be_empty ? absl::StrCat(" | \"", open, close, "\"") : "");
 }
-
-}  // namespace
 
 absl::StatusOr<Count> ReadCount(const Json& schema, const std::string& noun,
                                 const std::string& path) {
@@ -104,9 +108,11 @@ absl::StatusOr<std::optional<int>> SchemaTranslator::ValueIfAny(const Json& sche
 absl::StatusOr<int> SchemaTranslator::FlatValue(const Json& flat, const std::string& path) {
   if (flat.contains("enum")) {
     ASSIGN_OR_RETURN(const Json values, merger_.EnumValues(flat, path));
-    return rules_.Add({absl::StrJoin(values, " | ", [](std::string* out, const Json& value) {
-      *out += EbnfLiteral(value.dump());
-    })});
+    std::vector<std::string> literals;
+    for (const Json& value : values) {
+      ASSIGN_OR_RETURN(literals.emplace_back(), notation_.Literal(value, path));
+    }
+    return rules_.Add({absl::StrJoin(literals, " | ")});
   }
   std::vector<absl::StatusOr<int>> options;
   if (flat.contains("anyOf") || flat.contains("oneOf")) {
@@ -130,7 +136,7 @@ absl::StatusOr<int> SchemaTranslator::FlatValue(const Json& flat, const std::str
       options.emplace_back(rule.status());
     }
   }
-  if (options.empty()) return rules_.Add({"any"});
+  if (options.empty()) return rules_.Add({notation_.AnyValue(rules_)});
   return Choice(options);
 }
 
@@ -161,7 +167,7 @@ absl::StatusOr<JsonRules::Rule> SchemaTranslator::RuleForType(const Json& schema
   if (type == "object") return Object(schema, path);
   if (type == "string") {
     ASSIGN_OR_RETURN(const Count length, ReadCount(schema, "Length", path));
-    return StringRule(schema, counts_lengths_ ? length : Count(), path, rules_);
+    return notation_.String(schema, counts_lengths_ ? length : Count(), path, rules_);
   }
   ASSIGN_OR_RETURN(std::string body, type == "integer" ? IntegerExpression(schema, path, rules_)
                                                        : NumberExpression(schema, path, rules_));
@@ -197,19 +203,20 @@ absl::StatusOr<JsonRules::Rule> SchemaTranslator::Array(const Json& schema,
     if (i < count.min) rule.needs.push_back(items[i]);
     tail = i == prefix.size() ? CommaList(items[i], Remaining(count, i))
                               : absl::StrCat(RuleName(items[i]), " ", tail);
-    if (i > 0) tail = absl::StrCat(R"("," ws )", tail);
+    if (i > 0) tail = Comma() + tail;
     if (i > 0 && i >= count.min) tail = RuleName(rules_.Add({absl::StrCat(tail, R"( | "")")}));
   }
   rule.body = Enclose("[", tail, "]", count.min == 0);
   return rule;
 }
 
-// The properties that the schema names come in its order. Others follow only if it names none, has
-// patternProperties, or asks for more.
+// The properties that the schema names come in the notation's order. Others follow only if it names
+// none, has patternProperties, or asks for more.
 absl::StatusOr<JsonRules::Rule> SchemaTranslator::Object(const Json& schema,
                                                          const std::string& path) {
   ASSIGN_OR_RETURN(const Count count, ReadCount(schema, "Properties", path));
-  const std::vector<SchemaMerger::Property> properties = merger_.Properties(schema);
+  std::vector<SchemaMerger::Property> properties = merger_.Properties(schema);
+  notation_.Order(properties);
   Rule rule;
   std::vector<Member> members;
   for (const auto& [name, property, required] : properties) {
@@ -220,8 +227,8 @@ absl::StatusOr<JsonRules::Rule> SchemaTranslator::Object(const Json& schema,
     if (!required && IsUnsatisfiable(value.status())) continue;
     RETURN_IF_ERROR(value.status());
     if (required) rule.needs.push_back(*value);
-    members.push_back(
-        {absl::StrCat(EbnfLiteral(Json(name).dump() + ":"), " gap ", RuleName(*value)), required});
+    ASSIGN_OR_RETURN(const std::string key, notation_.Key(name, path));
+    members.push_back({absl::StrCat(key, " ", notation_.Gap(), " ", RuleName(*value)), required});
   }
   const bool may_be_empty = rule.needs.empty() && count.min == 0;
   std::optional<int> free;
@@ -245,12 +252,15 @@ absl::StatusOr<std::optional<int>> SchemaTranslator::FreeMember(const Json& sche
                                                                 const std::string& path) {
   std::vector<absl::StatusOr<int>> options;
   const auto add = [&](Json keys, const Json& values, const std::string& place) -> absl::Status {
+    const bool is_any_key = !keys.contains("pattern") && !schema.contains("propertyNames");
     keys["allOf"].push_back(schema.value("propertyNames", Json(true)));
     ASSIGN_OR_RETURN(const std::optional<int> key, ValueIfAny(keys, path + "/propertyNames"));
     ASSIGN_OR_RETURN(const std::optional<int> value, ValueIfAny(values, place));
     if (!key || !value) return absl::OkStatus();
-    options.emplace_back(
-        rules_.Add({absl::StrCat(RuleName(*key), R"( ":" gap )", RuleName(*value)), {*value}}));
+    const std::optional<std::string_view> any_key = notation_.AnyKey();
+    const std::string spelled = is_any_key && any_key ? std::string(*any_key) : RuleName(*key);
+    options.emplace_back(rules_.Add(
+        {absl::StrCat(spelled, R"( ":" )", notation_.Gap(), " ", RuleName(*value)), {*value}}));
     return absl::OkStatus();
   };
   const Json patterns = schema.value("patternProperties", Json::object());
@@ -296,7 +306,7 @@ std::string SchemaTranslator::MemberSequence(const std::vector<Member>& members,
       const bool may_end = !later_required && before + 1 >= count.min;
       std::vector<std::string> choices;
       if (!rest.empty()) {
-        const std::string more = absl::StrCat(R"("," ws )", rest);
+        const std::string more = Comma() + rest;
         choices.push_back(absl::StrCat(member->expression, " ",
                                        may_end ? absl::StrCat(R"(("" | )", more, ")") : more));
       } else if (may_end) {

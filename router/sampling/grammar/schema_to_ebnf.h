@@ -3,10 +3,12 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "router/sampling/grammar/json_rules.h"
+#include "router/sampling/grammar/notation.h"
 #include "router/sampling/grammar/schema_keywords.h"
 
 namespace tandem {
@@ -20,11 +22,12 @@ absl::StatusOr<Count> ReadCount(const Json& schema, const std::string& noun,
 // raw control characters into bounded strings, and spells every length out.
 class SchemaTranslator {
  public:
-  // `merger` and `rules` must outlive this. A LengthCounter holds a string to the limits of every
+  // The references must outlive this. A LengthCounter holds a string to the limits of every
   // branch that it may be in. So with `counts_lengths`, branches whose limits contradict each other
   // fail with Aborted; without, minLength and maxLength are left out.
-  SchemaTranslator(SchemaMerger& merger, JsonRules& rules, bool counts_lengths)
-      : merger_(merger), rules_(rules), counts_lengths_(counts_lengths) {}
+  SchemaTranslator(SchemaMerger& merger, JsonRules& rules, const Notation& notation,
+                   bool counts_lengths)
+      : merger_(merger), rules_(rules), notation_(notation), counts_lengths_(counts_lengths) {}
 
   // The rule for a schema that is made of the document's parts.
   absl::StatusOr<int> Value(const Json& schema, const std::string& path);
@@ -41,6 +44,10 @@ class SchemaTranslator {
     bool required = false;
   };
 
+  std::string Comma() const;
+  std::string CommaList(int rule, Count count) const;
+  std::string Enclose(std::string_view open, std::string_view inside, std::string_view close,
+                      bool may_be_empty) const;
   absl::StatusOr<std::optional<int>> ValueIfAny(const Json& schema, const std::string& path);
   absl::StatusOr<int> Reference(const std::string& reference);
   absl::StatusOr<int> FlatValue(const Json& flat, const std::string& path);
@@ -56,6 +63,7 @@ class SchemaTranslator {
 
   SchemaMerger& merger_;
   JsonRules& rules_;
+  const Notation& notation_;
   const bool counts_lengths_;
   std::map<std::string, absl::StatusOr<int>> by_reference_;
   // By their text, the constraints that are translated, and those that are being translated. One of

@@ -30,7 +30,8 @@ absl::StatusOr<std::string> AddSchema(const Json& node, SchemaGrammar& schemas) 
   return schemas.Add(node["json_schema"],
                      {.tool = node.value("tool", ""),
                       .strict = node.value("strict", true),
-                      .parameters = node.contains("parameters") ? &node["parameters"] : nullptr});
+                      .parameters = node.contains("parameters") ? &node["parameters"] : nullptr,
+                      .gemma_notation = node.value("gemma_notation", false)});
 }
 
 // Replaces regular expressions by their grammars, and schemas by stubs for the rules in `stubs`.
