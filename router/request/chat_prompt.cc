@@ -134,7 +134,7 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
     messages.push_back(std::move(entry));
   }
   ASSIGN_OR_RETURN(Json arguments, TemplateArguments(chat));
-  ASSIGN_OR_RETURN(const Json tools,
+  ASSIGN_OR_RETURN(Json tools,
                    ParseJson(chat.tools_json().empty() ? "[]" : chat.tools_json(), "tools_json"));
 
   ChatPrompt prompt = {.unix_time = chat.has_unix_time() ? chat.unix_time() : std::time(nullptr),
@@ -144,6 +144,7 @@ absl::StatusOr<ChatPrompt> BuildChatPrompt(const v1::Chat& chat, const ServedMod
   const ExpectedReply expected = plan.call_required   ? ExpectedReply::kCall
                                  : context.wants_json ? ExpectedReply::kJson
                                                       : ExpectedReply::kText;
+  if (format.calls) format.calls->PrepareTools(tools);
   const Json* offered = plan.tools.empty() ? nullptr : &tools;
   const Json* template_tools = PrepareMessages(format, offered, expected, messages);
   if (template_tools && plan.call_required && format.tool_choice_variable) {

@@ -12,6 +12,7 @@
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/files.h"
 #include "router/text/template/template_files.h"
+#include "router/text/tokenizer/tekken.h"
 
 namespace tandem {
 namespace {
@@ -47,15 +48,31 @@ absl::Status AddEndTokens(const fs::path& file, const Json& config, ServedModel&
   return absl::OkStatus();
 }
 
+void AddEndTokenNamed(std::string_view name, ServedModel& model) {
+  const std::optional<TokenId> token = model.tokenizer->Find(name);
+  if (token && *token < model.vocab_size) AddEndToken(*token, model);
+}
+
 // Some releases name the token that ends a turn nowhere else.
 absl::Status AddTokenizersEndToken(const fs::path& folder, ServedModel& model) {
   ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(folder / "tokenizer_config.json"));
   const Json entry = config.value("eos_token", Json());
   const Json& name = entry.contains("content") ? entry["content"] : entry;
-  if (!name.is_string()) return absl::OkStatus();
-  const std::optional<TokenId> token = model.tokenizer->Find(name.get<std::string>());
-  if (token && *token < model.vocab_size) AddEndToken(*token, model);
+  if (name.is_string()) AddEndTokenNamed(name.get<std::string>(), model);
+  if (ReadsTekken(folder)) AddEndTokenNamed("</s>", model);
   return absl::OkStatus();
+}
+
+// A model that also reads images keeps the settings of its text model apart. Gemma 3's releases
+// leave out those that have transformers' default.
+Json TextConfigOf(const Json& config) {
+  Json text_config = config.value("text_config", Json());
+  if (!text_config.is_object()) return Json::object();
+  if (config.value("model_type", Json()) == "gemma3") {
+    text_config.emplace("vocab_size", 262208);
+    text_config.emplace("max_position_embeddings", 131072);
+  }
+  return text_config;
 }
 
 // Of whatever decides which tokens a request stands for, and where and how its output ends.
@@ -70,6 +87,7 @@ absl::StatusOr<std::string> HashText(const fs::path& folder, const Json& config,
        {"tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"}) {
     add(ReadTextFile(folder / name).value_or(""));
   }
+  if (ReadsTekken(folder)) add(ReadTextFile(folder / kTekkenFile).value_or(""));
   add(config.value("model_type", Json()).dump());  // The tokenizer's spacing depends on it.
   std::vector<TokenId> end_tokens = model.end_tokens;
   std::ranges::sort(end_tokens);
@@ -81,7 +99,7 @@ absl::StatusOr<std::string> HashText(const fs::path& folder, const Json& config,
                      ReadTemplateFiles(folder, model.options.chat_template));
     add(files.usual.text);
     add(files.tool_use ? files.tool_use->text : "");
-    add(kChatRulesVersion);
+    add(absl::StrCat(kChatRulesVersion, model.output_format.framing->revision));
     add(model.output_format.is_general() ? GeneralToolsWording() : "");
   }
   return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
@@ -95,9 +113,7 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   model.options = options;
   const fs::path config_file = folder / "config.json";
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(config_file));
-  // A model that also reads images keeps the settings of its text model apart.
-  Json text_config = config.value("text_config", Json());
-  if (!text_config.is_object()) text_config = Json::object();
+  const Json text_config = TextConfigOf(config);
   const Json vocab_size = text_config.value("vocab_size", config.value("vocab_size", Json()));
   if (!IsIntegerBelow(vocab_size, kMaxVocabulary)) {
     return absl::InvalidArgumentError(config_file.string() + ": vocab_size must be an integer");
@@ -114,8 +130,6 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
   ASSIGN_OR_RETURN(model.sampling_defaults, ReadCheckpointDefaults(folder));
   ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
   RETURN_IF_ERROR(AddTokenizersEndToken(folder, model));
-  ASSIGN_OR_RETURN(model.output_defaults,
-                   ReadOutputDefaults(folder, model.vocab_size, model.end_tokens));
 
   model.chat_template = ChatTemplate::Load(folder, options.chat_template);
   if (absl::Status status = model.chat_template.status(); !status.ok()) {
@@ -125,6 +139,11 @@ absl::StatusOr<ServedModel> ServedModel::Load(const fs::path& folder,
     LOG(WARNING) << model.chat_template.status().message();
   }
   if (model.chat_template.ok()) model.output_format = DetectOutputFormat(**model.chat_template);
+  for (const std::string_view name : model.output_format.framing->end_tokens) {
+    if (!name.empty()) AddEndTokenNamed(name, model);
+  }
+  ASSIGN_OR_RETURN(model.output_defaults,
+                   ReadOutputDefaults(folder, model.vocab_size, model.end_tokens));
   if (model.output_format.is_general()) {
     LOG(INFO) << "the chat template has no tool format that Tandem knows, so Tandem introduces "
                  "tools to the model itself, in its general format";

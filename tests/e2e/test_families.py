@@ -3,39 +3,14 @@
 import json
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache
 
-import grpc
-import openai
 import pytest
-import tiktoken
 
-from e2e.scripted_worker import ScriptedWorker
+from e2e.scripted_family import BOS, EOS, JSON, MARKUP, THINK, TOOLS, Family, Served, chat
 from harness.protos import pb
-from harness.server import TIMEOUT, ids, request, route
+from harness.server import request
 from harness.templates import TEMPLATES
-from harness.vocabularies import KIMI_PATTERN, save_tiktoken
-
-BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-PROPERTIES = {"_id": {"type": "string"}, "n": {"type": "integer", "maximum": 9}}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["_id"]}
-TOOLS = [{"type": "function", "function": {"name": "find", "parameters": PARAMETERS}}]
-ARGUMENTS = {"_id": "12", "n": 7}
-JSON = json.dumps(ARGUMENTS)
-THINK = {"enable_thinking": True}
-
-
-@dataclass
-class Family:
-    config: dict
-    template: str | None  # The one that its folder ships.
-    end: str
-    calls: str  # Of find with ARGUMENTS.
-    results: str  # How the prompt goes on after a reply's end, given the results A and B.
-    gap: str = ""  # Between text and calls.
-    thought: str = "Hm.</think>"
-    answer: str = "{text}{calls}"
 
 
 def shipped(name):
@@ -145,7 +120,6 @@ FAMILIES = {
         answer="{text}<|close|>response<|sep|>{calls}<|close|>message<|sep|>",
     ),
 }
-MARKUP = r"<\|\w+\|>|<｜[^｜]+｜>|｜DSML｜|</?(?:think|tool_call|arg_key|arg_value)>"
 
 # Laid out as the releases' encoders are, in words of our own.
 DEEPSEEK_ENCODER = '''
@@ -178,80 +152,17 @@ ENCODERS = {
 }
 
 
-class Served:
-    """A router on a folder like the family's. Every marker is a special token, the hardest case."""
-
-    def __init__(self, stack, folder, family, encoders=ENCODERS, ordinary=()):
-        self.family = family
-        markup = sorted(set(re.findall(MARKUP, repr(family) + BOS + "<think><｜User｜>")))
-        tokens = [bytes([byte]) for byte in range(256)] + [b'"_']
-        named = {"bos_token": BOS, "eos_token": family.end}
-        special = save_tiktoken(folder, tokens, ["<|other_end|>", *markup], ordinary, **named)
-        ranks = {token: rank for rank, token in enumerate(tokens)}
-        self.encoding = tiktoken.Encoding(
-            "test", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special
-        )
-        # As in Qwen3.5's release, only the tokenizer names the token that ends a turn.
-        sizes = {"vocab_size": self.encoding.n_vocab, "eos_token_id": [special["<|other_end|>"]]}
-        config = family.config | sizes
-        if "text_config" in family.config:
-            config = family.config | {"text_config": family.config["text_config"] | sizes}
-        (folder / "config.json").write_text(json.dumps(config))
-        if family.template:
-            (folder / "chat_template.jinja").write_text(family.template)
-        if config["model_type"] in encoders:
-            name, source = encoders[config["model_type"]]
-            (folder / "encoding").mkdir()
-            (folder / name).write_text(source)
-        worker = stack.enter_context(ScriptedWorker(self.encoding.n_vocab))
-        self.router = stack.enter_context(route(folder, [worker]))
-        self.client = stack.enter_context(
-            openai.OpenAI(base_url=f"{self.router.url}/v1", api_key="none", max_retries=0)
-        )
-
-    def will_say(self, text="", calls="", thought=True):
-        """Sets the script, and returns it as text."""
-        family = self.family
-        answer = family.answer.format(
-            text=text + (family.gap if text and calls else ""), calls=calls
-        )
-        said = (family.thought if thought else "") + answer + family.end
-        self.router.worker.script = self.encoding.encode(said, allowed_special="all")
-        return said
-
-    def create(self, messages, **fields):
-        fields = {"model": self.router.model().name, "tools": TOOLS, "seed": 0, **fields}
-        extra = {"chat_template_kwargs": THINK}
-        return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
-
-    def allows(self, message):
-        """Whether the request's grammar lets the script through."""
-        try:
-            reply = self.router.generate(message)
-        except grpc.RpcError as error:
-            assert "bad winner" in error.details()
-            return False
-        return len(ids(reply)) >= len(self.router.worker.script) - 1
-
-    def tokenize(self, message):
-        call = pb.TokenizeRequest(chat=message.chat)
-        return list(self.router.stub.Tokenize(call, timeout=TIMEOUT).ids)
-
-
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     with ExitStack() as stack:
-        yield cache(lambda name: Served(stack, tmp_path_factory.mktemp("family"), FAMILIES[name]))
+        yield cache(
+            lambda name: Served(stack, tmp_path_factory.mktemp("family"), FAMILIES[name], ENCODERS)
+        )
 
 
 @pytest.fixture(params=FAMILIES)
 def model(request, served):
     return served(request.param)
-
-
-def chat(text="Hi", arguments=THINK, tools=TOOLS, constraint=None, **fields):
-    fields |= {"tools_json": json.dumps(tools), "template_args_json": json.dumps(arguments)}
-    return request([("user", text)], 999, chat=fields, constraint=constraint)
 
 
 def test_a_round_trip(model):
@@ -262,7 +173,7 @@ def test_a_round_trip(model):
     assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Wait.")
     assert (call.function.name, call.function.arguments) == ("find", JSON)
     assert choice.finish_reason == "tool_calls"
-    first_prompt = model.encoding.decode(list(model.router.worker.opens[-1].prompt))
+    first_prompt = model.last_prompt()
     assert "find" in first_prompt
 
     deltas = [chunk.choices[0].delta for chunk in model.create(messages, stream=True)]
@@ -275,7 +186,7 @@ def test_a_round_trip(model):
     model.create(
         [*messages, choice.message, {"role": "tool", "tool_call_id": call.id, "content": ""}]
     )
-    prompt = model.encoding.decode(list(model.router.worker.opens[-1].prompt))
+    prompt = model.last_prompt()
     if "<｜tool▁sep｜>" in said:
         assert said.removeprefix(model.family.thought) in prompt and "Hm." not in prompt
     else:
@@ -352,7 +263,7 @@ def test_kimis_markers_are_text_unless_its_config_calls_them_special(tmp_path, n
     family = FAMILIES[name]
     ordinary = re.findall(MARKUP, family.thought + family.calls)
     with ExitStack() as stack:
-        model = Served(stack, tmp_path, family, ordinary=ordinary)
+        model = Served(stack, tmp_path, family, ENCODERS, ordinary)
         said = model.will_say(BOS + "Hi", family.calls)
         text = model.router.generate(request("Hi", 999)).text
         assert text == said.replace(BOS, "").removesuffix(family.end)
@@ -411,7 +322,7 @@ def test_instructions_come_from_the_folders_encoder(served):
 
 def test_without_its_encoder_a_family_refuses_only_what_needs_it(tmp_path):
     with ExitStack() as stack:
-        model = Served(stack, tmp_path, FAMILIES["deepseek-v4"], encoders={})
+        model = Served(stack, tmp_path, FAMILIES["deepseek-v4"])
         assert "Hi" in model.encoding.decode(model.tokenize(chat(tools=[])))
         hardest = chat(arguments=THINK | {"reasoning_effort": "max"}, tools=[])
         for message in [chat(), hardest]:

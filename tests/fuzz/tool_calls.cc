@@ -36,6 +36,13 @@ OutputPiece Read(const OutputPlan& plan, std::string_view text, size_t stride) {
   return whole;
 }
 
+const Framing& FramingOf(const ToolFormat* format) {
+  if (format == &KimiK3Format()) return kKimiK3Framing;
+  if (format == &HarmonyFormat()) return kHarmonyFraming;
+  if (format == &Gemma4Format()) return kGemma4Framing;
+  return format == &MistralFormat() ? kMistralFraming : kThinkTags;
+}
+
 }  // namespace
 
 void Fuzz(std::string_view input) {
@@ -43,13 +50,14 @@ void Fuzz(std::string_view input) {
   for (const ToolFormat* format :
        {&HermesFormat(), &Llama3Format(), &QwenXmlFormat(), &GlmFormat(), &DeepSeekV3Format(),
         &DeepSeekV31Format(), &DeepSeekV32Format(), &DeepSeekV4Format(), &KimiK2Format(),
-        &KimiK3Format(), &GeneralFormat()}) {
+        &KimiK3Format(), &MiniMaxM2Format(), &MistralFormat(), &MistralListFormat(),
+        &Gemma4Format(), &HarmonyFormat(), &GeneralFormat()}) {
     const OutputPlan plan = {
         .reasoning = input.size() % 4 == 0 ? Reasoning::kOpened : Reasoning::kPossible,
         .calls = format,
         .tools = {{"f", R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}})"}},
         .single_call = input.size() % 3 == 0,
-        .framing = format == &KimiK3Format() ? &kKimiK3Framing : &kThinkTags};
+        .framing = &FramingOf(format)};
     CHECK(Read(plan, input, input.size()) == Read(plan, input, 1 + input.size() % 5))
         << format->name();
   }

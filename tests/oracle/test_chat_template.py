@@ -2,14 +2,14 @@
 
 import json
 import subprocess
-import sys
 from datetime import UTC, datetime
 
 import pytest
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-TRL = "trl==1.20.0"  # Hugging Face's training library ships the templates of many models.
+from harness.templates import published_templates, smollm3_folder
+
 NOW = datetime(2025, 3, 7, 9, 5, 1, tzinfo=UTC)
 INJECTED = "<|injected|>"
 
@@ -151,15 +151,8 @@ def tokenizer(real_model):
 
 
 @pytest.fixture(scope="module")
-def templates(build):
-    """The paths of TRL's templates. The package is unpacked beside the build, never imported."""
-    folder = build / "fetched" / TRL.replace("==", "-")
-    if not folder.exists():
-        partial = folder.with_name("partial-" + folder.name)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--only-binary=:all:", "-U", "--target", partial, TRL], check=True)
-        partial.rename(folder)
-    return sorted((folder / "trl" / "chat_templates").glob("*.jinja"))
+def templates():
+    return sorted(published_templates().glob("*.jinja"))
 
 
 @pytest.fixture
@@ -225,6 +218,12 @@ def test_the_checkpoints_own_template(compare):
     assert prompts >= 15
 
 
+def test_smollm3s_template(compare):
+    differences, prompts = compare(smollm3_folder() / "chat_template.jinja")
+    assert differences == []
+    assert prompts >= 15
+
+
 @pytest.mark.parametrize("share", range(8))
 def test_published_templates(compare, templates, share):
     assert len(templates) >= 200
@@ -235,10 +234,15 @@ def test_published_templates(compare, templates, share):
 
 
 def test_the_formats_of_published_templates_are_detected(build, templates, real_model):
-    expected = dict.fromkeys(["glm4moe", "glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3"], "GLM")
+    expected = dict.fromkeys(["glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3"], "GLM")
     expected |= {"qwen3": "Qwen/Hermes", "qwen3_5_think": "Qwen XML", "qwen3_5_nothink": "Qwen XML"}
     expected |= {"llama3_1": "Llama 3", "qwen3_coder": "Qwen XML"}
-    expected |= dict.fromkeys(["smollm2", "gemma", "llama3", "phi3", "gptoss"], "general")
+    expected |= dict.fromkeys(["smollm2", "gemma", "llama3", "gemma3"], "general")
+    expected |= dict.fromkeys(["phi3", "phi3_5", "phi4", "phi4_mini", "mistral"], "general")
+    expected |= dict.fromkeys(["qwen3_vl", "qwen3_thinking_2507"], "Qwen/Hermes")
+    expected |= dict.fromkeys(["gemma4", *(f"gemma4_v{n}" for n in range(2, 11))], "Gemma 4")
+    expected |= dict.fromkeys(["mistral_medium_3_5_v2", "mistral_large_4_v2"], "Mistral")
+    expected |= {"gptoss": "Harmony", "glm4moe": "GLM-4.5"}
     paths = [str(templates[0].with_stem(name)) for name in expected]
     answers = render(build, [{"model": str(real_model), "template": path} for path in paths])
     assert [answer["calls"] for answer in answers] == list(expected.values())
@@ -336,3 +340,34 @@ def test_built_in_tool_templates_write_calls_as_deepseeks_do(
         )
         assert ours["text"] == theirs["text"]
         assert INJECTED.encode() not in unmarked(ours)
+
+
+def test_kimis_template_gets_its_tools_as_typescript(build, real_model, tmp_path):
+    (tmp_path / "kimi.jinja").write_text("{{ tools_ts_str or 'JSON' }}")
+    chat = {"model": str(real_model), "template": str(tmp_path / "kimi.jinja"), "messages": [ASK]}
+    properties = {
+        "z": {"type": "string", "pattern": "^a", "description": f"One\n\n{INJECTED}"},
+        "flag": {"type": "boolean", "default": True},
+        "rows": {"type": "array", "minItems": 1, "items": {"type": "integer", "maximum": 9}},
+        "unit": {"enum": ["c", 1, None], "default": "c"},
+        "at": {"anyOf": [{"$ref": "#/$defs/Point"}, {"type": ["integer", "null"]}]},
+    }
+    plot = tool("plot", "Draws.", properties)
+    point = {"type": "object", "description": "A point.", "additionalProperties": False}
+    plot["function"]["parameters"]["$defs"] = {"Point": point}
+    bare = {"type": "function", "function": {"name": "now"}}
+    odd = tool("odd", "", {"a": {"oneOf": []}})
+    typed, untyped = render(build, [chat | {"tools": [plot, bare]}, chat | {"tools": [plot, odd]}])
+    assert typed["text"].split("\n") == [
+        *["# Tools", "", "## functions", "namespace functions {"],
+        *["// A point.", "interface Point {", "  [k: string]: never", "}"],
+        *["// Draws.", "type plot = (_: {"],
+        *["  // One", "", f"  // {INJECTED}", "  // pattern: ^a", "  z: string,"],
+        "  at?: Point | number | null,",
+        *["  // Default: True", "  flag?: boolean,"],
+        *["  // minItems: 1", "  rows?: Array<", "    // maximum: 9", "    number", "  >,"],
+        *['  // Default: "c"', '  unit?: "c" | 1 | None', "}) => any;"],
+        *["type now = (_: {}) => any;", "}", ""],
+    ]
+    assert INJECTED.encode() not in unmarked(typed)
+    assert untyped["text"] == "JSON"

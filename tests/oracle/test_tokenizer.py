@@ -22,49 +22,9 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer
 
+from harness.templates import smollm3_folder
+from harness.texts import CASES, LONG_RUNS, varied_texts
 from harness.vocabularies import KIMI_PATTERN, save_tiktoken
-
-PROSE = (
-    "The quick brown fox isn't here; they've gone, I'M told, and we'll say it'S 3.14159 or 1,024.",
-    "Größe naïve café déjà Ångström İstanbul ǅ ſ 'ſ ﬁne Tiếng Việt e\u0301 a\u0323\u0307\u0323",
-    "Съешь ещё этих булок Ελληνικά κείμενο שלום עולם مرحبا بالعالم ٣٤٥",
-    "你好，世界。 今天天气很好 こんにちは カタカナ ｶﾞ 한글 안녕하세요 \u1112\u1161\u11ab",
-    "नमस्ते दुनिया क़ \u0958 สวัสดีครับ தமிழ் ½ ² Ⅷ ① １２３ ™ \u212b \ufdfa",
-    "🙂 👩‍👩‍👧‍👦 🇩🇪 👍🏽 ❤️ 𝔘𝔫𝔦 ▁ ▁▁ Ġ \U0010ffff \ufffd \ufeff <0x41>",
-    'def f(x): return {"a": [1, 22, 333333]} // i++; x->y != z && #include <map> https://a.b/?q=1',
-)
-WORDS = [word for line in PROSE for word in line.split(" ")]
-SPACES = [*"\t\n\r\v\f\x00\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u202f\u3000", "\r\n", "\n\n"]
-# Blocks that Unicode 9 had settled: the reference normalizes by that version.
-BLOCKS = [
-    (0x20, 0x7F),
-    (0x80, 0x530),
-    (0x900, 0x980),
-    (0x1100, 0x1200),
-    (0x1E00, 0x20C0),
-    (0x3000, 0x3100),
-    (0x4E00, 0x9FD0),
-    (0xAC00, 0xD7A4),
-    (0xFF00, 0xFFF0),
-    (0x1F300, 0x1F650),
-]
-# Where Kimi's pattern cuts: at changes of case, and around Han but not the signs that go with it.
-CASES = ["HTTPServer", "camelCase'LL", "ǅʰA", "々〆〇", "漢\u0301字a", "ー、。", "𠀀⺀"]
-LONG_RUNS = [unit * 100_000 for unit in ("A", " ", "\n")] + [" " * 100_000 + "x"]
-
-
-def varied_texts(count, markers, seed=0):
-    rng = random.Random(seed)
-    makers = [
-        lambda: " ".join(rng.choices(WORDS, k=rng.randint(1, 4))),
-        lambda: rng.choice(WORDS),
-        lambda: " " * rng.randint(1, 5),
-        lambda: rng.choice(SPACES) * rng.randint(1, 2),
-        lambda: str(rng.randrange(10 ** rng.randint(1, 9))),
-        lambda: "".join(map(chr, rng.choices(range(*rng.choice(BLOCKS)), k=rng.randint(1, 4)))),
-        lambda: rng.choice(markers)[: rng.choice([None, None, None, -1])],
-    ]
-    return ["".join(rng.choice(makers)() for _ in range(rng.randrange(8))) for _ in range(count)]
 
 
 def split(pattern, behavior="isolated", invert=False):
@@ -157,6 +117,23 @@ def llama2():
     return sentencepiece(normalizer=normalizers.Sequence(steps))
 
 
+def gemma():
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer = sentencepiece(
+        normalizers.Replace(" ", "▁"),
+        pre_tokenizers.Split(" ", "merged_with_previous"),
+        decoders.Sequence(steps),
+    )
+    tokenizer.add_tokens([AddedToken(run, normalized=False) for run in ("\n", "\n\n", "▁▁")])
+    return tokenizer
+
+
+# gpt-oss and Phi-4-mini.
+O200K_PATTERN = (
+    KIMI_PATTERN.removeprefix(r"[\p{Han}]+|")
+    .replace(r"&&[^\p{Han}]", "")
+    .replace(r"[\r\n]*", r"[\r\n/]*")
+)
 FAMILIES = {
     "llama2": llama2,
     "mistral": lambda: sentencepiece(
@@ -170,6 +147,12 @@ FAMILIES = {
     "qwen": lambda: byte_level(gpt4_split(r"\p{N}"), normalizer=normalizers.NFC()),
 }
 VARIANTS = {
+    "gemma": gemma,
+    "o200k": lambda: byte_level(split(O200K_PATTERN), ignore_merges=True),
+    # MiniMax M2 and Phi-4 keep the matches by removing all else.
+    "minimax": lambda: byte_level(
+        split(O200K_PATTERN, "removed", invert=True), normalizer=normalizers.NFC()
+    ),
     "deepseek": lambda: byte_level(
         split(r"\p{N}{1,3}"),
         split("[一-龥\u3040-ゟ゠-ヿ]+"),
@@ -272,6 +255,10 @@ def test_published_tokenizer(ask, name):
     assert_agrees(ask, Path(snapshot_download(name, allow_patterns=files)), 10_000, LONG_RUNS)
 
 
+def test_smollm3s_tokenizer(ask):
+    assert_agrees(ask, smollm3_folder(), 1000)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_pipeline(ask, tmp_path, name):
     FAMILIES[name]().save(str(tmp_path / "tokenizer.json"))
@@ -303,12 +290,19 @@ def test_literal_prompt_has_no_special_tokens(ask, tmp_path, name):
         ("llama2", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
         ("llama2", "mistral", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False}),
         ("mistral", "mistral", {"tokenizer_class": "LlamaTokenizer", "add_eos_token": True}),
+        ("llama2", "phi3", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("mistral", "mixtral", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("gemma", "gemma3", {"tokenizer_class": "GemmaTokenizer"}),
+        ("gemma", "gemma4", {"tokenizer_class": "GemmaTokenizer"}),
+        ("o200k", "gpt_oss", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("minimax", "minimax_m2", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("minimax", "phi3", {"tokenizer_class": "GPT2Tokenizer"}),
         ("llama3", "llama", {"tokenizer_class": "PreTrainedTokenizerFast"}),
         ("qwen", "qwen3", {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}),
     ],
 )
 def test_folder_reads_as_in_transformers(ask, tmp_path, family, model_type, config):
-    tokenizer = FAMILIES[family]()
+    tokenizer = (FAMILIES | VARIANTS)[family]()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     added = {token.pop("id"): token for token in json.loads(tokenizer.to_str())["added_tokens"]}
     added[tokenizer.token_to_id("<think>")]["rstrip"] = True

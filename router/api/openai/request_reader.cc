@@ -47,6 +47,7 @@ void ReadMessage(const JsonField& field, v1::Message& message) {
   });
   field["function_call"].Unsupported("use tool_calls");
   field["audio"].Unsupported("the input is text");
+  field["images"].Unsupported("the input is text", Json::array());
   field["tools"].Unsupported("give them in the body's tools", Json::array());
   field["prefix"].Unsupported("use continue_final_message", false);
   field["partial"].Unsupported("use continue_final_message", false);

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "proto/runtime/files.h"
-#include "router/text/output/json_nesting.h"
+#include "router/text/json_nesting.h"
 
 namespace tandem {
 

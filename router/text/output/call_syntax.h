@@ -11,14 +11,15 @@
 // Describes the formats that put a call's name in a tag. One description gives both the parser and
 // the grammar.
 //
-// In a tag, {name}, {index}, {key} and {type} stand for what varies. The parser takes any white
-// space, or none, for a newline or a ~; the grammar writes the newline, and nothing for the ~.
+// In a tag, {name}, {index}, {key} and {type} stand for what varies. The parser takes any
+// white space, or none, for a newline or a ~; the grammar writes the newline, and nothing for the
+// ~.
 //
 // The parts of a CallSyntax, and of its ParameterSyntax, come in this order:
 //
 //   calls:      lead section_open CALL separator CALL ... section_close
 //   CALL:       head ARGUMENTS tail
-//   ARGUMENTS:  a JSON object, or PARAMETER PARAMETER ... end
+//   ARGUMENTS:  an object, or PARAMETER PARAMETER ... end
 //   PARAMETER:  open padding VALUE padding close after
 
 namespace tandem {
@@ -48,6 +49,7 @@ struct CallSyntax {
     kAsGiven,
     kResultsInOrder,  // Only its place ties a result to a call.
     kNumberedIds,     // A call's id is shown, and must be `name_prefix`, its name, : and a count.
+    kTextApart,       // As kResultsInOrder, and a turn's text needs a message before its calls.
   };
 
   std::string_view name;
@@ -56,9 +58,11 @@ struct CallSyntax {
   // Comes before all the calls, if not empty. The parser does not require it.
   std::string_view section_open;
   std::string_view head;
-  std::string_view short_head;                // The end of `head`, if models leave out the rest.
+  std::string_view short_head;  // The end of `head`, if models leave out the rest.
+  std::string_view id_open;  // If not empty, this and an id may follow {name}. The id is dropped.
   std::string_view name_prefix;               // Begins {name}. The parser does not require it.
-  std::optional<ParameterSyntax> parameters;  // Without them, the arguments are a JSON object.
+  std::optional<ParameterSyntax> parameters;  // Without them, the arguments are an object.
+  bool gemma_notation = false;  // That object is not JSON, but what GemmaArguments reads.
   std::string_view tail;
   std::string_view separator;
   std::string_view section_close;

@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
-#include "router/text/output/json_nesting.h"
+#include "router/text/json_nesting.h"
 #include "router/text/output/message_rules.h"
 
 namespace tandem {
@@ -54,17 +54,11 @@ std::string EscapeMarkers(std::string_view text, std::string_view angle, std::st
 
 std::string EscapeText(std::string_view text) { return EscapeMarkers(text, "&lt;", "&#91;"); }
 
-// With a space after each comma and colon, as in Python, whose JSON models know best. A marker can
-// only stand inside a string, where its escape leaves the value as it is.
+// A marker can only stand inside a string, where its escape leaves the value as it is.
 std::string EscapedJson(const Json& value) {
-  std::string spaced;
-  JsonNesting nesting;
-  for (const char c : value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace)) {
-    nesting.Add(c);
-    spaced += c;
-    if (!nesting.in_string && (c == ',' || c == ':')) spaced += ' ';
-  }
-  return EscapeMarkers(spaced, "\\u003c", "\\u005b");
+  const std::string compact =
+      value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+  return EscapeMarkers(WithPythonSpacing(compact), "\\u003c", "\\u005b");
 }
 
 // Gives each schema its type first. pydantic sorts the keys, and a small model that is shown

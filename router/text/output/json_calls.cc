@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "router/text/output/history.h"
 #include "router/text/output/json_parser.h"
 #include "router/text/output/output_grammar.h"
 #include "router/text/output/tool_format.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr JsonCallSyntax kHermes{.open = "<tool_call>", .close = "</tool_call>"};
 constexpr JsonCallSyntax kLlama3{.open = "<|python_tag|>", .bare = true};
 constexpr JsonCallSyntax kGeneral{.open = "<tool_call>", .close = "</tool_call>", .lists = true};
+constexpr JsonCallSyntax kMistralList{.open = "[TOOL_CALLS]", .lists = true, .ids = true};
 
 // One tag for each tool, spelled as the family's templates spell a call.
 Json CallTags(std::span<const Tool> tools, std::string_view before, std::string_view arguments_key,
@@ -26,6 +28,21 @@ Json CallTags(std::span<const Tool> tools, std::string_view before, std::string_
                     {"end", absl::StrCat("}", after)}});
   }
   return tags;
+}
+
+// The inside of a JSON array of calls.
+Json CallsInList(const Json& tags, bool single_call) {
+  return {{"type", "tags_with_separator"},
+          {"tags", tags},
+          {"separator", ", "},
+          {"at_least_one", true},
+          {"stop_after_first", single_call}};
+}
+
+// Any text in which `open` always begins a `list`.
+Json TextWithLists(std::string_view open, const Json& list) {
+  return {
+      {"type", "triggered_tags"}, {"triggers", Json::array({open})}, {"tags", Json::array({list})}};
 }
 
 class Hermes : public ToolFormat {
@@ -58,6 +75,47 @@ class Hermes : public ToolFormat {
     return CallTags(tools, absl::StrCat(kHermes.open, "\n"), "arguments",
                     absl::StrCat("\n", kHermes.close));
   }
+};
+
+class SmolLm3 : public Hermes {
+ public:
+  std::string_view name() const override { return "SmolLM3"; }
+
+  void PrepareHistory(Json& messages) const override {
+    SortResults(messages);
+    WriteCallsIntoText(messages);
+  }
+};
+
+class MistralList : public ToolFormat {
+ public:
+  std::string_view name() const override { return "Mistral list"; }
+
+  std::vector<std::string_view> markers() const override { return {kMistralList.open}; }
+
+  std::unique_ptr<CallParser> NewParser(std::span<const Tool> tools,
+                                        bool single_call) const override {
+    return NewJsonCallParser(kMistralList, tools, single_call);
+  }
+
+  // A model with a SentencePiece vocabulary writes a space before the list.
+  Json CallsGrammar(std::span<const Tool> tools, bool single_call) const override {
+    Json tags = CallTags(tools, "", "arguments", "");
+    for (Json& tag : tags) {
+      tag["content"] =
+          SequenceFormat(tag["content"], RegexFormat(R"((, "id": "[a-zA-Z0-9]{9}")?)"));
+    }
+    const Json list = SequenceFormat(RegexFormat(R"( ?\[)"), CallsInList(tags, single_call));
+    return TagFormat(kMistralList.open, list, "]");
+  }
+
+  Json AnswerGrammar(std::span<const Tool> tools) const override {
+    return TextWithLists(kMistralList.open, CallsGrammar(tools, /*single_call=*/false));
+  }
+
+  void PrepareHistory(Json& messages) const override { UseMistralIds(messages); }
+
+  std::string CallId(uint64_t bits) const override { return MistralId(bits); }
 };
 
 class Llama3 : public ToolFormat {
@@ -96,18 +154,12 @@ class General : public ToolFormat {
   }
 
   Json CallsGrammar(std::span<const Tool> tools, bool single_call) const override {
-    const Json calls = {{"type", "tags_with_separator"},
-                        {"tags", CallTags(tools, "", "arguments", "")},
-                        {"separator", ", "},
-                        {"at_least_one", true},
-                        {"stop_after_first", single_call}};
+    const Json calls = CallsInList(CallTags(tools, "", "arguments", ""), single_call);
     return TagFormat(absl::StrCat(kGeneral.open, "["), calls, absl::StrCat("]", kGeneral.close));
   }
 
   Json AnswerGrammar(std::span<const Tool> tools) const override {
-    return {{"type", "triggered_tags"},
-            {"triggers", Json::array({kGeneral.open})},
-            {"tags", Json::array({CallsGrammar(tools, /*single_call=*/false)})}};
+    return TextWithLists(kGeneral.open, CallsGrammar(tools, /*single_call=*/false));
   }
 };
 
@@ -120,6 +172,16 @@ const ToolFormat& GeneralFormat() {
 
 const ToolFormat& HermesFormat() {
   static const Hermes format;
+  return format;
+}
+
+const ToolFormat& SmolLm3Format() {
+  static const SmolLm3 format;
+  return format;
+}
+
+const ToolFormat& MistralListFormat() {
+  static const MistralList format;
   return format;
 }
 

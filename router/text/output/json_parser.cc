@@ -6,8 +6,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
+#include "router/text/json_nesting.h"
 #include "router/text/output/argument_value.h"
-#include "router/text/output/json_nesting.h"
 
 namespace tandem {
 namespace {
@@ -27,6 +27,8 @@ class CallHead {
     kArgumentsBegin,  // The name came first, and the last byte opened the arguments.
     kWholeCall,       // The last byte closed the object.
   };
+
+  explicit CallHead(bool may_have_id = false) : may_have_id_(may_have_id) {}
 
   Verdict Add(char c, const Names& tools) {
     const JsonNesting before = nesting_;
@@ -72,6 +74,7 @@ class CallHead {
     key_ = outline_.substr(string_begin_, outline_.size() - 1 - string_begin_);
     if (IsArgumentsKey(key_)) return !std::exchange(has_arguments_, true);
     if (key_ == "name") return !std::exchange(has_name_, true);
+    if (key_ == "id") return std::exchange(may_have_id_, false);
     return key_ == "type" && !std::exchange(has_type_, true);
   }
 
@@ -86,6 +89,7 @@ class CallHead {
     return tools.contains(name_);
   }
 
+  bool may_have_id_;
   JsonNesting nesting_;
   std::string outline_;  // The object, with {} in place of its arguments.
   std::string arguments_;
@@ -135,6 +139,7 @@ class JsonCallParser : public CallParser {
     kHead,
     kArguments,
     kObjectEnd,
+    kId,      // After the arguments and a comma.
     kInList,  // After a call in an array.
     kCloseMarker,
     kDone,
@@ -159,8 +164,17 @@ class JsonCallParser : public CallParser {
         return TakeArguments(c, out);
       case State::kObjectEnd:
         if (absl::ascii_isspace(c)) return true;
+        if (c == ',' && syntax_.ids) {
+          state_ = State::kId;
+          nesting_ = {.depth = 1};
+          return true;
+        }
         EndObject();
         return c == '}';
+      case State::kId:
+        nesting_.Add(c);
+        if (nesting_.depth == 0) EndObject();
+        return true;
       case State::kInList:
         return TakeInList(c);
       case State::kCloseMarker:
@@ -207,12 +221,13 @@ class JsonCallParser : public CallParser {
       return c == ',';
     }
     state_ = State::kCloseMarker;
+    if (syntax_.close.empty()) EndCall();
     return c == ']';
   }
 
   bool BeginObject() {
     state_ = State::kHead;
-    head_ = CallHead();
+    head_ = CallHead(syntax_.ids);
     return false;
   }
 
@@ -254,7 +269,7 @@ class JsonCallParser : public CallParser {
   void EndObject() {
     matched_ = 0;
     state_ = in_list_ ? State::kInList : State::kCloseMarker;
-    if (syntax_.close.empty()) EndCall();
+    if (syntax_.close.empty() && !in_list_) EndCall();
   }
 
   bool TakeCloseMarker(char c) {

@@ -35,8 +35,8 @@ class TemplateProbe {
     return Shows(messages, words);
   }
 
-  // Whether a turn of `count` calls is shown with all of them.
-  bool ShowsCalls(int count) const {
+  // Whether a turn of `count` calls is shown with all of them, and with a system message before.
+  bool ShowsCalls(int count, bool with_system = false) const {
     Json messages = Json::array(
         {{{"role", "user"}, {"content", "Question"}}, {{"role", "assistant"}, {"content", ""}}});
     std::vector<std::string> words;
@@ -46,6 +46,10 @@ class TemplateProbe {
       const Json call = {{"name", "tandem_probe"}, {"arguments", {{"word", words.back()}}}};
       messages[1]["tool_calls"].push_back({{"id", id}, {"type", "function"}, {"function", call}});
       messages.push_back({{"role", "tool"}, {"content", "Result"}, {"tool_call_id", id}});
+    }
+    if (with_system) {
+      words.push_back(Word(count));
+      messages.insert(messages.begin(), Json{{"role", "system"}, {"content", words.back()}});
     }
     return Shows(messages, words);
   }
@@ -158,7 +162,10 @@ MessageRules ProbeMessageRules(const ChatTemplate& chat_template, const Json* to
     rules.late_system &= probe.ShowsSystem({"system", "user", "assistant", role, "user"}) &&
                          probe.ShowsSystem({"user", role});
   }
-  rules.several_calls = !probe.ShowsCalls(1) || probe.ShowsCalls(2);
+  if (!probe.ShowsCalls(1)) return rules;
+  rules.several_calls = probe.ShowsCalls(2);
+  // Mistral Nemo's template drops the system message unless the last message is a user's.
+  if (tools) rules.system &= probe.ShowsCalls(1, /*with_system=*/true);
   return rules;
 }
 

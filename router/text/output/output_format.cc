@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "router/text/output/history.h"
 #include "router/text/output/output_parser.h"
 
 namespace tandem {
@@ -17,7 +18,8 @@ auto KnownFormats() {
   return std::array{&HermesFormat(),      &Llama3Format(),     &QwenXmlFormat(),
                     &GlmFormat(),         &DeepSeekV3Format(), &DeepSeekV31Format(),
                     &DeepSeekV32Format(), &DeepSeekV4Format(), &KimiK2Format(),
-                    &KimiK3Format()};
+                    &KimiK3Format(),      &MiniMaxM2Format(),  &MistralFormat(),
+                    &MistralListFormat(), &Gemma4Format(),     &HarmonyFormat()};
 }
 
 Json ProbeTools() {
@@ -43,8 +45,13 @@ std::string RenderExchange(const ChatTemplate& chat_template, const Json& reply,
 bool ReadsBack(const ToolFormat& format, const Framing& framing, std::string_view turn,
                const Json& call) {
   const Tool tool{.name = call["name"]};
-  OutputParser parser({.calls = &format, .tools = {tool}, .single_call = true, .framing = &framing},
-                      0);
+  const OutputPlan plan = {
+      .reasoning = framing.has_channels ? Reasoning::kPossible : Reasoning::kNone,
+      .calls = &format,
+      .tools = {tool},
+      .single_call = true,
+      .framing = &framing};
+  OutputParser parser(plan, /*call_id_seed=*/0);
   const OutputPiece read = parser.Add(turn);
   return read.text.empty() && parser.has_whole_calls() &&
          Json::parse(read.calls.front().arguments) == call["arguments"];
@@ -71,7 +78,36 @@ const ToolFormat* ChooseCalls(const ChatTemplate& chat_template, const Framing& 
   if (answering.empty()) return nullptr;
   if (!absl::StrContains(answering, "tandem_probe")) return &GeneralFormat();
   const ToolFormat* own = DetectCalls(chat_template, framing, answering);
-  return own ? own : &GeneralFormat();
+  // The two differ only in white space, which their parsers skip.
+  if (own == &GlmFormat() && &framing == &kGlm45Framing) return &Glm45Format();
+  if (own) return own;
+  const bool asks_for_hermes = absl::StrContains(answering, "<tool_call>\n{\"name\": ");
+  return asks_for_hermes ? &SmolLm3Format() : &GeneralFormat();
+}
+
+const Framing& ChooseFraming(std::string_view source, std::string_view answering) {
+  const auto precedes_answer = [&](std::string_view marker) {
+    return absl::StrContains(answering, absl::StrCat(marker, "Answer"));
+  };
+  if (precedes_answer(kKimiK3Framing.answer_open)) return kKimiK3Framing;
+  if (precedes_answer(kHarmonyFinal)) return kHarmonyFraming;
+  if (precedes_answer("<|assistant|>\n<think></think>\n")) return kGlm45Framing;
+  for (const Framing* framing : {&kGemma4Framing, &kMistralFraming}) {
+    if (absl::StrContains(source, framing->think_close)) return *framing;
+  }
+  return kThinkTags;
+}
+
+// Whether the template shows a reply's reasoning as a part of its content, and not otherwise.
+bool NeedsThinkingParts(const ChatTemplate& chat_template) {
+  Json replies = Json::array(
+      {{{"role", "assistant"}, {"content", "Answer"}, {"reasoning_content", "tandem_thought"}}});
+  const auto is_shown = [&] {
+    return absl::StrContains(RenderExchange(chat_template, replies[0], nullptr), "tandem_thought");
+  };
+  if (is_shown()) return false;
+  UseThinkingParts(replies);
+  return is_shown();
 }
 
 }  // namespace
@@ -82,15 +118,17 @@ OutputFormat DetectOutputFormat(const ChatTemplate& chat_template) {
   };
   const std::string answering =
       RenderExchange(chat_template, {{"role", "assistant"}, {"content", "Answer"}}, nullptr);
-  const bool framed =
-      absl::StrContains(answering, absl::StrCat(kKimiK3Framing.answer_open, "Answer"));
-  const Framing& framing = framed ? kKimiK3Framing : kThinkTags;
+  const Framing& framing = ChooseFraming(chat_template.source(), answering);
+  // Phi-4-mini-reasoning writes <think>, of which its template has no sign but its own name.
+  const bool reasoning = &framing != &kThinkTags || mentions(framing.think_open) ||
+                         mentions(framing.think_close) || mentions("Phi, an AI math expert");
   const bool developer_role = mentions("'developer'") || mentions("\"developer\"");
   const Json tools = ProbeTools();
   return {.calls = ChooseCalls(chat_template, framing, answering),
-          .reasoning = framed || mentions(framing.think_open) || mentions(framing.think_close),
+          .reasoning = reasoning,
           .developer_role = developer_role,
           .tool_choice_variable = mentions("tool_choice"),
+          .thinking_parts = &framing == &kMistralFraming && NeedsThinkingParts(chat_template),
           .framing = &framing,
           .rules = ProbeMessageRules(chat_template, nullptr, developer_role),
           .rules_with_tools = ProbeMessageRules(chat_template, &tools, developer_role)};
@@ -104,6 +142,7 @@ const Json* PrepareMessages(const OutputFormat& format, const Json* tools, Expec
   }
   FitMessages(tools ? format.rules_with_tools : format.rules, messages);
   if (format.calls) format.calls->PrepareHistory(messages);
+  if (format.thinking_parts) UseThinkingParts(messages);
   return tools;
 }
 
@@ -144,6 +183,7 @@ absl::Status CheckCallsAreShown(const ChatTemplate& chat_template, ChatInput inp
 
 Reasoning ReasoningAfterPrompt(const OutputFormat& format, std::string_view prompt) {
   const Framing& framing = *format.framing;
+  if (framing.has_channels) return Reasoning::kPossible;
   prompt = absl::StripTrailingAsciiWhitespace(prompt);
   if (!format.reasoning || prompt.ends_with(framing.think_close)) return Reasoning::kNone;
   if (prompt.ends_with(framing.think_open)) return Reasoning::kOpened;
@@ -153,7 +193,7 @@ Reasoning ReasoningAfterPrompt(const OutputFormat& format, std::string_view prom
 Reasoning ReasoningAfterPrefill(const OutputFormat& format, std::string_view prompt,
                                 std::string_view content) {
   const Framing& framing = *format.framing;
-  if (framing.frames_answer()) return Reasoning::kNone;
+  if (framing.frames_answer() || framing.has_channels) return Reasoning::kNone;
   content = absl::StripAsciiWhitespace(content);
   if (content.empty() || content == framing.think_open) return ReasoningAfterPrompt(format, prompt);
   return format.reasoning && content.starts_with(framing.think_open) &&

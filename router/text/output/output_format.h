@@ -1,11 +1,11 @@
 #pragma once
 
-#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "router/text/output/framing.h"
 #include "router/text/output/general_tools.h"
 #include "router/text/output/message_rules.h"
 #include "router/text/output/tool_format.h"
@@ -14,33 +14,13 @@
 
 namespace tandem {
 
-// The markers around the parts of a reply. Calls come between `answer_close` and `reply_close`.
-struct Framing {
-  std::string_view think_open;
-  std::string_view think_close;
-  std::string_view answer_open;  // This and the next two are all empty, or none is.
-  std::string_view answer_close;
-  std::string_view reply_close;
-  std::array<std::string_view, 3> tokens;  // The parts of these markers that may be special tokens.
-
-  bool frames_answer() const { return !answer_open.empty(); }
-};
-
-inline constexpr Framing kThinkTags = {
-    .think_open = "<think>", .think_close = "</think>", .tokens = {"<think>", "</think>"}};
-inline constexpr Framing kKimiK3Framing = {.think_open = "<|open|>think<|sep|>",
-                                           .think_close = "<|close|>think<|sep|>",
-                                           .answer_open = "<|open|>response<|sep|>",
-                                           .answer_close = "<|close|>response<|sep|>",
-                                           .reply_close = "<|close|>message<|sep|>",
-                                           .tokens = {"<|open|>", "<|close|>", "<|sep|>"}};
-
 // What a chat template tells of its model's output, and of the messages that it takes.
 struct OutputFormat {
   const ToolFormat* calls = nullptr;  // Null if the template fails when it is given tools.
   bool reasoning = false;             // Whether the model may reason.
   bool developer_role = false;        // Whether the template knows the role "developer".
   bool tool_choice_variable = false;  // Whether the template reads `tool_choice`.
+  bool thinking_parts = false;        // Whether it takes reasoning only as a part of the content.
   const Framing* framing = &kThinkTags;
   MessageRules rules;
   MessageRules rules_with_tools;  // For a template that is given tools.

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "router/text/output/channel_splitter.h"
 
 namespace tandem {
 namespace {
@@ -37,22 +39,57 @@ std::vector<Tool> KeepOnlyStrictSchemas(std::vector<Tool> tools) {
   return tools;
 }
 
-Json AfterReasoning(const OutputPlan& plan, const Json& answer) {
-  if (plan.reasoning == Reasoning::kNone) return answer;
-  const Framing& framing = *plan.framing;
-  const bool optional = plan.reasoning == Reasoning::kPossible;
-  const Json thought = SequenceFormat(
-      TagFormat(optional ? framing.think_open : "", {{"type", "any_text"}}, framing.think_close),
+Json TextWithout(const Json& excluded) { return {{"type", "any_text"}, {"excludes", excluded}}; }
+
+// The reasoning from where the output begins, and what leads from it to the rest of the reply.
+Json Thought(const Framing& framing, bool with_opening) {
+  const std::string_view open = with_opening ? framing.think_open : "";
+  if (framing.has_channels) {
+    return SequenceFormat(
+        TagFormat(open, TextWithout(Json::array({kHarmonyStart})), framing.think_close),
+        TextFormat(absl::StrCat(kHarmonyStart, kHarmonyRole)));
+  }
+  Json thought = SequenceFormat(
+      TagFormat(open, {{"type", "any_text"}}, framing.think_close),
       framing.frames_answer() ? TextFormat(framing.answer_open) : RegexFormat(R"(\n{0,2})"));
-  return SequenceFormat(optional ? Json{{"type", "optional"}, {"content", thought}} : thought,
-                        answer);
+  if (!with_opening || framing.lead.empty()) return thought;
+  return SequenceFormat(OptionalFormat(TextFormat(framing.lead)), thought);
 }
 
-// An answer that is calls of `tools` and no text.
+Json AfterReasoning(const OutputPlan& plan, const Json& answer) {
+  if (plan.reasoning == Reasoning::kNone) return answer;
+  const bool optional = plan.reasoning == Reasoning::kPossible;
+  const Json thought = Thought(*plan.framing, /*with_opening=*/optional);
+  return SequenceFormat(optional ? OptionalFormat(thought) : thought, answer);
+}
+
+// An answer that is calls of `tools` and no text. With channels, a call ends the reply.
 Json OnlyCalls(const OutputPlan& plan, const std::vector<Tool>& tools) {
-  Json calls = plan.calls->CallsGrammar(tools, plan.single_call);
+  Json calls = plan.calls->CallsGrammar(tools, plan.single_call || plan.framing->has_channels);
   if (!plan.framing->frames_answer()) return calls;
   return TagFormat(plan.framing->answer_close, calls, plan.framing->reply_close);
+}
+
+// An answer that is either `text` or, if there are tools, calls.
+Json TextOrCalls(const OutputPlan& plan, Json text) {
+  const Framing& framing = *plan.framing;
+  if (framing.frames_answer()) {
+    text =
+        SequenceFormat(text, TextFormat(absl::StrCat(framing.answer_close, framing.reply_close)));
+  }
+  if (framing.has_channels && plan.reasoning != Reasoning::kNone) {
+    text = SequenceFormat(TextFormat(kHarmonyFinal), text);
+  }
+  if (!plan.calls) return text;
+  return EitherFormat(text, OnlyCalls(plan, KeepOnlyStrictSchemas(plan.tools)));
+}
+
+// Any answer whose calls of strict tools follow their schemas.
+Json AnyAnswer(const OutputPlan& plan) {
+  if (!plan.framing->has_channels) {
+    return plan.calls->AnswerGrammar(KeepOnlyStrictSchemas(plan.tools));
+  }
+  return TextOrCalls(plan, TextWithout(Json::array({kHarmonyStart, kHarmonyChannel, kHarmonyEnd})));
 }
 
 }  // namespace
@@ -72,15 +109,10 @@ absl::StatusOr<std::optional<GrammarSpec>> OutputGrammar(const OutputPlan& plan,
       if (plan.reasoning != Reasoning::kNone) constraint->after = framing.think_close;
       return constraint;
     }
-    ASSIGN_OR_RETURN(answer, ConstraintFormat(*constraint));
-    if (framing.frames_answer()) {
-      answer = SequenceFormat(answer,
-                              TextFormat(absl::StrCat(framing.answer_close, framing.reply_close)));
-    }
-    if (plan.calls)
-      answer = EitherFormat(answer, OnlyCalls(plan, KeepOnlyStrictSchemas(plan.tools)));
+    ASSIGN_OR_RETURN(Json text, ConstraintFormat(*constraint));
+    answer = TextOrCalls(plan, std::move(text));
   } else if (std::ranges::any_of(plan.tools, &Tool::strict)) {
-    answer = plan.calls->AnswerGrammar(KeepOnlyStrictSchemas(plan.tools));
+    answer = AnyAnswer(plan);
   } else {
     return std::nullopt;
   }
@@ -117,6 +149,8 @@ Json TagFormat(std::string_view begin, const Json& content, std::string_view end
 Json SequenceFormat(const Json& first, const Json& second) {
   return {{"type", "sequence"}, {"elements", Json::array({first, second})}};
 }
+
+Json OptionalFormat(const Json& content) { return {{"type", "optional"}, {"content", content}}; }
 
 Json EitherFormat(const Json& first, const Json& second) {
   return {{"type", "or"}, {"elements", Json::array({first, second})}};

@@ -26,6 +26,7 @@ Json TextFormat(std::string_view text);
 Json RegexFormat(std::string_view pattern);
 Json TagFormat(std::string_view begin, const Json& content, std::string_view end);
 Json SequenceFormat(const Json& first, const Json& second);
+Json OptionalFormat(const Json& content);
 Json EitherFormat(const Json& first, const Json& second);
 
 }  // namespace tandem

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 
 namespace tandem {
 namespace {
@@ -25,7 +24,8 @@ uint64_t CallIdSeed(uint64_t seed, uint32_t choice, std::span<const TokenId> pro
 }
 
 OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed, StopMatcher stops)
-    : calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
+    : format_(plan.calls),
+      calls_(plan.calls ? plan.calls->NewParser(plan.tools, plan.single_call) : nullptr),
       reasoning_calls_(plan),
       raw_(plan.raw),
       call_id_seed_(call_id_seed),
@@ -36,7 +36,12 @@ OutputParser::OutputParser(const OutputPlan& plan, uint64_t call_id_seed, StopMa
       state_(plan.reasoning == Reasoning::kPossible    ? State::kStart
              : plan.reasoning == Reasoning::kOpened    ? State::kReasoningStart
              : plan.reasoning == Reasoning::kContinued ? State::kReasoning
-                                                       : State::kAnswer) {}
+                                                       : State::kAnswer) {
+  if (!framing_->has_channels) return;
+  state_ = State::kAnswer;
+  channels_ = ChannelSplitter(
+      {.in_final = plan.reasoning == Reasoning::kNone, .constrained = plan.constrained});
+}
 
 OutputPiece OutputParser::Add(std::string_view text) { return Parse(text, /*at_end=*/false); }
 
@@ -54,7 +59,11 @@ OutputPiece OutputParser::Parse(std::string_view text, bool at_end) {
   while (!rest.empty() && state_ != State::kAnswer) {
     if (TakeBeforeAnswer(rest.front(), out)) rest.remove_prefix(1);
   }
-  AddAnswer(rest, out);
+  if (channels_) {
+    SplitChannels(rest, at_end, out);
+  } else {
+    AddAnswer(rest, out);
+  }
   if (at_end || stops_.matched()) {
     if (state_ == State::kStart) AddAnswer(held_, out);
     if (state_ == State::kReasoning) {
@@ -66,9 +75,23 @@ OutputPiece OutputParser::Parse(std::string_view text, bool at_end) {
   }
   if (raw_) return {.text = std::move(raw_text)};
   for (CallPiece& call : out.calls) {
-    if (!call.name.empty()) call.id = absl::StrFormat("call_%016x", Mix(call_id_seed_, call.index));
+    if (!call.name.empty()) call.id = format_->CallId(Mix(call_id_seed_, call.index));
   }
   return out;
+}
+
+// Goes byte by byte, since reasoning may follow an answer, but must not follow a stop string.
+void OutputParser::SplitChannels(std::string_view text, bool at_end, OutputPiece& out) {
+  for (size_t i = 0; i < text.size() + (at_end ? 1 : 0); ++i) {
+    if (!raw_ && stops_.matched()) return;
+    std::string answer;
+    if (i < text.size()) {
+      channels_->Add(text[i], out.reasoning, answer);
+    } else {
+      channels_->Finish(out.reasoning, answer);
+    }
+    if (!answer.empty()) AddAnswer(answer, out);
+  }
 }
 
 bool OutputParser::TakeBeforeAnswer(char c, OutputPiece& out) {

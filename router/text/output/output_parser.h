@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "proto/sampling/token.h"
+#include "router/text/output/channel_splitter.h"
 #include "router/text/output/marker_finder.h"
 #include "router/text/output/output_format.h"
 #include "router/text/output/reasoning_calls.h"
@@ -46,6 +48,7 @@ class OutputParser {
   enum class State { kStart, kReasoningStart, kReasoning, kAnswerStart, kAnswer };
 
   OutputPiece Parse(std::string_view text, bool at_end);
+  void SplitChannels(std::string_view text, bool at_end, OutputPiece& out);
   // Returns false if the state changed and the new one must take `c`.
   bool TakeBeforeAnswer(char c, OutputPiece& out);
   void TakeReasoning(char c, OutputPiece& out);
@@ -53,12 +56,14 @@ class OutputParser {
   void FinishAnswer(OutputPiece& out);
   void FindCalls(std::string_view text, OutputPiece& out);
 
-  std::unique_ptr<CallParser> calls_;  // Null without tools.
+  const ToolFormat* format_;           // Null without tools.
+  std::unique_ptr<CallParser> calls_;  // Likewise.
   ReasoningCalls reasoning_calls_;     // They count if the answer has no calls of its own.
   bool called_in_reasoning_ = false;
   bool raw_;
   uint64_t call_id_seed_;
   const Framing* framing_;
+  std::optional<ChannelSplitter> channels_;  // With it, the state is always kAnswer.
   MarkerFinder reasoning_end_;
   MarkerFinder answer_frame_;
   StopMatcher stops_;

@@ -74,7 +74,8 @@ class SpecialMarkers::Grammar final : public GrammarState {
 SpecialMarkers::SpecialMarkers(const OutputPlan& plan, const Tokenizer& tokenizer) {
   std::vector<std::string_view> markers;
   if (plan.calls) markers = plan.calls->markers();
-  if (plan.reasoning != Reasoning::kNone || plan.framing->frames_answer()) {
+  if (plan.reasoning != Reasoning::kNone || plan.framing->frames_answer() ||
+      plan.framing->has_channels) {
     markers.insert(markers.end(), plan.framing->tokens.begin(), plan.framing->tokens.end());
   }
   for (const std::string_view marker : markers) {

@@ -1,69 +1,16 @@
 // The formats that a CallSyntax describes.
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
 #include "router/text/output/call_syntax.h"
+#include "router/text/output/history.h"
 
 namespace tandem {
 namespace {
 
 using History = CallSyntax::History;
 using Typing = ParameterSyntax::Typing;
-
-// Sorts each run of results by the calls that they answer, if all of those are known.
-void SortResults(Json::array_t& messages) {
-  // From the id of each of the latest turn's calls to its position.
-  absl::flat_hash_map<std::string, int> places;
-  const auto id = [](const Json& result) { return result.value("tool_call_id", ""); };
-  const auto is_result = [](const Json& message) { return message["role"] == "tool"; };
-  for (auto message = messages.begin(); message != messages.end();) {
-    if (message->contains("tool_calls")) {
-      places.clear();
-      for (const Json& call : (*message)["tool_calls"]) {
-        if (call.contains("id")) places.try_emplace(call.value("id", ""), places.size());
-      }
-    }
-    const auto end = std::find_if_not(message, messages.end(), is_result);
-    if (std::all_of(message, end,
-                    [&](const Json& result) { return places.contains(id(result)); })) {
-      std::stable_sort(message, end, [&](const Json& a, const Json& b) {
-        return places.at(id(a)) < places.at(id(b));
-      });
-    }
-    message = std::max(end, message + 1);
-  }
-}
-
-// A result whose id is unknown is taken to answer the call at the same position.
-void NumberIds(std::string_view prefix, Json& messages) {
-  absl::flat_hash_map<std::string, std::string> by_old_id;
-  std::vector<std::string> by_place;
-  size_t calls = 0;
-  size_t results = 0;
-  for (Json& message : messages) {
-    if (message.contains("tool_calls")) {
-      by_place.clear();
-      results = 0;
-      for (Json& call : message["tool_calls"]) {
-        by_place.push_back(absl::StrCat(prefix, call["function"].value("name", ""), ":", calls++));
-        if (call.contains("id")) by_old_id[call.value("id", "")] = by_place.back();
-        call["id"] = by_place.back();
-      }
-    } else if (message["role"] == "tool") {
-      const auto known = by_old_id.find(message.value("tool_call_id", ""));
-      if (known != by_old_id.end()) {
-        message["tool_call_id"] = known->second;
-      } else if (results < by_place.size()) {
-        message["tool_call_id"] = by_place[results];
-      }
-      ++results;
-    }
-  }
-}
 
 class TaggedFormat : public ToolFormat {
  public:
@@ -86,13 +33,59 @@ class TaggedFormat : public ToolFormat {
   }
 
   void PrepareHistory(Json& messages) const override {
-    if (syntax_.history == History::kResultsInOrder)
-      SortResults(messages.get_ref<Json::array_t&>());
-    if (syntax_.history == History::kNumberedIds) NumberIds(syntax_.name_prefix, messages);
+    if (syntax_.history == History::kAsGiven) return;
+    if (syntax_.history == History::kNumberedIds) return NumberIds(syntax_.name_prefix, messages);
+    SortResults(messages);
+    if (syntax_.history == History::kTextApart) SetTextApartFromCalls(messages);
   }
 
  private:
   const CallSyntax syntax_;
+};
+
+// Mistral's tokenizers from version 11 on. Only version 11 shows a call's id.
+class MistralTags : public TaggedFormat {
+ public:
+  MistralTags()
+      : TaggedFormat({.name = "Mistral",
+                      .markers = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"},
+                      .head = "[TOOL_CALLS]~{name}[ARGS]",
+                      .id_open = "[CALL_ID]"}) {}
+
+  void PrepareHistory(Json& messages) const override {
+    SortResults(messages);
+    UseMistralIds(messages);
+  }
+
+  std::string CallId(uint64_t bits) const override { return MistralId(bits); }
+};
+
+// The head is the one that a ChannelSplitter gives every call.
+class HarmonyTags : public TaggedFormat {
+ public:
+  HarmonyTags()
+      : TaggedFormat(
+            {.name = "Harmony",
+             .head = "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"}) {}
+
+  void PrepareHistory(Json& messages) const override { UseThinkingField(messages); }
+
+  // The template fails on a function with no description, and on a choice whose default is no
+  // string.
+  void PrepareTools(Json& tools) const override {
+    for (Json& tool : tools) {
+      Json& function = tool["function"];
+      if (function["description"].is_null()) function["description"] = "";
+      const auto parameters = function.find("parameters");
+      if (parameters == function.end() || !parameters->contains("properties")) continue;
+      for (Json& property : (*parameters)["properties"]) {
+        const bool is_choice = property.contains("enum") || property.contains("oneOf");
+        if (is_choice && property.contains("default") && !property["default"].is_string()) {
+          property["default"] = property["default"].dump();
+        }
+      }
+    }
+  }
 };
 
 CallSyntax DeepSeekJson(std::string_view name, std::string_view head, std::string_view tail,
@@ -154,6 +147,20 @@ const ToolFormat& GlmFormat() {
   return format;
 }
 
+const ToolFormat& Glm45Format() {
+  static const TaggedFormat format({.name = "GLM-4.5",
+                                    .markers = GlmFormat().markers(),
+                                    .lead = "\n",
+                                    .head = "<tool_call>~{name}\n",
+                                    .parameters = {{.open = "<arg_key>{key}</arg_key>\n<arg_value>",
+                                                    .close = "</arg_value>",
+                                                    .after = "\n",
+                                                    .end = "</tool_call>"}},
+                                    .separator = "\n",
+                                    .history = History::kResultsInOrder});
+  return format;
+}
+
 const ToolFormat& DeepSeekV3Format() {
   static const TaggedFormat format(
       DeepSeekJson("DeepSeek V3", "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
@@ -206,6 +213,42 @@ const ToolFormat& KimiK3Format() {
                        .escaped_keys = true}},
        .section_close = "<|close|>tools<|sep|>",
        .history = History::kResultsInOrder});
+  return format;
+}
+
+const ToolFormat& MiniMaxM2Format() {
+  static const TaggedFormat format({.name = "MiniMax M2",
+                                    .markers = {"<minimax:tool_call>", "</minimax:tool_call>"},
+                                    .lead = "\n",
+                                    .section_open = "<minimax:tool_call>\n",
+                                    .head = "<invoke name=\"{name}\">\n",
+                                    .parameters = {{.open = R"(<parameter name="{key}">)",
+                                                    .close = "</parameter>",
+                                                    .after = "\n",
+                                                    .end = "</invoke>"}},
+                                    .separator = "\n",
+                                    .section_close = "\n</minimax:tool_call>",
+                                    .history = History::kResultsInOrder});
+  return format;
+}
+
+const ToolFormat& MistralFormat() {
+  static const MistralTags format;
+  return format;
+}
+
+const ToolFormat& Gemma4Format() {
+  static const TaggedFormat format({.name = "Gemma 4",
+                                    .markers = {"<|tool_call>", "<tool_call|>", R"(<|"|>)"},
+                                    .head = "<|tool_call>~call:{name}",
+                                    .gemma_notation = true,
+                                    .tail = "~<tool_call|>",
+                                    .history = History::kTextApart});
+  return format;
+}
+
+const ToolFormat& HarmonyFormat() {
+  static const HarmonyTags format;
   return format;
 }
 

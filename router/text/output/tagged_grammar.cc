@@ -44,14 +44,18 @@ Json Describe(const ParameterSyntax& syntax) {
 Json CallTags(const CallSyntax& syntax, std::span<const Tool> tools) {
   Json tags = Json::array();
   for (const Tool& tool : tools) {
-    const std::string head = absl::StrReplaceAll(
-        AsGrammarText(syntax.head), {{"{name}", absl::StrCat(syntax.name_prefix, tool.name)}});
-    const auto [begin, after_index] = Halves(absl::StrSplit(head, "{index}"));
+    // The tag begins with what is fixed. An index, or an id, ends that part.
+    const bool has_id = !syntax.id_open.empty();
+    const std::string name = absl::StrCat(syntax.name_prefix, tool.name, has_id ? "{id}" : "");
+    const std::string head = absl::StrReplaceAll(AsGrammarText(syntax.head), {{"{name}", name}});
+    const auto [begin, rest] = Halves(absl::StrSplit(head, has_id ? "{id}" : "{index}"));
     Json content = ArgumentsFormat(tool);
     if (syntax.parameters) content["parameters"] = Describe(*syntax.parameters);
-    if (!after_index.empty()) {
-      content = SequenceFormat(SequenceFormat(RegexFormat("[0-9]{1,5}"), TextFormat(after_index)),
-                               content);
+    if (syntax.gemma_notation) content["gemma_notation"] = true;
+    if (!rest.empty()) {
+      const Json id = SequenceFormat(TextFormat(syntax.id_open), RegexFormat("[a-zA-Z0-9]{9}"));
+      const Json varying = has_id ? OptionalFormat(id) : RegexFormat("[0-9]{1,5}");
+      content = SequenceFormat(SequenceFormat(varying, TextFormat(rest)), content);
     }
     const std::string_view end = syntax.parameters ? syntax.parameters->end : "";
     tags.push_back(TagFormat(begin, content, absl::StrCat(end, AsGrammarText(syntax.tail))));
@@ -74,7 +78,7 @@ Json Calls(const CallSyntax& syntax, std::span<const Tool> tools, bool single_ca
 Json TaggedCallsGrammar(const CallSyntax& syntax, std::span<const Tool> tools, bool single_call) {
   Json calls = Calls(syntax, tools, single_call);
   if (syntax.lead.empty()) return calls;
-  return SequenceFormat({{"type", "optional"}, {"content", TextFormat(syntax.lead)}}, calls);
+  return SequenceFormat(OptionalFormat(TextFormat(syntax.lead)), calls);
 }
 
 Json TaggedAnswerGrammar(const CallSyntax& syntax, std::span<const Tool> tools) {

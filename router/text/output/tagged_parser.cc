@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "router/text/output/argument_value.h"
 #include "router/text/output/call_syntax.h"
+#include "router/text/output/gemma_arguments.h"
 
 namespace tandem {
 namespace {
@@ -71,6 +72,10 @@ class TaggedCallParser : public CallParser {
     if (!syntax.section_open.empty())
       heads_.push_back(absl::StrCat(syntax.section_open, heads_[0]));
     if (!syntax.short_head.empty()) heads_.push_back(absl::StrCat(syntax.short_head, "~"));
+    if (!syntax.id_open.empty()) {
+      const std::string name_and_id = absl::StrCat("{name}", syntax.id_open, "{id}");
+      heads_.push_back(absl::StrReplaceAll(heads_[0], {{"{name}", name_and_id}}));
+    }
     if (syntax.parameters) {
       value_ends_ = {absl::StrCat(syntax.parameters->padding, syntax.parameters->close),
                      std::string(syntax.parameters->close)};
@@ -107,7 +112,7 @@ class TaggedCallParser : public CallParser {
       case State::kText:
         return StepText(rest, out);
       case State::kObject:
-        return StepObject(rest, out);
+        return syntax_.gemma_notation ? StepGemmaObject(rest, out) : StepObject(rest, out);
       case State::kParameters:
         return StepParameters(rest, out);
       case State::kValueStart:
@@ -130,7 +135,7 @@ class TaggedCallParser : public CallParser {
   }
 
   bool StepText(std::string_view& rest, OutputPiece& out) {
-    if (rest.front() == '<') {
+    if (rest.front() == syntax_.head.front()) {
       if (after_call_ && !syntax_.section_close.empty()) {
         const TagMatch close = MatchTag(syntax_.section_close, rest);
         if (close.verdict == TagMatch::kMaybe) return false;
@@ -170,6 +175,7 @@ class TaggedCallParser : public CallParser {
     out.calls.push_back({.index = calls_++, .name = tool->first});
     object_.clear();
     nesting_ = {};
+    gemma_arguments_ = {};
     state_ = State::kObject;
     if (!syntax_.parameters) return true;
     schema_ = ParseJson(tool->second, tool->first).value_or(Json());
@@ -193,6 +199,18 @@ class TaggedCallParser : public CallParser {
     nesting_.Add(c);
     if (nesting_.depth == 0) EndArguments(IsJson(object_));
     return true;
+  }
+
+  bool StepGemmaObject(std::string_view& rest, OutputPiece& out) {
+    using Progress = GemmaArguments::Progress;
+    std::string json;
+    const Progress progress = gemma_arguments_.Step(rest, json);
+    if (!json.empty()) Arguments(out) += json;
+    object_ += json;
+    if (progress == Progress::kClosed || progress == Progress::kBroken) {
+      EndArguments(progress == Progress::kClosed && IsJson(object_));
+    }
+    return progress != Progress::kWaits;
   }
 
   bool StepParameters(std::string_view& rest, OutputPiece& out) {
@@ -267,7 +285,7 @@ class TaggedCallParser : public CallParser {
 
   const CallSyntax& syntax_;
   const bool single_call_;
-  std::vector<std::string> heads_;  // A call's head: alone, as the first of a section, and short.
+  std::vector<std::string> heads_;  // Each spelling of a call's head, also as a section's first.
   std::vector<std::string> value_ends_;
   absl::flat_hash_map<std::string, std::string> schemas_;  // By the tool's name.
 
@@ -280,9 +298,10 @@ class TaggedCallParser : public CallParser {
   int calls_ = 0;
   int whole_calls_ = 0;
 
-  // The state of a call whose arguments are a JSON object.
-  std::string object_;
+  // The state of a call whose arguments are an object.
+  std::string object_;  // As JSON.
   JsonNesting nesting_;
+  GemmaArguments gemma_arguments_;
 
   // The state of a call whose arguments are tagged parameters.
   Json schema_;

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "proto/runtime/files.h"
 #include "router/text/output/tools.h"
 
@@ -67,6 +69,13 @@ class ToolFormat {
 
   // Rewrites the calls and results of earlier turns as the family's templates need them.
   virtual void PrepareHistory(Json& /*messages*/) const {}
+  // Likewise for an array of tools that ReadTools has accepted.
+  virtual void PrepareTools(Json& /*tools*/) const {}
+
+  // The id of a call, from bits that look random.
+  virtual std::string CallId(uint64_t bits) const {
+    return absl::StrCat("call_", absl::Hex(bits, absl::kZeroPad16));
+  }
 };
 
 // What general_tools.h asks of a model: <tool_call>[{"name": ..., "arguments": {...}}]</tool_call>.
@@ -76,17 +85,28 @@ const ToolFormat& GeneralFormat();
 // Qwen 2.5, Qwen 3 and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call>.
 const ToolFormat& HermesFormat();
 
+// SmolLM3: the same calls, which its template asks for but cannot write.
+const ToolFormat& SmolLm3Format();
+
+// Mistral's tokenizers up to version 7: [TOOL_CALLS][{"name": ..., "arguments": {...}, "id": ...}].
+const ToolFormat& MistralListFormat();
+
 // Llama 3: {"name": ..., "parameters": {...}}, as the answer's start or after <|python_tag|>.
 const ToolFormat& Llama3Format();
 
 // tagged_formats.cc gives the syntax of each of these.
 const ToolFormat& QwenXmlFormat();
 const ToolFormat& GlmFormat();
+const ToolFormat& Glm45Format();
 const ToolFormat& DeepSeekV3Format();
 const ToolFormat& DeepSeekV31Format();
 const ToolFormat& DeepSeekV32Format();
 const ToolFormat& DeepSeekV4Format();
 const ToolFormat& KimiK2Format();
 const ToolFormat& KimiK3Format();
+const ToolFormat& MiniMaxM2Format();
+const ToolFormat& MistralFormat();
+const ToolFormat& Gemma4Format();
+const ToolFormat& HarmonyFormat();
 
 }  // namespace tandem

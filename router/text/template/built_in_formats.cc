@@ -1,12 +1,19 @@
 #include "router/text/template/built_in_formats.h"
 
 #include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <vector>
 
 #include "absl/log/log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/files.h"
+#include "router/text/invalid.h"
 #include "router/text/template/budget.h"
 #include "router/text/template/python_strings.h"
 
@@ -28,6 +35,13 @@ constexpr std::string_view kDeepSeekV4 =
 constexpr std::string_view kKimiK3 =
 #include "formats/kimi_k3.inc"
     ;
+constexpr std::string_view kMistral =
+#include "formats/mistral.inc"
+    ;
+
+// OpenAI's values of reasoning_effort, from the least to the most.
+constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",
+                                                      "high", "xhigh",   "max"};
 
 // An instruction to the model, to be read from a family's Python encoder. It is the first string
 // that contains `mark` and whose label ends with `label_end`. A template finds it as
@@ -65,7 +79,70 @@ bool IsDeepSeekV3Family(std::string_view model_type) {
   return model_type == "deepseek_v3" || model_type == "deepseek_v32";
 }
 
+// Turns each of kEfforts into the next one up that is `known`, or else the highest. Turning
+// thinking off means the lowest. Turning it on means `high`, for a model that can do without.
+std::string EffortAlias(const std::vector<std::string_view>& known) {
+  if (known.empty()) return "";
+  Json nearest;
+  size_t next = 0;  // `known` is in the order of kEfforts.
+  for (const std::string_view effort : kEfforts) {
+    nearest[effort] = known[next];
+    if (effort == known[next] && next + 1 < known.size()) ++next;
+  }
+  return absl::Substitute(
+      "{% if reasoning_effort is not defined and enable_thinking is defined %}"
+      "{% if not enable_thinking %}{% set reasoning_effort = 'none' %}"
+      "{% elif $1 %}{% set reasoning_effort = 'high' %}{% endif %}{% endif %}"
+      "{% if reasoning_effort is string %}"
+      "{% set reasoning_effort = $0.get(reasoning_effort) or "
+      "raise_exception('reasoning_effort must be one of $2') %}{% endif %}",
+      nearest.dump(), known.front() == "none", absl::StrJoin(known, ", "));
+}
+
+// The efforts among `values`, in the order of kEfforts.
+std::vector<std::string_view> EffortsAmong(const Json& values) {
+  std::vector<std::string_view> efforts;
+  for (const std::string_view effort : kEfforts) {
+    if (std::find(values.begin(), values.end(), Json(effort)) != values.end())
+      efforts.push_back(effort);
+  }
+  return efforts;
+}
+
+// Null if there is nothing at `pointer`.
+Json ValueAt(const Json& root, const char* pointer) {
+  const Json::json_pointer place(pointer);
+  return root.contains(place) ? root[place] : Json();
+}
+
 }  // namespace
+
+absl::StatusOr<std::string> TekkenTemplate(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / kTekkenFile;
+  ASSIGN_OR_RETURN(const Json file, ReadOptionalJsonObject(path));
+  if (file.empty()) return "";
+  const Json version = ValueAt(file, "/config/version");
+  int number = 0;
+  for (const int known : {3, 7, 11, 13, 15}) {
+    if (version == absl::StrCat("v", known)) number = known;
+  }
+  if (number == 0) {
+    return Invalid(path.string(), ": config.version is ", version.dump(),
+                   "; Tandem can write the chats of v3, v7, v11, v13 and v15");
+  }
+  const Json special = ValueAt(file, "/special_tokens");
+  const bool thinks = std::any_of(special.begin(), special.end(), [](const Json& token) {
+    return ValueAt(token, "/token_str") == "[THINK]";
+  });
+  const Json setting = ValueAt(file, "/model_settings_builder/reasoning_effort");
+  const std::vector<std::string_view> efforts = EffortsAmong(ValueAt(setting, "/values"));
+  const std::vector<std::string_view> usual = EffortsAmong(ValueAt(setting, "/default"));
+  const std::string facts = absl::Substitute(
+      "{% set tekken = namespace(version=$0, think=$1, efforts=$2, default_effort=$3) %}", number,
+      thinks ? "['[THINK]', '[/THINK]']" : "none", Json(efforts).dump(),
+      usual.empty() ? "none" : Json(usual.front()).dump());
+  return absl::StrCat(facts, EffortAlias(efforts), kMistral);
+}
 
 std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::path& folder) {
   const Passage tool_schemas = {"tools", "{tool_schemas}"};
@@ -96,11 +173,15 @@ std::string BuiltInToolTemplate(std::string_view model_type, std::string_view sh
   return absl::StrCat("{%- set release = '", release, "' %}", kDeepSeekV3);
 }
 
-std::string_view ThinkingAlias(std::string_view model_type, std::string_view shipped) {
-  if (!IsDeepSeekV3Family(model_type) || !absl::StrContains(shipped, "thinking") ||
-      absl::StrContains(shipped, "enable_thinking")) {
-    return "";
+std::string ThinkingAlias(std::string_view model_type, std::string_view shipped) {
+  const auto has = [&](std::string_view text) { return absl::StrContains(shipped, text); };
+  if (has("enable_thinking")) return "";
+  if (model_type == "gpt_oss") return EffortAlias({"low", "medium", "high"});
+  if (has("[MODEL_SETTINGS]")) {
+    if (has("not in ['none', 'high']")) return EffortAlias({"none", "high"});
+    if (has("not in ['low', 'medium', 'high']")) return EffortAlias({"low", "medium", "high"});
   }
+  if (!(IsDeepSeekV3Family(model_type) || model_type == "kimi_k25") || !has("thinking")) return "";
   return "{% if thinking is not defined and enable_thinking is defined %}"
          "{% set thinking = enable_thinking %}{% endif %}";
 }

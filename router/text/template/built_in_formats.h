@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "absl/status/statusor.h"
+
 // The Jinja templates in formats/. `model_type` is config.json's. An empty result means none.
 
 namespace tandem {
@@ -16,7 +18,11 @@ std::string BuiltInTemplate(std::string_view model_type, const std::filesystem::
 // describe the tools.
 std::string BuiltInToolTemplate(std::string_view model_type, std::string_view shipped);
 
-// What to put before a `shipped` template that knows enable_thinking by another name.
-std::string_view ThinkingAlias(std::string_view model_type, std::string_view shipped);
+// For a folder with Mistral's tekken.json, whose version says how chats are written.
+absl::StatusOr<std::string> TekkenTemplate(const std::filesystem::path& folder);
+
+// What to put before a `shipped` template that knows enable_thinking by another name, or takes only
+// some of OpenAI's values of reasoning_effort. It has no newline.
+std::string ThinkingAlias(std::string_view model_type, std::string_view shipped);
 
 }  // namespace tandem

@@ -9,6 +9,7 @@
 #include "router/text/invalid.h"
 #include "router/text/template/interpreter.h"
 #include "router/text/template/template_files.h"
+#include "router/text/template/typescript_tools.h"
 
 namespace tandem {
 namespace {
@@ -30,6 +31,16 @@ constexpr std::string_view kEndMarker = "CONTINUE_FINAL_MESSAGE_TAG ";
 // A template prints this variable where no token may reach across. Its value is a noncharacter.
 constexpr std::string_view kBreakVariable = "tandem_token_break";
 constexpr std::string_view kBreak = "\uFDD0";
+
+// A template that names one of these gets it: the tools as TypeScript, and as a field of a result,
+// the value of its content if that is JSON.
+constexpr std::string_view kTypeScriptVariable = "tools_ts_str";
+constexpr std::string_view kContentJsonField = "tandem_content_json";
+
+struct WantedExtras {
+  bool typescript_tools = false;
+  bool content_json = false;
+};
 
 absl::Status ToStatus(const jinja::Error& error, std::string_view what) {
   // An error may quote any amount of the request, so it is cut short.
@@ -80,6 +91,14 @@ Value FromMessage(const Json& json) {
     return message;
   }
   return WithField(message, "role", Value::Plain(role->view()));
+}
+
+void AddContentJson(const Json& json, Value& message) {
+  const auto content = json.find("content");
+  if (json.value("role", Json()) != "tool" || content == json.end() || !content->is_string())
+    return;
+  const absl::StatusOr<Json> value = ParseJson(content->get_ref<const std::string&>(), "content");
+  if (value.ok()) message = WithField(message, kContentJsonField, FromJson(*value));
 }
 
 // Adds kEndMarker to the string `field` of `object`, or to the last text in a list of parts there.
@@ -155,10 +174,13 @@ absl::Status CheckInput(const ChatInput& input, const SpecialTokens& tokens) {
   return absl::OkStatus();
 }
 
-Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens,
+Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens, WantedExtras extras,
                   const ChatInput& input) {
   Values messages;
-  for (const Json& message : *input.messages) messages.push_back(FromMessage(message));
+  for (const Json& message : *input.messages) {
+    messages.push_back(FromMessage(message));
+    if (extras.content_json) AddContentJson(message, messages.back());
+  }
   const Value final_text =
       input.continue_final_message ? AddEndMarker(messages.back(), "content") : Value();
 
@@ -167,6 +189,10 @@ Text RenderPrompt(const jinja::Program& program, const SpecialTokens& tokens,
   variables.Set(Value::Plain("messages"), Value(std::move(messages)));
   variables.Set(Value::Plain("tools"),
                 IsPresent(input.tools) ? FromJson(*input.tools) : Value::None());
+  if (extras.typescript_tools && IsPresent(input.tools) && !input.tools->empty()) {
+    const std::optional<std::string> declared = ToolsAsTypeScript(*input.tools);
+    if (declared) variables.Set(Value::Plain(kTypeScriptVariable), RequestString(*declared));
+  }
   variables.Set(Value::Plain(kBreakVariable), Value::Plain(kBreak));
   variables.Set(Value::Plain("documents"), Value::None());
   variables.Set(Value::Plain("add_generation_prompt"), Value::Bool(!input.continue_final_message));
@@ -227,6 +253,7 @@ struct ChatTemplate::Contents {
   // If so, it also renders chats that have earlier calls but no tools.
   bool tool_program_is_built_in = false;
   bool has_breaks = false;
+  WantedExtras extras;
   SpecialTokens tokens;
 };
 
@@ -241,6 +268,8 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path&
   auto contents = std::make_unique<Contents>();
   contents->source = files.usual.text;
   contents->has_breaks = absl::StrContains(contents->source, kBreakVariable);
+  contents->extras = {.typescript_tools = absl::StrContains(contents->source, kTypeScriptVariable),
+                      .content_json = absl::StrContains(contents->source, kContentJsonField)};
   ASSIGN_OR_RETURN(contents->program, CompileSource(files.usual));
   if (files.tool_use) {
     ASSIGN_OR_RETURN(contents->tool_program, CompileSource(*files.tool_use));
@@ -258,7 +287,7 @@ absl::StatusOr<MarkedText> ChatTemplate::Render(const ChatInput& input) const {
       uses_tools && contents_->tool_program ? *contents_->tool_program : contents_->program;
   jinja::usage = {};
   try {
-    MarkedText prompt = RenderPrompt(program, contents_->tokens, input).Export();
+    MarkedText prompt = RenderPrompt(program, contents_->tokens, contents_->extras, input).Export();
     if (contents_->has_breaks) return TakeBreaks(prompt);
     return prompt;
   } catch (const jinja::Error& error) {

@@ -90,6 +90,9 @@ absl::StatusOr<bool> AddBuiltInSources(const fs::path& folder, Sources& sources)
   std::string text = for_tools ? BuiltInToolTemplate(name, sources["default"].text)
                                : BuiltInTemplate(name, folder);
   if (for_tools) sources["default"].text.insert(0, ThinkingAlias(name, sources["default"].text));
+  if (text.empty() && !for_tools) {
+    ASSIGN_OR_RETURN(text, TekkenTemplate(folder));
+  }
   if (text.empty()) return false;
   sources[for_tools ? "tool_use" : "default"] = {std::move(text), "the built-in template"};
   return for_tools;
@@ -116,6 +119,9 @@ absl::StatusOr<SpecialTokens> ReadSpecialTokens(const fs::path& folder, const Js
   SpecialTokens tokens;
   AddSpecialTokens(map_first ? map : config, tokens);
   AddSpecialTokens(map_first ? config : map, tokens);
+  if (std::error_code missing; fs::exists(folder / "tekken.json", missing)) {
+    tokens.insert({{"bos_token", "<s>"}, {"eos_token", "</s>"}});
+  }
   return tokens;
 }
 

@@ -20,7 +20,9 @@ struct Family {
   // With $KEY, $VALUE, and $TYPE or $IS_STRING. Empty if the arguments are JSON.
   std::string parameter;
 
-  bool shows_types() const { return name != "QwenXml" && name != "Glm"; }
+  bool shows_types() const {
+    return name != "QwenXml" && !name.starts_with("Glm") && name != "MiniMaxM2";
+  }
 
   std::string Parameter(const std::string& key, const Json& value) const {
     return absl::StrReplaceAll(
@@ -53,6 +55,11 @@ inline std::vector<Family> Families() {
        "<parameter=$KEY>\n$VALUE\n</parameter>\n"},
       {"Glm", &GlmFormat(), "", "", "", "<tool_call>$NAME$ARGUMENTS</tool_call>",
        "<arg_key>$KEY</arg_key><arg_value>$VALUE</arg_value>"},
+      {"Glm45", &Glm45Format(), "", "\n", "", "<tool_call>$NAME\n$ARGUMENTS</tool_call>",
+       "<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n"},
+      {"MiniMaxM2", &MiniMaxM2Format(), "\n<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>",
+       "<invoke name=\"$NAME\">\n$ARGUMENTS</invoke>",
+       "<parameter name=\"$KEY\">$VALUE</parameter>\n"},
       {"DeepSeekV3", &DeepSeekV3Format(), "<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>",
        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$NAME\n```json\n$ARGUMENTS\n```<"
        "｜tool▁call▁end｜>"},

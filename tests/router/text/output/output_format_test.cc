@@ -38,6 +38,7 @@ TEST(OutputFormat, IsDetected) {
                                                {"qwen_xml", &QwenXmlFormat(), true},
                                                {"glm", &GlmFormat(), true},
                                                {"kimi_k2", &KimiK2Format(), true},
+                                               {"minimax_m2", &MiniMaxM2Format(), true},
                                                {"python_calls", &GeneralFormat(), false},
                                                {"no_tools", &GeneralFormat(), false}}) {
     const OutputFormat format = DetectOutputFormat(*Template(name));

@@ -64,7 +64,8 @@ TEST_P(TaggedCalls, OfOtherToolsOrFamiliesStayText) {
   std::vector<std::string> texts = {family_.Only("g", {{"n", 1}}), family_.open + " < \n",
                                     "<tool_call>f(1)</tool_call>"};
   for (const Family& other : Families()) {
-    if (other.call != family_.call) texts.push_back(other.Only("f", {{"n", 1}}));
+    const bool both_glm = other.name.starts_with("Glm") && family_.name.starts_with("Glm");
+    if (other.call != family_.call && !both_glm) texts.push_back(other.Only("f", {{"n", 1}}));
   }
   for (const std::string& text : texts) EXPECT_EQ(Parse(plan_, text), Reply{.text = text});
 }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <string_view>
+
 namespace tandem {
 
 // Follows the strings and braces of a JSON text.
@@ -19,5 +22,18 @@ struct JsonNesting {
     }
   }
 };
+
+// Puts a space after each comma and colon of `compact` JSON, as Python does. Models know that form
+// best.
+inline std::string WithPythonSpacing(std::string_view compact) {
+  std::string spaced;
+  JsonNesting nesting;
+  for (const char c : compact) {
+    nesting.Add(c);
+    spaced += c;
+    if (!nesting.in_string && (c == ',' || c == ':')) spaced += ' ';
+  }
+  return spaced;
+}
 
 }  // namespace tandem
