@@ -298,6 +298,20 @@ def test_gpt_oss_takes_a_choice_whose_default_is_a_number(served):
     assert "// default: 2" in prompt_of(served("gpt-oss"), tools=tools)
 
 
+def test_a_long_limit_on_gemmas_strings_is_checked_at_the_end(served):
+    model = served("gemma4")
+    parameters = {"properties": {"_id": {"type": "string", "maxLength": 17}, "n": {}}}
+    message = chat(
+        tools=[
+            tool | {"function": tool["function"] | {"parameters": parameters}} for tool in STRICT
+        ]
+    )
+    model.script(model.form.with_call(model.form.call.replace("12", "a" * 17)))
+    assert model.allows(message)
+    model.script(model.form.with_call(model.form.call.replace("12", "a" * 18)))
+    assert "maxLength" in model.router.refusal(message)[1]
+
+
 def test_gemma_reasons_again_after_a_result(served):
     model = served("gemma4")
     model.script("Hm.<channel|>Yes<turn|>")

@@ -95,6 +95,11 @@ class GemmaCalls : public Notation {
 
   absl::StatusOr<JsonRules::Rule> String(const Json& schema, Count length, const std::string& path,
                                          JsonRules& rules) const override {
+    // No counter follows such a string, and each character that a rule spells out costs a pass over
+    // Gemma's large vocabulary. So longer limits are left to the check at the end.
+    constexpr int64_t kMaxSpelledLength = 16;
+    length.min = std::min(length.min, kMaxSpelledLength);
+    if (length.max > kMaxSpelledLength) length.max = Count::kUnbounded;
     ASSIGN_OR_RETURN(const std::optional<std::string> restricted,
                      BareStringToEbnf(schema, length, path));
     return JsonRules::Rule{BetweenMarks(restricted ? *restricted : AnyText(rules))};

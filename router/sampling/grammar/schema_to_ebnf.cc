@@ -203,7 +203,7 @@ absl::StatusOr<JsonRules::Rule> SchemaTranslator::Array(const Json& schema,
     if (i < count.min) rule.needs.push_back(items[i]);
     tail = i == prefix.size() ? CommaList(items[i], Remaining(count, i))
                               : absl::StrCat(RuleName(items[i]), " ", tail);
-    if (i > 0) tail = Comma() + tail;
+    if (i > 0) tail = absl::StrCat(Comma(), tail);
     if (i > 0 && i >= count.min) tail = RuleName(rules_.Add({absl::StrCat(tail, R"( | "")")}));
   }
   rule.body = Enclose("[", tail, "]", count.min == 0);
