@@ -20,6 +20,11 @@ function(tandem_test name)
   endif()
 endfunction()
 
+# The worker compiles these files in its own unit.
+file(GLOB check_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/worker/kernel_check/*.cc)
+tandem_library(tandem_kernel_check SOURCES ${check_sources} DEPS tandem_cpu tandem_files tandem_runtime)
+target_compile_options(tandem_kernel_check PRIVATE -O1)
+
 add_subdirectory(bench)
 add_subdirectory(cli)
 add_subdirectory(embedding)

@@ -7,12 +7,11 @@ file(GLOB rank_sources CONFIGURE_DEPENDS ranks/*.cc)
 tandem_library(tandem_ranks SOURCES ${rank_sources}
   DEPS tandem_engine tandem_ranks_proto tandem_runtime)
 
-file(GLOB check_sources CONFIGURE_DEPENDS kernel_check/*.cc)
-tandem_library(tandem_kernel_check SOURCES ${check_sources} DEPS tandem_cpu tandem_files tandem_runtime)
-target_compile_options(tandem_kernel_check PRIVATE -O1)
-
-file(GLOB service_sources CONFIGURE_DEPENDS service/*.cc)
+# One unit, since its files share their costly headers. No pass spends its time here, so less
+# optimisation will do.
+file(GLOB program_sources CONFIGURE_DEPENDS kernel_check/*.cc service/*.cc)
 tandem_program(tandem-worker
   SOURCES capture.cc follow.cc identify.cc kernel_flags.cc main.cc plan.cc rank_options.cc run.cc serve.cc
-          supervisor.cc ${service_sources}
-  DEPS tandem_device tandem_flags tandem_kernel_check tandem_ranks tandem_scheduler tandem_serving)
+          supervisor.cc ${program_sources}
+  DEPS tandem_device tandem_flags tandem_ranks tandem_scheduler tandem_serving)
+target_compile_options(tandem-worker PRIVATE -O1)
