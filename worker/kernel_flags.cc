@@ -27,9 +27,8 @@ void KernelFlags::Declare(CLI::App& app, DeviceOptions& device) {
 
 absl::StatusOr<KernelCheckOptions> KernelFlags::CheckOptions(const DeviceOptions& device,
                                                              Backend& backend,
-                                                             const std::filesystem::path& folder,
-                                                             const LoadOptions& load,
-                                                             int ranks) const {
+                                                             std::vector<Operation> operations,
+                                                             const LoadOptions& load) const {
   KernelCheckOptions options = {.most_rows = load.limits.max_batch_tokens,
                                 .arguments = arguments,
                                 .module = device.cuda_module,
@@ -37,13 +36,12 @@ absl::StatusOr<KernelCheckOptions> KernelFlags::CheckOptions(const DeviceOptions
                                 .use_cache = !self_check};
   if (options.module.empty()) options.module = DefaultCudaModule();
   if (backend.fast_kernels() == nullptr) return options;
-  if (folder.empty()) {
+  if (operations.empty()) {
     const DType type = device.fp8_arithmetic ? DType::kFloat8 : DType::kBFloat16;
     options.operations = TypicalOperations(type, load.fp8_cache);
     return options;
   }
-  ASSIGN_OR_RETURN(ModelPlan plan, PlanModel(folder, backend, load, ranks));
-  options.operations = std::move(plan.operations);
+  options.operations = std::move(operations);
   const auto takes_fp8 = [&](const Operation& operation) {
     return operation.matrix.type == DType::kFloat8 &&
            !backend.fast_kernels()->For(operation).empty();

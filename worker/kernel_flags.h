@@ -3,7 +3,6 @@
 // The flags that concern a GPU's fast kernels, and what a worker does for them.
 
 #include <chrono>
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -21,10 +20,10 @@ struct KernelFlags {
   // Whether the program only checks kernels, and does not serve.
   bool only_checks() const { return self_check || !child_kernels.empty(); }
 
-  // For the model in `folder`, or for typical shapes if that is empty.
+  // For a model's `operations`, or for typical ones if there are none.
   absl::StatusOr<KernelCheckOptions> CheckOptions(const DeviceOptions& device, Backend& backend,
-                                                  const std::filesystem::path& folder,
-                                                  const LoadOptions& load, int ranks) const;
+                                                  std::vector<Operation> operations,
+                                                  const LoadOptions& load) const;
   // Prints the table for --self-check, or does a child's part. It fails if a kernel has.
   absl::Status OnlyCheck(const OpenedDevice& device, const KernelCheckOptions& options,
                          bool with_experimental) const;

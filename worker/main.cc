@@ -160,36 +160,46 @@ Terms SharedFlags(const Flags& flags, const EngineLimits& limits) {
           {"--max-batch-tokens", count(limits.max_batch_tokens)}};
 }
 
-absl::Status Run(const Flags& flags) {
-  DeviceOptions wanted = flags.device;
-  wanted.gpu = flags.first_gpu + flags.ranks.rank;
-  if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
-  ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
-  const bool reads_weights = !flags.plan && !flags.synthetic_weights;
-  const ModelFiles files = reads_weights ? ModelFiles::kAll : ModelFiles::kText;
-  std::filesystem::path folder;
-  if (!flags.model.name.empty()) {
-    ASSIGN_OR_RETURN(folder, LocateModel(flags.model, files));
-  }
+bool ReadsWeights(const Flags& flags) { return !flags.plan && !flags.synthetic_weights; }
+
+absl::StatusOr<std::filesystem::path> Locate(const ModelReference& model, const Flags& flags) {
+  if (model.name.empty()) return std::filesystem::path();
+  return LocateModel(model, ReadsWeights(flags) ? ModelFiles::kAll : ModelFiles::kText);
+}
+
+// For the model in `folder`, on a device with `memory` bytes to use.
+absl::StatusOr<LoadOptions> LoadOptionsFor(const Flags& flags, const std::filesystem::path& folder,
+                                           bool on_gpu, size_t memory) {
   LoadOptions options = {.limits = flags.limits,
                          .fp8_cache = flags.kv_cache_dtype == "fp8",
-                         .synthetic_weights = !reads_weights};
+                         .synthetic_weights = !ReadsWeights(flags)};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   if (flags.quantize == "int8") options.matrix_type = DType::kInt8;
-  const double planned_bytes = flags.plan_gib * flags.device.gpu_memory_fraction * (1 << 30);
-  const size_t memory =
-      planned_bytes > 0 ? static_cast<size_t>(planned_bytes) : device.backend->FreeMemory();
-  options.limits.fill_memory = device.is_gpu || planned_bytes > 0;
+  options.limits.fill_memory = on_gpu;
   if (options.limits.max_batch_tokens == 0) {
-    options.limits.max_batch_tokens = DefaultBatchTokens(options.limits.fill_memory, memory);
+    options.limits.max_batch_tokens = DefaultBatchTokens(on_gpu, memory);
   }
   if (flags.draft.name == "mtp") {
     options.drafts_with_mtp = true;
   } else if (!flags.draft.name.empty() && flags.draft.name == flags.model.name) {
     options.draft = folder;
-  } else if (!flags.draft.name.empty()) {
-    ASSIGN_OR_RETURN(options.draft, LocateModel(flags.draft, files));
+  } else {
+    ASSIGN_OR_RETURN(options.draft, Locate(flags.draft, flags));
   }
+  return options;
+}
+
+absl::Status Run(const Flags& flags) {
+  DeviceOptions wanted = flags.device;
+  wanted.gpu = flags.first_gpu + flags.ranks.rank;
+  if (flags.dtype == "float32") wanted.precision = Precision::kFloat32;
+  ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(wanted));
+  ASSIGN_OR_RETURN(const std::filesystem::path folder, Locate(flags.model, flags));
+  const double planned_bytes = flags.plan_gib * flags.device.gpu_memory_fraction * (1 << 30);
+  const size_t memory =
+      planned_bytes > 0 ? static_cast<size_t>(planned_bytes) : device.backend->FreeMemory();
+  ASSIGN_OR_RETURN(LoadOptions options,
+                   LoadOptionsFor(flags, folder, device.is_gpu || planned_bytes > 0, memory));
   if (flags.plan) {
     ASSIGN_OR_RETURN(const std::string text,
                      DescribePlan(folder, *device.backend, options, flags.ranks.size, memory));
@@ -198,17 +208,18 @@ absl::Status Run(const Flags& flags) {
   }
   if (!flags.kernels.only_checks()) Announce("running on " + device.description);
   if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
-  if (flags.ranks.size > 1 && !folder.empty()) {
-    RETURN_IF_ERROR(CheckSplit(folder, *device.backend, options, flags.ranks.size));
+  ModelPlan plan;
+  if (!folder.empty()) {
+    ASSIGN_OR_RETURN(plan, PlanSplit(folder, *device.backend, options, flags.ranks.size));
   }
-  ASSIGN_OR_RETURN(
-      const KernelCheckOptions check,
-      flags.kernels.CheckOptions(wanted, *device.backend, folder, options, flags.ranks.size));
+  ASSIGN_OR_RETURN(const KernelCheckOptions check,
+                   flags.kernels.CheckOptions(wanted, *device.backend, plan.operations, options));
   if (flags.kernels.only_checks()) {
     return flags.kernels.OnlyCheck(device, check, wanted.experimental_kernels);
   }
   RankOptions ranks = flags.ranks;
   ranks.dropped_kernels = ChooseKernels(*device.backend, check, wanted.experimental_kernels);
+  ranks.parameters = plan.weights.parameters;
   ranks.admin_port = flags.serving.admin_port;
   ranks.drain_limit = flags.serving.drain_limit;
   ASSIGN_OR_RETURN(ranks.tls, TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));

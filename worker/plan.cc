@@ -28,24 +28,24 @@ std::string Choices(std::span<const int> sizes) {
 
 }  // namespace
 
-absl::Status CheckSplit(const std::filesystem::path& folder, Backend& backend,
-                        const LoadOptions& options, int ranks) {
-  absl::Status status = PlanModel(folder, backend, options, ranks).status();
-  if (status.ok()) return status;
+absl::StatusOr<ModelPlan> PlanSplit(const std::filesystem::path& folder, Backend& backend,
+                                    const LoadOptions& options, int ranks) {
+  absl::StatusOr<ModelPlan> plan = PlanModel(folder, backend, options, ranks);
+  if (plan.ok() || ranks == 1) return plan;
   RETURN_IF_ERROR(PlanModel(folder, backend, options, 1).status());
   std::vector<int> sizes = {1};
   for (int size = 2; size <= kLargestSuggestion; ++size) {
     if (PlanModel(folder, backend, options, size).ok()) sizes.push_back(size);
   }
-  return {status.code(),
-          absl::StrCat(status.message(), "; --tensor-parallel may be ", Choices(sizes))};
+  return absl::Status(
+      plan.status().code(),
+      absl::StrCat(plan.status().message(), "; --tensor-parallel may be ", Choices(sizes)));
 }
 
 absl::StatusOr<std::string> DescribePlan(const std::filesystem::path& folder, Backend& backend,
                                          const LoadOptions& options, int ranks, size_t memory) {
-  RETURN_IF_ERROR(CheckSplit(folder, backend, options, ranks));
+  ASSIGN_OR_RETURN(const ModelPlan rank, PlanSplit(folder, backend, options, ranks));
   ASSIGN_OR_RETURN(const ModelPlan whole, PlanModel(folder, backend, options, 1));
-  ASSIGN_OR_RETURN(const ModelPlan rank, PlanModel(folder, backend, options, ranks));
   std::string text;
   const auto line = [&](std::string_view name, const auto&... value) {
     absl::StrAppend(&text, absl::StrFormat("%-28s", absl::StrCat(name, ":")), value..., "\n");

@@ -11,9 +11,9 @@
 
 namespace tandem {
 
-// Fails if the model cannot be split over `ranks`, with the sizes of group that would work.
-absl::Status CheckSplit(const std::filesystem::path& folder, Backend& backend,
-                        const LoadOptions& options, int ranks);
+// PlanModel, whose error also gives the sizes of group that would work.
+absl::StatusOr<ModelPlan> PlanSplit(const std::filesystem::path& folder, Backend& backend,
+                                    const LoadOptions& options, int ranks);
 
 // The text of --plan, for ranks that each have `memory` bytes to use.
 absl::StatusOr<std::string> DescribePlan(const std::filesystem::path& folder, Backend& backend,

@@ -25,6 +25,7 @@ struct RankOptions {
   std::chrono::seconds stall_limit{3};
   std::chrono::seconds drain_limit{300};
   int dropped_kernels = 0;  // By this rank's check, for its metrics.
+  uint64_t parameters = 1;  // That rank 0 will read, against which progress is shown.
   // If set, rank 0 does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;
 

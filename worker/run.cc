@@ -31,15 +31,13 @@ struct Startup {
 // Announces how much of its weights this rank has read, which `tandem serve` shows as a bar.
 absl::StatusOr<LoadedEngine> LoadWithProgress(const Startup& startup, LoadOptions load) {
   constexpr absl::Duration kInterval = absl::Milliseconds(500);
-  ASSIGN_OR_RETURN(const ModelPlan plan,
-                   PlanModel(startup.folder, *startup.backend, load, startup.options.size));
   uint64_t values_read = 0;
   int announced = 0;
   absl::Time announced_at = absl::Now();
   load.on_read = [&](uint64_t values) {
     values_read += values;
     // The plan is of rank 0, and another rank may have a little more.
-    const int percent = std::min<uint64_t>(100 * values_read / plan.weights.parameters, 100);
+    const int percent = std::min<uint64_t>(100 * values_read / startup.options.parameters, 100);
     if (percent == announced || (percent < 100 && absl::Now() - announced_at < kInterval)) return;
     announced = percent;
     announced_at = absl::Now();
