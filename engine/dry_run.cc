@@ -16,7 +16,7 @@ class ListingBackend : public IdleBackend {
   void MatMul(Tensor, const Matrix& weights, Tensor, Tensor) override {
     List({Operation::Kind::kProduct, weights.shape()});
   }
-  void Attend(const AttentionShape& shape, Tensor, KvView, Tensor) override {
+  void Attend(const AttentionShape& shape, Tensor, KvView, Tensor, Tensor) override {
     List({.kind = Operation::Kind::kAttention, .attention = shape});
   }
 
@@ -24,11 +24,12 @@ class ListingBackend : public IdleBackend {
 
  private:
   void Attend(const LatentAttendArgs&) override {}
-  void Activate(Tensor, Tensor experts, const Matrix& gate_up, Tensor, Tensor) override {
-    List({Operation::Kind::kExperts, gate_up.shape(), experts.columns});
+  void Activate(Tensor, Tensor experts, const ExpertWeights& gate_up, Tensor, Tensor) override {
+    List({Operation::Kind::kExperts, gate_up.matrices.shape(), experts.columns});
   }
-  void Combine(Tensor, ExpertChoices choices, const Matrix& down, Tensor, Tensor, Tensor) override {
-    List({Operation::Kind::kExperts, down.shape(), choices.experts.columns});
+  void Combine(Tensor, ExpertChoices choices, const ExpertWeights& down, Tensor, Tensor,
+               Tensor) override {
+    List({Operation::Kind::kExperts, down.matrices.shape(), choices.experts.columns});
   }
 
   void List(const Operation& operation) {

@@ -67,6 +67,10 @@ class Backend {
   virtual void MergeParts(Tensor parts, Tensor out) = 0;
   // sum += addend
   virtual void Add(Tensor addend, Tensor sum) = 0;
+  // values *= factor. Then, unless `bound` is 0, values = bound * tanh(values / bound).
+  virtual void Rescale(Tensor values, float factor, float bound) = 0;
+  // values = the activation of gates and values, for those that no one product gives.
+  virtual void GateValues(const Activation& activation, Tensor gates, Tensor values) = 0;
   // out = in / sqrt(mean(in^2) + epsilon) * weight. `out` may be `in`.
   virtual void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) = 0;
   // Add, and then RmsNorm of `sum` into `out`, with the same bits. The three do not overlap.
@@ -91,11 +95,13 @@ class Backend {
   virtual void Rotation(const RotationArgs& args, Tensor out) = 0;
   // Normalises and rotates the queries and keys of `qkv`, and writes its keys and values to the
   // cache. `rotation` is [rows, 2 * half]: cosines, then sines. Dimension i pairs with i + half,
-  // and those from 2 * half on are left as they are.
+  // and those from 2 * half on are left as they are; an empty one turns none.
   virtual void RotateAndStore(const AttentionShape& shape, const HeadNorms& norms, Tensor rotation,
                               Tensor qkv, KvView cache) = 0;
-  // Attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim].
-  virtual void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) = 0;
+  // Attention of the queries of `qkv` over the cache. `out` is [rows, heads * head_dim]. `sinks` is
+  // [1, heads] or empty: exp(sink) joins the softmax's denominator.
+  virtual void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
+                      Tensor out) = 0;
 
   // ProcessRow of proto/sampling for each row, with the same bits.
   virtual absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,

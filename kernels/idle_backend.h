@@ -39,6 +39,8 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
   void JoinParts(Tensor, Tensor) override {}
   void MergeParts(Tensor, Tensor) override {}
   void Add(Tensor, Tensor) override {}
+  void Rescale(Tensor, float, float) override {}
+  void GateValues(const Activation&, Tensor, Tensor) override {}
   void RmsNorm(Tensor, Tensor, float, Tensor) override {}
   void MatMul(Tensor, const Matrix&, Tensor, Tensor) override {}
   size_t KvBytesPerPage(const AttentionShape&) const override { return 0; }
@@ -46,7 +48,7 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
   void UsePages(std::span<const RowRange>) override {}
   void Rotation(const RotationArgs&, Tensor) override {}
   void RotateAndStore(const AttentionShape&, const HeadNorms&, Tensor, Tensor, KvView) override {}
-  void Attend(const AttentionShape&, Tensor, KvView, Tensor) override {}
+  void Attend(const AttentionShape&, Tensor, KvView, Tensor, Tensor) override {}
 
   ExpertOps& experts() override { return *this; }
   HeadOps& heads() override { return *this; }
@@ -57,9 +59,9 @@ class IdleBackend : public Backend, ExpertOps, HyperOps, LatentOps, RecurrentOps
  private:
   static absl::Status Unable() { return absl::UnimplementedError("the idle backend only idles"); }
 
-  void Route(const Routing&, Tensor, Tensor, bool, ExpertChoices) override {}
-  void Activate(Tensor, Tensor, const Matrix&, Tensor, Tensor) override {}
-  void Combine(Tensor, ExpertChoices, const Matrix&, Tensor, Tensor, Tensor) override {}
+  void Route(const Routing&, Tensor, const RouterTables&, bool, ExpertChoices) override {}
+  void Activate(Tensor, Tensor, const ExpertWeights&, Tensor, Tensor) override {}
+  void Combine(Tensor, ExpertChoices, const ExpertWeights&, Tensor, Tensor, Tensor) override {}
   void GateRows(Tensor, Tensor) override {}
 
   void Normalize(Heads, Tensor, Tensor, float, Heads) override {}

@@ -6,6 +6,7 @@
 
 #include "kernels/tensor.h"
 #include "proto/sampling/host_device.h"
+#include "proto/sampling/portable_math.h"
 
 namespace tandem {
 
@@ -64,11 +65,26 @@ struct AttentionShape {
   }
 };
 
-// RMS norms over each head of the queries and keys. Empty tensors mean none.
+// Sharpens attention in long contexts: a query is multiplied by 1 + rate * ln(1 + n), where n whole
+// periods lie before its position.
+struct QueryGrowth {
+  TANDEM_HOST_DEVICE bool ActsAt(int position) const { return period > 0 && position >= period; }
+  TANDEM_HOST_DEVICE float FactorAt(int position) const {
+    const int periods = position / period;
+    return 1 + rate * static_cast<float>(portable::Log(1 + periods));
+  }
+
+  float rate = 0;
+  int period = 0;  // 0 means no growth.
+};
+
+// RMS norms over each head of the queries, keys and values. Empty tensors mean none.
 struct HeadNorms {
   Tensor query;  // [1, head_dim]
   Tensor key;    // [1, head_dim]
   float epsilon = 0;
+  Tensor value;  // [1, head_dim]
+  QueryGrowth query_growth;
 };
 
 }  // namespace tandem

@@ -79,12 +79,18 @@ class Buffer {
   }
 };
 
-// How a gate g and a value u combine. With every field 0 that is g * sigmoid(g) * u.
+// How a gate g and a value u combine. By default that is g * sigmoid(g) * u.
 struct Activation {
   float limit = 0;        // First, g is cut off above it, and u outside [-limit, limit].
   float gate_bound = 0;   // The factor g becomes gate_bound * tanh(g / gate_bound).
   float value_bound = 0;  // Likewise for u.
+  float slope = 1;        // The sigmoid is that of slope * g + curve * g^3.
+  float curve = 0;
+  float value_offset = 0;  // Added to u last.
 };
+
+// GELU in its tanh form, times u: 1 + tanh(x) is 2 * sigmoid(2 * x).
+inline constexpr Activation kGelu = {.slope = 1.5957691F, .curve = 0.07135482F};
 
 struct MatrixShape {
   int rows = 0;     // Output features.

@@ -12,6 +12,7 @@ struct AttentionArgs {
   AttentionShape shape;
   Tensor qkv;
   KvView cache;
+  Tensor sinks;
   std::span<const RowRange> ranges;
   Tensor out;
   Precision precision;

@@ -102,6 +102,14 @@ class CpuBackend : public Backend {
 
   void Add(Tensor addend, Tensor sum) override { AddRows(addend, sum, pool_); }
 
+  void Rescale(Tensor values, float factor, float bound) override {
+    RescaleRows(values, factor, bound, pool_);
+  }
+
+  void GateValues(const Activation& activation, Tensor gates, Tensor values) override {
+    ActivateRows(activation, gates, values, pool_);
+  }
+
   void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
     NormalizeRows(in, weight, epsilon, out, pool_);
   }
@@ -141,8 +149,9 @@ class CpuBackend : public Backend {
     RotateAndStoreRows({shape, norms, rotation, qkv, cache, places_, precision_}, pool_);
   }
 
-  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
-    cpu::Attend({shape, qkv, cache, context_.ranges, out, precision_, partials_}, pool_);
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
+              Tensor out) override {
+    cpu::Attend({shape, qkv, cache, sinks, context_.ranges, out, precision_, partials_}, pool_);
   }
 
   absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,

@@ -63,29 +63,31 @@ class CpuExpertOps : public ExpertOps {
  public:
   explicit CpuExpertOps(Context& context) : context_(context) {}
 
-  void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
+  void Route(const Routing& routing, Tensor logits, const RouterTables& tables, bool choose,
              ExpertChoices choices) override {
     context_.pool.RunGrouped(logits.rows, kRoutedRowGrain, [&](int row) {
       std::array<float, kMaxExperts> storage;
       const std::span<float> scores(storage.data(), routing.experts);
       Score(routing.score, logits.row(row), scores);
       float* experts = choices.experts.row(row);
-      if (choose) Choose(routing, scores, bias.data, experts);
+      if (choose) Choose(routing, scores, tables.bias.data, experts);
       const auto score = [&](int i) { return scores[static_cast<int>(experts[i])]; };
       float total = 0;
       for (int i = 0; i < routing.chosen; ++i) total += score(i);
       for (int i = 0; i < routing.chosen; ++i) {
-        choices.weights.row(row)[i] = WeightOf(routing, score(i), total);
+        const float weight = WeightOf(routing, score(i), total);
+        choices.weights.row(row)[i] =
+            Scaled(weight, tables.scales.data, static_cast<int>(experts[i]));
       }
     });
   }
 
-  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor /*order*/,
+  void Activate(Tensor in, Tensor experts, const ExpertWeights& gate_up, Tensor /*order*/,
                 Tensor inner) override {
     Multiply(in, experts, experts.columns, gate_up, inner);
   }
 
-  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor /*order*/,
+  void Combine(Tensor inner, ExpertChoices choices, const ExpertWeights& down, Tensor /*order*/,
                Tensor scratch, Tensor out) override {
     const int chosen = choices.experts.columns;
     Multiply(inner, choices.experts, /*fan_out=*/1, down, scratch);
@@ -103,11 +105,11 @@ class CpuExpertOps : public ExpertOps {
   }
 
  private:
-  void Multiply(Tensor in, Tensor experts, int fan_out, const Matrix& weights, Tensor out) {
-    GroupByExpert(experts, weights.shape().count);
-    const auto& packed = static_cast<const PackedMatrix&>(weights);
+  void Multiply(Tensor in, Tensor experts, int fan_out, const ExpertWeights& weights, Tensor out) {
+    GroupByExpert(experts, weights.matrices.shape().count);
+    const auto& packed = static_cast<const PackedMatrix&>(weights.matrices);
     const RowGroups groups = {order_, ends_, fan_out};
-    MatMul({in, packed, /*bias=*/{}, out, context_.precision, groups}, scratch_, context_.pool);
+    MatMul({in, packed, weights.biases, out, context_.precision, groups}, scratch_, context_.pool);
   }
 
   // A counting sort.

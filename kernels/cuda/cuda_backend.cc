@@ -163,6 +163,14 @@ class CudaBackend : public Backend {
   void JoinParts(Tensor parts, Tensor out) override { cuda::JoinParts(context_, parts, out); }
   void MergeParts(Tensor parts, Tensor out) override { cuda::MergeParts(context_, parts, out); }
 
+  void Rescale(Tensor values, float factor, float bound) override {
+    cuda::Rescale(context_, values, factor, bound);
+  }
+
+  void GateValues(const Activation& activation, Tensor gates, Tensor values) override {
+    cuda::GateValues(context_, activation, gates, values);
+  }
+
   void Add(Tensor addend, Tensor sum) override {
     RunStep(context_, AddStep{addend.data, sum.data, sum.size()});
   }
@@ -209,8 +217,9 @@ class CudaBackend : public Backend {
     cuda::RotateAndStore(context_, shape, norms, rotation, qkv, cache);
   }
 
-  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
-    attention_.Attend(shape, qkv, cache, out);
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
+              Tensor out) override {
+    attention_.Attend(shape, qkv, cache, sinks, out);
   }
 
   absl::StatusOr<std::vector<ProcessedRow>> ProcessLogits(std::span<const Tensor> rows,

@@ -49,24 +49,27 @@ class CudaExpertOps : public ExpertOps {
  public:
   explicit CudaExpertOps(Context& context) : context_(context) {}
 
-  void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
+  void Route(const Routing& routing, Tensor logits, const RouterTables& tables, bool choose,
              ExpertChoices choices) override {
-    RunStep(context_, RouteStep{logits, choices, bias.data, routing, choose});
+    RunStep(context_,
+            RouteStep{logits, choices, tables.bias.data, tables.scales.data, routing, choose});
   }
 
-  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor order,
+  void Activate(Tensor in, Tensor experts, const ExpertWeights& gate_up, Tensor order,
                 Tensor inner) override {
-    const int count = gate_up.shape().count;
+    const int count = gate_up.matrices.shape().count;
     const Grouping grouping = GroupingIn(order, experts, count);
     RunStep(context_, GroupStep{experts.data, grouping, inner.rows, count});
-    MultiplyExperts(context_, in, experts.columns, static_cast<const DeviceMatrix&>(gate_up),
-                    grouping, experts.rows, inner);
+    MultiplyExperts(context_, in, experts.columns,
+                    static_cast<const DeviceMatrix&>(gate_up.matrices), gate_up.biases, grouping,
+                    experts.rows, inner);
   }
 
-  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor order,
+  void Combine(Tensor inner, ExpertChoices choices, const ExpertWeights& down, Tensor order,
                Tensor scratch, Tensor out) override {
-    MultiplyExperts(context_, inner, 1, static_cast<const DeviceMatrix&>(down),
-                    GroupingIn(order, choices.experts, down.shape().count), out.rows, scratch);
+    MultiplyExperts(context_, inner, 1, static_cast<const DeviceMatrix&>(down.matrices),
+                    down.biases, GroupingIn(order, choices.experts, down.matrices.shape().count),
+                    out.rows, scratch);
     Launch(context_, CombineKernel, ThreadForEach(out), {scratch, choices.weights, out});
   }
 

@@ -1,6 +1,6 @@
 #include "kernels/cuda/row_ops.h"
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/activation.h"
 
 namespace tandem::cuda {
 namespace {
@@ -49,6 +49,30 @@ TANDEM_KERNEL(kThreads) MergeKernel(PartsParams p) {
   p.out.data[at] = FloatOf(bits);
 }
 
+struct RescaleParams {
+  Tensor values;
+  float factor;
+  float bound;
+};
+
+TANDEM_KERNEL(kThreads) RescaleKernel(RescaleParams p) {
+  const size_t at = GlobalThread();
+  if (at / p.values.columns >= p.values.rows) return;
+  p.values.data[at] = Bounded(p.values.data[at] * p.factor, p.bound);
+}
+
+struct ActivateParams {
+  Activation activation;
+  const float* gates;
+  Tensor values;
+};
+
+TANDEM_KERNEL(kThreads) ActivateKernel(ActivateParams p) {
+  const size_t at = GlobalThread();
+  if (at / p.values.columns >= p.values.rows) return;
+  p.values.data[at] = Activate(p.activation, p.gates[at], p.values.data[at]);
+}
+
 struct RotationParams {
   RotationArgs args;
   PassView pass;
@@ -82,6 +106,14 @@ void JoinParts(Context& context, Tensor parts, Tensor out) {
 
 void MergeParts(Context& context, Tensor parts, Tensor out) {
   Launch(context, MergeKernel, ThreadForEach(out.size()), {parts, out});
+}
+
+void Rescale(Context& context, Tensor values, float factor, float bound) {
+  Launch(context, RescaleKernel, ThreadForEach(values.size()), {values, factor, bound});
+}
+
+void GateValues(Context& context, const Activation& activation, Tensor gates, Tensor values) {
+  Launch(context, ActivateKernel, ThreadForEach(values.size()), {activation, gates.data, values});
 }
 
 void Rotation(Context& context, const RotationArgs& args, Tensor out) {

@@ -32,6 +32,18 @@ struct ExpertChoices {
   Tensor weights;
 };
 
+// What a router holds for each expert. Each is [1, experts] or empty.
+struct RouterTables {
+  Tensor bias;    // Added to the scores, for the choice alone.
+  Tensor scales;  // Multiply the weights last.
+};
+
+// A matrix for each expert, and their biases: [1, experts * rows of a matrix], or empty.
+struct ExpertWeights {
+  const Matrix& matrices;
+  Tensor biases;
+};
+
 // A mixture of experts: choosing them, and running them.
 class ExpertOps {
  public:
@@ -39,21 +51,21 @@ class ExpertOps {
 
   // If `choose`, writes each row's experts by falling score + bias, the lower index first among
   // equals; otherwise they are given. Then writes their weights, from the scores without the bias.
-  // `logits` is [rows, experts], and `bias` is [1, experts] or empty.
-  virtual void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
+  // `logits` is [rows, experts].
+  virtual void Route(const Routing& routing, Tensor logits, const RouterTables& tables, bool choose,
                      ExpertChoices choices) = 0;
 
-  // The experts run in two halves, between which ranks join their shares of the activations. Both
-  // matrices have one for each expert, and rows are grouped by expert, so each is read once.
+  // The experts run in two halves, between which ranks join their shares of the activations. Rows
+  // are grouped by expert, so each matrix is read once.
 
   // Row i of `inner`, which is [rows * chosen, any], becomes gate_up[expert](in) for choice i.
   // `gate_up` is gated. `order` is [rows, OrderColumns(chosen)], and must be left for Combine,
   // which comes before the next Activate.
-  virtual void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor order,
+  virtual void Activate(Tensor in, Tensor experts, const ExpertWeights& gate_up, Tensor order,
                         Tensor inner) = 0;
   // out = the sum of weight * down[expert](inner), in the order of a row's choices. `scratch` is
   // [rows * chosen, out.columns].
-  virtual void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor order,
+  virtual void Combine(Tensor inner, ExpertChoices choices, const ExpertWeights& down, Tensor order,
                        Tensor scratch, Tensor out) = 0;
   // Four words to sort each choice with.
   static int OrderColumns(int chosen) { return 4 * chosen; }

@@ -24,4 +24,9 @@ TANDEM_HOST_DEVICE inline float WeightOf(const Routing& routing, float score, fl
   return (routing.normalize ? score / (total + 1e-20F) : score) * routing.scale;
 }
 
+// `scales` is null, or has one for each expert.
+TANDEM_HOST_DEVICE inline float Scaled(float weight, const float* scales, int expert) {
+  return scales != nullptr ? weight * scales[expert] : weight;
+}
+
 }  // namespace tandem

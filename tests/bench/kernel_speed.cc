@@ -60,7 +60,7 @@ class Case {
     const std::vector<KvView> caches = PlaceStreams(shape);
     const Tensor qkv = RandomTensor(size(0) * size(1), QkvColumns(shape));
     const Tensor out = backend_.AsOperand(RandomTensor(qkv.rows, shape.heads * shape.head_dim));
-    return TimeInAPass([&](int copy) { backend_.Attend(shape, qkv, caches[copy], out); });
+    return TimeInAPass([&](int copy) { backend_.Attend(shape, qkv, caches[copy], {}, out); });
   }
 
   // Sizes: as for Attention.
@@ -103,8 +103,8 @@ class Case {
     const Tensor scratch = RandomTensor(rows * chosen, size(3));
     return TimeInAPass([&](int copy) {
       const ExpertChoices choices = {experts.Rows(copy * rows, rows), weights};
-      backend_.experts().Activate(in, choices.experts, *gate_up, order, inner);
-      backend_.experts().Combine(inner, choices, *down, order, scratch, out);
+      backend_.experts().Activate(in, choices.experts, {*gate_up}, order, inner);
+      backend_.experts().Combine(inner, choices, {*down}, order, scratch, out);
     });
   }
 

@@ -72,7 +72,7 @@ TEST_P(BackendTest, PagesPast4Gib) {
     const std::array ranges = {RowRange{0, kRows, 0, pages}};
     device->BeginPass(ranges);
     if (store) device->RotateAndStore(kShape, {}, rotation, qkv, {cache->data(), kPageStride});
-    device->Attend(kShape, qkv, {cache->data(), kPageStride}, out);
+    device->Attend(kShape, qkv, {cache->data(), kPageStride}, {}, out);
     device->EndPass();
     return device.Read(out);
   };

@@ -25,7 +25,7 @@ inline Values DecodeBesideALongSequence(Device& device, const AttentionShape& sh
   const Tensor qkv = device.Put(RandomValues(sequences * columns, 2), columns);
   const Tensor out = device.Poisoned(sequences, shape.heads * shape.head_dim);
   device->BeginPass(ranges);
-  device->Attend(shape, qkv, {reinterpret_cast<std::byte*>(pool.data), page_bytes}, out);
+  device->Attend(shape, qkv, {reinterpret_cast<std::byte*>(pool.data), page_bytes}, {}, out);
   device->EndPass();
   return device.Read(out);
 }

@@ -85,7 +85,7 @@ class WildRun {
     const Tensor out = device_.Poisoned(kRows, 2 * kDim);
     device_->BeginPass(ranges);
     device_->RotateAndStore(shape, {}, Wild(kRows, 8, {120, 126}), qkv, cache);
-    device_->Attend(shape, qkv, cache, out);
+    device_->Attend(shape, qkv, cache, {}, out);
     device_->EndPass();
     Note(device_.Read(out));
   }

@@ -168,12 +168,12 @@ void KernelTrial::Run(int rows, int copy) {
   if (operation_.kind == Operation::Kind::kAttention) {
     const RowRange range = {0, rows, kEarlierPositions, pages_};
     backend_.BeginPass({&range, 1});
-    backend_.Attend(operation_.attention, in, cache_, out);
+    backend_.Attend(operation_.attention, in, cache_, /*sinks=*/{}, out);
     return backend_.EndPass();
   }
   const Matrix& weights = *weights_[copy % weights_.size()];
   if (operation_.kind == Operation::Kind::kExperts) {
-    return backend_.experts().Activate(in, experts_.Rows(0, rows), weights, order_, out);
+    return backend_.experts().Activate(in, experts_.Rows(0, rows), {weights}, order_, out);
   }
   backend_.MatMul(in, weights, usual ? Tensor() : bias_, out);
 }

@@ -76,9 +76,12 @@ class Attention {
   int FirstKey(const QueryTile& tile, int query) const {
     return args_.shape.FirstKey(tile.range->first_position, EndKey(tile, query) - 1);
   }
+  int HeadIndex(const QueryTile& tile, int query) const {
+    return tile.kv_head * group_ + (tile.first_query + query) % group_;
+  }
   float* Head(Tensor tensor, const QueryTile& tile, int query) const {
-    const int head = tile.kv_head * group_ + (tile.first_query + query) % group_;
-    return tensor.row(tile.range->first_row + Row(tile, query)) + head * args_.shape.head_dim;
+    return tensor.row(tile.range->first_row + Row(tile, query)) +
+           HeadIndex(tile, query) * args_.shape.head_dim;
   }
   const Element* Page(const QueryTile& tile, int key) const {
     return layout_.template Keys<Element>(args_.cache, tile.range->pages[key / kPageTokens],
@@ -126,7 +129,11 @@ class Attention {
     }
     for (int query = 0; query < tile.queries; ++query) {
       const float* total = totals + query * partial_size_;
-      const Vector scale = Splat(1 / total[layout_.value_dim + 1]);
+      float weight = total[layout_.value_dim + 1];
+      if (const float* sinks = args_.sinks.data) {
+        weight += portable::ExpFloat(sinks[HeadIndex(tile, query)] - total[layout_.value_dim]);
+      }
+      const Vector scale = Splat(1 / weight);
       float* out = Head(args_.out, tile, query);
       for (int i = 0; i < args_.shape.head_dim; i += kLanes) {
         StoreUpTo(hn::Mul(Widen(total + i), scale), out + i, args_.shape.head_dim - i);

@@ -7,6 +7,7 @@
 #endif
 
 #include "kernels/cpu/matmul.h"
+#include "kernels/cpu/vector/activation-inl.h"
 #include "kernels/cpu/vector/matmul_arithmetic-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,36 +28,13 @@ struct Lookahead {
   size_t slowness;  // It moves on this many times slower than the tile.
 };
 
-// bound * tanh(x / bound), by its series where the exponential would cancel.
-HWY_INLINE Vector Bounded(Vector x, float bound) {
-  if (bound == 0) return x;
-  const Vector t = hn::Div(x, Splat(bound));
-  const Vector square = hn::Mul(t, t);
-  const Vector series =
-      hn::MulAdd(square, hn::MulAdd(square, Splat(2.0F / 15), Splat(-1.0F / 3)), Splat(1));
-  const Vector grown = Exp(hn::Add(t, t));
-  const Vector tanh = hn::Div(hn::Sub(grown, Splat(1)), hn::Add(grown, Splat(1)));
-  return hn::IfThenElse(hn::Lt(square, Splat(0.01F)), hn::Mul(x, series),
-                        hn::Mul(tanh, Splat(bound)));
-}
-
-HWY_INLINE Vector Activate(const Activation& activation, Vector gate, Vector value) {
-  if (activation.limit > 0) {
-    gate = hn::Min(gate, Splat(activation.limit));
-    value = hn::Clamp(value, Splat(-activation.limit), Splat(activation.limit));
-  }
-  const Vector opened =
-      hn::Div(Bounded(gate, activation.gate_bound), hn::Add(Splat(1), Exp(hn::Neg(gate))));
-  return hn::Mul(opened, Bounded(value, activation.value_bound));
-}
-
-HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector first,
+HWY_INLINE void StorePanel(const MatMulArgs& args, int matrix, int row, int panel, Vector first,
                            Vector second) {
   const MatrixShape& shape = args.weights.shape();
   const int feature = panel * (shape.gated ? kLanes : 2 * kLanes);
   const int count = shape.outputs() - feature;
   if (args.bias.data != nullptr) {
-    const float* bias = args.bias.data + feature;
+    const float* bias = args.bias.data + static_cast<size_t>(matrix) * shape.rows + feature;
     first = hn::Add(first, LoadUpTo(bias, count));
     second = hn::Add(second, shape.gated ? LoadUpTo(bias + shape.outputs(), count)
                                          : LoadUpTo(bias + kLanes, count - kLanes));
@@ -74,7 +52,7 @@ HWY_INLINE void StorePanel(const MatMulArgs& args, int row, int panel, Vector fi
 inline HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int panel,
                                    const float* sums) {
   for (const int row : tile.rows) {
-    StorePanel(args, row, panel, Widen(sums), Widen(sums + kLanes));
+    StorePanel(args, tile.matrix, row, panel, Widen(sums), Widen(sums + kLanes));
     sums += 2 * kLanes;
   }
 }

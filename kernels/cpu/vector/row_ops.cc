@@ -3,7 +3,7 @@
 #include "kernels/cpu/kv_layout.h"
 #include "kernels/formats/float8.h"
 
-#include "kernels/cpu/vector/simd-inl.h"
+#include "kernels/cpu/vector/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
@@ -54,12 +54,19 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
     Rotate(args.rotation.row(row), args.rotation.columns / 2, values);
   }
 
+  const auto [page, position] = args.places[row];
+  if (args.norms.query_growth.ActsAt(position)) {
+    const float factor = args.norms.query_growth.FactorAt(position);
+    for (int i = 0; i < shape.heads * dim; ++i) qkv[i] *= factor;
+  }
+
   const KvLayout layout(shape);
-  const int32_t page = args.places[row].page;
-  const int offset = args.places[row].position % kPageTokens;
+  const int offset = position % kPageTokens;
   for (int head = 0; head < shape.kv_heads; ++head) {
-    const float* key = qkv + (shape.heads + head) * dim;
-    const float* value = key + shape.kv_heads * dim;
+    float* key = qkv + (shape.heads + head) * dim;
+    float* value = key + shape.kv_heads * dim;
+    const float* norm = args.norms.value.data;
+    if (norm != nullptr) Normalize(value, norm, dim, args.norms.epsilon, value);
     StoreHead(layout, key, value, dim, offset, layout.Keys<Element>(args.cache, page, head));
   }
 }
@@ -72,6 +79,27 @@ void AddForTarget(Tensor addend, Tensor sum, ThreadPool& pool) {
       const int count = sum.columns - i;
       float* to = sum.row(row) + i;
       StoreUpTo(hn::Add(LoadUpTo(to, count), LoadUpTo(addend.row(row) + i, count)), to, count);
+    }
+  });
+}
+
+void RescaleForTarget(Tensor values, float factor, float bound, ThreadPool& pool) {
+  pool.RunGrouped(values.rows, kRowGrain, [&](int row) HWY_ATTR {
+    for (int i = 0; i < values.columns; i += kLanes) {
+      const int count = values.columns - i;
+      float* at = values.row(row) + i;
+      StoreUpTo(Bounded(hn::Mul(LoadUpTo(at, count), Splat(factor)), bound), at, count);
+    }
+  });
+}
+
+void GateForTarget(const Activation& activation, Tensor gates, Tensor values, ThreadPool& pool) {
+  pool.RunGrouped(values.rows, kRowGrain, [&](int row) HWY_ATTR {
+    for (int i = 0; i < values.columns; i += kLanes) {
+      const int count = values.columns - i;
+      float* at = values.row(row) + i;
+      const Vector gate = LoadUpTo(gates.row(row) + i, count);
+      StoreUpTo(Activate(activation, gate, LoadUpTo(at, count)), at, count);
     }
   });
 }
@@ -96,11 +124,21 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::cpu {
 
 HWY_EXPORT(AddForTarget);
+HWY_EXPORT(RescaleForTarget);
+HWY_EXPORT(GateForTarget);
 HWY_EXPORT(NormalizeForTarget);
 HWY_EXPORT(RotateForTarget);
 
 void AddRows(Tensor addend, Tensor sum, ThreadPool& pool) {
   HWY_DYNAMIC_DISPATCH(AddForTarget)(addend, sum, pool);
+}
+
+void RescaleRows(Tensor values, float factor, float bound, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(RescaleForTarget)(values, factor, bound, pool);
+}
+
+void ActivateRows(const Activation& activation, Tensor gates, Tensor values, ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(GateForTarget)(activation, gates, values, pool);
 }
 
 void NormalizeRows(Tensor in, Tensor weight, float epsilon, Tensor out, ThreadPool& pool) {

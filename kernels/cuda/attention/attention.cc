@@ -79,7 +79,8 @@ void Attention::LaunchLongRanges(const AttentionParams& params) {
   LaunchAttention(context_, params);
 }
 
-void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) {
+void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
+                       Tensor out) {
   if (shape.head_dim > kMaxHeadDim) {
     return context_.stream.Fail(absl::StrCat("head_dim is ", shape.head_dim, "; at most ",
                                              kMaxHeadDim, " is supported (see --device)"));
@@ -101,6 +102,7 @@ void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Te
     params.queries = batch->queries;
     params.stages = stages;
     params.segments = 1;
+    params.sinks = sinks.data;
     if (batch == &short_) {
       LaunchShortRanges(params);
     } else {

@@ -12,7 +12,7 @@ class Attention {
  public:
   explicit Attention(Context& context) : context_(context) {}
 
-  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out);
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks, Tensor out);
 
  private:
   // Items for one launch.

@@ -68,8 +68,16 @@ class AttentionBlock {
   TANDEM_DEVICE int RowOfQuery(int query) const {
     return range_.first_row + (item_.first_query + query) / group();
   }
+  TANDEM_DEVICE int HeadOfQuery(int query) const {
+    return kv_head() * group() + (item_.first_query + query) % group();
+  }
   TANDEM_DEVICE int ColumnOfQuery(int query) const {
-    return (kv_head() * group() + (item_.first_query + query) % group()) * p_.shape.head_dim;
+    return HeadOfQuery(query) * p_.shape.head_dim;
+  }
+  // What the weighted values are multiplied by, from the top score and the sum of the weights.
+  TANDEM_DEVICE float Normalizer(int query, float top, float weight) const {
+    if (p_.sinks != nullptr) weight += Exp2(p_.sinks[HeadOfQuery(query)] * kLog2OfE - top);
+    return 1 / weight;
   }
   // The last key that it sees.
   TANDEM_DEVICE int PositionOfQuery(int query) const {
@@ -176,7 +184,7 @@ class AttentionBlock {
       if (Query(i) >= item_.queries) continue;
       const int row = RowOfQuery(Query(i));
       const int column = ColumnOfQuery(Query(i));
-      const float scale = 1 / total.weight[i];
+      const float scale = Normalizer(Query(i), total.top[i], total.weight[i]);
       ForEachSum(total, i, [&](int dim, float sum) {
         if (dim < p_.shape.head_dim) Put(sum * scale, p_.out, row, column + dim);
       });
@@ -238,8 +246,9 @@ class AttentionBlock {
         for (int j = 0; j < 4; ++j) sums.at[j] = merge(sums.at[j], own_sums[i].at[j]);
       }
     }
+    const float scale = Normalizer(query, top, weight);
     TANDEM_UNROLL
-    for (float& sum : sums.at) sum *= 1 / weight;
+    for (float& sum : sums.at) sum *= scale;
     return sums;
   }
 

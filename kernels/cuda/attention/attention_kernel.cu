@@ -56,9 +56,18 @@ AttendKernel(TANDEM_IN_PLACE AttentionParams p) {
 }  // namespace
 
 const void* AttentionKernelAddress(int dim) {
-  if (dim <= 64)
-    return dim == 32 ? KernelAddress(AttendKernel<32>) : KernelAddress(AttendKernel<64>);
-  return dim == 128 ? KernelAddress(AttendKernel<128>) : KernelAddress(AttendKernel<kMaxHeadDim>);
+  switch (dim) {
+    case 32:
+      return KernelAddress(AttendKernel<32>);
+    case 64:
+      return KernelAddress(AttendKernel<64>);
+    case 128:
+      return KernelAddress(AttendKernel<128>);
+    case 256:
+      return KernelAddress(AttendKernel<256>);
+    default:
+      return KernelAddress(AttendKernel<kMaxHeadDim>);
+  }
 }
 
 }  // namespace tandem::cuda

@@ -22,7 +22,7 @@ inline constexpr int kMaxValueDims = 128;
 inline constexpr int kWarpGroupHeadDim = 128;
 
 // The keys that a softmax takes in at once. Wider heads leave shared memory for fewer.
-TANDEM_HOST_DEVICE constexpr int TileKeys(int dim) { return dim > 128 ? 32 : 64; }
+TANDEM_HOST_DEVICE constexpr int TileKeys(int dim) { return 64 * 128 / std::max(dim, 128); }
 static_assert(kWindowAlignment % TileKeys(0) == 0);
 
 // A block's shared memory is [stages, planes] tiles of keys and values, and then the queries, as
@@ -85,6 +85,7 @@ struct AttentionParams {
   float* partials;
   int* arrivals;  // [items, kv_heads], for LastToArrive.
   int segments;
+  const float* sinks;  // Null, or one for each head.
 
   // The weighted sum of values, the largest score, the sum of weights, and padding.
   TANDEM_HOST_DEVICE int partial_floats() const { return layout.dim + 4; }

@@ -6,7 +6,7 @@
 
 namespace tandem::cuda {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 
 // A layer's part of a page is a slab for the keys and one for the values of each head, in turn. A
 // slab is [planes, kPageTokens, dim] in bfloat16, or in an FP8 cache [kPageTokens, dim] codes and

@@ -55,7 +55,11 @@ TANDEM_KERNEL(kWarps* kWarpLanes) StoreKernel(StoreParams p) {
     const float* weight = head < shape.heads ? p.norms.query.data : p.norms.key.data;
     if (weight != nullptr) Normalize(weight, p.norms.epsilon, dim, values);
     Rotate(RowOf(p.rotation, row), p.rotation.columns / 2, values);
-    for (int i = Lane(); i < dim; i += kWarpLanes) given[i] = values[i];
+    const bool grows = head < shape.heads && p.norms.query_growth.ActsAt(position);
+    const float factor = grows ? p.norms.query_growth.FactorAt(position) : 1;
+    for (int i = Lane(); i < dim; i += kWarpLanes) given[i] = values[i] * factor;
+  } else if (p.norms.value.data != nullptr) {
+    Normalize(p.norms.value.data, p.norms.epsilon, dim, values);
   }
   if (head < shape.heads) return;
 

@@ -129,9 +129,10 @@ int ExpertBatchSize(int choices, int experts) {
 }
 
 void MultiplyExperts(Context& context, Tensor in, int fan_out, const DeviceMatrix& weights,
-                     const Grouping& grouping, int pass_rows, Tensor out) {
+                     Tensor biases, const Grouping& grouping, int pass_rows, Tensor out) {
   const Product product = {.weights = weights.view(),
                            .grouping = grouping,
+                           .bias = biases.data,
                            .out = out,
                            .matrices = weights.shape().count,
                            .rows = out.rows,

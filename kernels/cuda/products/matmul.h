@@ -17,6 +17,6 @@ int ExpertBatchSize(int choices, int experts);
 // Row i of `out` becomes the product of row i / fan_out of `in` with the expert of choice i.
 // `pass_rows` is the number of rows that made the choices.
 void MultiplyExperts(Context& context, Tensor in, int fan_out, const DeviceMatrix& weights,
-                     const Grouping& grouping, int pass_rows, Tensor out);
+                     Tensor biases, const Grouping& grouping, int pass_rows, Tensor out);
 
 }  // namespace tandem::cuda

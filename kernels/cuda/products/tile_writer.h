@@ -2,28 +2,10 @@
 
 // The end of every product, a library's too: the bias, the activation and the store.
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/activation.h"
 #include "kernels/cuda/products/product.h"
 
 namespace tandem::cuda {
-
-// bound * tanh(x / bound), by its series where the exponential would cancel.
-TANDEM_DEVICE float Bounded(float x, float bound) {
-  if (bound == 0) return x;
-  const float t = x / bound;
-  const float square = t * t;
-  if (square < 0.01F) return x * fmaf(square, fmaf(square, 2.0F / 15, -1.0F / 3), 1);
-  return bound * (2 * Sigmoid(2 * t) - 1);
-}
-
-TANDEM_DEVICE float Activate(const Activation& activation, float gate, float value) {
-  if (activation.limit > 0) {
-    gate = Min(gate, activation.limit);
-    value = Min(Max(value, -activation.limit), activation.limit);
-  }
-  return Bounded(gate, activation.gate_bound) * Sigmoid(gate) *
-         Bounded(value, activation.value_bound);
-}
 
 // Writes one lane's share of the result tiles of 16 stored rows of a matrix. Weights are the left
 // operand, so a lone row wastes the least, and a tile is [kTileFeatures, kTileRows]: the lane has
@@ -36,9 +18,11 @@ class TileWriter {
         column_((product.grouped() ? 0 : matrix * product.weights.outputs) + feature_),
         own_row_(lane % 4 * 2) {
     if (p_.bias == nullptr || feature_ >= p_.weights.outputs) return;
-    biases_[0] = p_.bias[feature_];
-    if (p_.weights.gated) biases_[1] = p_.bias[feature_ + p_.weights.outputs];
-    if (has_second_output()) biases_[1] = p_.bias[feature_ + 8];
+    const float* bias =
+        p_.bias + matrix * p_.weights.outputs * (p_.weights.gated ? 2 : 1) + feature_;
+    biases_[0] = bias[0];
+    if (p_.weights.gated) biases_[1] = bias[p_.weights.outputs];
+    if (has_second_output()) biases_[1] = bias[8];
   }
 
   // The tile holds the first kTileRows of `rows`, or as many as there are.

@@ -94,7 +94,9 @@ TANDEM_DEVICE void RunItem(const RouteStep& step, int item) {
   }
   const float score = live ? scores[expert] : 0;
   const float total = WarpReduce(score, Plus());
-  if (live) RowOf(step.choices.weights, row)[Lane()] = WeightOf(step.routing, score, total);
+  if (!live) return;
+  const float weight = WeightOf(step.routing, score, total);
+  RowOf(step.choices.weights, row)[Lane()] = Scaled(weight, step.scales, expert);
 }
 
 // The sum of the values of the lanes below this one.

@@ -120,6 +120,7 @@ struct RouteStep {
   Tensor logits;
   ExpertChoices choices;
   const float* bias;
+  const float* scales;
   Routing routing;
   bool choose;
 };

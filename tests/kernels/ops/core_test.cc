@@ -35,6 +35,18 @@ TEST_P(BackendTest, RowOperations) {
   }
 }
 
+TEST_P(BackendTest, RescaleAndGateValues) {
+  const auto run = [](Device device, float bound) {
+    const Tensor values = device.Put(RandomValues(7 * 41, 1, 3), 41);
+    device->Rescale(values, 1.5, bound);
+    device->GateValues(kGelu, device.Put(RandomValues(7 * 41, 2, 3), 41), values);
+    return device.Read(values);
+  };
+  for (const float bound : {0.0F, 4.0F}) {
+    EXPECT_TRUE(Near(run(Tested(), bound), run(Plain(), bound), 4e-6)) << bound;
+  }
+}
+
 TEST_P(BackendTest, CopyColumnsAndMergeParts) {
   const auto run = [](Device device) {
     Values values = RandomValues(3 * 7 * 41, 1);
@@ -159,6 +171,12 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
   if (shape.heads % 2 == 0) {
     norms = {device.Put(RandomValues(dim, 1), dim), device.Put(RandomValues(dim, 2), dim), 0.01};
   }
+  Tensor sinks;
+  if (shape.heads % 3 != 0 && shape.kv_heads == 1) {
+    sinks = device.Put(RandomValues(shape.heads, 5, 3), shape.heads);
+    norms.value = device.Put(RandomValues(dim, 6), dim);
+    norms.query_growth = {.rate = 0.1, .period = 50};
+  }
   const int columns = QkvColumns(shape);
   const Tensor all_qkv = device.Put(RandomValues(2 * length * columns, 3), columns);
   const Tensor all_rotation = device.Put(RandomValues(2 * length * rotated, 4, 0.6), rotated);
@@ -177,7 +195,7 @@ Values AttendInChunks(Device device, const AttentionShape& shape, int length, in
     device->GatherRows(all_rotation, rows, rotation);
     device->BeginPass(ranges);
     device->RotateAndStore(shape, norms, rotation, qkv, cache);
-    device->Attend(shape, qkv, cache, out);
+    device->Attend(shape, qkv, cache, sinks, out);
     device->EndPass();
     const Values values = device.Read(out);
     const auto middle = values.begin() + values.size() / 2;
@@ -230,6 +248,17 @@ TEST_P(BackendTest, AttentionOverAnFp8Cache) {
                      AttentionTolerance(GetParam())));
     EXPECT_FALSE(Near(whole, unrounded, AttentionTolerance(GetParam())));
     ASSERT_EQ(AttendInChunks(Tested(2), shape, length, length - 9, 2), whole);
+  }
+}
+
+// The last rows are past a boundary of the keys' blocks, whose partial results then meet the sinks.
+TEST_P(BackendTest, AttentionWithSinksOrTheWidestHeads) {
+  for (const auto& [shape, length] : {std::pair{AttentionShape{2, 1, 8}, 259}, {{2, 1, 512}, 35}}) {
+    SCOPED_TRACE(shape.head_dim);
+    const Values whole = AttendInChunks(Tested(), shape, length, 0, length);
+    ASSERT_TRUE(Near(whole, AttendInChunks(Plain(), shape, length, 0, length),
+                     AttentionTolerance(GetParam())));
+    ASSERT_EQ(AttendInChunks(Tested(2), shape, length, length - 4, 1), whole);
   }
 }
 

@@ -22,8 +22,11 @@ Routed Route(Device device, const Routing& routing, const Values& logits, const 
   const ExpertChoices choices = {
       given.empty() ? device.Poisoned(rows, routing.chosen) : device.Put(given, routing.chosen),
       device.Poisoned(rows, routing.chosen)};
-  device->experts().Route(routing, device.Put(logits, routing.experts),
-                          bias.empty() ? Tensor() : device.Put(bias, routing.experts),
+  RouterTables tables;
+  if (!bias.empty()) tables.bias = device.Put(bias, routing.experts);
+  if (routing.experts % 2 != 0)
+    tables.scales = device.Put(RandomValues(routing.experts, 3), routing.experts);
+  device->experts().Route(routing, device.Put(logits, routing.experts), tables,
                           /*choose=*/given.empty(), choices);
   return {device.Read(choices.experts), device.Read(choices.weights)};
 }
@@ -66,8 +69,16 @@ Values Mix(Device device, const MatrixShape& down_shape, int chosen, int rows, i
   gate_up_shape.rows = 2 * down_shape.columns;
   gate_up_shape.columns = hidden;
   gate_up_shape.gated = true;
+  if (chosen == 3) gate_up_shape.activation = {.limit = 2, .slope = 1.7, .value_offset = 1};
   const auto gate_up = RandomMatrix(device, gate_up_shape, 1);
   const auto down = RandomMatrix(device, down_shape, 2);
+  Tensor gate_up_biases;
+  Tensor down_biases;
+  if (chosen % 2 != 0) {
+    const auto biases = [&](int size) { return device.Put(RandomValues(size, 7, 0.3), size); };
+    gate_up_biases = biases(down_shape.count * gate_up_shape.rows);
+    down_biases = biases(down_shape.count * hidden);
+  }
   // The last expert is in great demand, the first in none, and a row may name one twice.
   std::minstd_rand random(3);
   Values picks(rows * chosen);
@@ -84,8 +95,10 @@ Values Mix(Device device, const MatrixShape& down_shape, int chosen, int rows, i
     const Tensor order = device.Poisoned(count, ExpertOps::OrderColumns(chosen));
     const Tensor inner = device.Poisoned(count * chosen, down_shape.columns);
     const Tensor scratch = device.Poisoned(count * chosen, hidden);
-    device->experts().Activate(in.Rows(first, count), choices.experts, *gate_up, order, inner);
-    device->experts().Combine(inner, choices, *down, order, scratch, out.Rows(first, count));
+    device->experts().Activate(in.Rows(first, count), choices.experts, {*gate_up, gate_up_biases},
+                               order, inner);
+    device->experts().Combine(inner, choices, {*down, down_biases}, order, scratch,
+                              out.Rows(first, count));
     for (const Tensor written : {order, inner, scratch}) device.Read(written);
   }
   device->experts().GateRows(device.Put(RandomValues(rows, 6), 1), out);

@@ -27,16 +27,16 @@ void Normalize(const float* in, const float* weight, int count, float epsilon, f
   for (int i = 0; i < count; ++i) out[i] = in[i] * scale * weight[i];
 }
 
+double Bounded(double x, double bound) { return bound > 0 ? bound * std::tanh(x / bound) : x; }
+
 double Activate(const Activation& activation, double gate, double value) {
   if (const double limit = activation.limit; limit > 0) {
     gate = std::min(gate, limit);
     value = std::clamp(value, -limit, limit);
   }
-  const auto bounded = [](double x, double bound) {
-    return bound > 0 ? bound * std::tanh(x / bound) : x;
-  };
-  return bounded(gate, activation.gate_bound) / (1 + std::exp(-gate)) *
-         bounded(value, activation.value_bound);
+  const double opening = activation.slope * gate + activation.curve * std::pow(gate, 3);
+  return Bounded(gate, activation.gate_bound) / (1 + std::exp(-opening)) *
+         (Bounded(value, activation.value_bound) + activation.value_offset);
 }
 
 class PlainBackend : public Backend {
@@ -109,6 +109,17 @@ class PlainBackend : public Backend {
     for (size_t i = 0; i < sum.size(); ++i) sum.data[i] += addend.data[i];
   }
 
+  void Rescale(Tensor values, float factor, float bound) override {
+    for (float& value : std::span(values.data, values.size()))
+      value = Bounded(value * factor, bound);
+  }
+
+  void GateValues(const Activation& activation, Tensor gates, Tensor values) override {
+    for (size_t i = 0; i < values.size(); ++i) {
+      values.data[i] = Activate(activation, gates.data[i], values.data[i]);
+    }
+  }
+
   void RmsNorm(Tensor in, Tensor weight, float epsilon, Tensor out) override {
     for (int row = 0; row < in.rows; ++row) {
       Normalize(in.row(row), weight.data, in.columns, epsilon, out.row(row));
@@ -163,15 +174,25 @@ class PlainBackend : public Backend {
           x[j] = x[j] * cosine + first * sine;
         }
       }
-      float* entry = Entry(shape, cache, row, context_.places[row].position);
+      const int position = context_.places[row].position;
+      if (const auto [rate, period] = norms.query_growth; period > 0) {
+        const double factor = 1 + rate * std::log1p(std::floor(1.0 * position / period));
+        for (int i = 0; i < shape.heads * dim; ++i) qkv.row(row)[i] *= factor;
+      }
+      float* entry = Entry(shape, cache, row, position);
       std::copy_n(qkv.row(row) + shape.heads * dim, 2 * shape.kv_heads * dim, entry);
+      for (int head = 0; norms.value.data != nullptr && head < shape.kv_heads; ++head) {
+        float* value = entry + (shape.kv_heads + head) * dim;
+        Normalize(value, norms.value.data, dim, norms.epsilon, value);
+      }
       for (int head = 0; shape.fp8_cache && head < 2 * shape.kv_heads; ++head) {
         RoundAsCached(std::span(entry + head * dim, dim));
       }
     }
   }
 
-  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor out) override {
+  void Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
+              Tensor out) override {
     const int dim = shape.head_dim;
     for (int row = 0; row < qkv.rows; ++row) {
       const RowRange& range =
@@ -183,7 +204,7 @@ class PlainBackend : public Backend {
                                  shape.window > 0 ? window_end - shape.window : 0);
       for (int head = 0; head < shape.heads; ++head) {
         std::vector<double> sums(dim);
-        double total = 0;
+        double total = sinks.data != nullptr ? std::exp(sinks.data[head]) : 0;
         for (int at = begin; at < end; ++at) {
           const float* key =
               Entry(shape, cache, row, at) + head * shape.kv_heads / shape.heads * dim;
@@ -235,7 +256,7 @@ class PlainBackend : public Backend {
 void PlainMatrix::Apply(int matrix, const float* in, const float* bias, float* out) const {
   const auto feature = [&](int index) {
     return Dot(in, row(matrix * shape().rows + index), shape().columns) +
-           (bias != nullptr ? bias[index] : 0);
+           (bias != nullptr ? bias[matrix * shape().rows + index] : 0);
   };
   const int outputs = shape().outputs();
   for (int i = 0; i < outputs; ++i) {

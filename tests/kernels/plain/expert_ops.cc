@@ -51,36 +51,40 @@ std::vector<int> Choose(const Routing& routing, Doubles scores, Tensor bias) {
 
 class PlainExpertOps : public ExpertOps {
  public:
-  void Route(const Routing& routing, Tensor logits, Tensor bias, bool choose,
+  void Route(const Routing& routing, Tensor logits, const RouterTables& tables, bool choose,
              ExpertChoices choices) override {
     for (int row = 0; row < logits.rows; ++row) {
       const Doubles scores = Scores(routing.score, {logits.row(row), logits.row(row + 1)});
       float* experts = choices.experts.row(row);
-      if (choose) std::ranges::copy(Choose(routing, scores, bias), experts);
+      if (choose) std::ranges::copy(Choose(routing, scores, tables.bias), experts);
       double total = 0;
       for (int i = 0; i < routing.chosen; ++i) total += scores[experts[i]];
       for (int i = 0; i < routing.chosen; ++i) {
         choices.weights.row(row)[i] =
             routing.scale * scores[experts[i]] / (routing.normalize ? total : 1);
+        if (tables.scales.data != nullptr) {
+          choices.weights.row(row)[i] *= tables.scales.data[static_cast<int>(experts[i])];
+        }
       }
     }
   }
 
-  void Activate(Tensor in, Tensor experts, const Matrix& gate_up, Tensor /*order*/,
+  void Activate(Tensor in, Tensor experts, const ExpertWeights& gate_up, Tensor /*order*/,
                 Tensor inner) override {
     for (int choice = 0; choice < inner.rows; ++choice) {
-      static_cast<const PlainMatrix&>(gate_up).Apply(
-          experts.data[choice], in.row(choice / experts.columns), nullptr, inner.row(choice));
+      static_cast<const PlainMatrix&>(gate_up.matrices)
+          .Apply(experts.data[choice], in.row(choice / experts.columns), gate_up.biases.data,
+                 inner.row(choice));
     }
   }
 
-  void Combine(Tensor inner, ExpertChoices choices, const Matrix& down, Tensor /*order*/,
+  void Combine(Tensor inner, ExpertChoices choices, const ExpertWeights& down, Tensor /*order*/,
                Tensor /*scratch*/, Tensor out) override {
     std::vector<float> result(out.columns);
     std::fill_n(out.data, out.size(), 0.0F);
     for (int choice = 0; choice < inner.rows; ++choice) {
-      static_cast<const PlainMatrix&>(down).Apply(choices.experts.data[choice], inner.row(choice),
-                                                  nullptr, result.data());
+      static_cast<const PlainMatrix&>(down.matrices)
+          .Apply(choices.experts.data[choice], inner.row(choice), down.biases.data, result.data());
       float* sum = out.row(choice / choices.experts.columns);
       for (int j = 0; j < out.columns; ++j) sum[j] += choices.weights.data[choice] * result[j];
     }
