@@ -21,8 +21,8 @@ absl::StatusOr<Architecture> FindArchitecture(const Config& config) {
   const std::vector<std::string> names = config.Strings("architectures");
   const std::string model_type = config.String("model_type", "");
   std::vector<std::string_view> known;
-  for (const auto family :
-       {DenseArchitectures(), LatentArchitectures(), DeltaArchitectures(), HyperArchitectures()}) {
+  for (const auto family : {DenseArchitectures(), ExpertArchitectures(), GemmaArchitectures(),
+                            LatentArchitectures(), DeltaArchitectures(), HyperArchitectures()}) {
     for (const Architecture& architecture : family) {
       if (names.empty() ? model_type == architecture.model_type : names[0] == architecture.name) {
         return architecture;
@@ -65,7 +65,8 @@ absl::StatusOr<std::set<DType>> ReadFolder(
   WeightLoader loader(
       *source, backend,
       {.matrix_type = options.matrix_type, .count_only = count_only, .on_read = options.on_read});
-  RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout, options.fp8_cache}));
+  RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout, options.fp8_cache,
+                        options.limits.context_length}));
   totals.parameters += loader.totals().parameters;
   totals.bytes += loader.totals().bytes;
   return loader.matrix_types();

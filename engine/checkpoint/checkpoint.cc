@@ -97,6 +97,9 @@ class Checkpoint : public WeightSource {
   }
 
   absl::StatusOr<StoredRows> Open(const TensorWindow& window) override {
+    if (quantization_.float4_experts && Has(window.name + "_blocks")) {
+      return OpenFloat4(window, window.name + "_blocks", window.name + "_scales");
+    }
     if (window.extents.size() == 2 && (quantization_.float8 || quantization_.float4_experts)) {
       const std::string packed = window.name + "_packed";
       if (Has(packed)) return OpenFloat4(window, packed, window.name + "_scale");
@@ -221,8 +224,13 @@ class Checkpoint : public WeightSource {
     // Each byte of the tensor stands for `columns` of the matrix.
     const auto find = [&](const std::string& name, size_t columns,
                           const Types& types) -> absl::StatusOr<Stripe> {
-      ASSIGN_OR_RETURN(const StoredTensor* tensor,
-                       Find(name, {window.extents[0], Blocks(window.extents[1], columns)}, types));
+      Extents extents = window.extents;
+      extents.back() = Blocks(extents.back(), columns);
+      if (name.ends_with("_blocks")) {  // gpt-oss gives each group's codes an extent of their own.
+        extents.back() /= kScaleGroup / 2;
+        extents.push_back(kScaleGroup / 2);
+      }
+      ASSIGN_OR_RETURN(const StoredTensor* tensor, Find(name, extents, types));
       return Stripe{tensor, shape.columns / columns};
     };
     ASSIGN_OR_RETURN(const Stripe codes, find(codes_name, 2, {{"U8", 1}, {"I8", 1}}));

@@ -138,6 +138,17 @@ std::vector<int> Config::Ints(std::string_view key, int min) const {
   return {};
 }
 
+std::vector<double> Config::Positives(std::string_view key) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return {};
+  const auto positive = [](const Json& item) { return IsFinite(item) && item.get<double>() > 0; };
+  if (value->is_array() && std::ranges::all_of(*value, positive)) {
+    return value->get<std::vector<double>>();
+  }
+  Refuse(key, "it must be a list of positive numbers");
+  return {};
+}
+
 std::vector<bool> Config::Choices(std::string_view key, int layers, std::string_view yes,
                                   std::string_view no) const {
   std::vector<std::string> items;

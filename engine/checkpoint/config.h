@@ -43,6 +43,7 @@ class Config {
   // Lists are empty if absent.
   std::vector<std::string> Strings(std::string_view key) const;
   std::vector<int> Ints(std::string_view key, int min = 0) const;
+  std::vector<double> Positives(std::string_view key) const;  // They are finite.
   // Whether each layer's item is `yes` and not `no`, in a list of strings or a string of letters.
   std::vector<bool> Choices(std::string_view key, int layers, std::string_view yes,
                             std::string_view no) const;

@@ -53,8 +53,10 @@ absl::StatusOr<Quantization> Quantization::Read(const Config& config) {
   const std::string method = scheme.String("quant_method", "");
   if (method == "fp8") {
     ReadFloat8(config, scheme, quantization);
+  } else if (method == "mxfp4") {
+    quantization.float4_experts = true;
   } else if (method != "compressed-tensors") {
-    scheme.Refuse("quant_method", "fp8 and compressed-tensors (MXFP4) are supported");
+    scheme.Refuse("quant_method", "fp8, mxfp4 and compressed-tensors (MXFP4) are supported");
   } else if (scheme.String("format", "") != "mxfp4-pack-quantized") {
     scheme.Refuse("format", "only mxfp4-pack-quantized is supported");
   } else {

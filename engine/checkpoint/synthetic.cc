@@ -81,6 +81,8 @@ class SyntheticWeights : public WeightSource {
   DType TypeOf(const TensorWindow& window) const {
     const std::string& name = window.name;
     if (window.extents.size() == 1) return DType::kFloat32;
+    const bool stacks_experts = window.extents.size() == 3 && name.ends_with("_proj");
+    if (stacks_experts && quantization_.float4_experts) return DType::kMxFloat4;
     if (window.extents.size() > 2 || !name.ends_with(".weight")) return DType::kBFloat16;
     const auto in_name = [&](const char* part) { return absl::StrContains(name, part); };
     if (quantization_.float4_experts && in_name(".experts.")) return DType::kMxFloat4;

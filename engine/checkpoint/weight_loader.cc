@@ -21,16 +21,6 @@ int ChunkRows(const MatrixShape& shape) {
   return kChunkRowMultiple * std::max<int>(1, kChunkBytes / shape.row_bytes() / kChunkRowMultiple);
 }
 
-TensorWindow WindowOf(const Part& part, int columns) {
-  TensorWindow window = {.name = part.name,
-                         .extents = {part.rows.whole, columns},
-                         .first_row = int64_t{part.stack.first} * part.rows.whole + part.rows.first,
-                         .rows = part.rows.count,
-                         .columns = Slice::All(columns)};
-  if (part.stack.whole > 0) window.extents.insert(window.extents.begin(), part.stack.whole);
-  return window;
-}
-
 void AppendRows(const MatrixShape& shape, std::span<const std::byte> rows,
                 std::vector<float>& values) {
   const size_t first = values.size();
@@ -64,7 +54,8 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   std::vector<StoredRows> stored;
   int64_t rows = 0;
   for (const Part& part : parts) {
-    ASSIGN_OR_RETURN(stored.emplace_back(), Open(WindowOf(part, columns)));
+    CountParameters(static_cast<uint64_t>(part.rows.count) * columns);
+    ASSIGN_OR_RETURN(stored.emplace_back(), OpenPart(source_, part, columns));
     rows += part.rows.count;
   }
   if (rows > kMaxRows) {

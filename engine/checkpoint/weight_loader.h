@@ -11,17 +11,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/checkpoint/part.h"
 #include "engine/checkpoint/weight_source.h"
 #include "kernels/backend.h"
 
 namespace tandem {
-
-// A tensor and the rows of it to load. Several are stacked so that one product serves them all.
-struct Part {
-  std::string name;
-  Slice rows;
-  Slice stack;  // If set, the tensor is [stack.whole, rows, columns], and `stack.first` is meant.
-};
 
 struct MatrixOptions {
   bool gated = false;  // The parts are gates, then values.

@@ -27,6 +27,8 @@ struct Slice {
   static Slice All(int whole) { return {whole, 0, whole}; }
   // From heads to features, say.
   Slice Times(int size) const { return {whole * size, first * size, count * size}; }
+  // The same part, where its dimension starts at `start` of a larger one.
+  Slice Within(int larger, int start) const { return {larger, start + first, count}; }
 };
 
 // A rectangle of a tensor, whose last extent is its columns and whose others make up its rows.

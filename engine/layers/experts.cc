@@ -10,8 +10,8 @@ namespace tandem {
 absl::StatusOr<Experts> Experts::Load(WeightLoader& loader, const Communicator& ranks,
                                       const std::string& name, const ExpertsConfig& config) {
   Experts layer;
-  RETURN_IF_ERROR(layer.LoadRouter(loader, name + ".gate", config));
-  RETURN_IF_ERROR(layer.LoadRouted(loader, ranks, name + ".experts", config));
+  RETURN_IF_ERROR(layer.LoadRouter(loader, name, config));
+  ASSIGN_OR_RETURN(layer.routed_, ExpertMatrices::Load(loader, ranks, name + ".experts", config));
   if (config.latent > 0) {
     RETURN_IF_ERROR(layer.LoadLatent(loader, ranks, name, config));
   }
@@ -33,13 +33,19 @@ absl::Status Experts::LoadRouter(WeightLoader& loader, const std::string& name,
                                  const ExpertsConfig& config) {
   routing_ = config.routing;
   const Slice experts = Slice::All(routing_.experts);
-  ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{name, experts}}, config.hidden,
-                                         /*bias=*/false, {.exact = true}));
+  const std::string router = name + "." + config.router_module;
+  ASSIGN_OR_RETURN(router_, Linear::Load(loader, {{router, experts}}, config.hidden,
+                                         config.interleaved_with_biases, {.exact = true}));
   if (config.hashed_tokens > 0) {
-    RETURN_IF_ERROR(LoadHashing(loader, name + ".tid2eid", config.hashed_tokens));
+    RETURN_IF_ERROR(LoadHashing(loader, router + ".tid2eid", config.hashed_tokens));
   } else if (config.selection_bias) {
-    const std::string bias = loader.Spelling({name + ".e_score_correction_bias", name + ".bias"});
+    const std::string bias = loader.Spelling(
+        {router + ".e_score_correction_bias", router + ".bias", name + ".e_score_correction_bias"});
     ASSIGN_OR_RETURN(selection_bias_, loader.LoadVector({{bias, experts}}));
+  }
+  if (!config.expert_scales.empty()) {
+    ASSIGN_OR_RETURN(expert_scales_,
+                     loader.LoadVector({{name + "." + config.expert_scales, experts}}));
   }
   return absl::OkStatus();
 }
@@ -56,35 +62,6 @@ absl::Status Experts::LoadHashing(WeightLoader& loader, const std::string& name,
     ASSIGN_OR_RETURN(experts_of_token_.emplace_back(),
                      loader.MakeMatrix({tokens, routing_.chosen}, part));
   }
-  return absl::OkStatus();
-}
-
-absl::Status Experts::LoadRouted(WeightLoader& loader, const Communicator& ranks,
-                                 const std::string& name, const ExpertsConfig& config) {
-  const Slice share = ranks.Cover(config.width);
-  const Slice features = ranks.Cover(config.latent > 0 ? config.latent : config.hidden);
-  const int count = routing_.experts;
-  const bool stacked = !loader.Has(name + ".0") && loader.Has(name + ".gate_up_proj");
-  const MlpNames names = MlpNames::Under(loader, name + ".0");
-  std::vector<Part> gate_up;
-  std::vector<Part> down;
-  for (int index = 0; index < count; ++index) {
-    if (stacked) {
-      const Slice expert = {count, index, 1};
-      for (const int first : {share.first, share.whole + share.first}) {
-        gate_up.push_back({name + ".gate_up_proj", {2 * share.whole, first, share.count}, expert});
-      }
-      down.push_back({name + ".down_proj", features, expert});
-    } else {
-      gate_up.push_back({absl::StrCat(name, ".", index, names.gate, ".weight"), share});
-      gate_up.push_back({absl::StrCat(name, ".", index, names.up, ".weight"), share});
-      down.push_back({absl::StrCat(name, ".", index, names.down, ".weight"), features});
-    }
-  }
-  ASSIGN_OR_RETURN(gate_up_, loader.LoadMatrix(
-                                 gate_up, features.whole,
-                                 {.gated = true, .activation = config.activation, .count = count}));
-  ASSIGN_OR_RETURN(down_, loader.LoadMatrix(down, config.width, {.count = count}));
   return absl::OkStatus();
 }
 
@@ -113,21 +90,23 @@ ExpertChoices Experts::Route(Pass& pass, Tensor logits) const {
     pass.backend.Embed(*experts_of_token_[i], pass.tokens, {.winners = pass.winners}, part);
     if (i > 0) pass.backend.Add(part, choices.experts);
   }
-  pass.backend.experts().Route(routing_, logits, selection_bias_.values,
+  pass.backend.experts().Route(routing_, logits, {selection_bias_.values, expert_scales_.values},
                                /*choose=*/experts_of_token_.empty(), choices);
   return choices;
 }
 
 absl::StatusOr<Tensor> Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices) const {
   ExpertOps& ops = pass.backend.experts();
-  const MatrixShape& down = down_->shape();
+  const MatrixShape& down = routed_.down->shape();
   const Tensor order = pass.Take(ExpertOps::OrderColumns(routing_.chosen));
   const Tensor own_inner =
-      pass.AsShareOfOperand(pass.TakeRows(routing_.chosen, gate_up_->shape().outputs()));
-  ops.Activate(x, choices.experts, *gate_up_, order, own_inner);
+      pass.AsShareOfOperand(pass.TakeRows(routing_.chosen, routed_.gate_up->shape().outputs()));
+  ops.Activate(x, choices.experts, {*routed_.gate_up, routed_.gate_up_biases.values}, order,
+               own_inner);
   ASSIGN_OR_RETURN(const Tensor inner, pass.Join(own_inner, down.columns, /*as_operand=*/true));
   const Tensor mixed = pass.Take(down.rows);
-  ops.Combine(inner, choices, *down_, order, pass.TakeRows(routing_.chosen, down.rows), mixed);
+  ops.Combine(inner, choices, {*routed_.down, routed_.down_biases.values}, order,
+              pass.TakeRows(routing_.chosen, down.rows), mixed);
   return mixed;
 }
 
@@ -139,9 +118,9 @@ absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor input, Tensor logits) 
   return latent_->up(pass, mixed);
 }
 
-absl::StatusOr<Tensor> Experts::OwnColumns(Pass& pass, Tensor x) const {
+absl::StatusOr<Tensor> Experts::OwnColumns(Pass& pass, Tensor x, Tensor router_input) const {
   // The products of x come one after another, so that a GPU can start them together.
-  const Tensor logits = router_(pass, x);
+  const Tensor logits = router_(pass, router_input);
   const Tensor activations = shared_ ? shared_->Activate(pass, x) : Tensor();
   const Tensor gates = shared_gate_ ? (*shared_gate_)(pass, x) : Tensor();
   const Tensor input =

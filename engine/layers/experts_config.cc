@@ -1,7 +1,9 @@
+#include "engine/layers/experts_config.h"
+
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "engine/layers/experts.h"
+#include "engine/layers/gated_mlp.h"
 
 namespace tandem {
 namespace {
@@ -33,8 +35,9 @@ Routing ReadRouting(const Config& config, const ExpertsConfig::Defaults& default
     config.Refuse(groups, "it must divide the experts into equal groups of two or more");
   }
   routing.chosen_groups = config.IntUpTo("topk_group", routing.groups, routing.groups);
-  routing.chosen = config.IntUpTo(config.Spelling({"num_experts_per_tok", "num_experts_per_token"}),
-                                  std::min(kMaxChosenExperts, routing.chosen_groups * group_size));
+  routing.chosen = config.IntUpTo(
+      config.Spelling({"num_experts_per_tok", "num_experts_per_token", "top_k_experts"}),
+      std::min(kMaxChosenExperts, routing.chosen_groups * group_size));
   routing.score = ReadScore(config, defaults.score);
   routing.normalize =
       config.Bool(config.Spelling({"norm_topk_prob", "moe_renormalize"}), defaults.normalize);
@@ -50,7 +53,7 @@ Routing ReadRouting(const Config& config, const ExpertsConfig::Defaults& default
 ExpertsConfig ExpertsConfig::Read(const Config& config, const Defaults& defaults) {
   ExpertsConfig experts = {
       .hidden = config.IntUpTo("hidden_size", kMaxExpertWidth),
-      .width = config.IntUpTo("moe_intermediate_size", kMaxExpertWidth),
+      .width = config.IntUpTo(defaults.width_key, kMaxExpertWidth),
       .routing = ReadRouting(config, defaults),
       .activation = ReadActivation(config),
       .selection_bias = defaults.selection_bias,

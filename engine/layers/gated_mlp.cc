@@ -30,11 +30,15 @@ absl::StatusOr<GatedMlp> GatedMlp::Load(WeightLoader& loader, const Communicator
                                         const std::string& name, const MlpConfig& config) {
   const Slice share = ranks.Cover(config.width);
   const MlpNames names = MlpNames::Under(loader, name);
+  std::vector<Part> parts = {{name + names.gate, share}, {name + names.up, share}};
+  if (config.fused) {
+    parts = {{name + ".gate_up_proj", share.Within(2 * share.whole, 0)},
+             {name + ".gate_up_proj", share.Within(2 * share.whole, share.whole)}};
+  }
   GatedMlp mlp;
-  ASSIGN_OR_RETURN(
-      mlp.gate_and_up_,
-      Linear::Load(loader, {{name + names.gate, share}, {name + names.up, share}}, config.hidden,
-                   config.bias, {.gated = true, .activation = config.activation}));
+  ASSIGN_OR_RETURN(mlp.gate_and_up_,
+                   Linear::Load(loader, parts, config.hidden, config.bias,
+                                {.gated = true, .activation = config.activation}));
   ASSIGN_OR_RETURN(mlp.down_, OutputLinear::Load(loader, ranks, name + names.down, config.hidden,
                                                  config.width, config.bias));
   return mlp;

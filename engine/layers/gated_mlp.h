@@ -24,6 +24,7 @@ struct MlpConfig {
   int width = 0;
   bool bias = false;
   Activation activation;
+  bool fused = false;  // The gates and then the values are one matrix, gate_up_proj.
 };
 
 // down(activation(gate(x), up(x)))

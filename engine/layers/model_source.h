@@ -15,6 +15,7 @@ struct ModelSource {
   const Communicator& ranks;
   StateLayout& layout;
   bool fp8_cache = false;  // For keys and values, or latents. An indexer's keys are not rounded so.
+  int served_context = 0;  // From --context; 0 is the model's own.
 };
 
 }  // namespace tandem

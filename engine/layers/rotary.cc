@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "absl/strings/str_cat.h"
 #include "proto/sampling/portable_math.h"
 
 namespace tandem {
@@ -21,10 +22,11 @@ double YarnGain(double factor, double weight) {
 
 }  // namespace
 
-Rotary::Rotary(const Config& config, int head_dim, std::optional<double> partial_factor) {
-  const Config rope = config.Child(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  const double theta =
-      config.Child("rope_parameters").Positive("rope_theta", config.Positive("rope_theta", 10000));
+Rotary::Rotary(const Config& config, int head_dim, std::optional<double> partial_factor,
+               RotaryOptions options) {
+  const Config rope = ParametersIn(config);
+  options.theta = config.Child("rope_parameters")
+                      .Positive("rope_theta", config.Positive("rope_theta", options.theta));
   const Config& place = rope.Has(kPartialFactor) ? rope : config;
   const double factor = place.Positive(kPartialFactor, partial_factor.value_or(1));
   const int columns = static_cast<int>(head_dim * std::min(factor, 1.0));
@@ -36,18 +38,23 @@ Rotary::Rotary(const Config& config, int head_dim, std::optional<double> partial
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (rope.Has(layer_type)) rope.Refuse(layer_type, "RoPE by layer type is not supported");
   }
-  Read(config, rope, theta, columns, std::nullopt);
+  Read(config, rope, options, columns, std::nullopt);
 }
 
 Rotary::Rotary(const Config& config, const Config& rope, double theta, int columns,
                std::optional<double> attention_factor) {
-  Read(config, rope, theta, columns, attention_factor);
+  Read(config, rope, {.theta = theta}, columns, attention_factor);
 }
 
-void Rotary::Read(const Config& config, const Config& rope, double theta, int columns,
-                  std::optional<double> attention_factor) {
-  context_length_ = config.Int("max_position_embeddings");
-  theta = rope.Positive("rope_theta", theta);
+Rotary::Rotary(const Config& config, const Config& rope, const RotaryOptions& options,
+               int columns) {
+  Read(config, rope, options, columns, std::nullopt);
+}
+
+void Rotary::Read(const Config& config, const Config& rope, const RotaryOptions& options,
+                  int columns, std::optional<double> attention_factor) {
+  context_length_ = config.Int("max_position_embeddings", options.context_length);
+  const double theta = rope.Positive("rope_theta", options.theta);
   // Rounded to float32 where transformers rounds, since the position multiplies any difference.
   for (int i = 0; i < columns; i += 2) {
     const float exponent = static_cast<float>(i) / static_cast<float>(columns);
@@ -56,7 +63,12 @@ void Rotary::Read(const Config& config, const Config& rope, double theta, int co
 
   const char* type_key = rope.Has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.String(type_key, "default");
-  if (type == "linear") {
+  // Early Phi-3 configs call LongRoPE by the other two names.
+  if (options.served_context && (type == "longrope" || type == "su" || type == "yarn")) {
+    ScaleAsLongRope(config, rope, *options.served_context);
+  } else if (options.proportional && type == "proportional") {
+    StopSlowPairs(rope);
+  } else if (type == "linear") {
     for (float& frequency : frequencies_) frequency /= static_cast<float>(rope.Positive("factor"));
   } else if (type == "llama3") {
     ScaleAsLlama3(rope);
@@ -85,6 +97,36 @@ void Rotary::ScaleAsLlama3(const Config& rope) {
     const double turns = original * static_cast<double>(frequency) / kTurn;
     const double kept = turns <= low ? 0 : (turns >= high ? 1 : (turns - low) / (high - low));
     frequency = static_cast<float>(frequency * (kept + (1 - kept) / factor));
+  }
+}
+
+// Each pair is slowed by a factor of its own, from one list for short sequences and another for
+// long ones. transformers goes by a sequence's length so far, so a token's keys change once the
+// sequence has grown. Here the served context decides, once.
+void Rotary::ScaleAsLongRope(const Config& config, const Config& rope, int served_context) {
+  const int original = config.Int(kOriginalContext, rope.Int(kOriginalContext, context_length_), 2);
+  const bool is_long = (served_context > 0 ? served_context : context_length_) > original;
+  const char* key = is_long ? "long_factor" : "short_factor";
+  const std::vector<double> factors = rope.Positives(key);
+  if (factors.size() != frequencies_.size()) {
+    return rope.Refuse(key, absl::StrCat("it must have ", frequencies_.size(), " numbers"));
+  }
+  for (size_t i = 0; i < factors.size(); ++i) frequencies_[i] /= static_cast<float>(factors[i]);
+
+  const double growth = rope.Positive("factor", static_cast<double>(context_length_) / original);
+  const double usual =
+      growth <= 1 ? 1 : std::sqrt(1 + portable::Log(growth) / portable::Log(original));
+  amplitude_ = static_cast<float>(rope.Positive("attention_factor", usual));
+}
+
+// Only the fastest share of the pairs turns.
+void Rotary::StopSlowPairs(const Config& rope) {
+  const double share = rope.Positive(kPartialFactor, 1);
+  if (share > 1) return rope.Refuse(kPartialFactor, "it cannot be above 1");
+  const auto turning = static_cast<size_t>(share * static_cast<double>(frequencies_.size()));
+  const auto factor = static_cast<float>(rope.Positive("factor", 1));
+  for (size_t i = 0; i < frequencies_.size(); ++i) {
+    frequencies_[i] = i < turning ? frequencies_[i] / factor : 0;
   }
 }
 

@@ -7,12 +7,9 @@ namespace tandem {
 absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communicator& ranks,
                                             const std::string& embedding, const std::string& head,
                                             bool tied, int vocab_size, int hidden) {
-  Vocabulary vocabulary;
-  vocabulary.share_ = ranks.Cover(vocab_size);
-  vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
   // A tied matrix may have been saved under either name.
   const std::string input = tied ? loader.Spelling({embedding, head}) : embedding;
-  RETURN_IF_ERROR(vocabulary.LoadEmbedding(loader, input, hidden));
+  ASSIGN_OR_RETURN(Vocabulary vocabulary, LoadTable(loader, ranks, input, vocab_size, hidden));
   vocabulary.head_ = vocabulary.embedding_;
   if (tied) {
     ASSIGN_OR_RETURN(const bool differ, loader.Differ(embedding + ".weight", head + ".weight"));
@@ -24,20 +21,34 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communic
   return vocabulary;
 }
 
+absl::StatusOr<Vocabulary> Vocabulary::LoadTable(WeightLoader& loader, const Communicator& ranks,
+                                                 const std::string& embedding, int vocab_size,
+                                                 int hidden) {
+  Vocabulary vocabulary;
+  vocabulary.share_ = ranks.Cover(vocab_size);
+  vocabulary.first_embedded_ = vocabulary.share_.count * ranks.rank();
+  RETURN_IF_ERROR(vocabulary.LoadEmbedding(loader, embedding, hidden));
+  return vocabulary;
+}
+
 absl::Status Vocabulary::LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden) {
+  embedding_scale_ = 1;
   ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, hidden));
   return absl::OkStatus();
 }
 
 absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& ranks,
                                   const std::string& name, int tokens) {
+  logit_bound_ = 0;
   ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens)}}, hidden()));
   return absl::OkStatus();
 }
 
 absl::Status Vocabulary::Embed(Pass pass, Tensor out) const {
   pass.backend.Embed(*embedding_, pass.tokens, {pass.winners, share_.first, first_embedded_}, out);
-  return pass.ranks.Merge(pass.backend, out);
+  RETURN_IF_ERROR(pass.ranks.Merge(pass.backend, out));
+  if (embedding_scale_ != 1) pass.backend.Rescale(out, embedding_scale_, /*bound=*/0);
+  return absl::OkStatus();
 }
 
 absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, const RmsNorm& norm,
@@ -46,7 +57,9 @@ absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, 
   const Tensor chosen = pass.Take(x.columns).Rows(0, logits.rows);
   pass.backend.GatherRows(x, rows, chosen);
   pass.backend.RmsNorm(chosen, norm.weight.values, norm.epsilon, chosen);
-  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, {logits.data, logits.rows, head_->shape().rows});
+  const Tensor own = {logits.data, logits.rows, head_->shape().rows};
+  pass.backend.MatMul(chosen, *head_, /*bias=*/{}, own);
+  if (logit_bound_ > 0) pass.backend.Rescale(own, /*factor=*/1, logit_bound_);
   return pass.ranks.JoinOnLeader(pass.backend, logits);
 }
 

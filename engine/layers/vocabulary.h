@@ -18,10 +18,19 @@ class Vocabulary {
                                          const std::string& embedding, const std::string& head,
                                          bool tied, int vocab_size, int hidden);
 
+  // One without a head.
+  static absl::StatusOr<Vocabulary> LoadTable(WeightLoader& loader, const Communicator& ranks,
+                                              const std::string& embedding, int vocab_size,
+                                              int hidden);
+
   // These replace an end of a copy, for a drafter that brings its own. Its head may be narrower.
   absl::Status LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden);
   absl::Status LoadHead(WeightLoader& loader, const Communicator& ranks, const std::string& name,
                         int tokens);
+
+  void ScaleEmbeddings(float factor) { embedding_scale_ = factor; }
+  // Logits become bound * tanh(logit / bound). 0 leaves them.
+  void BoundLogits(float bound) { logit_bound_ = bound; }
 
   int hidden() const { return embedding_->shape().columns; }
 
@@ -36,6 +45,8 @@ class Vocabulary {
   TokenId first_embedded_ = 0;  // The rank before this one embeds any that their shares both hold.
   std::shared_ptr<Matrix> embedding_;
   std::shared_ptr<Matrix> head_;
+  float embedding_scale_ = 1;
+  float logit_bound_ = 0;
 };
 
 }  // namespace tandem

@@ -18,6 +18,8 @@ struct Architecture {
 
 // Each family's file lists its own.
 std::span<const Architecture> DenseArchitectures();
+std::span<const Architecture> ExpertArchitectures();
+std::span<const Architecture> GemmaArchitectures();
 std::span<const Architecture> LatentArchitectures();
 std::span<const Architecture> DeltaArchitectures();
 std::span<const Architecture> HyperArchitectures();

@@ -1,106 +1,87 @@
-// The families with grouped-query attention in every layer: Llama, Mistral, Qwen2, Qwen3 and
-// Qwen3-MoE.
+// The families with grouped-query attention and a plain MLP in every layer: Llama, SmolLM3,
+// Mistral, Qwen2, Qwen3, Qwen3-VL and Phi-3.
 
 #include "engine/models/dense_families.h"
 
-#include <algorithm>
 #include <array>
 
 #include "absl/strings/str_cat.h"
 #include "engine/models/architecture.h"
 #include "engine/models/decoder.h"
-#include "engine/models/size_limits.h"
+#include "engine/models/dense_spec.h"
+#include "engine/models/text_model.h"
 
 namespace tandem {
 namespace {
 
-constexpr int64_t kMaxAttentionWidth = 1 << 24;
-
-// Where a family's layers differ from the plainest.
-struct DenseTraits {
-  std::optional<int> head_dim;  // If the config gives none. Unset, the heads share the hidden size.
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
-  bool head_norms = false;
-};
-
-AttentionShape ReadHeads(const Config& config, int hidden, std::optional<int> usual_head_dim) {
-  AttentionShape shape = {.heads = config.Int("num_attention_heads")};
-  shape.kv_heads = config.Int("num_key_value_heads", shape.heads);
-  shape.head_dim = config.Int("head_dim", usual_head_dim.value_or(hidden / shape.heads));
-  if (shape.heads % shape.kv_heads != 0) {
-    config.Refuse("num_key_value_heads", "it must divide num_attention_heads");
-  }
-  if (shape.head_dim == 0 || shape.head_dim % 2 != 0 ||
-      int64_t{shape.heads} * shape.head_dim > kMaxAttentionWidth) {
-    config.Refuse("head_dim", absl::StrCat("heads of ", shape.head_dim, " are not supported"));
-  }
-  return shape;
-}
-
-// A stack of equal layers without windows.
-DecoderSpec DenseSpec(const Config& config, const DenseTraits& traits) {
-  const std::string activation = config.String("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") {
-    config.Refuse("hidden_act", "only silu is supported");
-  }
-  DecoderSpec spec = {.hidden = config.Int("hidden_size"),
-                      .tied_embeddings = config.Bool("tie_word_embeddings", false),
-                      .norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", 1e-6))};
-  AttentionConfig attention = {.hidden = spec.hidden,
-                               .shape = ReadHeads(config, spec.hidden, traits.head_dim),
-                               .qkv_bias = traits.qkv_bias,
-                               .output_bias = traits.output_bias};
-  if (traits.head_norms) attention.head_norm_epsilon = spec.norm_epsilon;
-  if (!config.status().ok()) return spec;
-
-  spec.vocab_size = config.Int("vocab_size");
-  const MlpConfig mlp = {spec.hidden, config.Int("intermediate_size"), traits.mlp_bias};
-  const int layers = config.Int("num_hidden_layers");
-  if (layers > kMaxLayers) {
-    config.Refuse("num_hidden_layers", absl::StrCat("at most ", kMaxLayers, " are supported"));
-    return spec;
-  }
-  spec.layers.assign(layers, {attention, mlp});
-  spec.rotary.emplace(config, attention.shape.head_dim);
-  spec.context_length = spec.rotary->context_length();
-  return spec;
-}
-
-// Gives the config's window to the layers that layer_types names, or else to those from `first` on.
-void AddWindows(const Config& config, int first, DecoderSpec& spec) {
-  if (config.IsNull("sliding_window")) return;
-  const int window = config.Int("sliding_window", 4096);
-  const std::vector<std::string> types = config.Strings("layer_types");
-  const auto known = [](const std::string& type) {
-    return type == "sliding_attention" || type == "full_attention";
-  };
-  if (!types.empty() &&
-      (types.size() != spec.layers.size() || !std::ranges::all_of(types, known))) {
-    return config.Refuse("layer_types", "each layer must be full_attention or sliding_attention");
-  }
-  for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const bool slides = types.empty() ? index >= first : types[index] == "sliding_attention";
-    if (slides) std::get<AttentionConfig>(spec.layers[index].attention).shape.window = window;
-  }
-}
+constexpr int kUsualWindow = 4096;
 
 void AddQwenWindows(const Config& config, DecoderSpec& spec) {
   if (!config.Bool("use_sliding_window", false)) return;
-  AddWindows(config, config.Int("max_window_layers", 28, 0), spec);
+  AddWindows(config, config.Int("max_window_layers", 28, 0), kUsualWindow, spec);
+}
+
+DenseTraits LlamaTraits(const Config& config) {
+  const bool bias = config.Bool("attention_bias", false);
+  return {.qkv_bias = bias, .output_bias = bias, .mlp_bias = config.Bool("mlp_bias", false)};
 }
 
 DecoderSpec LlamaSpec(const ModelSource& source) {
-  const Config& config = source.config;
-  const bool bias = config.Bool("attention_bias", false);
-  return DenseSpec(
-      config, {.qkv_bias = bias, .output_bias = bias, .mlp_bias = config.Bool("mlp_bias", false)});
+  return DenseSpec(source.config, LlamaTraits(source.config));
 }
 
-DecoderSpec MistralSpec(const ModelSource& source) {
-  DecoderSpec spec = DenseSpec(source.config, {});
-  AddWindows(source.config, /*first=*/0, spec);
+// Llama, with some layers that do without positions.
+DecoderSpec SmolLm3Spec(const ModelSource& source) {
+  const Config& config = source.config;
+  DenseTraits traits = LlamaTraits(config);
+  traits.tied_embeddings = true;
+  traits.rotary.theta = 2e6;
+  DecoderSpec spec = DenseSpec(config, traits);
+
+  const int count = spec.layers.size();
+  const int period = config.Int("no_rope_layer_interval", 4);
+  const std::vector<int> listed = config.Ints("no_rope_layers");  // A layer with a 1 has RoPE.
+  if (!listed.empty() && std::ssize(listed) < count) {
+    config.Refuse("no_rope_layers", absl::StrCat("each of the ", count, " layers needs an item"));
+    return spec;
+  }
+  std::vector<bool> unrotated(count);
+  for (int index = 0; index < count; ++index) {
+    unrotated[index] = listed.empty() ? (index + 1) % period == 0 : listed[index] == 0;
+    AttentionOf(spec.layers[index]).rotates = !unrotated[index];
+  }
+  if (config.Bool("use_sliding_window", false))
+    AddWindows(config, unrotated, /*usual_window=*/0, spec);
+  return spec;
+}
+
+DecoderSpec MistralText(const Config& config) {
+  DecoderSpec spec = DenseSpec(config, {});
+  AddWindows(config, /*first=*/0, kUsualWindow, spec);
+  return spec;
+}
+
+DecoderSpec Ministral3Text(const Config& config) {
+  DecoderSpec spec = DenseSpec(config, {.head_dim = 128, .norm_epsilon = 1e-5});
+  AddWindows(config, /*first=*/0, /*usual_window=*/0, spec);
+  const Config rope = Rotary::ParametersIn(config);
+  const QueryGrowth growth = {.rate = static_cast<float>(rope.Number("llama_4_scaling_beta")),
+                              .period = rope.Int("original_max_position_embeddings")};
+  for (LayerSpec& layer : spec.layers) AttentionOf(layer).query_growth = growth;
+  return spec;
+}
+
+DecoderSpec MistralSpec(const ModelSource& source) { return MistralText(source.config); }
+DecoderSpec Ministral3Spec(const ModelSource& source) { return Ministral3Text(source.config); }
+
+DecoderSpec Mistral3Spec(const ModelSource& source) {
+  const Config text = source.config.Text();
+  const std::string type = text.String("model_type", "mistral");
+  if (type != "mistral" && type != "ministral" && type != "ministral3") {
+    text.Refuse("model_type", "mistral, ministral and ministral3 are supported");
+  }
+  DecoderSpec spec = type == "ministral3" ? Ministral3Text(text) : MistralText(text);
+  PlaceTextModel(source, kOlderTextPrefix, spec);
   return spec;
 }
 
@@ -110,40 +91,57 @@ DecoderSpec Qwen2Spec(const ModelSource& source) {
   return spec;
 }
 
-DecoderSpec Qwen3MoeSpec(const ModelSource& source) {
-  const Config& config = source.config;
-  const bool bias = config.Bool("attention_bias", false);
-  DecoderSpec spec = DenseSpec(config, {.qkv_bias = bias, .output_bias = bias, .head_norms = true});
-  if (config.Bool("use_sliding_window", false)) AddWindows(config, /*first=*/0, spec);
+// In text, the three kinds of position of its multimodal RoPE are equal, which leaves plain RoPE.
+DecoderSpec Qwen3VlSpec(const ModelSource& source) {
+  DenseTraits traits = Qwen3Traits(source.config.Text());
+  traits.head_dim = 128;
+  traits.rotary.theta = 5e5;
+  DecoderSpec spec = DenseSpec(source.config.Text(), traits);
+  PlaceTextModel(source, kNewerTextPrefix, spec);
+  return spec;
+}
 
-  ExpertsConfig experts = ExpertsConfig::Read(
-      config, {.score = ExpertScore::kSoftmax, .normalize = false, .selection_bias = false});
-  // Some releases keep this key of Qwen2's, but have no shared expert.
-  experts.shared_width = 0;
-  experts.shared_gate = false;
-  const int step = config.Int("decoder_sparse_step", 1);
-  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
-  for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const bool routes = (index + 1) % step == 0 && std::ranges::count(unrouted, index) == 0;
-    if (routes) spec.layers[index].mlp = experts;
+// Phi-4 and Phi-4-mini have this architecture too.
+DecoderSpec Phi3Spec(const ModelSource& source) {
+  DecoderSpec spec =
+      DenseSpec(source.config, {.norm_epsilon = 1e-5,
+                                .partial_rotary_factor = 1,
+                                .rotary = {.served_context = source.served_context}});
+  for (LayerSpec& layer : spec.layers) {
+    AttentionOf(layer).fused_qkv = true;
+    std::get<MlpConfig>(layer.mlp).fused = true;
+  }
+  // Releases without a window give one that is longer than their context.
+  if (source.config.Int("sliding_window", spec.context_length) < spec.context_length) {
+    AddWindows(source.config, /*first=*/0, /*usual_window=*/0, spec);
   }
   return spec;
 }
 
 constexpr std::array kDenseArchitectures = {
     Architecture{"LlamaForCausalLM", "llama", LoadFamily<LlamaSpec>},
+    Architecture{"SmolLM3ForCausalLM", "smollm3", LoadFamily<SmolLm3Spec>},
     Architecture{"MistralForCausalLM", "mistral", LoadFamily<MistralSpec>},
+    Architecture{"MinistralForCausalLM", "ministral", LoadFamily<MistralSpec>},
+    Architecture{"Ministral3ForCausalLM", "ministral3", LoadFamily<Ministral3Spec>},
+    Architecture{"Mistral3ForConditionalGeneration", "mistral3", LoadFamily<Mistral3Spec>},
     Architecture{"Qwen2ForCausalLM", "qwen2", LoadFamily<Qwen2Spec>},
     Architecture{"Qwen3ForCausalLM", "qwen3", LoadFamily<Qwen3Spec>},
-    Architecture{"Qwen3MoeForCausalLM", "qwen3_moe", LoadFamily<Qwen3MoeSpec>},
+    Architecture{"Qwen3VLForConditionalGeneration", "qwen3_vl", LoadFamily<Qwen3VlSpec>},
+    Architecture{"Phi3ForCausalLM", "phi3", LoadFamily<Phi3Spec>},
 };
 
 }  // namespace
 
+DenseTraits Qwen3Traits(const Config& config) {
+  const bool bias = config.Bool("attention_bias", false);
+  return {.qkv_bias = bias, .output_bias = bias, .head_norms = true};
+}
+
 DecoderSpec Qwen3Spec(const ModelSource& source) {
-  const bool bias = source.config.Bool("attention_bias", false);
-  DecoderSpec spec = DenseSpec(
-      source.config, {.head_dim = 128, .qkv_bias = bias, .output_bias = bias, .head_norms = true});
+  DenseTraits traits = Qwen3Traits(source.config);
+  traits.head_dim = 128;
+  DecoderSpec spec = DenseSpec(source.config, traits);
   AddQwenWindows(source.config, spec);
   return spec;
 }

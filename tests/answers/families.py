@@ -88,6 +88,42 @@ LLAMA = {**DENSE, "model_type": "llama", "attention_bias": True, "mlp_bias": Tru
 KIMI_K2 = {**DEEPSEEK, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1}
 GLM = {**DEEPSEEK, **INDEXER, "model_type": "glm_moe_dsa", "n_group": 1, "topk_group": 1}
 
+MIXTRAL = {**DENSE, "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 22}
+GROWING_QUERIES = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16}
+MINISTRAL3 = {**DENSE, "model_type": "ministral3", "rope_parameters": GROWING_QUERIES}
+LONG_ROPE = {"rope_type": "longrope", "long_factor": [1 + i / 2 for i in range(12)]}
+GEMMA4 = {
+    **DENSE,
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "global_head_dim": 40,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 1,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 22,
+    "final_logit_softcapping": 5,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default"},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+}
+GPT_OSS = {
+    **MIXTRAL,
+    "model_type": "gpt_oss",
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "sliding_window": 20,
+    "rope_parameters": {"rope_type": "default"},
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -110,6 +146,27 @@ CASES = {
     "qwen2": Case({**DENSE, "model_type": "qwen2"}),
     "qwen3": Case({**DENSE, "model_type": "qwen3"}),
     "qwen3-moe": Case({**DENSE, **QWEN_EXPERTS, "model_type": "qwen3_moe"}),
+    "qwen3-vl": Case({"model_type": "qwen3_vl", "text_config": DENSE}),
+    "qwen3-vl-moe": Case({"model_type": "qwen3_vl_moe", "text_config": {**DENSE, **QWEN_EXPERTS}}),
+    "smollm3": Case({**DENSE, "model_type": "smollm3", "no_rope_layer_interval": 2}),
+    "ministral3": Case(MINISTRAL3),
+    "mistral3": Case({"model_type": "mistral3", "text_config": DENSE}),
+    "mixtral": Case({**MIXTRAL, "model_type": "mixtral"}),
+    "minimax-m2": Case({**MIXTRAL, "model_type": "minimax_m2", "rotary_dim": 12}),
+    "glm-4.5": Case({**DENSE, **EXPERTS, "model_type": "glm4_moe", "moe_intermediate_size": 22}),
+    "gpt-oss": Case(GPT_OSS),
+    "phi3": Case(
+        {
+            **DENSE,
+            "model_type": "phi3",
+            "original_max_position_embeddings": 64,
+            "rope_scaling": LONG_ROPE,
+        }
+    ),
+    "gemma3": Case(
+        {**DENSE, "model_type": "gemma3_text", "sliding_window": 20, "sliding_window_pattern": 2}
+    ),
+    "gemma4": Case(GEMMA4),
     "qwen3.5": Case({**QWEN_DELTA, "model_type": "qwen3_5_text"}),
     "qwen3.5-moe": Case(
         {

@@ -61,10 +61,14 @@ def scored_without_a_close_call(server, reference, prompt, output_tokens):
 
 
 def largest_error(server, reference, prompt, output_tokens):
-    """Over the prompt's and the output's tokens, and the five likeliest at each position."""
     reply, expected = scored_without_a_close_call(server, reference, prompt, output_tokens)
+    assert len(expected) == len(prompt) + output_tokens - 1
+    return error_of(reply, expected)
+
+
+def error_of(reply, expected):
+    """The largest over the prompt's and the output's tokens, and the five likeliest at each."""
     scored = [*reply.prompt_logprobs, *reply.tokens]
-    assert len(scored) == len(expected) == len(prompt) + output_tokens - 1
     errors = []
     for token, row in zip(scored, expected, strict=True):
         errors += [one.logprob - row[one.id] for one in [token, *token.top]]

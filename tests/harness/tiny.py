@@ -50,6 +50,8 @@ def randomize(model):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.15)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
 
 
 def save_model(
