@@ -20,9 +20,11 @@ TANDEM_DEVICE float Activate(const Activation& activation, float gate, float val
     gate = Min(gate, activation.limit);
     value = Min(Max(value, -activation.limit), activation.limit);
   }
-  const float slope = fmaf(activation.curve * gate, gate, activation.slope);
-  return Bounded(gate, activation.gate_bound) * Sigmoid(gate * slope) *
-         (Bounded(value, activation.value_bound) + activation.value_offset);
+  float slope = activation.slope;
+  if (activation.curve != 0) slope = fmaf(activation.curve * gate, gate, slope);
+  value = Bounded(value, activation.value_bound);
+  if (activation.value_offset != 0) value += activation.value_offset;
+  return Bounded(gate, activation.gate_bound) * Sigmoid(gate * slope) * value;
 }
 
 }  // namespace tandem::cuda

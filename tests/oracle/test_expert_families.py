@@ -141,9 +141,7 @@ def test_against_transformers(saved, name, where, record_property):
     record_property("largest_error", saved.check(name, where))
 
 
-@pytest.mark.parametrize(
-    "name", ["mixtral", "glm-4.5", "minimax-m2", "gpt-oss", "qwen3-vl-moe"]
-)
+@pytest.mark.parametrize("name", ["mixtral", "glm-4.5", "minimax-m2", "gpt-oss", "qwen3-vl-moe"])
 def test_equal_bits(saved, name):
     oracle.check_equal_bits(saved.folder(name))
 

@@ -30,11 +30,13 @@ HWY_INLINE Vector Activate(const Activation& activation, Vector gate, Vector val
     gate = hn::Min(gate, Splat(activation.limit));
     value = hn::Clamp(value, Splat(-activation.limit), Splat(activation.limit));
   }
-  const Vector slope =
-      hn::MulAdd(hn::Mul(Splat(activation.curve), gate), gate, Splat(activation.slope));
+  Vector slope = Splat(activation.slope);
+  if (activation.curve != 0)
+    slope = hn::MulAdd(hn::Mul(Splat(activation.curve), gate), gate, slope);
   const Vector divisor = hn::Add(Splat(1), Exp(hn::Neg(hn::Mul(gate, slope))));
   const Vector opened = hn::Div(Bounded(gate, activation.gate_bound), divisor);
-  value = hn::Add(Bounded(value, activation.value_bound), Splat(activation.value_offset));
+  value = Bounded(value, activation.value_bound);
+  if (activation.value_offset != 0) value = hn::Add(value, Splat(activation.value_offset));
   return hn::Mul(opened, value);
 }
 
