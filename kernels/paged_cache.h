@@ -55,12 +55,14 @@ struct AttentionShape {
   bool fp8_cache = false;
   // The window starts, for all rows of a range, where that of its first row does.
   bool block_window = false;
-  int skipped_keys = 0;  // A sequence's first positions, which no later one sees.
+  // Without a window: a sequence's first positions, which no range that starts after them sees.
+  int skipped_keys = 0;
 
+  TANDEM_HOST_DEVICE bool slides() const { return window > 0 && !block_window; }
   // The first position that a row sees, in a range that starts at `first_position`.
   TANDEM_HOST_DEVICE int FirstKey(int first_position, int position) const {
     const int in_window = window == 0 ? 0 : (block_window ? first_position : position) + 1 - window;
-    const int unskipped = position < skipped_keys ? position : skipped_keys;
+    const int unskipped = first_position < skipped_keys ? first_position : skipped_keys;
     return in_window > unskipped ? in_window : unskipped;
   }
 };

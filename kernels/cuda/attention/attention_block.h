@@ -158,7 +158,8 @@ class AttentionBlock {
       TANDEM_UNROLL
       for (int j = 0; j < kTileKeys / 4; ++j) Running::At(scores, i, j) *= scale;
       const int position = PositionOfQuery(Query(i));
-      const int window = position + 1 - p_.shape.FirstKey(range_.first_position, position);
+      // Unless a window slides, all queries of an item start at the same key.
+      const int window = p_.shape.slides() ? p_.shape.window : position + 1 - keys_.begin;
       const int oldest = position - first_key;  // The first key's age.
       if (oldest >= kTileKeys - 1 && oldest < window) continue;
       TANDEM_UNROLL

@@ -200,7 +200,7 @@ class PlainBackend : public Backend {
       const int end =
           shape.sees_ahead ? range.first_position + range.rows : context_.places[row].position + 1;
       const int window_end = shape.block_window ? range.first_position + 1 : end;
-      const int begin = std::max(std::min(shape.skipped_keys, end - 1),
+      const int begin = std::max(std::min(shape.skipped_keys, range.first_position),
                                  shape.window > 0 ? window_end - shape.window : 0);
       for (int head = 0; head < shape.heads; ++head) {
         std::vector<double> sums(dim);
