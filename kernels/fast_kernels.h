@@ -25,11 +25,12 @@ struct Operation {
                           attention.window > 0 ? absl::StrCat(" window ", attention.window) : "",
                           attention.sees_ahead ? " ahead" : "", attention.fp8_cache ? " fp8" : "");
     }
-    return absl::StrCat(kind == Kind::kProduct ? "product " : "experts ",
-                        matrix.count > 1 ? absl::StrCat(matrix.count, "x") : "", matrix.rows, "x",
-                        matrix.columns, " ", NameOf(matrix.type),
-                        HasByteCodes(matrix.type) ? absl::StrCat("/", matrix.scale_columns) : "",
-                        matrix.gated ? " gated" : "");
+    return absl::StrCat(
+        kind == Kind::kProduct ? "product " : "experts ",
+        matrix.count > 1 ? absl::StrCat(matrix.count, "x") : "", matrix.rows, "x", matrix.columns,
+        " ", NameOf(matrix.type),
+        TraitsOf(matrix.type).bits == 8 ? absl::StrCat("/", matrix.scale_columns) : "",
+        matrix.gated ? " gated" : "");
   }
 
   Kind kind = Kind::kProduct;

@@ -2,52 +2,19 @@
 
 #include <cstddef>
 
-namespace tandem {
+#include "kernels/formats/weight_types.h"
 
-enum class DType {
-  kFloat32,
-  kFloat16,
-  kBFloat16,
-  // The quantised types, for matrices only. A row is its codes followed by its scales.
-  kFloat8,    // E4M3 codes, none of them NaN, and float32 scales.
-  kMxFloat4,  // E2M1 codes, the even column in the low nibble, and E8M0 scales.
-  kInt8,      // Codes from -127 to 127, and float32 scales for at most 256 columns each.
-};
+namespace tandem {
 
 enum class Precision {
   kFloat32,  // Activations and caches stay in float32.
-  // Caches are bfloat16. A product may round its inputs to 16 bits, or to 8 if its weights are
-  // int8.
+  // Caches are bfloat16. A product may round its inputs to 16 bits, or to 8 if its weights have
+  // integer levels.
   kBFloat16,
 };
 
-// With float32 scales.
-constexpr bool HasByteCodes(DType type) { return type == DType::kFloat8 || type == DType::kInt8; }
-constexpr bool IsQuantized(DType type) { return HasByteCodes(type) || type == DType::kMxFloat4; }
-
-// Of one value of a type that is not quantised.
-constexpr size_t SizeOf(DType type) { return type == DType::kFloat32 ? 4 : 2; }
-
-// The columns that share a scale: exactly this many in MXFP4, and otherwise a multiple of it.
+// The columns that usually share a scale. Codes of less than a byte come in runs of this many.
 inline constexpr int kScaleGroup = 32;
-
-constexpr const char* NameOf(DType type) {
-  switch (type) {
-    case DType::kFloat32:
-      return "f32";
-    case DType::kFloat16:
-      return "f16";
-    case DType::kBFloat16:
-      return "bf16";
-    case DType::kFloat8:
-      return "fp8";
-    case DType::kMxFloat4:
-      return "mxfp4";
-    case DType::kInt8:
-      return "int8";
-  }
-  return "";
-}
 
 // A view of [rows, columns] contiguous float32 values in a backend's memory.
 struct Tensor {
@@ -92,6 +59,15 @@ struct Activation {
 // GELU in its tanh form, times u: 1 + tanh(x) is 2 * sigmoid(2 * x).
 inline constexpr Activation kGelu = {.slope = 1.5957691F, .curve = 0.07135482F};
 
+// One factor of a quantised row: see weight_types.h.
+struct FactorLayout {
+  ScaleType type = ScaleType::kNone;
+  int columns = 0;  // That share one number.
+  int count = 0;    // Of numbers in a row; 0 if the type lacks this factor.
+
+  size_t bytes() const { return static_cast<size_t>(count) * SizeOf(type); }
+};
+
 struct MatrixShape {
   int rows = 0;     // Output features.
   int columns = 0;  // Input features.
@@ -104,20 +80,44 @@ struct MatrixShape {
   // Backend::MatMul takes them as the blocks of a block-diagonal matrix: `in` is
   // [any, count * columns] and `out` is [any, count * outputs()], and there is no bias.
   int count = 1;
-  int scale_columns = kScaleGroup;  // Of a quantised type: the columns that share a scale.
+  // Of a quantised type: the columns that share a scale. In FP8 it is any multiple of kScaleGroup,
+  // and with integer levels a power of two from the type's least_group to kBlockColumns.
+  int scale_columns = kScaleGroup;
+  ScaleType scale_type = ScaleType::kFloat32;  // If the type's traits leave that open.
 
   int outputs() const { return gated ? rows / 2 : rows; }
-  int scales_per_row() const {
-    return IsQuantized(type) ? (columns + scale_columns - 1) / scale_columns : 0;
+
+  FactorLayout factor(int index) const {
+    const TypeTraits& traits = TraitsOf(type);
+    const ScaleType number = traits.factors[index];
+    const int block = traits.row_is_block ? columns : kBlockColumns;
+    const int width = index < kBlockScale ? scale_columns : block;
+    return {number == ScaleType::kAnyFloat ? scale_type : number, width,
+            number == ScaleType::kNone ? 0 : (columns + width - 1) / width};
   }
-  // Of one row, less its scales.
+  int scales_per_row() const { return factor(kGroupScale).count; }
+  size_t scale_size() const { return SizeOf(factor(kGroupScale).type); }
+
+  // A row, as Backend::WriteRows takes it, is its values or codes and then each of its factors in
+  // turn. formats/codes.h has the order of the codes.
   size_t value_bytes() const {
-    if (!IsQuantized(type)) return columns * SizeOf(type);
-    return HasByteCodes(type) ? columns : columns / 2;
+    const size_t bits = TraitsOf(type).bits;
+    if (bits >= 8) return columns * bits / 8;
+    return (columns + kScaleGroup - 1) / kScaleGroup * (kScaleGroup * bits / 8);
   }
-  size_t scale_size() const { return HasByteCodes(type) ? sizeof(float) : 1; }
-  // Of one row, as Backend::WriteRows takes it.
-  size_t row_bytes() const { return value_bytes() + scales_per_row() * scale_size(); }
+  size_t factor_start(int index) const {
+    size_t start = value_bytes();
+    for (int earlier = 0; earlier < index; ++earlier) start += factor(earlier).bytes();
+    return start;
+  }
+  size_t row_bytes() const { return factor_start(kFactorCount); }
+
+  // Whether a row of one matrix could be a row of the other.
+  bool HasRowsLike(const MatrixShape& other) const {
+    if (type != other.type || columns != other.columns) return false;
+    return !IsQuantized(type) || (scale_columns == other.scale_columns &&
+                                  factor(kGroupScale).type == other.factor(kGroupScale).type);
+  }
 };
 
 // A weight matrix, in whatever layout its backend prefers.

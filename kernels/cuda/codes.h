@@ -25,35 +25,25 @@ TANDEM_DEVICE float Float4At(uint32_t codes, int index) {
   return Unbiased<2, 1>(codes, index) * 0x1p126F;
 }
 
-// The code, offset by 128, is put in the low bits of 2^23: a conversion is several times slower.
-TANDEM_DEVICE float Int8At(uint32_t codes, int index) {
-  return FloatOf((codes >> 8 * index & 255) ^ 0x4B000080) - (0x1p23F + 128);
+// One plane of eight values: value(0) to value(7).
+template <class Value>
+TANDEM_DEVICE Words PackEight(int plane, Value value) {
+  Words words;
+  TANDEM_UNROLL
+  for (int i = 0; i < 4; ++i) words.at[i] = PackPlane(value(2 * i), value(2 * i + 1), plane);
+  return words;
 }
 
-TANDEM_DEVICE float ScaleAt(DType type, const std::byte* scale) {
-  if (HasByteCodes(type)) return *reinterpret_cast<const float*>(scale);
-  return FloatOf(static_cast<uint32_t>(*scale) << 23);
-}
-
-// One plane of the eight values whose codes start at `codes`. Each is scaled before it is rounded,
-// so a quantised matrix gives the bits of its float32 twin.
+// One plane of the eight values whose FP8 or MXFP4 codes start at `codes`. Each is scaled before it
+// is rounded, so a quantised matrix gives the bits of its float32 twin.
 TANDEM_DEVICE Words WidenEight(DType type, const std::byte* codes, float scale, int plane) {
-  const auto pack = [&](auto value) {
-    Words words;
-    TANDEM_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      words.at[i] = PackPlane(value(2 * i) * scale, value(2 * i + 1) * scale, plane);
-    }
-    return words;
-  };
   if (type == DType::kMxFloat4) {
     const uint32_t word = *reinterpret_cast<const uint32_t*>(codes);
-    return pack([&](int i) { return Float4At(word, i); });
+    return PackEight(plane, [&](int i) { return Float4At(word, i) * scale; });
   }
   const uint64_t both = *reinterpret_cast<const uint64_t*>(codes);
   const auto word = [&](int i) { return static_cast<uint32_t>(both >> i / 4 * 32); };
-  if (type == DType::kInt8) return pack([&](int i) { return Int8At(word(i), i % 4); });
-  return pack([&](int i) { return Float8At(word(i), i % 4); });
+  return PackEight(plane, [&](int i) { return Float8At(word(i), i % 4) * scale; });
 }
 
 // A warp rounds `count` values to E4M3, under one Float8Scale.

@@ -4,12 +4,14 @@
 
 #include <hwy/base.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/formats/codes.h"
 #include "kernels/tensor.h"
 
 namespace tandem {
@@ -50,19 +52,51 @@ inline float PowerOfTwoValue(std::byte code) {
   return std::bit_cast<float>(std::to_integer<uint32_t>(code) << 23);
 }
 
+inline float LoadScale(ScaleType type, const std::byte* from) {
+  if (type == ScaleType::kInt8) return static_cast<int8_t>(*from);
+  if (type == ScaleType::kE4M3) return Float8Value(*from);
+  if (type == ScaleType::kE8M0) return PowerOfTwoValue(*from);
+  if (type == ScaleType::kFloat32) return LoadValue(DType::kFloat32, from);
+  return LoadValue(type == ScaleType::kFloat16 ? DType::kFloat16 : DType::kBFloat16, from);
+}
+
+// Rounds to nearest. `type` is one of the three floats.
+inline void StoreScale(float value, ScaleType type, std::byte* to) {
+  if (type == ScaleType::kFloat32) return StoreValue(value, DType::kFloat32, to);
+  StoreValue(value, type == ScaleType::kFloat16 ? DType::kFloat16 : DType::kBFloat16, to);
+}
+
+// What a quantised row's code stands for, before it is scaled.
+inline float LevelAt(const MatrixShape& shape, const std::byte* row, int column) {
+  if (shape.type == DType::kFloat8) return Float8Value(row[column]);
+  if (shape.type == DType::kMxFloat4) {
+    return Float4Value(std::to_integer<int>(row[column / 2]) >> column % 2 * 4);
+  }
+  const TypeTraits& traits = TraitsOf(shape.type);
+  const int code = CodeAt(traits.bits, shape.columns, row, column);
+  return traits.table != nullptr ? (*traits.table)[code] : code - traits.zero_code;
+}
+
 // Widens one row of a matrix, given as Backend::WriteRows takes it.
 inline void WidenRow(const MatrixShape& shape, const std::byte* row, float* out) {
-  const std::byte* scales = row + shape.value_bytes();
-  for (int i = 0; i < shape.columns; ++i) {
-    if (HasByteCodes(shape.type)) {
-      const float code =
-          shape.type == DType::kInt8 ? static_cast<int8_t>(row[i]) : Float8Value(row[i]);
-      out[i] = code * LoadValue(DType::kFloat32, scales + i / shape.scale_columns * sizeof(float));
-    } else if (shape.type == DType::kMxFloat4) {
-      out[i] = Float4Value(std::to_integer<int>(row[i / 2]) >> i % 2 * 4) *
-               PowerOfTwoValue(scales[i / kScaleGroup]);
-    } else {
+  if (!IsQuantized(shape.type)) {
+    for (int i = 0; i < shape.columns; ++i) {
       out[i] = LoadValue(shape.type, row + i * SizeOf(shape.type));
+    }
+    return;
+  }
+  for (int first = 0; first < shape.columns; first += shape.scale_columns) {
+    const auto factor = [&](RowFactor which, float absent) {
+      const FactorLayout layout = shape.factor(which);
+      if (layout.count == 0) return absent;
+      const int at = first / layout.columns * SizeOf(layout.type);
+      return LoadScale(layout.type, row + shape.factor_start(which) + at);
+    };
+    const float scale = factor(kGroupScale, 1) * factor(kBlockScale, 1);
+    const float unit = TraitsOf(shape.type).offset_in_steps ? scale : factor(kBlockOffset, 1);
+    const float offset = factor(kGroupOffset, -0.0F) * unit;  // Adding -0 changes no bit.
+    for (int i = first; i < std::min(first + shape.scale_columns, shape.columns); ++i) {
+      out[i] = LevelAt(shape, row, i) * scale + offset;
     }
   }
 }

@@ -1,4 +1,4 @@
-// Times single operations of a backend on random values in bfloat16. Each argument is a case,
+// Times single operations of a backend on random values. Each argument is a case,
 //
 //   OPERATION,REPEATS,COPIES,SIZE,SIZE...
 //
@@ -18,9 +18,23 @@
 #include "kernels/ops/experts.h"
 #include "tests/bench/device_flags.h"
 #include "tests/kernels/qkv_columns.h"
+#include "tests/kernels/random_codes.h"
+
+ABSL_FLAG(std::string, weights, "bf16", "The type of the matrices, such as int8 or int4k");
 
 namespace tandem {
 namespace {
+
+// A quantised type has the groups and the scales that a GGUF file gives it.
+MatrixShape WithFlaggedType(MatrixShape shape) {
+  const auto* found =
+      std::ranges::find(kTypeTraits, absl::GetFlag(FLAGS_weights), &TypeTraits::name);
+  CHECK(found != kTypeTraits.end()) << "--weights names no type";
+  shape.type = static_cast<DType>(found - kTypeTraits.begin());
+  shape.scale_columns = found->least_group;
+  shape.scale_type = ScaleType::kFloat16;
+  return shape;
+}
 
 // Normal bfloat16 values, two in each float. A card draws less power on zeros, and so runs faster.
 std::span<const float> RandomPool() {
@@ -134,9 +148,17 @@ class Case {
     return tensor;
   }
 
-  std::unique_ptr<Matrix> RandomMatrix(const MatrixShape& shape) {
+  std::unique_ptr<Matrix> RandomMatrix(MatrixShape shape) {
+    shape = WithFlaggedType(shape);
     std::unique_ptr<Matrix> matrix = Must(backend_.NewMatrix(shape));
-    const std::span<const std::byte> pool = std::as_bytes(RandomPool());
+    std::span<const std::byte> pool = std::as_bytes(RandomPool());
+    std::vector<std::byte> codes;
+    if (IsQuantized(shape.type)) {
+      MatrixShape few = shape;
+      few.rows = 61;
+      few.count = 1;
+      pool = codes = RandomCodes(few, 1, /*fine_scales=*/true);
+    }
     const int rows = shape.count * shape.rows;
     const int most = static_cast<int>(pool.size() / shape.row_bytes());
     for (int row = 0; row < rows; row += most) {

@@ -54,9 +54,11 @@ void CheckArguments(const ProductCall& call, bool grouped, bool float8) {
               emulator::IsDeviceMemory(p.out.data, sizeof(float) * p.out.size()),
           "each operand lies within one allocation");
   if (!float8) return;
-  Require(weights.scale_columns == kPartColumns && Aligned(weights.columns, kPartColumns),
+  Require(weights.factors[kGroupScale].columns == kPartColumns &&
+              Aligned(weights.columns, kPartColumns),
           "a scale serves 128 columns");
-  Require(Aligned(p.in.scales, 4) && Aligned(weights.scales_start, 4), "scales are aligned");
+  Require(Aligned(p.in.scales, 4) && Aligned(weights.factors[kGroupScale].start, 4),
+          "scales are aligned");
 }
 
 // As a tensor map does, it reads zeros beyond the matrix and the rows.

@@ -58,6 +58,21 @@ class WildRun {
     }
   }
 
+  void IntegerProducts(Exponents of_inputs, Exponents /*of_weights*/) {
+    for (auto type = DType::kInt8; type <= DType::kNvFloat4;
+         type = DType{static_cast<int>(type) + 1}) {
+      const MatrixShape shape = {.rows = 38,
+                                 .columns = 288,
+                                 .type = type,
+                                 .scale_columns = TraitsOf(type).least_group,
+                                 .scale_type = ScaleType::kFloat16};
+      const auto weights = device_.PutRows(RandomCodes(shape, 1, /*fine_scales=*/true), shape);
+      const Tensor in = Wild(15, shape.columns, of_inputs);
+      const Tensor bias = Wild(1, shape.rows, of_inputs);
+      for (const int chunk : {1, 15}) Note(MultiplyInChunks(device_, in, *weights, bias, chunk));
+    }
+  }
+
   void Norms(Exponents of_inputs, Exponents of_weights) {
     for (const int columns : {3, 8, 24, 77, 1000}) {
       const Tensor in = Wild(4, columns, of_inputs);
@@ -136,6 +151,9 @@ void ExpectHashes(void (WildRun::*operation)(Exponents, Exponents), uint32_t in_
 }
 
 TEST(VectorTargets, AgreeOnProducts) { ExpectHashes(&WildRun::Products, 3525226866, 1025553246); }
+TEST(VectorTargets, AgreeOnIntegerLevels) {
+  ExpectHashes(&WildRun::IntegerProducts, 4082625054, 2983769921);
+}
 TEST(VectorTargets, AgreeOnNorms) { ExpectHashes(&WildRun::Norms, 3264603904, 3264603904); }
 TEST(VectorTargets, AgreeOnAttention) { ExpectHashes(&WildRun::Attention, 3495248507, 1582408175); }
 

@@ -10,13 +10,18 @@ HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
 namespace {
 
+template <class Arithmetic>
+constexpr bool kIsScaled = Arithmetic::kScaleBytes > 0;
+template <ReadsBlocks Arithmetic>
+constexpr bool kIsScaled<Arithmetic> = true;
+
 // A task of several rows covers one RowBlock of features.
 template <class Arithmetic>
-constexpr int kTaskPanels = RowBlock(Arithmetic::kScaleBytes > 0) / (2 * kLanes);
+constexpr int kTaskPanels = RowBlock(kIsScaled<Arithmetic>) / (2 * kLanes);
 // A lone row reads several panels side by side: one stream leaves a quarter of the bandwidth
 // unused. Eight-lane vectors have too few registers for more than two panels' scales.
 template <class Arithmetic>
-constexpr int kLoneRowPanels = kLanes == 8 && Arithmetic::kScaleBytes > 0 ? 2 : 4;
+constexpr int kLoneRowPanels = kLanes == 8 && kIsScaled<Arithmetic> ? 2 : 4;
 // The inputs of one task should stay in the L2 cache while the panels stream past.
 constexpr size_t kRowBlockBytes = 256 << 10;
 constexpr Lookahead kStreamAhead = {.distance = 1024, .gap = kLineBytes, .slowness = 1};
@@ -45,6 +50,7 @@ HWY_INLINE void MultiplyAnyTile(const MatMulArgs& args, const typename Arithmeti
 
 // Multiplies a block of tiles, whose inputs start at `packed`, by the task's panels.
 template <class Arithmetic>
+  requires(!ReadsBlocks<Arithmetic>)
 void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
              std::span<const Tile> tiles, int first_panel, int end_panel) {
   // On every target, so that the bias and the activation see the same setting everywhere.
@@ -64,6 +70,12 @@ void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
       MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel, share);
     }
   }
+}
+
+template <ReadsBlocks Arithmetic>
+void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
+             std::span<const Tile> tiles, int first_panel, int end_panel) {
+  MultiplyBlocks(Arithmetic(), args, packed, tiles, first_panel, end_panel);
 }
 
 // The last two tiles share their rows evenly, since one of very few rows is slow.
@@ -96,8 +108,9 @@ template <class Arithmetic>
 void Multiply(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
   using Input = typename Arithmetic::Input;
   const size_t tile_inputs = TileInputs(Arithmetic(), args.weights);
-  CutIntoBlocks(args.groups, std::max<size_t>(4, kRowBlockBytes / (tile_inputs * sizeof(Input))),
-                scratch);
+  size_t most_tiles = std::max<size_t>(4, kRowBlockBytes / (tile_inputs * sizeof(Input)));
+  if (ReadsBlocks<Arithmetic>) most_tiles = std::min(most_tiles, kMostIntegerTiles);
+  CutIntoBlocks(args.groups, most_tiles, scratch);
   const size_t floats = scratch.tiles.size() * tile_inputs * sizeof(Input) / sizeof(float);
   if (scratch.packed.size() < floats) scratch.packed.resize(floats);
   auto* packed = reinterpret_cast<Input*>(scratch.packed.data());
@@ -119,6 +132,14 @@ void Multiply(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) 
   });
 }
 
+void MultiplyIntegerLevels(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
+  if (args.precision == Precision::kFloat32) return Multiply<UnroundedInputs>(args, scratch, pool);
+  if (AreNibbles(args.weights.shape().type)) {
+    return Multiply<RoundedInputs<NibbleDot>>(args, scratch, pool);
+  }
+  Multiply<RoundedInputs<ByteDot>>(args, scratch, pool);
+}
+
 }  // namespace
 
 void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) {
@@ -134,13 +155,10 @@ void MatMulForTarget(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool&
       return Multiply<Widened<PlainFormat<hwy::bfloat16_t>>>(args, scratch, pool);
     case DType::kFloat8:
       return Multiply<Widened<Float8Format>>(args, scratch, pool);
-    case DType::kInt8:
-      if (args.precision == Precision::kBFloat16) {
-        return Multiply<RoundedInputs>(args, scratch, pool);
-      }
-      return Multiply<Widened<Int8Format>>(args, scratch, pool);
     case DType::kMxFloat4:
       return Multiply<Widened<Float4Format>>(args, scratch, pool);
+    default:
+      return MultiplyIntegerLevels(args, scratch, pool);
   }
 }
 

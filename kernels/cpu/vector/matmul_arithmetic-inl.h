@@ -52,28 +52,6 @@ struct Float8Format {
   }
 };
 
-// A lane holds four columns, each stored as its code plus kInt8Offset.
-struct Int8Format {
-  static constexpr int kStepColumns = 4;
-  static constexpr size_t kStepBytes = 8 * kLanes;
-  static constexpr size_t kScaleBytes = 2 * kLanes * sizeof(float);
-
-  static HWY_INLINE Vector Scale(const std::byte* scales, int vector) {
-    return Widen(reinterpret_cast<const float*>(scales) + vector * kLanes);
-  }
-
-  static HWY_INLINE hn::Vec<Words> Quads(const std::byte* step, int vector) {
-    return hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(step) + vector * kLanes);
-  }
-
-  static HWY_INLINE Vector Column(const std::byte* step, int column, int vector) {
-    const auto stored =
-        hn::And(hn::ShiftRightSame(Quads(step, vector), 8 * column), hn::Set(kWords, 0xFF));
-    return hn::Sub(hn::ConvertTo(kFloats, hn::BitCast(hn::RebindToSigned<Floats>(), stored)),
-                   Splat(kInt8Offset));
-  }
-};
-
 struct Float4Format {
   static constexpr int kStepColumns = 8;
   static constexpr size_t kStepBytes = 8 * kLanes;

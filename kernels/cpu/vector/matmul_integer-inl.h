@@ -1,4 +1,4 @@
-// Products of int8 weights and inputs rounded to integers. Highway includes this for each target.
+// Products of weights with integer levels. Highway includes this for each target.
 #if defined(TANDEM_KERNELS_CPU_MATMUL_INTEGER_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef TANDEM_KERNELS_CPU_MATMUL_INTEGER_INL_H_
 #undef TANDEM_KERNELS_CPU_MATMUL_INTEGER_INL_H_
@@ -7,192 +7,311 @@
 #endif
 
 #include <algorithm>
-#include <cstring>
-#include <limits>
+#include <bit>
+#include <span>
 #include <type_traits>
 
-#include "kernels/cpu/vector/matmul_tiles-inl.h"
+#include "kernels/cpu/vector/matmul_dots-inl.h"
+
+#if HWY_COMPILER_GCC_ACTUAL
+// That pass keeps a second copy of every sum, and the loop then runs out of registers.
+#define TANDEM_KEEP_SUMS_IN_REGISTERS [[gnu::optimize("no-tree-pre")]]
+#else
+#define TANDEM_KEEP_SUMS_IN_REGISTERS
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
 
-using Integers = hn::RebindToSigned<Floats>;
-inline constexpr Integers kIntegers;
-inline constexpr float kSmallestRange = 1e-30F;  // Keeps the inverse of a scale finite.
+// The arithmetics of this file.
+template <class Arithmetic>
+concept ReadsBlocks = Arithmetic::kReadsBlocks;
 
-// Each row's share of each group of columns has a scale of its own, and the group's sum is exact.
-// Inputs are rounded to 8 bits, and held in 16 unless one instruction multiplies four columns.
-struct RoundedInputs : Int8Format {
-  static constexpr bool kFourAtOnce = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
-  using Input = std::conditional_t<kFourAtOnce, int8_t, int16_t>;
-  using Sum = hn::Vec<Integers>;
+// The tiles that share one unpacking of the weights. Their totals stay in the L1 cache.
+inline constexpr size_t kMostIntegerTiles = 12;
 
-  // A tile's inputs are followed by [groups, kTileRows] of these.
-  struct Group {
-    float scale;
-    int32_t start;  // Of each sum. It cancels the weights' offset.
-  };
+// How the groups of a matrix's inputs meet those of its weights.
+struct GroupSizes {
+  explicit GroupSizes(const MatrixShape& shape)
+      : columns(InputGroupColumns(shape)),
+        shift(std::countr_zero<unsigned>(shape.scale_columns / columns)),
+        has_offsets(HasOffsets(shape.type)) {}
 
-  // Adds the products of each lane's four unsigned weights and four signed inputs.
-  static HWY_INLINE void AddQuads(hn::Vec<Words> weights, hn::Vec<Words> inputs, Sum& sum) {
-    sum = hn::SumOfMulQuadAccumulate(kIntegers,
-                                     hn::BitCast(hn::Repartition<uint8_t, Floats>(), weights),
-                                     hn::BitCast(hn::Repartition<int8_t, Floats>(), inputs), sum);
-  }
-
-  static HWY_INLINE hn::Vec<Words> SplatWord(const void* from) {
-    uint32_t word = 0;
-    std::memcpy(&word, from, sizeof(word));
-    return hn::Set(kWords, word);
-  }
-
-  template <int kRows>
-  static HWY_INLINE void Step(const int8_t* in, const std::byte* step, Sum (&sums)[kRows][2]) {
-    const auto first = Quads(step, 0);
-    const auto second = Quads(step, 1);
-    TANDEM_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const auto x = SplatWord(in + row * kMatrixBlock);
-      AddQuads(first, x, sums[row][0]);
-      AddQuads(second, x, sums[row][1]);
-    }
-  }
-
-  // The even columns and then the odd ones, which is how Pack orders 16-bit inputs.
-  template <int kRows>
-  static HWY_INLINE void Step(const int16_t* in, const std::byte* step, Sum (&sums)[kRows][2]) {
-    const hn::Repartition<int16_t, Floats> pairs;
-    const hn::RebindToUnsigned<decltype(pairs)> halves;
-    TANDEM_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      const auto weights = [&](int vector) HWY_ATTR {
-        const auto both = hn::BitCast(halves, Quads(step, vector));
-        return hn::BitCast(pairs, hn::ShiftRight<8>(odd == 1 ? both : hn::ShiftLeft<8>(both)));
-      };
-      const auto first = weights(0);
-      const auto second = weights(1);
-      TANDEM_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const auto x = hn::BitCast(pairs, SplatWord(in + row * kMatrixBlock + 2 * odd));
-        sums[row][0] = hn::Add(sums[row][0], hn::WidenMulPairwiseAdd(kIntegers, x, first));
-        sums[row][1] = hn::Add(sums[row][1], hn::WidenMulPairwiseAdd(kIntegers, x, second));
-      }
-    }
-  }
-
-  static HWY_INLINE void Pack(Sum values, Input* to) {
-    const hn::Rebind<Input, Floats> narrow;
-    if (!kFourAtOnce) values = hn::Per4LaneBlockShuffle<3, 1, 2, 0>(values);
-    hn::StoreU(hn::DemoteTo(narrow, values), narrow, to);
-  }
+  int columns;  // Of a group of inputs.
+  int shift;    // From the number of such a group to that of its weights' scale.
+  bool has_offsets;
 };
 
-inline size_t TileInputs(RoundedInputs /*kind*/, const PackedMatrix& weights) {
-  const size_t group_inputs = sizeof(RoundedInputs::Group) / sizeof(RoundedInputs::Input);
-  return kTileRows *
-         (weights.padded_columns() +
-          hwy::RoundUpTo(group_inputs * weights.shape().scales_per_row(), kMatrixBlock));
+// Every kernel of the default precision adds to a total in this order, which is why they give the
+// same bits: block by block, first AddGroup for each group, and then AddOffsets.
+
+// Adds a group's exact sums to one vector of a row's totals. `inputs` is a copy, or it would be
+// read again after every store.
+template <class Dot>
+HWY_INLINE void AddGroup(IntegerSum sum, InputGroup inputs, Vector scales, float* total) {
+  const Vector exact = hn::ConvertTo(kFloats, Dot::Finish(sum, inputs.start));
+  hn::Store(hn::MulAdd(exact, hn::Mul(scales, Splat(inputs.scale)), Widen(total)), kFloats, total);
 }
 
-inline void PackTile(RoundedInputs /*kind*/, const MatMulArgs& args, const Tile& tile,
-                     RoundedInputs::Input* to) {
-  constexpr float kLargest = std::numeric_limits<int8_t>::max();
-  const int padded = args.weights.padded_columns();
-  const int width = args.weights.shape().scale_columns;
-  auto* groups = reinterpret_cast<RoundedInputs::Group*>(to + kTileRows * padded);
-  for (const int row : tile.rows) {
-    const float* from = args.in.row(row / args.groups.fan_out);
-    RoundedInputs::Group* group = groups++;
-    for (int first = 0; first < padded; first += width, group += kTileRows) {
-      const int end = std::min(first + width, padded);
-      Vector largest = Splat(kSmallestRange);
-      bool finite = true;
-      for (int column = first; column < end; column += kLanes) {
-        const Vector x = LoadUpTo(from + column, args.in.columns - column);
-        largest = hn::Max(largest, hn::Abs(x));
-        finite &= hn::AllTrue(kFloats, hn::IsFinite(x));
-      }
-      const float scale = hn::ReduceMax(kFloats, largest) / kLargest;
-      const Vector inverse = Splat(1 / scale);
-      RoundedInputs::Sum total = hn::Zero(kIntegers);
-      for (int column = first; column < end; column += kLanes) {
-        const auto x = finite ? hn::NearestInt(hn::Mul(
-                                    LoadUpTo(from + column, args.in.columns - column), inverse))
-                              : hn::Zero(kIntegers);
-        total = hn::Add(total, x);
-        RoundedInputs::Pack(
-            x, to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
-      }
-      *group = {finite ? scale : NAN, -kInt8Offset * hn::ReduceSum(kIntegers, total)};
-    }
-    to += kMatrixBlock;
-  }
-}
-
-template <int kRows, int kPanels>
-#if HWY_COMPILER_GCC_ACTUAL
-// That pass keeps a second copy of every sum, and the loop then runs out of registers.
-[[gnu::optimize("no-tree-pre")]]
-#endif
-HWY_NOINLINE void MultiplyTile(RoundedInputs /*kind*/, const MatMulArgs& args,
-                               const RoundedInputs::Input* in, const Tile& tile, int first_panel,
-                               Lookahead lookahead) {
-  using Arithmetic = RoundedInputs;
-  HWY_ALIGN float totals[kPanels][kRows * 2 * kLanes];
+// Adds what the offsets of a block of `columns` give. `totals` is [kRows, kPanelFeatures].
+template <int kRows>
+HWY_INLINE void AddOffsets(const BlockFactors& factors, int columns, GroupSizes sizes,
+                           const InputGroup* groups, float* totals) {
+  Vector sums[2 * kRows];
   TANDEM_UNROLL
-  for (int i = 0; i < kPanels * kRows * 2; ++i) {
-    hn::Store(hn::Zero(kFloats), kFloats, totals[i / (2 * kRows)] + i % (2 * kRows) * kLanes);
-  }
-  const auto* groups =
-      reinterpret_cast<const Arithmetic::Group*>(in + kTileRows * args.weights.padded_columns());
-  const int blocks_per_scale = args.weights.shape().scale_columns / kMatrixBlock;
-  const size_t panel_bytes = args.weights.panel_bytes();
-  const std::byte* step = args.weights.panel(tile.matrix, first_panel);
-  const std::byte* ahead = step + lookahead.distance;
-  const size_t stride = hwy::DivCeil(Arithmetic::kStepBytes, lookahead.slowness);
-  const size_t scale_stride = hwy::DivCeil(Arithmetic::kScaleBytes, lookahead.slowness);
-  for (const std::byte* end = step + panel_bytes; step < end; groups += kTileRows) {
-    const std::byte* scales = step;
-    step += Arithmetic::kScaleBytes;
-    Arithmetic::Sum sums[kPanels][kRows][2];
+  for (int i = 0; i < 2 * kRows; ++i) sums[i] = Widen(totals + i * kLanes);
+  int group = 0;
+  do {
+    const float* offsets = factors.offsets[group >> sizes.shift];
     TANDEM_UNROLL
-    for (int i = 0; i < kPanels * kRows; ++i) {
-      if (i % kRows == 0)
-        Prefetch<kRows, Arithmetic::kScaleBytes>(ahead + i / kRows * panel_bytes, lookahead);
-      sums[i / kRows][i % kRows][0] = sums[i / kRows][i % kRows][1] =
-          hn::Set(kIntegers, groups[i % kRows].start);
+    for (int i = 0; i < 2 * kRows; ++i) {
+      sums[i] = hn::MulAdd(Widen(offsets + i % 2 * kLanes), Splat(groups[i / 2].total), sums[i]);
     }
-    ahead += scale_stride;
-    for (int block = 0; block < blocks_per_scale && step < end;
-         ++block, in += kTileRows * kMatrixBlock) {
+    groups += kRows;
+  } while (++group * sizes.columns < columns);
+  TANDEM_UNROLL
+  for (int i = 0; i < 2 * kRows; ++i) hn::Store(sums[i], kFloats, totals + i * kLanes);
+}
+
+// Adds the products of one block to `totals`, which is [kRows, kPanelFeatures].
+template <class Dot, int kRows>
+TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlock(
+    const UnpackedBlock& block, GroupSizes sizes, const typename Dot::Input* in,
+    const InputGroup* groups, PanelFetcher& shared_fetcher, float* HWY_RESTRICT totals) {
+  PanelFetcher fetcher = shared_fetcher;
+  const uint32_t* quads = block.quads;
+  const InputGroup* const first_groups = groups;
+  for (int group = 0; group * sizes.columns < block.columns; ++group, groups += kRows) {
+    IntegerSum sums[kRows][2];
+    TANDEM_UNROLL
+    for (int row = 0; row < kRows; ++row)
+      sums[row][0] = sums[row][1] = Dot::Start(groups[row].start);
+    // As a do-while loop, this makes GCC spill the sums.
+    for (int left = sizes.columns; left > 0; left -= kLeastGroup) {
+      fetcher.Step();
 #pragma GCC unroll 1
-      for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
+      for (int column = 0; column < kLeastGroup; column += 4, quads += kPanelFeatures) {
+        const Quads first = hn::LoadU(kWords, quads);
+        const Quads second = hn::LoadU(kWords, quads + kLanes);
         TANDEM_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) {
-          Prefetch<kRows, Arithmetic::kStepBytes>(ahead + panel * panel_bytes, lookahead);
-          Arithmetic::Step(in + column, step + panel * panel_bytes, sums[panel]);
+        for (int row = 0; row < kRows; ++row) {
+          sums[row][0] = Dot::Add(first, in + row * kLeastGroup + column, sums[row][0]);
+          sums[row][1] = Dot::Add(second, in + row * kLeastGroup + column, sums[row][1]);
         }
-        step += Arithmetic::kStepBytes;
-        ahead += stride;
+      }
+      in += kRows * kLeastGroup;
+    }
+    const float* scales = block.factors.scales[group >> sizes.shift];
+    const Vector first_scales = Widen(scales);
+    const Vector second_scales = Widen(scales + kLanes);
+    TANDEM_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const InputGroup inputs = groups[row];
+      AddGroup<Dot>(sums[row][0], inputs, first_scales, totals + row * kPanelFeatures);
+      AddGroup<Dot>(sums[row][1], inputs, second_scales, totals + row * kPanelFeatures + kLanes);
+    }
+  }
+  if (sizes.has_offsets)
+    AddOffsets<kRows>(block.factors, block.columns, sizes, first_groups, totals);
+  shared_fetcher = fetcher;
+}
+
+template <class Dot, int kRows = kTileRows>
+HWY_INLINE void AddBlockOfTile(RoundedInputs<Dot> kind, const PackedMatrix& weights,
+                               const UnpackedBlock& block, int first_column,
+                               const typename Dot::Input* in, int rows, PanelFetcher& fetcher,
+                               float* totals) {
+  if constexpr (kRows > 2) {
+    if (rows < kRows) {
+      return AddBlockOfTile<Dot, std::min(kRows - 1, kShortTileRows)>(
+          kind, weights, block, first_column, in, rows, fetcher, totals);
+    }
+  }
+  const GroupSizes sizes(weights.shape());
+  AddBlock<Dot, kRows>(block, sizes, in + first_column * kRows,
+                       kind.Groups(in, weights) + first_column / sizes.columns * kRows, fetcher,
+                       totals);
+}
+
+// The arithmetic of float32 precision. It widens each weight first, so a matrix gives the very bits
+// of its float32 twin.
+struct UnroundedInputs {
+  static constexpr bool kReadsBlocks = true;
+  using Input = float;
+
+  static HWY_INLINE void Pack(Vector values, Input* to) { hn::Store(values, kFloats, to); }
+};
+
+inline HWY_NOINLINE void AddBlockOfTile(UnroundedInputs /*kind*/, const PackedMatrix& weights,
+                                        const UnpackedBlock& block, int first_column,
+                                        const float* in, int rows, PanelFetcher& fetcher,
+                                        float* totals) {
+  const MatrixShape& shape = weights.shape();
+  const Vector zero = Splat(ZeroOf(shape.type));
+  const bool has_offsets = HasOffsets(shape.type);
+  for (int first = 0; first < block.columns; first += kLeastGroup) {
+    fetcher.Step();
+    const int group = first / shape.scale_columns;
+    Vector widened[kLeastGroup][2];
+    for (int i = 0; i < 2 * kLeastGroup; ++i) {
+      const int column = first + i / 2;
+      const int lane = i % 2 * kLanes;
+      const Quads quads = hn::LoadU(kWords, block.quads + column / 4 * kPanelFeatures + lane);
+      const Quads byte = hn::And(hn::ShiftRightSame(quads, column % 4 * 8), hn::Set(kWords, 0xFF));
+      const Vector level = hn::Sub(hn::ConvertTo(kFloats, hn::BitCast(kIntegers, byte)), zero);
+      Vector& weight = widened[i / 2][i % 2];
+      weight = hn::Mul(level, Widen(block.factors.scales[group] + lane));
+      if (has_offsets) weight = hn::Add(weight, Widen(block.factors.offsets[group] + lane));
+    }
+    const int column = first_column + first;
+    const float* x = in + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock;
+    for (int row = 0; row < rows; ++row, x += kMatrixBlock) {
+      float* total = totals + row * kPanelFeatures;
+      Vector sums[2] = {Widen(total), Widen(total + kLanes)};
+      TANDEM_UNROLL
+      for (int i = 0; i < 2 * kLeastGroup; ++i) {
+        sums[i % 2] = hn::MulAdd(Splat(x[i / 2]), widened[i / 2][i % 2], sums[i % 2]);
+      }
+      hn::Store(sums[0], kFloats, total);
+      hn::Store(sums[1], kFloats, total + kLanes);
+    }
+  }
+}
+
+// Multiplies tiles, whose inputs start at `packed`, by one panel.
+template <class Arithmetic>
+void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
+                      const typename Arithmetic::Input* packed, std::span<const Tile> tiles,
+                      int panel_index) {
+  const PackedMatrix& weights = args.weights;
+  const std::byte* panel = weights.panel(tiles[0].matrix, panel_index);
+  const size_t tile_inputs = TileInputs(kind, weights);
+  const size_t readers = tiles.size() + (TraitsOf(weights.shape().type).bits < 8 ? 1 : 0);
+  PanelFetcher fetcher(panel, weights.panel_bytes(),
+                       readers * weights.padded_columns() / kLeastGroup);
+  HWY_ALIGN float totals[kMostIntegerTiles][kTileRows * kPanelFeatures];
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    std::fill_n(totals[i], tiles[i].rows.size() * kPanelFeatures, 0.0F);
+  }
+  UnpackedBlock unpacked;
+  for (int block = 0; block < weights.blocks(); ++block) {
+    unpacked.Unpack(weights, panel, block, fetcher);
+    for (size_t i = 0; i < tiles.size(); ++i) {
+      AddBlockOfTile(kind, weights, unpacked, block * kBlockColumns, packed + i * tile_inputs,
+                     tiles[i].rows.size(), fetcher, totals[i]);
+    }
+  }
+  for (size_t i = 0; i < tiles.size(); ++i) StoreTile(args, tiles[i], panel_index, totals[i]);
+}
+
+// In bytes. With half as many, a core gets a tenth less of the bandwidth.
+inline constexpr size_t kLoneRowLookahead = 8192;
+
+template <size_t kCount>
+HWY_INLINE void FetchAhead(const std::byte* from) {
+  TANDEM_UNROLL
+  for (size_t line = 0; line < kCount; line += kLineBytes) {
+    __builtin_prefetch(from + kLoneRowLookahead + line);
+  }
+}
+
+// Multiplies kQuads of a run's eight quads, and fetches as much of the weights to come.
+template <class Dot, int kQuads, class Reader>
+HWY_INLINE void AddQuads(const Reader& reader, const std::byte* run, int first,
+                         const typename Dot::Input* in, IntegerSum (&sums)[2]) {
+  FetchAhead<Reader::kRunBytes * kQuads / 8>(run + Reader::kRunBytes * first / 8);
+  TANDEM_UNROLL
+  for (int i = 0; i < 2 * kQuads; ++i) {
+    const int quad = first + i / 2;
+    sums[i % 2] = Dot::Add(reader.Read(run, quad, i % 2), in + 4 * quad, sums[i % 2]);
+  }
+}
+
+// A lone row's time is that of the memory, so it takes codes straight from the panel. Its inputs
+// are in groups of kGroup columns, or with codes of a byte in multiples of that.
+template <class Dot, int kGroup, class Reader>
+HWY_NOINLINE void MultiplyLoneRowByCodes(const MatMulArgs& args, const typename Dot::Input* in,
+                                         const Tile& tile, int panel_index) {
+  constexpr int kQuads = kGroup / 4;
+  const PackedMatrix& weights = args.weights;
+  const Reader reader(weights.shape().type);
+  const GroupSizes sizes(weights.shape());
+  const int runs = Reader::kBits == 8 ? sizes.columns / kMatrixBlock : 1;
+  const std::byte* panel = weights.panel(tile.matrix, panel_index);
+  const InputGroup* groups = RoundedInputs<Dot>::Groups(in, weights);
+  HWY_ALIGN float totals[kPanelFeatures] = {};
+  BlockFactors factors;
+
+  for (int block = 0; block < weights.blocks(); ++block) {
+    const BlockLayout& layout = weights.block_layout(block);
+    const std::byte* start = panel + weights.block_start(block);
+    for (size_t at = 0; at < layout.codes; at += kLineBytes) FetchAhead<1>(start + at);
+    ReadFactors(weights, panel, block, factors);
+    int group = 0;
+    for (const std::byte* step = start + layout.codes; step < start + layout.bytes;
+         step += runs * Reader::kRunBytes, in += runs * kMatrixBlock) {
+      TANDEM_UNROLL
+      for (int first = 0; first < kMatrixBlock / 4; first += kQuads, ++group) {
+        const InputGroup inputs = groups[group];
+        IntegerSum sums[2] = {Dot::Start(inputs.start), Dot::Start(inputs.start)};
+        // Unrolled, this would send its fetches in bursts, and be a fifth slower.
+        for (int run = 0; run < runs; ++run) {
+          AddQuads<Dot, kQuads>(reader, step + run * Reader::kRunBytes, first,
+                                in + run * kMatrixBlock, sums);
+        }
+        const float* scales = factors.scales[group >> sizes.shift];
+        AddGroup<Dot>(sums[0], inputs, Widen(scales), totals);
+        AddGroup<Dot>(sums[1], inputs, Widen(scales + kLanes), totals + kLanes);
       }
     }
-    TANDEM_UNROLL
-    for (int i = 0; i < kPanels * kRows * 2; ++i) {
-      const int panel = i / (2 * kRows);
-      const Vector scale = hn::Mul(Arithmetic::Scale(scales + panel * panel_bytes, i % 2),
-                                   Splat(groups[i / 2 % kRows].scale));
-      float* total = totals[panel] + i % (2 * kRows) * kLanes;
-      hn::Store(hn::MulAdd(hn::ConvertTo(kFloats, sums[panel][i / 2 % kRows][i % 2]), scale,
-                           Widen(total)),
-                kFloats, total);
-    }
+    if (sizes.has_offsets) AddOffsets<1>(factors, layout.columns, sizes, groups, totals);
+    groups += group;
   }
-  for (int panel = 0; panel < kPanels; ++panel) {
-    StoreTile(args, tile, first_panel + panel, totals[panel]);
+  StoreTile(args, tile, panel_index, totals);
+}
+
+template <class Dot>
+using LoneRowKernel = void (*)(const MatMulArgs&, const typename Dot::Input*, const Tile&, int);
+
+// There is one for each width of codes and of groups that the types have.
+template <class Dot>
+LoneRowKernel<Dot> LoneRowKernelFor(const MatrixShape& shape) {
+  if constexpr (std::is_same_v<Dot, NibbleDot>) {
+    if (AreNibbles(shape.type)) return MultiplyLoneRowByCodes<Dot, 32, CodeReader<4>>;
   }
+  if constexpr (std::is_same_v<Dot, ByteDot>) {
+    const int bits = TraitsOf(shape.type).bits;
+    const int group = InputGroupColumns(shape);
+    if (bits == 4 && group == 16) return MultiplyLoneRowByCodes<Dot, 16, CodeReader<4, true>>;
+    if (bits == 4) return MultiplyLoneRowByCodes<Dot, 32, CodeReader<4, true>>;
+    if (bits == 5) return MultiplyLoneRowByCodes<Dot, 32, CodeReader<5>>;
+    if (bits == 6 && group == 16) return MultiplyLoneRowByCodes<Dot, 16, CodeReader<6>>;
+    if (bits == 8) return MultiplyLoneRowByCodes<Dot, 32, CodeReader<8>>;
+  }
+  HWY_ABORT("no kernel multiplies %s in groups of %d", NameOf(shape.type), shape.scale_columns);
+}
+
+// These two multiply tiles of one matrix, whose inputs start at `packed`, by a range of its panels.
+template <class Dot>
+void MultiplyBlocks(RoundedInputs<Dot> kind, const MatMulArgs& args,
+                    const typename Dot::Input* packed, std::span<const Tile> tiles, int panel,
+                    int end_panel) {
+  if (tiles[0].rows.size() > 1) {
+    for (; panel < end_panel; ++panel) MultiplyUnpacked(kind, args, packed, tiles, panel);
+    return;
+  }
+  const LoneRowKernel<Dot> multiply = LoneRowKernelFor<Dot>(args.weights.shape());
+  for (; panel < end_panel; ++panel) multiply(args, packed, tiles[0], panel);
+}
+
+inline void MultiplyBlocks(UnroundedInputs kind, const MatMulArgs& args, const float* packed,
+                           std::span<const Tile> tiles, int panel, int end_panel) {
+  for (; panel < end_panel; ++panel) MultiplyUnpacked(kind, args, packed, tiles, panel);
 }
 
 }  // namespace tandem::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#undef TANDEM_KEEP_SUMS_IN_REGISTERS
 
 #endif

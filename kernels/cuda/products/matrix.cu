@@ -2,7 +2,8 @@
 
 #include "kernels/cuda/products/matrix.h"
 
-#include "kernels/cuda/codes.h"
+#include "kernels/cuda/products/levels.h"
+#include "kernels/formats/codes.h"
 
 namespace tandem::cuda {
 namespace {
@@ -22,7 +23,9 @@ class StoredRow {
   }
 
   TANDEM_DEVICE std::byte* bytes(int plane = 0) const { return stack_.Row(matrix_, row_, plane); }
-  TANDEM_DEVICE std::byte* Scale(int column) const { return stack_.Scale(matrix_, row_, column); }
+  TANDEM_DEVICE std::byte* Scale(int column, int factor) const {
+    return stack_.Scale(matrix_, row_, column, factor);
+  }
 
   TANDEM_DEVICE float Value(int column) const {
     if (!IsQuantized(stack_.type)) {
@@ -32,10 +35,16 @@ class StoredRow {
       }
       return value;
     }
-    const float scale = ScaleAt(stack_.type, Scale(column));
-    const auto byte = static_cast<uint32_t>(bytes()[column * stack_.value_bits() / 8]);
-    if (stack_.type == DType::kMxFloat4) return Float4At(byte, column % 2) * scale;
-    return (stack_.type == DType::kInt8 ? Int8At(byte, 0) : Float8At(byte, 0)) * scale;
+    const auto [scale, offset] =
+        ScalingOf(stack_, [&](int factor) { return Scale(column, factor); });
+    if (HasIntegerLevels(stack_.type)) {
+      const std::byte* high = bytes() + HighPlaneStart(stack_.columns);
+      const uint32_t levels = QuadOfLevels(stack_.coding, bytes(), high, column / 4);
+      return ByteLess(levels, column % 4, stack_.coding.zero) * scale + offset;
+    }
+    const auto byte = static_cast<uint32_t>(bytes()[column * stack_.coding.bits / 8]);
+    return (stack_.type == DType::kMxFloat4 ? Float4At(byte, column % 2) : Float8At(byte, 0)) *
+           scale;
   }
 
  private:
@@ -50,6 +59,7 @@ struct WriteParams {
   int first_row;
   int value_bytes;  // See MatrixShape.
   int row_bytes;
+  int factor_starts[kFactorCount];
 };
 
 // A row of blocks for each row, and a thread for each pair of columns.
@@ -70,11 +80,11 @@ TANDEM_KERNEL(kThreads) WriteKernel(WriteParams p) {
   }
 }
 
-// Likewise with a thread for each word of codes. The rows need not be aligned.
+// Likewise with a thread for each word of codes. The first threads also move one number of each
+// factor. The rows need not be aligned.
 TANDEM_KERNEL(kThreads) WriteCodesKernel(WriteParams p) {
   const int word = BlockY() * kThreads + ThreadIndex();
-  const int column = word * 32 / p.matrix.value_bits();
-  if (column >= p.matrix.columns) return;
+  if (4 * word >= p.value_bytes) return;
   const std::byte* from = p.values + static_cast<size_t>(BlockX()) * p.row_bytes;
   const StoredRow row(p.matrix, p.first_row + BlockX());
   uint32_t codes = 0;
@@ -82,9 +92,13 @@ TANDEM_KERNEL(kThreads) WriteCodesKernel(WriteParams p) {
     codes |= static_cast<uint32_t>(from[at]) << at % 4 * 8;
   }
   reinterpret_cast<uint32_t*>(row.bytes())[word] = codes;
-  if (column % p.matrix.scale_columns != 0) return;
-  from += p.value_bytes + column / p.matrix.scale_columns * p.matrix.scale_size();
-  for (int i = 0; i < p.matrix.scale_size(); ++i) row.Scale(column)[i] = from[i];
+  TANDEM_UNROLL
+  for (int factor = 0; factor < kFactorCount; ++factor) {
+    const FactorView& view = p.matrix.factors[factor];
+    if (word >= DivideUp(p.matrix.columns, view.columns)) continue;
+    const std::byte* number = from + p.factor_starts[factor] + word * view.size;
+    for (int i = 0; i < view.size; ++i) row.Scale(word * view.columns, factor)[i] = number[i];
+  }
 }
 
 struct EmbedParams {
@@ -107,11 +121,15 @@ TANDEM_KERNEL(kThreads) EmbedKernel(EmbedParams p) {
 void WriteRows(Context& context, const DeviceMatrix& matrix, int first_row, int rows,
                const std::byte* values) {
   const MatrixShape& shape = matrix.shape();
-  const int word_columns = 32 / matrix.view().value_bits();
-  Launch(context, IsQuantized(shape.type) ? WriteCodesKernel : WriteKernel,
-         {.x = rows, .y = DivideUp(shape.columns, word_columns * kThreads), .threads = kThreads},
-         {matrix.view(), values, first_row, static_cast<int>(shape.value_bytes()),
-          static_cast<int>(shape.row_bytes())});
+  WriteParams params = {matrix.view(), values, first_row, static_cast<int>(shape.value_bytes()),
+                        static_cast<int>(shape.row_bytes())};
+  for (int i = 0; i < kFactorCount; ++i) {
+    params.factor_starts[i] = static_cast<int>(shape.factor_start(i));
+  }
+  const bool codes = IsQuantized(shape.type);
+  const int words = codes ? DivideUp(params.value_bytes, 4) : DivideUp(shape.columns, 2);
+  Launch(context, codes ? WriteCodesKernel : WriteKernel,
+         {.x = rows, .y = DivideUp(words, kThreads), .threads = kThreads}, params);
 }
 
 void Embed(Context& context, const DeviceMatrix& table, const TokenId* tokens, const TokenMap& map,

@@ -2,10 +2,11 @@
 
 // One block of a portable product.
 
-#include "kernels/cuda/codes.h"
+#include "kernels/cuda/products/levels.h"
 #include "kernels/cuda/products/tile_writer.h"
 #include "kernels/cuda/products/tiling.h"
 #include "kernels/cuda/shared_tile.h"
+#include "kernels/formats/codes.h"
 
 namespace tandem::cuda {
 
@@ -97,8 +98,13 @@ class ProductBlock {
     return Shared<std::byte>() + stage * kStageBytes;
   }
   TANDEM_DEVICE static std::byte* Weights(int stage) { return Rows(stage) + RowTile::kBytes; }
-  TANDEM_DEVICE static std::byte* Scales(int stage, int slab) {
-    return Weights(stage) + kWeightBytes + slab * kFeatures * sizeof(float);
+  // A factor's numbers for a column of the stage, one for each feature. Only groups of 16 columns
+  // have two in a slab.
+  TANDEM_DEVICE static std::byte* Scales(int stage, int column, const FactorView& factor) {
+    const bool second = column % kSlabColumns >= factor.columns;
+    const int before =
+        column / kSlabColumns * kSlabFactorBytes + factor.staged + (second ? factor.size : 0);
+    return Weights(stage) + kWeightBytes + before * kFeatures;
   }
   TANDEM_DEVICE static WeightTile Widened(int stage) {
     return {kCodes ? Rows(kStages) : Weights(stage)};
@@ -169,14 +175,27 @@ class ProductBlock {
     }
   }
 
-  // A feature's codes take kColumns bytes of the stage, or the first half of them.
+  // Where a turn's codes start in the high plane, in bytes.
+  TANDEM_DEVICE int HighStart(const Turn& turn) const {
+    return turn.column * (p_.weights.coding.bits - 4) / 8;
+  }
+
+  // A feature's codes take kColumns bytes of the stage. Narrow ones have their low plane in the
+  // first half, and in the second the pieces of 16 bytes that hold their share of any high plane.
   TANDEM_DEVICE void FetchCodes(const Turn& turn, int stage) const {
     constexpr unsigned kCodePieces = kColumns / 16;
-    const int bits = p_.weights.value_bits();
+    const int bits = p_.weights.coding.bits;
     const int byte = ThreadIndex() % kCodePieces * 16;
     const int column = bits == 8 ? byte : 2 * byte;
-    if (column >= kColumns || !HasSlabOf(turn, column)) return;
-    const std::byte* from = p_.weights.Row(matrix_, first_feature_) + turn.column * bits / 8 + byte;
+    int start = turn.column * LowBits(bits) / 8 + byte;
+    if (column >= kColumns) {
+      const int high_byte = byte - kColumns / 2;
+      start = HighPlaneStart(p_.weights.columns) + HighStart(turn) / 16 * 16 + high_byte;
+      if (high_byte >= kColumns * (bits - 4) / 8 || start >= p_.weights.pitch) return;
+    } else if (!HasSlabOf(turn, column)) {
+      return;
+    }
+    const std::byte* from = p_.weights.Row(matrix_, first_feature_) + start;
     for (int feature = ThreadIndex() / kCodePieces; feature < feature_count();
          feature += kProductThreads / kCodePieces) {
       CopyAsync(Weights(stage) + feature * kColumns + byte, from + feature * p_.weights.pitch,
@@ -184,27 +203,50 @@ class ProductBlock {
     }
   }
 
-  // A warp for each slab.
+  // A warp for each half of a slab, of which the second has work only if groups are that short.
   TANDEM_DEVICE void FetchScales(const Turn& turn, int stage) const {
     static_assert(kFeatures * sizeof(float) <= 16 * kWarpLanes);
-    const int column = Warp() * kSlabColumns;
+    static_assert(kColumns / 16 <= kProductThreads / kWarpLanes);
+    const int column = Warp() * 16;
     const int byte = 16 * Lane();
     if (column >= kColumns || !HasSlabOf(turn, column)) return;
-    if (byte >= feature_count() * p_.weights.scale_size()) return;
-    CopyAsync(Scales(stage, Warp()) + byte,
-              p_.weights.Scale(matrix_, first_feature_, turn.column + column) + byte, true);
+    TANDEM_UNROLL
+    for (int index = 0; index < kFactorCount; ++index) {
+      const FactorView& factor = p_.weights.factors[index];
+      if (byte >= feature_count() * factor.size) continue;
+      if (column % kSlabColumns != 0 && factor.columns >= kSlabColumns) continue;
+      CopyAsync(Scales(stage, column, factor) + byte,
+                p_.weights.Scale(matrix_, first_feature_, turn.column + column, index) + byte,
+                true);
+    }
   }
 
   TANDEM_DEVICE void Widen(const Turn& turn, int stage) const {
     if (!HasSlabOf(turn, own_column())) return;
-    const DType type = p_.weights.type;
-    const std::byte* codes = Weights(stage) + own_column() * p_.weights.value_bits() / 8;
-    const std::byte* scales = Scales(stage, own_column() / kSlabColumns);
     for (int feature = own_row(); feature < feature_count(); feature += kRowsAtOnce) {
-      const float scale = ScaleAt(type, scales + feature * p_.weights.scale_size());
-      *Widened(stage).At(feature, own_column()) =
-          WidenEight(type, codes + feature * kColumns, scale, LeftPlane(turn.term));
+      *Widened(stage).At(feature, own_column()) = WidenOwnColumns(turn, stage, feature);
     }
+  }
+
+  TANDEM_DEVICE Words WidenOwnColumns(const Turn& turn, int stage, int feature) const {
+    const MatrixView& weights = p_.weights;
+    const Scaling scaling = ScalingOf(weights, [&](int index) {
+      const FactorView& factor = weights.factors[index];
+      return Scales(stage, own_column(), factor) + feature * factor.size;
+    });
+    const std::byte* codes = Weights(stage) + feature * kColumns;
+    const int plane = LeftPlane(turn.term);
+    if (!HasIntegerLevels(weights.type)) {
+      const std::byte* own = codes + own_column() * weights.coding.bits / 8;
+      return WidenEight(weights.type, own, scaling.scale, plane);
+    }
+    const std::byte* high = codes + kColumns / 2 + HighStart(turn) % 16;
+    const uint32_t first = QuadOfLevels(weights.coding, codes, high, own_column() / 4);
+    const uint32_t second = QuadOfLevels(weights.coding, codes, high, own_column() / 4 + 1);
+    return PackEight(plane, [&](int i) {
+      const float level = ByteLess(i < 4 ? first : second, i % 4, weights.coding.zero);
+      return level * scaling.scale + scaling.offset;
+    });
   }
 
   TANDEM_DEVICE bool HasFeatureTile(int tile) const {

@@ -19,13 +19,13 @@ struct Tiling {
   int stages;
   int code_stages;  // Of quantised weights, which also need a tile to be widened into.
 
-  // A stage is the rows, then the weights, and then any scales: [slabs, features].
+  // A stage is the rows, then the weights, and then any factors: [slabs, factors, features].
   TANDEM_HOST_DEVICE constexpr int row_bytes() const { return 2 * rows * columns; }
   TANDEM_HOST_DEVICE constexpr int weight_bytes(bool codes) const {
     return (codes ? 1 : 2) * features * columns;
   }
   TANDEM_HOST_DEVICE constexpr int stage_bytes(bool codes) const {
-    const int scale_bytes = codes ? 4 * features * (columns / kSlabColumns) : 0;
+    const int scale_bytes = codes ? kSlabFactorBytes * features * (columns / kSlabColumns) : 0;
     return row_bytes() + weight_bytes(codes) + scale_bytes;
   }
   constexpr int shared_bytes(bool codes) const {

@@ -55,12 +55,12 @@ TEST_P(BackendTest, MatMulOfUnroundedValues) {
   for (const int chunk : {6, 12, 18}) EXPECT_EQ(run(Tested(), chunk), whole) << chunk;
 }
 
-// Multiples of 1/64, with 127/64 in every group of 32, which rounding to 8 bits leaves as they are.
+// Multiples of 1/64, with 127/64 in every group of 16, which rounding to 8 bits leaves as they are.
 Values ByteSizedValues(int rows, int columns) {
   Values values = RandomValues(rows * columns, 2, 2);
   for (int i = 0; i < values.size(); ++i) {
     const float steps = std::clamp(std::round(values[i] * 64), -127.0F, 127.0F);
-    values[i] = (i % columns % 32 == 0 ? std::copysign(127.0F, steps) : steps) / 64;
+    values[i] = (i % columns % 16 == 0 ? std::copysign(127.0F, steps) : steps) / 64;
   }
   return values;
 }
@@ -69,8 +69,8 @@ Values StackedProduct(Device device, const MatrixShape& shape, int rows, int chu
   const auto weights = RandomMatrix(device, shape, 1);
   const int columns = shape.count * shape.columns;
   const Tensor in =
-      device.Put(shape.type == DType::kInt8 ? ByteSizedValues(rows * shape.count, shape.columns)
-                                            : RandomValues(rows * columns, 2, 2),
+      device.Put(HasIntegerLevels(shape.type) ? ByteSizedValues(rows * shape.count, shape.columns)
+                                              : RandomValues(rows * columns, 2, 2),
                  columns);
   return MultiplyInChunks(device, in, *weights, {}, chunk);
 }
@@ -117,6 +117,38 @@ TEST_P(BackendTest, MatMulOfInt8) {
   }
 }
 
+// Every type with integer levels, with each size of group and type of scale that a reader gives it.
+std::vector<MatrixShape> IntegerShapes(int rows, int columns) {
+  using enum DType;
+  std::vector<MatrixShape> shapes;
+  const auto add = [&](DType type, int group, ScaleType scale = ScaleType::kFloat16) {
+    shapes.push_back({rows, columns, type, false, {}, 1, group, scale});
+  };
+  for (auto type = kInt8; type <= kNvFloat4; type = DType{static_cast<int>(type) + 1}) {
+    add(type, TraitsOf(type).least_group);
+  }
+  add(kInt8, 256, ScaleType::kBFloat16);
+  add(kInt4, 128, ScaleType::kBFloat16);
+  add(kInt4Zero, 64, ScaleType::kFloat32);
+  return shapes;
+}
+
+TEST_P(BackendTest, MatMulOfIntegerLevels) {
+  int turn = 0;
+  for (MatrixShape shape : IntegerShapes(slow() ? 34 : 150, 256 + 80)) {
+    SCOPED_TRACE(testing::Message() << NameOf(shape.type) << "/" << shape.scale_columns);
+    shape.gated = ++turn % 2 == 0;
+    shape.count = !slow() && turn % 3 == 0 ? 2 : 1;
+    const int rows = slow() ? 18 : 161;
+    const Values whole = StackedProduct(Tested(), shape, rows, rows);
+    ASSERT_TRUE(Near(whole, StackedProduct(Plain(), shape, rows, rows), 2e-5));
+    for (const int chunk : {1, 2, 9, 27}) {
+      if (slow() && chunk != 9) continue;
+      ASSERT_EQ(StackedProduct(Tested(1 + chunk / 2 % 3), shape, rows, chunk), whole) << chunk;
+    }
+  }
+}
+
 TEST_P(BackendTest, Int8RoundsEachInputToItsNearestStep) {
   constexpr int kRows = 11;
   constexpr int kColumns = 128;
@@ -152,8 +184,14 @@ TEST_P(BackendTest, Int8KeepsZerosAndPassesNanOn) {
 }
 
 TEST_P(BackendTest, QuantizedMatMulHasTheBitsOfItsWidenedTwin) {
-  for (const DType type : {DType::kFloat8, DType::kMxFloat4}) {
-    const MatrixShape shape = {40, 288, type};
+  std::vector<MatrixShape> shapes = {{40, 288, DType::kFloat8}, {40, 288, DType::kMxFloat4}};
+  for (const MatrixShape& shape : IntegerShapes(40, 288)) {
+    // The widest of the GPU's kernels is slow to emulate, so it gets one type of each plane.
+    const bool telling = shape.type == DType::kInt5K || shape.type == DType::kInt6K;
+    if (slow() ? telling : precision() == Precision::kFloat32) shapes.push_back(shape);
+  }
+  for (const MatrixShape& shape : shapes) {
+    SCOPED_TRACE(NameOf(shape.type));
     const std::vector<std::byte> codes = RandomCodes(shape, 1, /*fine_scales=*/true);
     Values widened(shape.rows * shape.columns);
     for (int row = 0; row < shape.rows; ++row) {
@@ -174,10 +212,14 @@ TEST_P(BackendTest, QuantizedMatMulHasTheBitsOfItsWidenedTwin) {
 }
 
 TEST_P(BackendTest, EmbedWidensQuantizedRows) {
-  for (const DType type : {DType::kFloat8, DType::kMxFloat4, DType::kInt8}) {
+  std::vector<MatrixShape> shapes = IntegerShapes(70, 288);
+  shapes.push_back({70, 96, DType::kFloat8});
+  shapes.push_back({70, 96, DType::kMxFloat4});
+  for (const MatrixShape& shape : shapes) {
+    SCOPED_TRACE(NameOf(shape.type));
     const auto run = [&](Device device) {
-      const auto table = RandomMatrix(device, {70, 96, type}, 1);
-      const Tensor out = device.Poisoned(3, 96);
+      const auto table = device.PutRows(RandomCodes(shape, 1, /*fine_scales=*/true), shape);
+      const Tensor out = device.Poisoned(3, shape.columns);
       device->Embed(*table, std::array{69, 0, 33}, {}, out);
       return device.Read(out);
     };
