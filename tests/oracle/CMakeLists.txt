@@ -1,2 +1,5 @@
 add_executable(mirostat_driver mirostat_driver.cc)
 target_link_libraries(mirostat_driver PRIVATE tandem_cpu tandem_engine tandem_samplers)
+
+add_executable(ggml_blocks_driver ggml_blocks_driver.cc)
+target_link_libraries(ggml_blocks_driver PRIVATE tandem_engine)
