@@ -53,8 +53,9 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
                  "auto keeps weights as stored, with a bfloat16 cache; float32 rounds nothing; "
                  "bfloat16 rounds the weights too")
       ->check(CLI::IsMember({"auto", "float32", "bfloat16"}));
-  app.add_option("--quantize", flags.quantize, "Round the matrices to 8 bits as they are loaded")
-      ->check(CLI::IsMember({"int8"}));
+  app.add_option("--quantize", flags.quantize,
+                 "Round the matrices to 8 or 4 bits as they are loaded")
+      ->check(CLI::IsMember({"int8", "int4"}));
   app.add_option("--kv-cache-dtype", flags.kv_cache_dtype,
                  "fp8 nearly halves the KV cache. It changes answers, and the fingerprint")
       ->check(CLI::IsMember({"auto", "fp8"}));
@@ -175,6 +176,7 @@ absl::StatusOr<LoadOptions> LoadOptionsFor(const Flags& flags, const std::filesy
                          .synthetic_weights = !ReadsWeights(flags)};
   if (flags.dtype == "bfloat16") options.matrix_type = DType::kBFloat16;
   if (flags.quantize == "int8") options.matrix_type = DType::kInt8;
+  if (flags.quantize == "int4") options.matrix_type = DType::kInt4K;
   options.limits.fill_memory = on_gpu;
   if (options.limits.max_batch_tokens == 0) {
     options.limits.max_batch_tokens = DefaultBatchTokens(on_gpu, memory);

@@ -108,7 +108,7 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->check(OneOf({"auto", "fp8"}));
   command.add_flag("--fp8-arithmetic", options.fp8_arithmetic,
                    "On an sm_90 GPU, multiply in FP8; it changes answers");
-  worker_flag("--quantize", "NAME", "int8 rounds the matrices to 8 bits as they are loaded");
+  worker_flag("--quantize", "NAME", "int8 or int4 rounds the matrices as they are loaded");
   worker_flag("--threads", "N", "Threads of each worker; by default workers share out the cores")
       ->check(Count());
   worker_flag("--vector-target", "NAME", "The CPU's kernels, such as avx2; by default the fastest");

@@ -69,7 +69,8 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--speculative-config --speculative-model", Treatment::kRefuse,
      "use --draft ngram, --draft mtp, or --draft with a drafter's folder or hub name"},
     {"--quantization -q", Treatment::kRefuse,
-     "a quantised checkpoint needs no flag, and --quantize int8 rounds any other as it loads"},
+     "a quantised checkpoint needs no flag, and --quantize int8 or int4 rounds any other as it "
+     "loads"},
     {"--pipeline-parallel-size -pp", Treatment::kRefuse,
      "use --tensor-parallel, which may span hosts", "1"},
     {"--default-chat-template-kwargs", Treatment::kRefuse,

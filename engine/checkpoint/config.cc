@@ -167,6 +167,12 @@ std::vector<bool> Config::Choices(std::string_view key, int layers, std::string_
   return choices;
 }
 
+std::vector<std::string> Config::Keys() const {
+  std::vector<std::string> keys;
+  for (const auto& item : json_->items()) keys.push_back(item.key());
+  return keys;
+}
+
 Config Config::Child(std::string_view key) const {
   const Json* value = Find(key);
   const bool is_object = value != nullptr && value->is_object();

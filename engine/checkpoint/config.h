@@ -47,6 +47,8 @@ class Config {
   // Whether each layer's item is `yes` and not `no`, in a list of strings or a string of letters.
   std::vector<bool> Choices(std::string_view key, int layers, std::string_view yes,
                             std::string_view no) const;
+  // Those of this object, in the order of the file.
+  std::vector<std::string> Keys() const;
   // A nested object, empty if absent. It shares this config's status.
   Config Child(std::string_view key) const;
   // The language model's settings: text_config if there is one, or else this config.

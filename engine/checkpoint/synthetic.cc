@@ -1,7 +1,5 @@
 #include "engine/checkpoint/synthetic.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -10,8 +8,6 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "kernels/formats/convert.h"
 
 namespace tandem {
@@ -23,14 +19,15 @@ constexpr uint32_t kStarts = 1 << 18;
 constexpr uint32_t kRowStride = 40503;
 
 constexpr float kVectorRange = 0.25;
-constexpr std::byte kFloat8Mask{0xBF};   // Keeps codes below 2, and so away from NaN.
-constexpr float kFloat8Deviation = 0.6;  // Of random codes.
-constexpr float kFloat4Deviation = 2.9;
+constexpr std::byte kFloat8Mask{0xBF};  // Keeps codes below 2, and so away from NaN.
 
-// The matrices that the FP8 releases leave as they are.
-constexpr std::array kNeverQuantized = {"embed",        "head.weight",  ".gate.weight",
-                                        "_gate.weight", "weights_proj", "compressor.",
-                                        "eh_proj"};
+// Of the levels of random codes.
+float CodeDeviation(DType type) {
+  if (type == DType::kFloat8) return 0.6;
+  if (type == DType::kMxFloat4) return 2.9;
+  if (type == DType::kNvFloat4) return 5.8;
+  return (1 << TraitsOf(type).bits) / std::sqrt(12.0F);
+}
 
 uint32_t Scramble(uint64_t x) {
   x = (x + 1) * 0x9E3779B97F4A7C15;
@@ -58,7 +55,7 @@ class SyntheticWeights : public WeightSource {
   bool Has(const std::string& /*name*/, const Extents& /*extents*/) const override { return true; }
 
   absl::StatusOr<StoredRows> Open(const TensorWindow& window) override {
-    ASSIGN_OR_RETURN(const MatrixShape shape, quantization_.ShapeOf(window, TypeOf(window)));
+    ASSIGN_OR_RETURN(const MatrixShape shape, ShapeOf(window));
     return StoredRows{shape, [=, this](int first, std::span<std::byte> out) {
                         Fill(window, shape, window.first_row + first, out);
                         return absl::OkStatus();
@@ -78,18 +75,15 @@ class SyntheticWeights : public WeightSource {
   }
 
  private:
-  DType TypeOf(const TensorWindow& window) const {
+  absl::StatusOr<MatrixShape> ShapeOf(const TensorWindow& window) const {
     const std::string& name = window.name;
-    if (window.extents.size() == 1) return DType::kFloat32;
-    const bool stacks_experts = window.extents.size() == 3 && name.ends_with("_proj");
-    if (stacks_experts && quantization_.float4_experts) return DType::kMxFloat4;
-    if (window.extents.size() > 2 || !name.ends_with(".weight")) return DType::kBFloat16;
-    const auto in_name = [&](const char* part) { return absl::StrContains(name, part); };
-    if (quantization_.float4_experts && in_name(".experts.")) return DType::kMxFloat4;
-    const bool plain =
-        !quantization_.float8 || std::ranges::any_of(kNeverQuantized, in_name) ||
-        quantization_.plain_modules.contains(std::string(absl::StripSuffix(name, ".weight")));
-    return plain ? DType::kBFloat16 : DType::kFloat8;
+    const size_t rank = window.extents.size();
+    const bool is_matrix =
+        rank == 2 ? name.ends_with(".weight") : rank == 3 && name.ends_with("_proj");
+    const auto scheme = is_matrix ? quantization_.PlannedScheme(ModuleOf(name)) : std::nullopt;
+    if (scheme) return scheme->ShapeOf(window);
+    return MatrixShape{window.rows, window.columns.count,
+                       rank == 1 ? DType::kFloat32 : DType::kBFloat16};
   }
 
   const std::vector<std::byte>& Pool(const TensorWindow& window, DType type) {
@@ -99,7 +93,7 @@ class SyntheticWeights : public WeightSource {
     if (!pool.empty()) return pool;
     const size_t size = IsQuantized(type) ? 1 : SizeOf(type);
     const float range = is_vector ? kVectorRange : std::sqrt(3.0F) * Deviation(window);
-    pool.resize(size * (Starts(window) + window.columns.whole));
+    pool.resize(size * (Starts(window) + window.columns.whole + kScaleGroup));
     for (size_t i = 0; i < pool.size() / size; ++i) {
       if (IsQuantized(type)) {
         pool[i] = static_cast<std::byte>(Scramble(i));
@@ -134,17 +128,26 @@ class SyntheticWeights : public WeightSource {
                          const std::byte* random, std::byte* out) {
     const int count = shape.scales_per_row();
     if (shape.type == DType::kMxFloat4) {
-      const int exponent = 127 + std::ilogb(Deviation(window) / kFloat4Deviation);
+      const int exponent = 127 + std::ilogb(Deviation(window) / CodeDeviation(shape.type));
       for (int i = 0; i < count; ++i) {
         out[i] = static_cast<std::byte>(exponent + (std::to_integer<int>(random[i]) & 1));
       }
       return;
     }
-    const float usual = Deviation(window) / kFloat8Deviation;
+    const bool doubled_float4 = shape.type == DType::kNvFloat4;
+    const float usual = Deviation(window) / CodeDeviation(shape.type);
     for (int i = 0; i < count; ++i) {
       const int step = std::to_integer<int>(random[i]) % 16;
-      StoreValue(usual * (0.75F + step / 32.0F), DType::kFloat32, out + i * sizeof(float));
+      if (doubled_float4) {
+        out[i] = static_cast<std::byte>(0x34 + step / 2);  // From 0.75 to 1.375.
+      } else {
+        StoreScale(usual * (0.75F + step / 32.0F), shape.factor(kGroupScale).type,
+                   out + i * shape.scale_size());
+      }
     }
+    out += count * shape.scale_size();
+    if (doubled_float4) StoreScale(usual, ScaleType::kFloat32, out);
+    for (int i = 0; i < shape.factor(kGroupOffset).count; ++i) out[i] = random[i] & std::byte{1};
   }
 
   Quantization quantization_;

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/int4.h"
 #include "engine/checkpoint/int8.h"
 #include "kernels/formats/convert.h"
 
@@ -68,13 +69,17 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   shape.activation = options.activation;
   shape.count = options.count;
   if (options.transposed) std::swap(shape.rows, shape.columns);
-  const auto differs = [&](const StoredRows& part) { return part.shape.type != shape.type; };
+  const auto differs = [&](const StoredRows& part) {
+    return !part.shape.HasRowsLike(stored[0].shape);
+  };
   if (std::ranges::any_of(stored, differs) || (options.transposed && IsQuantized(shape.type))) {
     shape.type = DType::kFloat32;  // It holds any of them exactly.
   }
   if (!IsQuantized(shape.type) && !options.exact) {
     shape.type = options_.matrix_type.value_or(shape.type);
-    if (shape.type == DType::kInt8) shape.scale_columns = kInt8ScaleColumns;
+    if (shape.type == DType::kInt4K && options.sensitive) shape.type = DType::kInt8;
+    shape.scale_columns = shape.type == DType::kInt8 ? kInt8ScaleColumns : kScaleGroup;
+    shape.scale_type = ScaleType::kFloat32;
   }
   if (!options.exact) matrix_types_.insert(shape.type);
 
@@ -90,6 +95,20 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
     written += part.shape.rows;
   }
   return matrix;
+}
+
+absl::StatusOr<std::vector<std::vector<Part>>> WeightLoader::CutByType(
+    const std::vector<Part>& parts, int columns) {
+  std::vector<std::vector<Part>> runs;
+  MatrixShape last;
+  for (const Part& part : parts) {
+    ASSIGN_OR_RETURN(const StoredRows stored, OpenPart(source_, part, columns));
+    const bool quantized = IsQuantized(stored.shape.type) || IsQuantized(last.type);
+    if (runs.empty() || (quantized && !stored.shape.HasRowsLike(last))) runs.emplace_back();
+    runs.back().push_back(part);
+    last = stored.shape;
+  }
+  return runs;
 }
 
 absl::StatusOr<Vector> WeightLoader::LoadVector(const std::vector<Part>& parts) {
@@ -178,7 +197,7 @@ absl::Status WeightLoader::Stream(const StoredRows& stored, Matrix& matrix, int 
   std::vector<float> values;
   for (int row = 0; row < stored.shape.rows; row += ChunkRows(stored.shape)) {
     ASSIGN_OR_RETURN(const std::span<const std::byte> chunk, ReadChunk(stored, row));
-    if (stored.shape.type == matrix.shape().type) {
+    if (stored.shape.HasRowsLike(matrix.shape())) {
       backend_.WriteRows(matrix, first_row + row, chunk);
     } else {
       values.clear();
@@ -210,6 +229,8 @@ void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int firs
   std::vector<std::byte> bytes(values.size() / shape.columns * shape.row_bytes());
   if (shape.type == DType::kInt8) {
     QuantizeRows(shape, values, bytes);
+  } else if (shape.type == DType::kInt4K) {
+    QuantizeRowsToInt4(shape, values, bytes);
   } else {
     const size_t size = SizeOf(shape.type);
     for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);

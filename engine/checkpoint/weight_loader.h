@@ -23,6 +23,7 @@ struct MatrixOptions {
   int count = 1;            // The parts fill this many matrices in turn; see MatrixShape::count.
   bool transposed = false;  // Each of those is transposed, and widened if it is quantised.
   bool exact = false;       // Keeps the stored values even where other matrices are rounded.
+  bool sensitive = false;   // Keeps 8 bits where other matrices are rounded to 4.
 };
 
 // Float32 values in a backend's memory. The default one is an empty tensor.
@@ -42,7 +43,8 @@ struct WeightTotals {
 class WeightLoader {
  public:
   struct Options {
-    // Unset keeps each matrix as it is stored. Quantised ones always stay so.
+    // A float type, kInt8 or kInt4K. Unset keeps each matrix as it is stored, and quantised ones
+    // always stay so.
     std::optional<DType> matrix_type;
     // Reads and allocates nothing: what is returned has a shape and no values.
     bool count_only = false;
@@ -68,6 +70,9 @@ class WeightLoader {
   // Each part is quantised or not as its tensor is. Parts of different types are widened.
   absl::StatusOr<std::unique_ptr<Matrix>> LoadMatrix(const std::vector<Part>& parts, int columns,
                                                      const MatrixOptions& options = {});
+  // Cuts the parts into runs that LoadMatrix can stack without widening one that is quantised.
+  absl::StatusOr<std::vector<std::vector<Part>>> CutByType(const std::vector<Part>& parts,
+                                                           int columns);
   absl::StatusOr<Vector> LoadVector(const std::vector<Part>& parts);
 
   // For weights that are rearranged on the host: a whole tensor, widened.

@@ -14,17 +14,43 @@ std::vector<Part> WithSuffix(std::vector<Part> parts, const char* suffix) {
 
 absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part>& parts,
                                     int inputs, bool bias, const MatrixOptions& options) {
+  std::vector<std::vector<Part>> runs = {WithSuffix(parts, ".weight")};
+  if (parts.size() > 1 && !options.gated && options.count == 1 && !options.transposed) {
+    ASSIGN_OR_RETURN(runs, loader.CutByType(runs[0], inputs));
+  }
   Linear linear;
-  ASSIGN_OR_RETURN(linear.weights_,
-                   loader.LoadMatrix(WithSuffix(parts, ".weight"), inputs, options));
-  if (bias) {
-    ASSIGN_OR_RETURN(linear.bias_, loader.LoadVector(WithSuffix(parts, ".bias")));
+  auto next = parts.begin();
+  for (const std::vector<Part>& weights : runs) {
+    const std::vector<Part> modules(next, next + weights.size());
+    next += weights.size();
+    Run& run = linear.runs_.emplace_back();
+    ASSIGN_OR_RETURN(run.weights, loader.LoadMatrix(weights, inputs, options));
+    if (bias) {
+      ASSIGN_OR_RETURN(run.bias, loader.LoadVector(WithSuffix(modules, ".bias")));
+    }
+    linear.outputs_ += run.shape().count * run.shape().outputs();
   }
   return linear;
 }
 
 Tensor Linear::Into(const Pass& pass, Tensor x, Tensor y) const {
-  pass.backend.MatMul(x, *weights_, bias_.values, y);
+  if (runs_.size() == 1) {
+    pass.backend.MatMul(x, *runs_[0].weights, runs_[0].bias.values, y);
+    return y;
+  }
+  CHECK(!y.operand && x.rows <= pass.scratch.rows);
+  // The products come one after another, so that a GPU can start them together.
+  Pass own = pass;
+  std::vector<Tensor> results;
+  for (const Run& run : runs_) {
+    results.push_back(own.Take(run.shape().rows).Rows(0, x.rows));
+    pass.backend.MatMul(x, *run.weights, run.bias.values, results.back());
+  }
+  int first = 0;
+  for (const Tensor result : results) {
+    pass.backend.CopyColumns(result, 0, y, first, result.columns);
+    first += result.columns;
+  }
   return y;
 }
 

@@ -13,19 +13,27 @@ namespace tandem {
 // y = x W^T + b. Names are those of modules: ".weight" and ".bias" are added.
 class Linear {
  public:
-  // Stacks the parts' output features.
+  // Stacks the parts' output features. Where they are quantised in different ways, each run of one
+  // type is a product of its own, unless the options need them in one matrix.
   static absl::StatusOr<Linear> Load(WeightLoader& loader, const std::vector<Part>& parts,
                                      int inputs, bool bias, const MatrixOptions& options = {});
 
-  int inputs() const { return weights_->shape().count * weights_->shape().columns; }
-  int outputs() const { return weights_->shape().count * weights_->shape().outputs(); }
+  int inputs() const { return runs_[0].shape().count * runs_[0].shape().columns; }
+  int outputs() const { return outputs_; }
   Tensor operator()(Pass& pass, Tensor x) const { return Into(pass, x, pass.Take(outputs())); }
   // Writes `y`, and returns it.
   Tensor Into(const Pass& pass, Tensor x, Tensor y) const;
 
  private:
-  std::unique_ptr<Matrix> weights_;
-  Vector bias_;
+  struct Run {
+    const MatrixShape& shape() const { return weights->shape(); }
+
+    std::unique_ptr<Matrix> weights;
+    Vector bias;
+  };
+
+  std::vector<Run> runs_;
+  int outputs_ = 0;
 };
 
 // The product that ends a sublayer. Each rank has computed a share of its inputs. The ranks join

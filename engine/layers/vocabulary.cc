@@ -33,14 +33,16 @@ absl::StatusOr<Vocabulary> Vocabulary::LoadTable(WeightLoader& loader, const Com
 
 absl::Status Vocabulary::LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden) {
   embedding_scale_ = 1;
-  ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, hidden));
+  ASSIGN_OR_RETURN(embedding_,
+                   loader.LoadMatrix({{name + ".weight", share_}}, hidden, {.sensitive = true}));
   return absl::OkStatus();
 }
 
 absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& ranks,
                                   const std::string& name, int tokens) {
   logit_bound_ = 0;
-  ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens)}}, hidden()));
+  ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens)}}, hidden(),
+                                            {.sensitive = true}));
   return absl::OkStatus();
 }
 

@@ -86,6 +86,18 @@ K3 = {
 }
 LLAMA = {**DENSE, "model_type": "llama", "attention_bias": True, "mlp_bias": True}
 KIMI_K2 = {**DEEPSEEK, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1}
+FOUR_BITS = {
+    **DENSE,
+    **QWEN_EXPERTS,
+    "model_type": "qwen3_moe",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "modules_to_not_convert": ["k_proj"]}
+FP8_AND_NVFP4 = {
+    "quantized_layers": {"self_attn": {"quant_algo": "FP8"}, "experts": {"quant_algo": "NVFP4"}}
+}
 GLM = {**DEEPSEEK, **INDEXER, "model_type": "glm_moe_dsa", "n_group": 1, "topk_group": 1}
 
 MIXTRAL = {**DENSE, "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 22}
@@ -141,6 +153,9 @@ CASES = {
     "llama": Case(LLAMA),
     "llama-float32": Case(LLAMA, ("--dtype", "float32")),
     "llama-int8": Case(LLAMA, ("--quantize", "int8")),
+    "llama-int4": Case(LLAMA, ("--quantize", "int4")),
+    "qwen3-moe-awq": Case({**FOUR_BITS, "quantization_config": AWQ}),
+    "qwen3-moe-nvfp4": Case({**FOUR_BITS, "quantization_config": FP8_AND_NVFP4}),
     "llama-fp8-cache": Case(LLAMA, ("--kv-cache-dtype", "fp8")),
     "mistral": Case({**DENSE, "model_type": "mistral", "sliding_window": 20}),
     "qwen2": Case({**DENSE, "model_type": "qwen2"}),

@@ -120,7 +120,7 @@ def test_a_generation_setting_that_is_not_obeyed_is_refused(folder, key, value):
     assert f"{GENERATION}: {key} " in failure("tandem-router", folder, *flags)
 
 
-NVFP4 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+SMOOTHED = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A8_AWQ"}}
 ROTATED = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
@@ -131,8 +131,7 @@ ROTATED = {
 @pytest.mark.parametrize(
     ("name", "settings", "error"),
     [
-        ("hf_quant_config.json", NVFP4, 'quantization.quant_algo is "NVFP4"'),
-        ("hf_quant_config.json", {"kv_cache_quant_algo": "FP8"}, 'kv_cache_quant_algo is "FP8"'),
+        ("hf_quant_config.json", SMOOTHED, 'quantization.quant_algo is "W4A8_AWQ"'),
         ("config.json", {"quantization": {"bits": 4}}, "quantization is"),
         ("config.json", {"quantization_config": ROTATED}, "quantization_config.transform_config"),
         ("config.json", {"is_causal": False}, "is_causal is false"),

@@ -22,9 +22,12 @@ void Fuzz(std::string_view input) {
   Scratch().Write("part.safetensors", File("{}"));
   Scratch().Write(is_index ? "model.safetensors.index.json" : "model.safetensors",
                   is_index || !input.starts_with('{') ? std::string(input) : File(input));
-  const auto source = OpenCheckpoint(
-      Scratch().path(),
-      {.float8 = true, .block_rows = 2, .block_columns = 32, .float4_experts = true});
+  using enum QuantScheme::Packing;
+  const QuantScheme zero_points = {kPackedInts, 4, 1, 32, /*has_zero_points=*/true};
+  const QuantScheme transposed = {input.size() % 2 == 0 ? kAwq : kGptq, 4, 1, 32, true};
+  const Quantization quantization = {
+      {{{kFloat8, 8, 2, 32}}, {{kInt8}}, {zero_points}, {transposed}}};
+  const auto source = OpenCheckpoint(Scratch().path(), quantization);
   if (!source.ok()) return;
   std::ignore = (*source)->ReadIndices("indices", {2, 2}, 1 << 30);
   for (const char* name : {"plain.weight", "fp8.weight", "fp4.weight"}) {
