@@ -24,6 +24,10 @@ absl::Status CheckSupported(const std::filesystem::path& model) {
   return Quantization::Read(config).status();
 }
 
+absl::Status CheckHasMtp(const std::filesystem::path& model) {
+  return PlanWithoutWeights(model, {.drafts_with_mtp = true});
+}
+
 absl::Status CheckDrafterFits(const std::filesystem::path& drafter,
                               const std::filesystem::path& target) {
   return PlanWithoutWeights(target, {.draft = drafter});

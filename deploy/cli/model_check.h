@@ -14,4 +14,7 @@ absl::Status CheckSupported(const std::filesystem::path& model);
 absl::Status CheckDrafterFits(const std::filesystem::path& drafter,
                               const std::filesystem::path& target);
 
+// Fails unless the config allows --draft mtp.
+absl::Status CheckHasMtp(const std::filesystem::path& model);
+
 }  // namespace tandem

@@ -131,11 +131,10 @@ void KeepPorts(const ReadyServer& server, ServerOptions& options) {
 // Refuses a drafter that could not run, before either model's weights are downloaded.
 absl::Status CheckDraftBeforeDownloads(const ServerOptions& options) {
   const std::string& name = options.draft;
-  if (name.empty() || name == kNgram || name == kMtp || name == options.model.name) {
-    return absl::OkStatus();
-  }
+  if (name.empty() || name == kNgram || name == options.model.name) return absl::OkStatus();
   if (!IsOnHub(options.model.name) && !IsOnHub(name)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const auto target, LocateModel(options.model, ModelFiles::kText, DownloadModel));
+  if (name == kMtp) return CheckHasMtp(target);
   ASSIGN_OR_RETURN(const auto drafter, LocateModel({name}, ModelFiles::kText, DownloadModel),
                    _.SetPrepend() << "--draft: ");
   if (IsDrafterOnly(drafter)) return CheckDrafterFits(drafter, target);

@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from transformers import AutoModelForCausalLM
 
+from cli.mock_hub import SMALLEST, MockHub
 from e2e.scripted_worker import NO_WORKER_TIMEOUT, ScriptedWorker
-from harness import cuda, dspark, mtp, tiny
+from harness import cuda, dspark, mtp, nccl, tiny
 from harness.protos import ROOT, pb
 from harness.server import BIN, Program, Worker, bits, eventually, ids, request, route
 from harness.web import COMPLETIONS, call
@@ -126,10 +127,16 @@ def test_a_small_cache_and_a_short_context(architecture, drafter, tmp_path):
     assert (bits(reply), reply.fingerprint) == (bits(replies[0]), replies[0].fingerprint)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_mtp_shares_the_targets_noise(ranks, tmp_path):
+@pytest.mark.parametrize("where", ["cpu", "two-ranks", "two-gpus"])
+def test_mtp_shares_the_targets_noise(where, tmp_path):
     """So hot a draw is nearly all noise, so even a random layer guesses it."""
-    with drafting("mtp", *synthetic(tmp_path, "glm_mtp"), ranks=ranks) as server:
+    target, _ = synthetic(tmp_path, "qwen3_next")
+    flags = ["--synthetic-weights", "--draft", "mtp"]
+    if where == "two-gpus":
+        worker = nccl.group(target, 2, *flags)
+    else:
+        worker = Worker(target, *flags, ranks=2 if where == "two-ranks" else 1)
+    with worker, route(target, [worker]) as server:
         fields = {"sampling": {"temperature": 100, "seed": 1}, "stopping": {"ignore_eos": True}}
         usage = server.generate(request([7], 80, speculate=True, **fields)).usage
     assert usage.accepted_tokens > 0.9 * usage.drafted_tokens > 45
@@ -219,6 +226,21 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tiny_serve
         assert "refused" in line and "vocab_size is 400" in line
 
 
+def check_accepts_some(server):
+    body = {"prompt": "abcabbacca" * 9, "max_tokens": 30, "speculate": True, **FEW}
+
+    def accepted():
+        usage = call(server, COMPLETIONS, body)["usage"]
+        return usage.get("completion_tokens_details", {}).get("accepted_prediction_tokens")
+
+    assert 0 < eventually(accepted) < 30
+
+
+def user_of(hub, home):
+    """An environment that knows only this hub."""
+    return {"HOME": str(home), "HF_ENDPOINT": hub.url}
+
+
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_tandem_serve_drafts_and_http_reports_it(drafter, tiny_model, tmp_path):
     model = tiny_model
@@ -230,11 +252,25 @@ def test_tandem_serve_drafts_and_http_reports_it(drafter, tiny_model, tmp_path):
     if drafter == "dspark":
         dspark.Dense(draft, AutoModelForCausalLM.from_pretrained(tiny_model), target_layer_ids=[1])
     flags = ["serve", model, "--draft", draft, "--port", 0, "--http-port", 0]
-    body = {"prompt": "abcabbacca" * 9, "max_tokens": 30, "speculate": True, **FEW}
     with Program("tandem", *flags) as server:
+        check_accepts_some(server)
 
-        def details():
-            usage = call(server, COMPLETIONS, body)["usage"]
-            return usage.get("completion_tokens_details", {}).get("accepted_prediction_tokens")
 
-        assert 0 < eventually(details) < 30
+def test_a_published_drafter_is_served_by_its_hub_name(tiny_model, tmp_path):
+    draft, target = tmp_path / "draft", AutoModelForCausalLM.from_pretrained(tiny_model)
+    dspark.Dense(draft, target, target_layer_ids=[1], sample_from_anchor=False)
+    dspark.as_speculators(draft)
+    files = {file.name: file.read_bytes() for file in draft.iterdir()}
+    with MockHub(files, "acme/tiny-speculator.dspark").running() as hub:
+        flags = ["serve", tiny_model, "--draft", hub.name, "--port", 0, "--http-port", 0]
+        with Program("tandem", *flags, env=user_of(hub, tmp_path)) as server:
+            check_accepts_some(server)
+
+
+def test_mtp_is_refused_before_any_weights_come(tmp_path):
+    with MockHub(dict(SMALLEST)).running() as hub:
+        command = [BIN / "tandem", "serve", hub.name, "--draft=mtp", "--port=0", "--http-port=0"]
+        env = user_of(hub, tmp_path)
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "this model is a LlamaForCausalLM" in result.stderr
+    assert "config.json" in hub.downloads() and "model.safetensors" not in hub.downloads()
