@@ -19,7 +19,7 @@ from oracle import test_latent
 CONFIGS = ROOT / "tests/engine/configs"
 ARCHITECTURES = ["llama", "deepseek_v3", "glm", "kimi_linear", "kimi_k3", "qwen3_5", "deepseek_v4"]
 DRAFTERS = ["ngram", "model", "dspark", "mtp"]
-WITH_MTP = ["deepseek_v3", "glm_mtp", "qwen3_5"]
+WITH_MTP = ["deepseek_v3", "glm4_moe", "glm_mtp", "qwen3_5"]
 PAIRS = [(name, one) for one in DRAFTERS for name in (WITH_MTP if one == "mtp" else ARCHITECTURES)]
 # Among so few likely tokens even a random drafter is often right, and often wrong.
 FEW = {"logit_bias": {ord(letter): 12 for letter in "abc"}}

@@ -13,12 +13,14 @@ from harness.protos import ROOT
 from harness.refusals import change, configure
 from harness.server import BIN
 from oracle import test_delta as delta
+from oracle import test_expert_families as experts
 from oracle import test_latent as latent
 from oracle.test_dspark import ANCHORS, capture
 
 SHARING = {**latent.CHECKPOINTS["glm-shared"], "num_hidden_layers": 3}
 CHECKPOINTS = {
     "glm-5.2": {**SHARING, "index_share_for_mtp_iteration": True},
+    "glm-4.5": experts.CHECKPOINTS["glm-4.5"],
     "glm-4.7-flash": latent.CHECKPOINTS["glm-flash-narrow"],
     "v3": latent.CHECKPOINTS["v3-yarn"],
     "v3.2-fp8": latent.CHECKPOINTS["v3.2-yarn"],
