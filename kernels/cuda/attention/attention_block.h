@@ -31,6 +31,13 @@ class AttentionBlock {
     tiles_.Fetch(tile);
     if (has_queries()) LoadQueries();
     Running total;
+    if (p_.sinks != nullptr && has_all_keys()) {
+      TANDEM_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        total.top[i] = SinkOfQuery(Query(i));
+        total.weight[i] = 1;
+      }
+    }
     while (tile < end) {
       Running segment;
       do {
@@ -39,7 +46,7 @@ class AttentionBlock {
       } while (tile < end && tile % kSegmentTiles != 0);
       if (has_queries()) total.Merge(segment);
     }
-    if (p_.partials == nullptr || keys_.segments() == 1) return Store(total);
+    if (has_all_keys()) return Store(total);
     StorePartial(total);
     int* arrivals = p_.arrivals + BlockX() * p_.shape.kv_heads + kv_head();
     if (LastToArrive(arrivals, keys_.segments() * kShares)) MergePartials();
@@ -63,6 +70,9 @@ class AttentionBlock {
     return Warp() / Products::kWarps * Products::kWarps * kWarpQueries < item_.queries;
   }
 
+  // Or else it has one segment, and leaves a partial result.
+  TANDEM_DEVICE bool has_all_keys() const { return p_.partials == nullptr || keys_.segments() == 1; }
+
   TANDEM_DEVICE int group() const { return p_.shape.heads / p_.shape.kv_heads; }
   // Where a query of the item lies in `qkv`, and its result in `out`.
   TANDEM_DEVICE int RowOfQuery(int query) const {
@@ -74,10 +84,9 @@ class AttentionBlock {
   TANDEM_DEVICE int ColumnOfQuery(int query) const {
     return HeadOfQuery(query) * p_.shape.head_dim;
   }
-  // What the weighted values are multiplied by, from the top score and the sum of the weights.
-  TANDEM_DEVICE float Normalizer(int query, float top, float weight) const {
-    if (p_.sinks != nullptr) weight += Exp2(p_.sinks[HeadOfQuery(query)] * kLog2OfE - top);
-    return 1 / weight;
+  // A sink is a first key whose value is 0. This is its score, in bits.
+  TANDEM_DEVICE float SinkOfQuery(int query) const {
+    return p_.sinks[HeadOfQuery(Min(query, item_.queries - 1))] * kLog2OfE;
   }
   // The last key that it sees.
   TANDEM_DEVICE int PositionOfQuery(int query) const {
@@ -185,7 +194,7 @@ class AttentionBlock {
       if (Query(i) >= item_.queries) continue;
       const int row = RowOfQuery(Query(i));
       const int column = ColumnOfQuery(Query(i));
-      const float scale = Normalizer(Query(i), total.top[i], total.weight[i]);
+      const float scale = 1 / total.weight[i];
       ForEachSum(total, i, [&](int dim, float sum) {
         if (dim < p_.shape.head_dim) Put(sum * scale, p_.out, row, column + dim);
       });
@@ -226,8 +235,8 @@ class AttentionBlock {
   TANDEM_DEVICE Floats MergeFour(int query, int first_dim) const {
     constexpr int kBatch = 8;  // Segments that are loaded before any is used.
     const int segments = keys_.segments();
-    float top = kNoTopScore;
-    float weight = 0;
+    float top = p_.sinks != nullptr ? SinkOfQuery(query) : kNoTopScore;
+    float weight = p_.sinks != nullptr ? 1 : 0;
     Floats sums = {};
     for (int first = 0; first < segments; first += kBatch) {
       Floats own_sums[kBatch];
@@ -247,9 +256,8 @@ class AttentionBlock {
         for (int j = 0; j < 4; ++j) sums.at[j] = merge(sums.at[j], own_sums[i].at[j]);
       }
     }
-    const float scale = Normalizer(query, top, weight);
     TANDEM_UNROLL
-    for (float& sum : sums.at) sum *= scale;
+    for (float& sum : sums.at) sum *= 1 / weight;
     return sums;
   }
 
