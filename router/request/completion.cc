@@ -27,7 +27,20 @@ Completion::Completion(const Tokenizer& tokenizer, const OutputPlan& plan, Optio
       markers_(plan, tokenizer),
       detokenizer_(tokenizer, {.starts_text = options.starts_text, .keep_special = true}),
       parser_(plan, options.call_id_seed, StopMatcher(options.stops, options.keep_stop)),
-      options_(std::move(options)) {}
+      options_(std::move(options)) {
+  if (plan.calls && plan.calls->answers_in_reasoning() && !plan.constrained) lone_reasoning_ = "";
+}
+
+// An agent that got no text and no call would be left with nothing to show.
+void Completion::AnswerWithLoneReasoning(bool is_end, OutputPiece& piece) {
+  *lone_reasoning_ += piece.reasoning;
+  if (!piece.text.empty() || !piece.calls.empty() || parser_.stops().matched() ||
+      lone_reasoning_->size() > kMaxHeldBytes) {
+    lone_reasoning_.reset();
+  } else if (is_end) {
+    piece.text = *lone_reasoning_;
+  }
+}
 
 absl::Status Completion::Add(TokenId token, Limits limits, v1::GenerateResponse& response) {
   const bool is_end = std::ranges::count(options_.end_tokens, token) > 0;
@@ -38,7 +51,9 @@ absl::Status Completion::Add(TokenId token, Limits limits, v1::GenerateResponse&
   if (ends) text += detokenizer_.Finish();
   StopMatcher& stops = parser_.stops();
   stops.set_enabled(++length_ > options_.min_tokens);
-  Release(ends ? parser_.Finish(text) : parser_.Add(text), response);
+  OutputPiece piece = ends ? parser_.Finish(text) : parser_.Add(text);
+  if (lone_reasoning_) AnswerWithLoneReasoning(is_end, piece);
+  Release(std::move(piece), response);
   if (check_) {
     if (!is_end && !is_control) check_->Add(text);
     const bool is_whole = (limits.grammar_complete || parser_.done()) && !stops.matched();

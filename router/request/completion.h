@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -52,12 +53,16 @@ class Completion {
   absl::Status Add(TokenId token, Limits limits, v1::GenerateResponse& response);
 
  private:
+  void AnswerWithLoneReasoning(bool is_end, OutputPiece& piece);
+
   const Tokenizer* tokenizer_;
   SpecialMarkers markers_;
   Detokenizer detokenizer_;
   OutputParser parser_;
   Options options_;
   std::optional<OutputCheck> check_;
+  // The reasoning so far, as long as it may have to serve as the answer.
+  std::optional<std::string> lone_reasoning_;
   uint32_t length_ = 0;  // In tokens.
 };
 

@@ -76,7 +76,7 @@ FORMATS = {
         "smollm3",
         lambda: (smollm3_folder() / "chat_template.jinja").read_text(),
         "<|im_end|>",
-        "<think>\nHm.\n</think>\n",
+        "<think>Hm.</think>\n",
         f'<tool_call>\n{{"name": "find", "arguments": {JSON}}}\n</tool_call>',
         gap="\n",
     ),
@@ -290,6 +290,20 @@ def test_efforts(served, name, arguments, shown):
     assert shown in prompt_of(model, arguments=arguments)
     _, error = model.router.refusal(chat(arguments={"reasoning_effort": "some"}))
     assert "reasoning_effort must be one of" in error
+
+
+def test_smollm3s_reasoning_is_its_answer_if_it_gives_no_other(served):
+    model = served("smollm3")
+    for said, text in [("<think>A", "A"), ("<think>A</think>\n", "A"), ("<think>A</think>B", "B")]:
+        model.script(said + model.form.end)
+        reply = model.router.generate(chat())
+        assert (reply.reasoning, reply.text) == ("A", text)
+    model.script("<think>A" + model.form.end)
+    cut_off = chat()
+    cut_off.stopping.max_tokens = len("<think>A")
+    for message in (cut_off, chat(tools=[])):
+        reply = model.router.generate(message)
+        assert (reply.reasoning, reply.text) == ("A", "")
 
 
 def test_gpt_oss_takes_a_choice_whose_default_is_a_number(served):

@@ -17,7 +17,11 @@ TOOLS = [
     tool("latest_order", {"customer_id": STRING}, description="Gives a customer's latest order."),
     tool("order_status", {"order_id": STRING}, description="Tells where an order is."),
 ]
-TASK = "Where is the latest order of the customer Ada Byron? Use the tools, one call at a time."
+# Without the steps, the model guesses the customer's id and skips the first call.
+TASK = (
+    "Where is Ada Byron's latest order? First find her customer id, then get her latest order, "
+    "then get that order's status. Make one tool call at a time, and wait for its result."
+)
 # Each call needs the last one's result, which the model cannot guess.
 STEPS = [
     ("find_customer", {"name": "Ada Byron"}, {"customer_id": "C-417"}),
@@ -46,6 +50,7 @@ def test_it_finishes_a_task_of_three_calls(agent, thinking):
             model=model,
             messages=messages,
             tools=TOOLS,
+            parallel_tool_calls=False,  # Or it makes all three at once, with ids that it made up.
             temperature=0,
             max_tokens=1000,
             # The template shows the date.

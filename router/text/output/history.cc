@@ -156,7 +156,7 @@ void WriteCallsIntoText(Json& messages) {
     }
     const std::string reasoning = TakeReasoningOf(*message);
     if (after_last_user && !reasoning.empty()) {
-      text = absl::StrCat("<think>\n", reasoning, "\n</think>\n", text);
+      text = absl::StrCat("<think>", reasoning, "</think>\n", text);
     }
     message->erase("tool_calls");
     (*message)["content"] = std::move(text);

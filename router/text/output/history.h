@@ -35,7 +35,8 @@ void UseThinkingField(Json& messages);
 void UseThinkingParts(Json& messages);
 
 // Writes calls into their turn's text in the Hermes format, for a template that shows only text.
-// Since the last user's message, a turn's reasoning goes before them.
+// Since the last user's message, a turn's reasoning goes before them, in tags without newlines:
+// that is how SmolLM3 writes it when it has tools, and with newlines it forgets to close them.
 void WriteCallsIntoText(Json& messages);
 
 }  // namespace tandem

@@ -80,6 +80,7 @@ class Hermes : public ToolFormat {
 class SmolLm3 : public Hermes {
  public:
   std::string_view name() const override { return "SmolLM3"; }
+  bool answers_in_reasoning() const override { return true; }
 
   void PrepareHistory(Json& messages) const override {
     SortResults(messages);

@@ -72,6 +72,10 @@ class ToolFormat {
   // Likewise for an array of tools that ReadTools has accepted.
   virtual void PrepareTools(Json& /*tools*/) const {}
 
+  // Whether a model that has tools tends to give its last answer as reasoning, and nothing after
+  // it.
+  virtual bool answers_in_reasoning() const { return false; }
+
   // The id of a call, from bits that look random.
   virtual std::string CallId(uint64_t bits) const {
     return absl::StrCat("call_", absl::Hex(bits, absl::kZeroPad16));
