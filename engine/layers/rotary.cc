@@ -66,6 +66,9 @@ void Rotary::Read(const Config& config, const Config& rope, const RotaryOptions&
   // Early Phi-3 configs call LongRoPE by the other two names.
   if (options.served_context && (type == "longrope" || type == "su" || type == "yarn")) {
     ScaleAsLongRope(config, rope, *options.served_context);
+  } else if (type == "longrope" && rope.Has("long_factor") &&
+             rope.Positives("long_factor") == rope.Positives("short_factor")) {
+    ScaleAsLongRope(config, rope, /*served_context=*/0);  // Any family can have a single list.
   } else if (options.proportional && type == "proportional") {
     StopSlowPairs(rope);
   } else if (type == "linear") {
