@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/gguf_weights.h"
 #include "engine/checkpoint/synthetic.h"
 #include "engine/draft/dspark/dspark.h"
 #include "engine/draft/mtp/mtp.h"
@@ -13,6 +14,7 @@
 #include "engine/models/architecture.h"
 #include "engine/numeric_class.h"
 #include "engine/probe.h"
+#include "proto/model_files/gguf/file_names.h"
 
 namespace tandem {
 namespace {
@@ -52,21 +54,32 @@ class PlannedGroup : public Communicator {
   int size_;
 };
 
+absl::StatusOr<std::unique_ptr<WeightSource>> OpenWeights(const std::filesystem::path& folder,
+                                                          const Config& config, bool synthetic,
+                                                          bool count_only) {
+  // The types of a GGUF file's tensors are in its header, so a plan is made from that.
+  if (IsGgufFile(folder) && (count_only || !synthetic)) {
+    return OpenGgufWeights(folder, /*headers_only=*/synthetic);
+  }
+  ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
+  if (synthetic) return NewSyntheticWeights(quantization);
+  return OpenCheckpoint(folder, quantization);
+}
+
 // Calls `load` with a loader of the folder's weights, and adds what it loads to `totals`. Returns
 // the types of its matrices.
 absl::StatusOr<std::set<DType>> ReadFolder(
     const std::filesystem::path& folder, const Config& config, Backend& backend,
     const LoadOptions& options, bool count_only, StateLayout& layout, WeightTotals& totals,
     absl::FunctionRef<absl::Status(const ModelSource&)> load) {
-  ASSIGN_OR_RETURN(const Quantization quantization, Quantization::Read(config));
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
-                   options.synthetic_weights ? NewSyntheticWeights(quantization)
-                                             : OpenCheckpoint(folder, quantization));
+                   OpenWeights(folder, config, options.synthetic_weights, count_only));
   WeightLoader loader(
       *source, backend,
       {.matrix_type = options.matrix_type, .count_only = count_only, .on_read = options.on_read});
   RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout, options.fp8_cache,
                         options.limits.context_length}));
+  RETURN_IF_ERROR(source->CheckAllUsed());
   totals.parameters += loader.totals().parameters;
   totals.bytes += loader.totals().bytes;
   return loader.matrix_types();

@@ -29,7 +29,7 @@ add_library(tandem_sampling STATIC ${sampling_sources})
 tandem_library(tandem_wire SOURCES wire.cc DEPS tandem_sampling tandem_worker_proto)
 
 # All that the engine needs of this folder, beside the sampling.
-file(GLOB model_file_sources CONFIGURE_DEPENDS model_files/*.cc)
+file(GLOB_RECURSE model_file_sources CONFIGURE_DEPENDS model_files/*.cc)
 list(FILTER model_file_sources EXCLUDE REGEX "/model_location\\.cc$")  # It starts `tandem pull`.
 tandem_library(tandem_files
   SOURCES runtime/files.cc runtime/json_parser.cc ${model_file_sources}

@@ -43,7 +43,8 @@ struct Flags {
 
 void Declare(CLI::App& app, Flags& flags) {
   const CLI::Range ports(0, 65535);
-  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name")->required();
+  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name, or a GGUF file")
+      ->required();
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
   app.add_option("--workers", flags.dispatch.workers,
                  "HOST:PORT of each replica, or dns:///NAME:PORT for all of a name's addresses")

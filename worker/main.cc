@@ -41,7 +41,7 @@ struct Flags {
 
 void DeclareFlags(CLI::App& app, Flags& flags) {
   const CLI::Range tokens(1, 1 << 26);
-  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name");
+  app.add_option("--model", flags.model.name, "A Hugging Face folder or hub name, or a GGUF file");
   app.add_option("--revision", flags.model.revision, "A branch, tag or commit on the hub");
   app.add_option("--host", flags.ranks.host, "The address to listen on")->capture_default_str();
   app.add_option("--port", flags.ranks.port,

@@ -62,7 +62,7 @@ void AddFiles(const Json& page, HubListing& listing) {
 
 absl::StatusOr<Hub> Hub::Open(const ModelReference& model) {
   Hub hub;
-  hub.model_ = model;
+  hub.model_ = {RepositoryOf(model.name), model.revision};
   hub.endpoint_ = FirstVariable({"HF_ENDPOINT"}).value_or("https://huggingface.co");
   while (hub.endpoint_.ends_with('/')) hub.endpoint_.pop_back();
   if (!hub.endpoint_.starts_with("https://") && !hub.endpoint_.starts_with("http://")) {

@@ -27,7 +27,8 @@ namespace tandem {
 namespace {
 
 constexpr char kDefaultServer[] = "127.0.0.1:50051";
-constexpr char kModelHelp[] = "A Hugging Face folder, or a hub name such as Qwen/Qwen3-0.6B";
+constexpr char kModelHelp[] =
+    "A Hugging Face folder, a GGUF file, or a hub name such as Qwen/Qwen3-0.6B or REPO:Q4_K_M";
 constexpr char kServingGroup[] = "Serving the model";
 constexpr int kInterruptedExit = 130;
 
@@ -327,8 +328,10 @@ int Main(int argc, char** argv) {
 
   ModelReference pulled;
   bool text_only = false;
-  CLI::App* pull = app.add_subcommand("pull", "Download a model and print its folder");
-  pull->add_option("MODEL", pulled.name, "A hub name such as Qwen/Qwen3-0.6B")->required();
+  CLI::App* pull = app.add_subcommand("pull", "Download a model and print its path");
+  pull->add_option("MODEL", pulled.name,
+                   "A hub name such as Qwen/Qwen3-0.6B, or REPO:Q4_K_M for a GGUF file")
+      ->required();
   AddRevision(*pull, pulled);
   pull->add_flag("--text-only", text_only, "Leave out the weights, which a router does not need");
 

@@ -4,6 +4,7 @@
 #include "engine/checkpoint/quantization.h"
 #include "engine/load.h"
 #include "kernels/idle_backend.h"
+#include "proto/model_files/gguf/file_names.h"
 #include "proto/model_files/hub_cache.h"
 
 namespace tandem {
@@ -19,6 +20,10 @@ absl::Status PlanWithoutWeights(const std::filesystem::path& model, LoadOptions 
 }  // namespace
 
 absl::Status CheckSupported(const std::filesystem::path& model) {
+  if (IsGgufFile(model)) {
+    RETURN_IF_ERROR(PlanWithoutWeights(model, {}));
+    return ReadTextFile(model / kTokenizerFile).status();
+  }
   if (!IsDrafterOnly(model)) return PlanWithoutWeights(model, {});
   ASSIGN_OR_RETURN(const Config config, Config::Read(model / kConfigFile));
   return Quantization::Read(config).status();

@@ -9,6 +9,8 @@
 #include "deploy/cli/hub.h"
 #include "deploy/cli/model_check.h"
 #include "deploy/cli/snapshot_writer.h"
+#include "proto/model_files/gguf/file_names.h"
+#include "proto/model_files/gguf/header.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/logging.h"
 
@@ -24,6 +26,13 @@ absl::StatusOr<HubFile> Require(const HubListing& listing, std::string_view name
   return absl::NotFoundError(absl::StrCat(model.name, " has no ", name, ", which Tandem needs"));
 }
 
+std::vector<std::string> NamesIn(const HubListing& listing) {
+  std::vector<std::string> names;
+  names.reserve(listing.files.size());
+  for (const auto& [name, file] : listing.files) names.push_back(name);
+  return names;
+}
+
 // The file of weights, or else their index.
 absl::StatusOr<HubFile> FindWeights(const HubListing& listing, const ModelReference& model) {
   for (const std::string_view name : {kSingleWeightsFile, kWeightsIndexFile}) {
@@ -31,7 +40,6 @@ absl::StatusOr<HubFile> FindWeights(const HubListing& listing, const ModelRefere
   }
   std::string_view instead;
   for (const auto& [name, file] : listing.files) {
-    if (name.ends_with(".gguf")) instead = ", only GGUF files";
     if (name.ends_with(".bin") || name.ends_with(".pth")) instead = ", only pickle files";
   }
   return absl::NotFoundError(absl::StrCat(model.name, " has no ", kSingleWeightsFile, " or ",
@@ -74,12 +82,22 @@ absl::Status SaveListing(const HubCache& cache, const HubListing& listing) {
   return ReplaceFile(cache.Listing(listing.commit), FormatHubListing(listed));
 }
 
+absl::Status CheckBeforeWeights(const fs::path& text, const ModelReference& model) {
+  RETURN_IF_ERROR(CheckSupported(text)).SetPrepend()
+      << model.name << " cannot be served, so its weights are not downloaded: ";
+  return absl::OkStatus();
+}
+
 // Only names of our own choosing, and checked shard names, ever become paths.
 absl::Status DownloadFolder(const Hub& hub, const HubCache& cache, const HubListing& listing,
                             const ModelReference& model, ModelFiles files) {
-  HubFile weights;
+  const absl::StatusOr<HubFile> weights = FindWeights(listing, model);
+  if (const std::string tags = ListGgufTags(NamesIn(listing)); !weights.ok() && !tags.empty()) {
+    return absl::NotFoundError(absl::StrCat(model.name, " has GGUF files; name one as ", model.name,
+                                            ":TAG, with one of ", tags));
+  }
   if (files == ModelFiles::kAll) {
-    ASSIGN_OR_RETURN(weights, FindWeights(listing, model));
+    RETURN_IF_ERROR(weights.status());
   }
   const SnapshotWriter writer(hub, cache, listing.commit);
   const fs::path snapshot = cache.Snapshot(listing.commit);
@@ -96,11 +114,42 @@ absl::Status DownloadFolder(const Hub& hub, const HubCache& cache, const HubList
   }
   if (files == ModelFiles::kText) return absl::OkStatus();
 
-  RETURN_IF_ERROR(CheckSupported(snapshot)).SetPrepend()
-      << model.name << " cannot be served, so its weights are not downloaded: ";
-  RETURN_IF_ERROR(writer.Add({weights}));
-  if (weights.name != kWeightsIndexFile) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckBeforeWeights(snapshot, model));
+  RETURN_IF_ERROR(writer.Add({*weights}));
+  if (weights->name != kWeightsIndexFile) return absl::OkStatus();
   return AddShards(writer, listing, model, snapshot);
+}
+
+// Saves a GGUF file's header as `path`. Range requests bring at most twice that much of the file.
+absl::Status DownloadHeader(Hub& hub, std::string_view commit, const HubFile& file,
+                            const fs::path& path) {
+  const auto extend = [&](std::string& bytes, size_t size) {
+    const auto append = [&](int64_t /*offset*/, std::string_view more) {
+      bytes += more;
+      return absl::OkStatus();
+    };
+    return hub.Fetch(commit, file, std::ssize(bytes), static_cast<int64_t>(size), append);
+  };
+  if (file.size < 0) return absl::DataLossError("the hub gave a malformed size for " + file.name);
+  ASSIGN_OR_RETURN(const GgufHeader header, GgufHeader::Read(file.name, file.size, extend));
+  return ReplaceFile(path, header.bytes());
+}
+
+absl::Status DownloadGguf(Hub& hub, const HubCache& cache, const HubListing& listing,
+                          const ModelReference& model, ModelFiles files) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ChooseGguf(NamesIn(listing), RepositoryOf(model.name), GgufTagOf(model.name)));
+  const fs::path headers = cache.Headers(listing.commit);
+  std::vector<HubFile> parts;
+  for (const std::string& name : names) {
+    ASSIGN_OR_RETURN(parts.emplace_back(), Require(listing, name, model));
+    if (FileSize(headers / name) > 0) continue;
+    RETURN_IF_ERROR(DownloadHeader(hub, listing.commit, parts.back(), headers / name));
+  }
+  RETURN_IF_ERROR(SaveListing(cache, listing));
+  if (files == ModelFiles::kText) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckBeforeWeights(headers / names[0], model));
+  return SnapshotWriter(hub, cache, listing.commit).Add(parts);
 }
 
 }  // namespace
@@ -115,7 +164,8 @@ absl::Status DownloadModel(const ModelReference& model, ModelFiles files) {
                      "; check the network and HF_ENDPOINT, or give a model's folder"));
   }
   RETURN_IF_ERROR(listing.status());
-  RETURN_IF_ERROR(DownloadFolder(hub, cache, *listing, model, files));
+  RETURN_IF_ERROR(GgufTagOf(model.name).empty() ? DownloadFolder(hub, cache, *listing, model, files)
+                                                : DownloadGguf(hub, cache, *listing, model, files));
   // The revision's reference is written last, so that an update that fails leaves the older
   // snapshot in use.
   if (cache.Commit() == listing->commit || model.revision == listing->commit) {

@@ -138,7 +138,7 @@ absl::Status SnapshotWriter::DownloadBlob(const FileTransfer& transfer,
   if (HasBlob(file)) return absl::OkStatus();  // It is not replaced, since it may be in use.
   if (intact) {
     RETURN_IF_ERROR(Rename(partial, cache_.Blob(file.hash)));
-    if (file.name.ends_with(".safetensors")) {
+    if (file.name.ends_with(".safetensors") || file.name.ends_with(".gguf")) {
       RememberWeightFile(cache_.Blob(file.hash), Sha256Of(file));
     }
     return absl::OkStatus();

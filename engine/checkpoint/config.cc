@@ -7,6 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/gguf_weights.h"
+#include "proto/model_files/gguf/file_names.h"
 
 namespace tandem {
 namespace {
@@ -39,6 +41,9 @@ Config::Config(std::shared_ptr<const Json> json, std::filesystem::path folder, s
 
 absl::StatusOr<Config> Config::Read(const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(Json json, ReadJsonObject(file));
+  if (IsGgufFile(file.parent_path())) {
+    RETURN_IF_ERROR(AddRopeDivisors(file.parent_path(), json));
+  }
   return Config(std::make_shared<Json>(std::move(json)), file.parent_path(), file.string() + ": ",
                 std::make_shared<absl::Status>());
 }

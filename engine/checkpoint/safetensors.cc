@@ -1,18 +1,15 @@
 #include "engine/checkpoint/safetensors.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/weight_file.h"
 #include "proto/model_files/other_formats.h"
 #include "proto/model_files/weight_files.h"
 #include "proto/runtime/files.h"
@@ -20,36 +17,6 @@
 namespace tandem {
 
 namespace fs = std::filesystem;
-
-class WeightFile {
- public:
-  WeightFile(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
-  WeightFile(const WeightFile&) = delete;
-  WeightFile& operator=(const WeightFile&) = delete;
-  ~WeightFile() { close(descriptor_); }
-
-  absl::Status Read(uint64_t offset, std::span<std::byte> out) const {
-    while (!out.empty()) {
-      const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
-      if (count == 0) return Truncated(offset + out.size());
-      if (count < 0) return absl::ErrnoToStatus(errno, "cannot read " + path_.string());
-      offset += count;
-      out = out.subspan(count);
-    }
-    return absl::OkStatus();
-  }
-
-  uint64_t size() const { return lseek(descriptor_, 0, SEEK_END); }
-
-  absl::Status Truncated(uint64_t needed) const {
-    return absl::DataLossError(absl::StrCat(path_.string(), " is truncated: it has ", size(),
-                                            " bytes and needs ", needed, "; download it again"));
-  }
-
- private:
-  fs::path path_;
-  int descriptor_;
-};
 
 namespace {
 
@@ -94,9 +61,7 @@ absl::StatusOr<Safetensors> Safetensors::Open(const fs::path& folder) {
 }
 
 absl::Status Safetensors::AddFile(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return absl::ErrnoToStatus(errno, "cannot read " + path.string());
-  const auto file = std::make_shared<const WeightFile>(path, descriptor);
+  ASSIGN_OR_RETURN(const std::shared_ptr<const WeightFile> file, WeightFile::Open(path));
   ASSIGN_OR_RETURN(const std::string header, ReadHeader(*file, path));
   const uint64_t data_start = sizeof(uint64_t) + header.size();
   uint64_t data_bytes = 0;

@@ -67,6 +67,9 @@ class WeightSource {
   // A whole tensor of integers, each of which must lie in [0, end).
   virtual absl::StatusOr<std::vector<int64_t>> ReadIndices(const std::string& name,
                                                            const Extents& extents, int end) = 0;
+
+  // Called once a model is loaded, for a format in which no tensor may be left over.
+  virtual absl::Status CheckAllUsed() const { return absl::OkStatus(); }
 };
 
 }  // namespace tandem

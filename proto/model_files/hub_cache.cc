@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "proto/model_files/gguf/file_names.h"
 #include "proto/runtime/files.h"
 
 namespace tandem {
@@ -26,12 +27,7 @@ namespace fs = std::filesystem;
 // apart because ours, though of the same format, lack what huggingface_hub needs to download.
 constexpr char kTheirListings[] = "trees";
 constexpr char kOurListings[] = ".listings";
-
-// A name that stays inside the folder that it is appended to.
-bool IsFileName(std::string_view name) {
-  return !name.empty() && name != "." && name != ".." &&
-         std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
-}
+constexpr char kGgufHeaders[] = ".headers";
 
 bool IsFile(const fs::path& path) {
   std::error_code ignored;
@@ -88,8 +84,23 @@ bool HubIsOffline() {
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
+bool IsFileName(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
+}
+
+std::string RepositoryOf(std::string_view name) {
+  return std::string(name.substr(0, name.find(':')));
+}
+
+std::string GgufTagOf(std::string_view name) {
+  const size_t colon = name.find(':');
+  return colon == name.npos ? "" : std::string(name.substr(colon + 1));
+}
+
 bool IsHubName(std::string_view name) {
-  const std::vector<std::string_view> parts = absl::StrSplit(name, '/');
+  if (name.ends_with(':')) return false;
+  const std::vector<std::string> parts = absl::StrSplit(RepositoryOf(name), '/');
   return parts.size() <= 2 && std::ranges::all_of(parts, [](std::string_view part) {
            return !part.empty() && part.front() != '.' && part.front() != '-' &&
                   !absl::StrContains(part, "--") && std::ranges::all_of(part, [](char c) {
@@ -114,12 +125,21 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const fs::path& index) {
   return std::vector<std::string>(names.begin(), names.end());
 }
 
-std::optional<std::string> SnapshotCommit(const fs::path& folder) {
+std::optional<fs::path> SnapshotOf(const fs::path& model) {
+  const auto is_snapshot = [](const fs::path& folder) {
+    const fs::path kind = folder.parent_path().filename();
+    return IsHash(folder.filename().string(), 40) && (kind == "snapshots" || kind == kGgufHeaders);
+  };
+  const bool gguf = IsGgufFile(model);
   std::error_code ignored;
-  const fs::path snapshot = fs::canonical(folder, ignored);
-  std::string commit = snapshot.filename();
-  if (!IsHash(commit, 40) || snapshot.parent_path().filename() != "snapshots") return std::nullopt;
-  return commit;
+  fs::path folder = fs::canonical(gguf ? model.parent_path() : model, ignored);
+  while (gguf && folder.has_relative_path() && !is_snapshot(folder)) folder = folder.parent_path();
+  return is_snapshot(folder) ? std::optional(folder) : std::nullopt;
+}
+
+std::optional<std::string> SnapshotCommit(const fs::path& folder) {
+  const std::optional<fs::path> snapshot = SnapshotOf(folder);
+  return snapshot ? std::optional(snapshot->filename().string()) : std::nullopt;
 }
 
 std::optional<ListedFiles> ReadHubListing(const fs::path& snapshot) {
@@ -162,12 +182,16 @@ absl::StatusOr<HubCache> HubCache::Of(const ModelReference& model) {
   std::error_code error;
   const fs::path root = fs::absolute(chosen ? ExpandHome(*chosen) : HubHome() / "hub", error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot find the Hugging Face cache");
-  return HubCache(root / ("models--" + absl::StrReplaceAll(model.name, {{"/", "--"}})),
-                  model.revision);
+  const std::string name = absl::StrReplaceAll(RepositoryOf(model.name), {{"/", "--"}});
+  return HubCache(root / ("models--" + name), model);
 }
 
 fs::path HubCache::Lock(std::string_view hash) const {
   return folder_.parent_path() / ".locks" / folder_.filename() / absl::StrCat(hash, ".lock");
+}
+
+fs::path HubCache::Headers(std::string_view commit) const {
+  return folder_ / kGgufHeaders / commit;
 }
 
 fs::path HubCache::Listing(std::string_view commit) const {
@@ -175,7 +199,7 @@ fs::path HubCache::Listing(std::string_view commit) const {
 }
 
 std::optional<std::string> HubCache::Commit() const {
-  std::string commit = revision_;
+  std::string commit = model_.revision;
   if (!IsHash(commit, 40)) commit = absl::StripAsciiWhitespace(ReadTextFile(Ref()).value_or(""));
   return IsHash(commit, 40) ? std::optional(commit) : std::nullopt;
 }
@@ -183,8 +207,10 @@ std::optional<std::string> HubCache::Commit() const {
 absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
   const std::optional<std::string> commit = Commit();
   if (!commit) {
-    return absl::NotFoundError(absl::StrCat(folder_.string(), " has no revision ", revision_));
+    return absl::NotFoundError(
+        absl::StrCat(folder_.string(), " has no revision ", model_.revision));
   }
+  if (!GgufTagOf(model_.name).empty()) return FindGguf(*commit, files);
   fs::path snapshot = Snapshot(*commit);
   RETURN_IF_ERROR(RequireFile(snapshot, kConfigFile));
   if (!IsDrafterOnly(snapshot)) {
@@ -198,7 +224,29 @@ absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
   return snapshot;
 }
 
+absl::StatusOr<fs::path> HubCache::FindGguf(const std::string& commit, ModelFiles files) const {
+  const fs::path snapshot = Snapshot(commit);
+  std::vector<std::string> names;
+  if (const std::optional<ListedFiles> listing = ReadHubListing(snapshot)) {
+    for (const auto& [name, sha256] : *listing) names.push_back(name);
+  } else {
+    std::error_code ignored;
+    for (const auto& entry : fs::recursive_directory_iterator(snapshot, ignored)) {
+      names.push_back(entry.path().lexically_relative(snapshot));
+    }
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> parts,
+                   ChooseGguf(names, snapshot.string(), GgufTagOf(model_.name)));
+  const auto require_parts = [&](const fs::path& folder) -> absl::StatusOr<fs::path> {
+    for (const std::string& part : parts) RETURN_IF_ERROR(RequireFile(folder, part));
+    return folder / parts.front();
+  };
+  absl::StatusOr<fs::path> whole = require_parts(snapshot);
+  return whole.ok() || files == ModelFiles::kAll ? whole : require_parts(Headers(commit));
+}
+
 bool HubCache::KnowsOptionalFiles(const fs::path& snapshot) const {
+  if (!GgufTagOf(model_.name).empty()) return true;
   const std::optional<ListedFiles> listing = ReadHubListing(snapshot);
   return std::ranges::all_of(kOptionalTextFiles, [&](std::string_view name) {
     if (listing && !listing->contains(name)) return true;

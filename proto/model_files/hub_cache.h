@@ -49,8 +49,15 @@ std::filesystem::path HubHome();
 // Whether HF_HUB_OFFLINE forbids the network.
 bool HubIsOffline();
 
-// Whether `name` is NAME or OWNER/NAME in the hub's alphabet.
+// Whether `name` is NAME or OWNER/NAME in the hub's alphabet, with or without a GGUF file's :TAG.
 bool IsHubName(std::string_view name);
+
+// The parts of a hub name before and after its colon. The tag is empty if there is none.
+std::string RepositoryOf(std::string_view name);
+std::string GgufTagOf(std::string_view name);
+
+// Whether `name` stays inside the folder that it is appended to.
+bool IsFileName(std::string_view name);
 
 // Whether `text` is `digits` lower-case hexadecimal digits.
 bool IsHash(std::string_view text, size_t digits);
@@ -61,7 +68,10 @@ absl::StatusOr<std::vector<std::string>> ReadShardNames(const std::filesystem::p
 // The files of a commit on the hub: from the path to the SHA-256, which is empty for a small file.
 using ListedFiles = std::map<std::string, std::string, std::less<>>;
 
-// The commit that a folder holds, if it is a snapshot in the cache.
+// The snapshot in the cache that a model's folder is, or that its GGUF file lies in.
+std::optional<std::filesystem::path> SnapshotOf(const std::filesystem::path& model);
+
+// The commit of that snapshot.
 std::optional<std::string> SnapshotCommit(const std::filesystem::path& folder);
 
 // The listing that `tandem pull` or huggingface_hub has left for a snapshot in the cache, if any.
@@ -77,7 +87,7 @@ class HubCache {
   // Fails if the name or the revision is malformed.
   static absl::StatusOr<HubCache> Of(const ModelReference& model);
 
-  std::filesystem::path Ref() const { return folder_ / "refs" / revision_; }
+  std::filesystem::path Ref() const { return folder_ / "refs" / model_.revision; }
   std::filesystem::path Blob(std::string_view hash) const { return folder_ / "blobs" / hash; }
   std::filesystem::path Lock(std::string_view hash) const;
   std::filesystem::path Snapshot(std::string_view commit) const {
@@ -88,21 +98,28 @@ class HubCache {
     return folder_ / ".no_exist" / commit;
   }
 
+  // Like a snapshot, but of GGUF files cut short after their headers, which are all that a router
+  // or a plan reads.
+  std::filesystem::path Headers(std::string_view commit) const;
+
   std::filesystem::path Listing(std::string_view commit) const;
 
   // The commit that the revision stands for in this cache, if it is known.
   std::optional<std::string> Commit() const;
   // The revision's snapshot if it has every required file; else NotFound, naming what is missing.
+  // For a name with a tag it is the GGUF file, or for ModelFiles::kText perhaps only its header.
   absl::StatusOr<std::filesystem::path> Find(ModelFiles files) const;
   // Whether each optional file is either in `snapshot` or known not to exist.
   bool KnowsOptionalFiles(const std::filesystem::path& snapshot) const;
 
  private:
-  HubCache(std::filesystem::path folder, std::string revision)
-      : folder_(std::move(folder)), revision_(std::move(revision)) {}
+  HubCache(std::filesystem::path folder, ModelReference model)
+      : folder_(std::move(folder)), model_(std::move(model)) {}
+
+  absl::StatusOr<std::filesystem::path> FindGguf(const std::string& commit, ModelFiles files) const;
 
   std::filesystem::path folder_;
-  std::string revision_;
+  ModelReference model_;
 };
 
 }  // namespace tandem

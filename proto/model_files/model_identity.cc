@@ -10,6 +10,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/model_files/gguf/file_names.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/weight_files.h"
 #include "proto/model_files/weight_hashes.h"
@@ -70,12 +71,32 @@ std::string HashPairs(const std::map<std::string, std::string>& pairs) {
   return Sha256(text).substr(0, kIdentityDigits);
 }
 
-absl::Status AddWeights(const fs::path& folder, const std::stop_token& stop,
-                        ModelIdentity& identity) {
+absl::StatusOr<std::vector<fs::path>> WeightPaths(const fs::path& folder) {
+  if (IsGgufFile(folder)) return GgufParts(folder);
   ASSIGN_OR_RETURN(const std::set<std::string> names, ListWeightFiles(folder));
   std::vector<fs::path> paths;
-  for (const std::string& name : names) {
-    if (FileStamp(paths.emplace_back(folder / name)).empty()) return absl::NotFoundError(name);
+  for (const std::string& name : names) paths.emplace_back(folder / name);
+  return paths;
+}
+
+// Of the many models in a repository of GGUF files, only this one's parts count.
+void AddListedGgufParts(const fs::path& file, ModelIdentity& identity) {
+  const std::optional<fs::path> snapshot = SnapshotOf(file);
+  if (!snapshot) return;
+  ListedFiles listed = ReadHubListing(*snapshot).value_or(ListedFiles());
+  std::error_code ignored;
+  const fs::path inside = fs::relative(file.parent_path(), *snapshot, ignored);
+  for (const fs::path& part : GgufParts(file.filename())) {
+    const std::string& sha256 = listed[(inside / part).lexically_normal()];
+    if (!sha256.empty()) identity.files[part] = sha256;
+  }
+}
+
+absl::Status AddWeights(const fs::path& folder, const std::stop_token& stop,
+                        ModelIdentity& identity) {
+  ASSIGN_OR_RETURN(const std::vector<fs::path> paths, WeightPaths(folder));
+  for (const fs::path& path : paths) {
+    if (FileStamp(path).empty()) return absl::NotFoundError(path.string());
   }
   ASSIGN_OR_RETURN(const std::vector<WeightFileHashes> files, HashWeightFiles(paths, stop));
   std::map<std::string, std::string> tensors;
@@ -95,6 +116,10 @@ absl::StatusOr<ModelIdentity> ModelIdentity::Of(const fs::path& folder,
   ASSIGN_OR_RETURN(ModelIdentity identity, ReadSettings(folder));
   // A router needs no weights, and a worker's loader explains what is wrong with them.
   if (AddWeights(folder, stop, identity).ok()) return identity;
+  if (IsGgufFile(folder)) {
+    AddListedGgufParts(folder, identity);
+    return identity;
+  }
   for (const auto& [name, sha256] : ReadHubListing(folder).value_or(ListedFiles())) {
     if (name.ends_with(".safetensors") && !sha256.empty()) identity.files[name] = sha256;
   }
@@ -113,8 +138,8 @@ std::string ModelIdentity::hash() const {
 
 std::string CheckpointStamp(const fs::path& folder) {
   std::string stamp = FileStamp(folder / kConfigFile);
-  for (const std::string& name : ListWeightFiles(folder).value_or(std::set<std::string>())) {
-    absl::StrAppend(&stamp, "\n", FileStamp(folder / name));
+  for (const fs::path& path : WeightPaths(folder).value_or(std::vector<fs::path>())) {
+    absl::StrAppend(&stamp, "\n", FileStamp(path));
   }
   return stamp;
 }

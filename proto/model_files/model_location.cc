@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/model_files/gguf/file_names.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/other_formats.h"
 #include "proto/runtime/logging.h"
@@ -56,7 +57,8 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
 bool IsOnHub(std::string_view name) {
   while (name.ends_with('/')) name.remove_suffix(1);
   std::error_code ignored;
-  return IsHubName(name) && !fs::exists(name, ignored);
+  // A missing model.gguf is a mistyped file, not a repository.
+  return IsHubName(name) && !RepositoryOf(name).ends_with(".gguf") && !fs::exists(name, ignored);
 }
 
 absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles files) {
@@ -73,12 +75,15 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
   const fs::path path = ExpandHome(name);
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (fs::is_directory(status)) {
+  const bool gguf = IsGgufFile(path);
+  if (fs::is_directory(status) || gguf) {
     if (model.revision != ModelReference().revision) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "--revision ", model.revision, " applies to hub names, but ", name, " is a folder"));
+      return absl::InvalidArgumentError(absl::StrCat("--revision ", model.revision,
+                                                     " applies to hub names, but ", name, " is a ",
+                                                     gguf ? "file" : "folder"));
     }
-    const std::string hint = fs::exists(path / kConfigFile, error) ? "" : OtherFormatHint(path);
+    const std::string hint =
+        gguf || fs::exists(path / kConfigFile, error) ? "" : OtherFormatHint(path);
     if (!hint.empty()) {
       return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no config.json", hint));
     }
@@ -88,12 +93,15 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
     return LocateHubModel({name, model.revision}, files, download);
   }
   if (error) {
-    return absl::ErrnoToStatus(error.value(),
-                               absl::StrCat("cannot open the model folder ", path.string()));
+    return absl::ErrnoToStatus(
+        error.value(),
+        absl::StrCat("cannot open the model ", path.extension() == ".gguf" ? "file " : "folder ",
+                     path.string()));
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      path.string(), " is a file; give the folder that holds config.json and safetensors weights",
-      HasOtherFormat(path) ? kGetSafetensors : ""));
+  return absl::InvalidArgumentError(absl::StrCat(path.string(),
+                                                 " is a file, but no GGUF file; give the folder "
+                                                 "that holds config.json and safetensors weights",
+                                                 HasOtherFormat(path) ? kGetSafetensors : ""));
 }
 
 }  // namespace tandem

@@ -23,6 +23,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "proto/model_files/gguf/file_names.h"
+#include "proto/model_files/gguf/header.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/runtime/files.h"
 
@@ -60,8 +62,8 @@ struct TensorSpan {
   boost::hash2::xxhash_64 hash;  // Begun with the type and the shape.
 };
 
-absl::Status NotSafetensors(const std::filesystem::path& path) {
-  return absl::DataLossError(absl::StrCat(path.string(), " is not a whole safetensors file"));
+absl::Status NotWholeWeights(const std::filesystem::path& path) {
+  return absl::DataLossError(absl::StrCat(path.string(), " is not a whole file of weights"));
 }
 
 // Returns the tensors in the order of their bytes.
@@ -71,10 +73,10 @@ absl::StatusOr<std::vector<TensorSpan>> ReadSpans(const std::filesystem::path& p
   uint64_t header_bytes = 0;
   file.read(reinterpret_cast<char*>(&header_bytes), sizeof(header_bytes));
   if (!file || header_bytes > std::min(file_bytes, kLongestHeaderBytes)) {
-    return NotSafetensors(path);
+    return NotWholeWeights(path);
   }
   std::string text(header_bytes, '\0');
-  if (!file.read(text.data(), std::ssize(text))) return NotSafetensors(path);
+  if (!file.read(text.data(), std::ssize(text))) return NotWholeWeights(path);
   ASSIGN_OR_RETURN(const Json header, ParseJson(text, path.string()));
   const uint64_t data_start = sizeof(header_bytes) + header_bytes;
   const auto data_bytes = static_cast<double>(file_bytes - data_start);
@@ -84,7 +86,7 @@ absl::StatusOr<std::vector<TensorSpan>> ReadSpans(const std::filesystem::path& p
     for (const auto& [name, tensor] : header.items()) {
       if (name == "__metadata__") continue;
       const auto [begin, end] = tensor.at("data_offsets").get<std::array<double, 2>>();
-      if (!(0 <= begin && begin <= end && end <= data_bytes)) return NotSafetensors(path);
+      if (!(0 <= begin && begin <= end && end <= data_bytes)) return NotWholeWeights(path);
       TensorSpan& span = spans.emplace_back(data_start + static_cast<uint64_t>(begin),
                                             data_start + static_cast<uint64_t>(end), name);
       const Json shape = tensor.at("shape").get<std::vector<double>>();
@@ -92,9 +94,25 @@ absl::StatusOr<std::vector<TensorSpan>> ReadSpans(const std::filesystem::path& p
       span.hash.update(kind.data(), kind.size());
     }
   } catch (const Json::exception&) {
-    return NotSafetensors(path);
+    return NotWholeWeights(path);
   }
   std::ranges::sort(spans, {}, &TensorSpan::begin);
+  return spans;
+}
+
+// GGUF does not give a tensor's length, so each span runs on over any padding.
+absl::StatusOr<std::vector<TensorSpan>> ReadGgufSpans(const std::filesystem::path& path,
+                                                      uint64_t file_bytes) {
+  ASSIGN_OR_RETURN(const GgufHeader header, GgufHeader::Read(path));
+  std::vector<TensorSpan> spans;
+  for (const GgufTensor& tensor : header.tensors()) {
+    if (tensor.offset >= file_bytes) return NotWholeWeights(path);
+    const std::string kind = absl::StrCat(tensor.type, Json(tensor.shape).dump());
+    spans.emplace_back(tensor.offset, file_bytes, tensor.name)
+        .hash.update(kind.data(), kind.size());
+  }
+  std::ranges::sort(spans, {}, &TensorSpan::begin);
+  for (size_t i = 1; i < spans.size(); ++i) spans[i - 1].end = spans[i].begin;
   return spans;
 }
 
@@ -102,7 +120,8 @@ absl::StatusOr<std::vector<TensorSpan>> ReadSpans(const std::filesystem::path& p
 absl::StatusOr<WeightFileHashes> ReadAndHash(const std::filesystem::path& path, uint64_t file_bytes,
                                              std::string_view known_sha256,
                                              const std::stop_token& stop) {
-  ASSIGN_OR_RETURN(std::vector<TensorSpan> spans, ReadSpans(path, file_bytes));
+  ASSIGN_OR_RETURN(std::vector<TensorSpan> spans, IsGgufFile(path) ? ReadGgufSpans(path, file_bytes)
+                                                                   : ReadSpans(path, file_bytes));
   std::ifstream file(path, std::ios::binary);
   Sha256Hasher whole;
   std::string chunk;
@@ -110,7 +129,7 @@ absl::StatusOr<WeightFileHashes> ReadAndHash(const std::filesystem::path& path, 
   for (uint64_t start = 0; start < file_bytes; start += chunk.size()) {
     if (stop.stop_requested()) return absl::CancelledError();
     chunk.resize(std::min(kHashChunkBytes, file_bytes - start));
-    if (!file.read(chunk.data(), std::ssize(chunk))) return NotSafetensors(path);
+    if (!file.read(chunk.data(), std::ssize(chunk))) return NotWholeWeights(path);
     if (known_sha256.empty()) whole.Add(chunk);
     const uint64_t end = start + chunk.size();
     while (unfinished != spans.end() && unfinished->end <= start) ++unfinished;
@@ -150,7 +169,7 @@ absl::StatusOr<WeightFileHashes> HashWeightFile(const std::filesystem::path& pat
                                                 const std::stop_token& stop,
                                                 std::string_view known_sha256 = "") {
   struct stat status = {};
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return NotSafetensors(path);
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return NotWholeWeights(path);
   if (status.st_size < kSmallestRememberedBytes) {
     return ReadAndHash(path, status.st_size, known_sha256, stop);
   }

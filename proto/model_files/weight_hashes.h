@@ -11,7 +11,7 @@
 
 namespace tandem {
 
-// The hashes of one safetensors file, in hexadecimal digits.
+// The hashes of one safetensors or GGUF file, in hexadecimal digits.
 struct WeightFileHashes {
   std::string sha256;  // Of the whole file, as the hub lists it.
   // From a tensor's name to the hash of its type, shape and values.

@@ -7,6 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/model_files/gguf/file_names.h"
+#include "proto/model_files/gguf/model.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/python_json.h"
 
@@ -14,6 +16,14 @@ namespace tandem {
 namespace {
 
 constexpr uintmax_t kMaxTextFileBytes = 256 << 20;
+
+std::filesystem::path NearestExisting(std::filesystem::path path) {
+  std::error_code ignored;
+  while (path.has_relative_path() && !std::filesystem::exists(path, ignored)) {
+    path = path.parent_path();
+  }
+  return path;
+}
 
 }  // namespace
 
@@ -35,7 +45,12 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
         source.string(), " must be a regular file of at most ", kMaxTextFileBytes >> 20, " MiB"));
   }
   std::ifstream file(source, std::ios::binary);
-  if (!file) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", source.string()));
+  if (!file) {
+    const int error = errno;
+    const std::filesystem::path outer = error == ENOTDIR ? NearestExisting(source) : "";
+    if (IsGgufFile(outer)) return ReadFileInGguf(outer, source.lexically_relative(outer).string());
+    return absl::ErrnoToStatus(error, absl::StrCat("cannot read ", source.string()));
+  }
   std::ostringstream buffer;
   buffer << file.rdbuf();
   std::string text = std::move(buffer).str();

@@ -13,7 +13,7 @@ namespace tandem {
 using Json = nlohmann::ordered_json;
 
 // Reads a whole text file, less any byte-order mark. Errors name the path; a missing file is
-// NotFound, and a Git LFS pointer is reported as such.
+// NotFound, and a Git LFS pointer is reported as such. See also ReadFileInGguf.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
 
 inline constexpr size_t kMaxJsonDepth = 128;  // Copying and printing a value recurse.

@@ -91,10 +91,9 @@ def test_weights_of_another_format(tiny_model, tmp_path, name, head, cause):
 
 def test_a_folder_with_nothing_but_gguf(tmp_path):
     (tmp_path / "model-q4.gguf").write_bytes(b"GGUF")
-    for model in (tmp_path, tmp_path / "model-q4.gguf"):
-        command = [BIN / "tandem", "serve", model, "--port=0", "--http-port=0"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 1 and "get the model's safetensors release" in result.stderr
+    command = [BIN / "tandem", "serve", tmp_path, "--port=0", "--http-port=0"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and f"path, such as {tmp_path}/model-q4.gguf" in result.stderr
 
 
 def test_a_linked_template_is_read_but_no_other_file_becomes_one(tiny_model, clean, tmp_path):

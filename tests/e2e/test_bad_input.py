@@ -148,7 +148,7 @@ BAD_FOLDERS = [
     (weights(lambda data: data.replace(b'"BF16"', b' "F32"', 1)), "its shape needs"),
     (weights(lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
     (rename_weights("elsewhere"), "neither model.safetensors"),
-    (rename_weights("model.gguf"), "model.gguf cannot be used"),
+    (rename_weights("model.gguf"), "to use a GGUF file, give its own path"),
     (index("part-2.safetensors"), "part-2.safetensors"),
     (index("../part-1.safetensors"), "a file beside it"),
 ]

@@ -19,6 +19,7 @@ import pytest
 
 from cli.hub_user import User, contents, error, folder
 from cli.mock_hub import CONFIG, NAME, MockHub, blob_hash
+from harness.protos import ROOT
 from harness.server import eventually
 
 WEIGHTS = "model.safetensors"
@@ -218,12 +219,13 @@ def test_locate_takes_folders(user, hub, name):
         ("./missing", "No such file"),
         ("~/missing", "my home/missing"),
         ("a/b/c", "cannot open the model folder"),
-        ("model.gguf", "is a file"),
+        ("model.bin", "is a file"),
+        ("missing.gguf", "cannot open the model file"),
         ("", "empty"),
     ],
 )
 def test_locate_refuses_what_is_no_model(user, hub, name, message):
-    (user.home / "model.gguf").touch()
+    (user.home / "model.bin").touch()
     assert message in error(user.locate(name))
     assert hub.requests == []
 
@@ -385,6 +387,17 @@ def test_a_drafter_that_does_not_fit_is_refused_before_any_weights(user, hub):
     drafter = drafter_hub(hub, vocab_size=65)
     assert "vocab_size is 65; the target's is 64" in error(user.serve("--draft", drafter.name))
     assert hub.sent_bytes == drafter.sent_bytes == 0
+
+
+def test_mtp_needs_no_other_download_and_is_judged_first(install, user, hub):
+    assert "--draft: " in error(user.serve("--draft", "mtp"))
+    assert hub.sent_bytes == 0
+    hub.files["config.json"] = (ROOT / "tests/engine/configs/glm_mtp.json").read_bytes()
+    hub.requests.clear()
+    install.serve("--draft", "mtp", model=NAME, HF_ENDPOINT=hub.url)
+    assert install.flags("worker")[0]["--draft"] == "mtp"
+    assert sorted(hub.downloads()) == sorted(NEEDED)
+    assert all(NAME in request.path for request in hub.requests)
 
 
 def waits(hub, part):

@@ -32,6 +32,7 @@ function(tandem_fuzzer name)
 endfunction()
 
 tandem_fuzzer(config tandem_cpu tandem_engine)
+tandem_fuzzer(gguf tandem_cpu tandem_engine)
 tandem_fuzzer(http_body tandem_http)
 tandem_fuzzer(jinja)
 tandem_fuzzer(safetensors tandem_engine)
