@@ -62,7 +62,7 @@ absl::StatusOr<StoredRows> QuantizedColumns::Open(const QuantScheme& scheme,
   Module module = {.name = std::string(ModuleOf(window.name)), .scheme = scheme};
   ASSIGN_OR_RETURN(module.shape, scheme.ShapeOf(window));
   const int64_t rows = module.rows = window.extents[0];
-  const int64_t columns = window.extents[1];
+  const int64_t columns = window.columns.count;
   const int64_t row_words = GroupCount(rows, module.codes_per_word());
   const StoredTypes words = {{"I32", 4}};
   const Extents codes =

@@ -48,7 +48,7 @@ class RowOpener {
 
  private:
   int64_t rows() const { return window_.extents[0]; }
-  int64_t columns() const { return window_.extents.back(); }
+  int64_t columns() const { return window_.columns.count; }
 
   // The window's extents, with these in place of its columns.
   Extents WithColumns(const Extents& last) const {

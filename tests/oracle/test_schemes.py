@@ -1,8 +1,12 @@
 """Quantised safetensors checkpoints against transformers on their widened twins."""
 
 import json
+import runpy
 import shutil
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,8 +195,8 @@ def test_a_fault_stops_loading_by_name(name, spoil, message, quantised, tmp_path
     assert message in refusals.refusal(folder)
 
 
-def makers_module(name, package):
-    return pytest.importorskip(name, reason=f"it needs {package}, which CI does not install")
+def needs(module, package):
+    return pytest.mark.skipif(not find_spec(module), reason=f"CI does not install {package}")
 
 
 @pytest.fixture
@@ -201,8 +205,9 @@ def matrix():
 
 
 @pytest.mark.slow
+@needs("modelopt", "nvidia-modelopt")
 def test_model_opt_reads_our_nvfp4_alike(matrix):
-    module = makers_module("modelopt.torch.quantization.qtensor", "nvidia-modelopt")
+    module = import_module("modelopt.torch.quantization.qtensor")
     stored, widened = schemes.model_opt_nvfp4(matrix)
     theirs = module.NVFP4QTensor(matrix.shape, torch.float32, stored["weight"]).dequantize(
         scale=stored["weight_scale"], double_scale=stored["weight_scale_2"], block_sizes={-1: 16}
@@ -211,10 +216,11 @@ def test_model_opt_reads_our_nvfp4_alike(matrix):
 
 
 @pytest.mark.slow
+@needs("awq", "autoawq")
 def test_auto_awq_reads_our_awq_alike(matrix):
-    module = makers_module("awq.utils.packing_utils", "autoawq")
+    # This file needs only torch, while importing its package needs much more.
+    file = Path(find_spec("awq").origin).parent / "utils/packing_utils.py"
+    dequantize = runpy.run_path(file)["dequantize_gemm"]
     stored, widened = schemes.awq_tensors(matrix, 64)
-    scales = stored["scales"].float()
-    assert module.dequantize_gemm(stored["qweight"], stored["qzeros"], scales, 4, 64).T.equal(
-        widened
-    )
+    theirs = dequantize(stored["qweight"], stored["qzeros"], stored["scales"].float(), 4, 64)
+    assert theirs.T.equal(widened)
