@@ -13,7 +13,6 @@ namespace tandem {
 namespace {
 
 constexpr int kGroupsInBlock = kBlockColumns / kScaleGroup;
-constexpr float kTopCode = 15;
 constexpr int kRefits = 3;
 
 // A value for each group of a block. Loops run across the groups, so the compiler can vectorise
@@ -23,12 +22,14 @@ using BlockOfWeights = std::array<ByGroup, kScaleGroup>;
 
 // Code c of a group stands for c * scale + offset.
 struct LevelFit {
+  float top_code;
   ByGroup scales;
   ByGroup offsets;
 };
 
 BlockOfWeights NearestCodes(const BlockOfWeights& weights, const LevelFit& fit) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves no fraction.
+  const float top_code = fit.top_code;
   ByGroup inverses;
   for (int g = 0; g < kGroupsInBlock; ++g) {
     inverses[g] = std::isnormal(fit.scales[g]) ? 1 / fit.scales[g] : 0;
@@ -38,13 +39,13 @@ BlockOfWeights NearestCodes(const BlockOfWeights& weights, const LevelFit& fit) 
     for (int g = 0; g < kGroupsInBlock; ++g) {
       const float code = (weights[i][g] - fit.offsets[g]) * inverses[g] + kRounder - kRounder;
       const float not_negative = code > 0 ? code : 0;  // NaN becomes 0 too.
-      codes[i][g] = not_negative < kTopCode ? not_negative : kTopCode;
+      codes[i][g] = not_negative < top_code ? not_negative : top_code;
     }
   }
   return codes;
 }
 
-LevelFit FitToRange(const BlockOfWeights& weights) {
+LevelFit FitToRange(const BlockOfWeights& weights, float top_code) {
   ByGroup least = weights[0];
   ByGroup most = weights[0];
   for (const ByGroup& row : weights) {
@@ -53,8 +54,8 @@ LevelFit FitToRange(const BlockOfWeights& weights) {
       most[g] = row[g] > most[g] ? row[g] : most[g];
     }
   }
-  LevelFit fit = {.offsets = least};
-  for (int g = 0; g < kGroupsInBlock; ++g) fit.scales[g] = (most[g] - least[g]) / kTopCode;
+  LevelFit fit = {.top_code = top_code, .offsets = least};
+  for (int g = 0; g < kGroupsInBlock; ++g) fit.scales[g] = (most[g] - least[g]) / top_code;
   return fit;
 }
 
@@ -102,15 +103,14 @@ void StoreInTwoLevels(ByGroup& numbers, int count, std::byte* bytes, std::byte* 
   }
 }
 
-void QuantizeRowToInt4(const MatrixShape& shape, const float* values, uint8_t* codes,
-                       std::byte* row) {
+void FitRow(const MatrixShape& shape, const float* values, uint8_t* codes, std::byte* row) {
   for (int first = 0; first < shape.columns; first += kBlockColumns) {
     const int count = std::min(kBlockColumns, shape.columns - first);
     BlockOfWeights weights;
     for (int i = 0; i < kBlockColumns; ++i) {  // A short block repeats its last weight.
       weights[i % kScaleGroup][i / kScaleGroup] = values[first + std::min(i, count - 1)];
     }
-    LevelFit fit = FitToRange(weights);
+    LevelFit fit = FitToRange(weights, (1 << TraitsOf(shape.type).bits) - 1);
     for (int round = 0; round < kRefits; ++round) Refit(weights, fit);
 
     const auto place = [&](RowFactor which) {
@@ -130,13 +130,12 @@ void QuantizeRowToInt4(const MatrixShape& shape, const float* values, uint8_t* c
 
 }  // namespace
 
-void QuantizeRowsToInt4(const MatrixShape& shape, std::span<const float> values,
-                        std::span<std::byte> out) {
+void QuantizeRowsByFitting(const MatrixShape& shape, std::span<const float> values,
+                           std::span<std::byte> out) {
   CHECK_EQ(shape.scale_columns, kScaleGroup);
   std::vector<uint8_t> codes(shape.scales_per_row() * kScaleGroup);
   for (size_t row = 0; row < values.size() / shape.columns; ++row) {
-    QuantizeRowToInt4(shape, &values[row * shape.columns], codes.data(),
-                      &out[row * shape.row_bytes()]);
+    FitRow(shape, &values[row * shape.columns], codes.data(), &out[row * shape.row_bytes()]);
   }
 }
 

@@ -77,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   }
   if (!IsQuantized(shape.type) && !options.exact) {
     shape.type = options_.matrix_type.value_or(shape.type);
-    if (shape.type == DType::kInt4K && options.sensitive) shape.type = DType::kInt8;
+    if (shape.type == DType::kInt4K) shape.type = options.for_int4;
     shape.scale_columns = shape.type == DType::kInt8 ? kInt8ScaleColumns : kScaleGroup;
     shape.scale_type = ScaleType::kFloat32;
   }
@@ -229,8 +229,8 @@ void WeightLoader::Write(std::span<const float> values, Matrix& matrix, int firs
   std::vector<std::byte> bytes(values.size() / shape.columns * shape.row_bytes());
   if (shape.type == DType::kInt8) {
     QuantizeRows(shape, values, bytes);
-  } else if (shape.type == DType::kInt4K) {
-    QuantizeRowsToInt4(shape, values, bytes);
+  } else if (IsQuantized(shape.type)) {
+    QuantizeRowsByFitting(shape, values, bytes);
   } else {
     const size_t size = SizeOf(shape.type);
     for (size_t i = 0; i < values.size(); ++i) StoreValue(values[i], shape.type, &bytes[i * size]);

@@ -23,7 +23,7 @@ struct MatrixOptions {
   int count = 1;            // The parts fill this many matrices in turn; see MatrixShape::count.
   bool transposed = false;  // Each of those is transposed, and widened if it is quantised.
   bool exact = false;       // Keeps the stored values even where other matrices are rounded.
-  bool sensitive = false;   // Keeps 8 bits where other matrices are rounded to 4.
+  DType for_int4 = DType::kInt4K;  // What kInt4K becomes for this matrix: also kInt5K or kInt8.
 };
 
 // Float32 values in a backend's memory. The default one is an empty tensor.

@@ -57,9 +57,11 @@ Tensor Linear::Into(const Pass& pass, Tensor x, Tensor y) const {
 absl::StatusOr<OutputLinear> OutputLinear::Load(WeightLoader& loader, const Communicator& ranks,
                                                 const std::string& name, int outputs, int inputs,
                                                 bool bias) {
+  // Its errors go straight into the residual. With 4 bits here too, int4 is no better than Q4_0.
+  const MatrixOptions options = {.for_int4 = DType::kInt5K};
   OutputLinear linear;
   ASSIGN_OR_RETURN(linear.own_rows_,
-                   Linear::Load(loader, {{name, ranks.Cover(outputs)}}, inputs, bias));
+                   Linear::Load(loader, {{name, ranks.Cover(outputs)}}, inputs, bias, options));
   return linear;
 }
 

@@ -33,8 +33,8 @@ absl::StatusOr<Vocabulary> Vocabulary::LoadTable(WeightLoader& loader, const Com
 
 absl::Status Vocabulary::LoadEmbedding(WeightLoader& loader, const std::string& name, int hidden) {
   embedding_scale_ = 1;
-  ASSIGN_OR_RETURN(embedding_,
-                   loader.LoadMatrix({{name + ".weight", share_}}, hidden, {.sensitive = true}));
+  ASSIGN_OR_RETURN(embedding_, loader.LoadMatrix({{name + ".weight", share_}}, hidden,
+                                                 {.for_int4 = DType::kInt8}));
   return absl::OkStatus();
 }
 
@@ -42,7 +42,7 @@ absl::Status Vocabulary::LoadHead(WeightLoader& loader, const Communicator& rank
                                   const std::string& name, int tokens) {
   logit_bound_ = 0;
   ASSIGN_OR_RETURN(head_, loader.LoadMatrix({{name + ".weight", ranks.Cover(tokens)}}, hidden(),
-                                            {.sensitive = true}));
+                                            {.for_int4 = DType::kInt8}));
   return absl::OkStatus();
 }
 
