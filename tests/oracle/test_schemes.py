@@ -222,5 +222,6 @@ def test_auto_awq_reads_our_awq_alike(matrix):
     file = Path(find_spec("awq").origin).parent / "utils/packing_utils.py"
     dequantize = runpy.run_path(file)["dequantize_gemm"]
     stored, widened = schemes.awq_tensors(matrix, 64)
+    stored = {name: tensor.contiguous() for name, tensor in stored.items()}
     theirs = dequantize(stored["qweight"], stored["qzeros"], stored["scales"].float(), 4, 64)
     assert theirs.T.equal(widened)
