@@ -1,8 +1,12 @@
 """The workloads on which Tandem is compared with its peers, and the work that they take."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from bench.measure import BUILD, output_of
 
 
 @dataclass(frozen=True)
@@ -16,23 +20,28 @@ class Case:
         return self.streams * (self.prompt + self.output)
 
 
-DECODE = Case("Decode, one stream", 1, 16, 24)
+DECODE = Case("Decode, one stream", 1, 16, 128)
 PREFILL = Case("Prefill, 512 tokens", 1, 512, 1)
-BATCH = Case("Decode, 16 streams", 16, 16, 20)
+BATCH = Case("Decode, 16 streams", 16, 128, 128)
 LONG = Case("Decode at 4,096 tokens", 1, 4096, 16)
 CASES = [DECODE, PREFILL, BATCH, LONG]
 
 
 class Work:
-    """Of a dense model that is stored in 16 bits."""
+    """Of the dense model in `folder`, when a worker loads it from `source` with `flags`."""
 
-    def __init__(self, folder: Path, int8: bool) -> None:
+    def __init__(self, folder: Path, source: Path, flags: Sequence[str]) -> None:
         config = json.loads((folder / "config.json").read_text())
         heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        weights = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 2
-        self.bytes_per_weight = 1 + 4 / 64 if int8 else 2
-        self.weight_bytes = weights * self.bytes_per_weight
+        text = output_of(BUILD / "bin/tandem-worker", "--plan", "--model", source, *flags)
+        plan = {name: int(value) for name, value in re.findall(r"(.+): +(\d+)", text)}
+        weights = plan["parameters"]
+        self.weight_bytes = plan["weights per rank"]
+        if source.is_file():
+            # Bytes that Tandem adds to a file's as it loads them are its own cost.
+            self.weight_bytes = min(self.weight_bytes, source.stat().st_size)
+        self.bytes_per_weight = self.weight_bytes / weights
         self.head_weights = config["vocab_size"] * config["hidden_size"]
         tables = 1 if config.get("tie_word_embeddings") else 2
         self.layer_weights = weights - tables * self.head_weights
@@ -40,10 +49,10 @@ class Work:
         self.flops_per_key = 4 * layers * heads * head_dim
 
     def per_token(self, case: Case) -> tuple[str, float]:
-        """The limit that a case is held against, as machine_limits names it, and a token's use."""
+        """The limit that a case is held against, and a token's use of it."""
         if case is PREFILL:
-            return "fma_flops", 2 * self.layer_weights + self.flops_per_key * case.prompt / 2
+            return "flops", 2 * self.layer_weights + self.flops_per_key * case.prompt / 2
         weights, keys = self.layer_weights + self.head_weights, case.prompt + case.output / 2
         if case is BATCH:
-            return "fma_flops", 2 * weights + self.flops_per_key * keys
+            return "flops", 2 * weights + self.flops_per_key * keys
         return "read_bytes", weights * self.bytes_per_weight + self.token_bytes * keys

@@ -61,7 +61,7 @@ def chart() -> str:
             group = title[1]
         elif row := re.match(r"\| (.*?) \|.* ([\d.]+) \(([\d.]+) to ([\d.]+)\)", line):
             bars.append(Bar(group, row[1], float(row[3]), float(row[2]), float(row[4])))
-    return draw("Tandem's speed over the faster peer's", bars)
+    return draw("Tandem's speed over the fastest peer's", bars)
 
 
 if __name__ == "__main__":
