@@ -1,4 +1,9 @@
-"""Times OpenVINO GenAI, in a process that keeps its model loaded from one run to the next."""
+"""Times OpenVINO GenAI, in a process that keeps its model loaded from one run to the next.
+
+Version 2026.4 converts a GGUF file as it loads it. F16, Q8_0 and Q4_0 keep their values. Q4_K is
+requantised: each group's minimum is rounded to a 4-bit zero point. Q6_K is widened to a byte for
+each weight. Files with BF16 or Q5_0 tensors are refused.
+"""
 
 import json
 import subprocess
