@@ -71,7 +71,8 @@ class RowOpener {
     return name_ + usual_suffix;
   }
 
-  StripeVisitor Forbid(const std::string& name, std::vector<int> bytes, const char* reason) const {
+  StripeVisitor Forbid(const std::string& name, const std::vector<int>& bytes,
+                       const char* reason) const {
     return [=, &finder = finder_](std::span<std::byte> stripe) {
       const auto present = [&](int byte) { return HasByte(stripe, byte); };
       return std::ranges::any_of(bytes, present) ? finder.Refuse(name, reason) : absl::OkStatus();
@@ -107,7 +108,7 @@ class RowOpener {
   // For a tensor whose rows each serve `each` rows of the matrix, or all of them if that is 0. It
   // calls write(the matrix's row number, the stored row that serves it, the row to fill).
   template <class Write>
-  void AddGrid(const StoredTensor* tensor, int each, Write write) {
+  void AddGrid(const StoredTensor* tensor, int each, const Write& write) {
     const size_t bytes = tensor->bytes / GroupCount(rows(), each);
     const size_t stride = shape_.row_bytes();
     fillers_.emplace_back([=](int64_t first_row, std::span<std::byte> out) -> absl::Status {

@@ -75,6 +75,7 @@ absl::StatusOr<std::vector<fs::path>> WeightPaths(const fs::path& folder) {
   if (IsGgufFile(folder)) return GgufParts(folder);
   ASSIGN_OR_RETURN(const std::set<std::string> names, ListWeightFiles(folder));
   std::vector<fs::path> paths;
+  paths.reserve(names.size());
   for (const std::string& name : names) paths.emplace_back(folder / name);
   return paths;
 }

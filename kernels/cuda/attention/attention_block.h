@@ -71,7 +71,9 @@ class AttentionBlock {
   }
 
   // Or else it has one segment, and leaves a partial result.
-  TANDEM_DEVICE bool has_all_keys() const { return p_.partials == nullptr || keys_.segments() == 1; }
+  TANDEM_DEVICE bool has_all_keys() const {
+    return p_.partials == nullptr || keys_.segments() == 1;
+  }
 
   TANDEM_DEVICE int group() const { return p_.shape.heads / p_.shape.kv_heads; }
   // Where a query of the item lies in `qkv`, and its result in `out`.

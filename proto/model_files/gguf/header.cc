@@ -67,8 +67,7 @@ class GgufCursor {
   template <class T>
   T Number() {
     T value = 0;
-    const std::string_view stored = Take(sizeof(T));
-    if (!stored.empty()) std::memcpy(&value, stored.data(), sizeof(T));
+    Take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
     return value;
   }
 

@@ -38,10 +38,11 @@ const SortedJson& KeywordOf(const SortedJson& schema, const char* keyword) {
 // The description of a schema or a function as whole lines of comment.
 std::string DescriptionComment(const SortedJson& owner, const std::string& indent) {
   const SortedJson& description = KeywordOf(owner, "description");
-  if (description.is_null() || description == "") return "";
+  if (description.is_null()) return "";
+  const auto& text = description.get_ref<const std::string&>();
+  if (text.empty()) return "";
   std::string comment;
-  for (const std::string_view line :
-       absl::StrSplit(description.get_ref<const std::string&>(), '\n')) {
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
     if (!line.empty()) absl::StrAppend(&comment, indent, "// ", line);
     comment += '\n';
   }
