@@ -63,8 +63,8 @@ def test_the_cuda_cache_takes_what_the_fraction_leaves(tiny_model):
 
 
 def test_cuda_refuses_a_head_that_is_too_wide(tmp_path):
-    folder = tiny.save_model(tmp_path, head_dim=272, num_hidden_layers=1)
-    assert "head_dim is 272; at most 256" in refusal(folder, *cuda.FLAGS)
+    folder = tiny.save_model(tmp_path, head_dim=528, num_hidden_layers=1)
+    assert "head_dim is 528; at most 512" in refusal(folder, *cuda.FLAGS)
 
 
 def test_a_fault_in_one_cuda_row_spares_the_others(tiny_model):
