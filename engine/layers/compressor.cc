@@ -40,7 +40,7 @@ EntryCache Compressor::Append(Tensor x, Tensor rotation, Pass pass) const {
   const Tensor pooled = pass.Take(entries_.width);
   pass.backend.hyper().Pool(pooling_, tokens, pending_.In(pass), pooled);
   pending_.Keep(pass, tokens);
-  pass.backend.RmsNorm(pooled, norm_.weight.values, norm_.epsilon, pooled);
+  norm_.Into(pass, pooled, pooled);
   RotateEnds(pass, Heads::Of(pooled), rotation);
   const EntryCache cache = entries_.In(pass);
   pass.backend.latent().Store(Heads::Of(pooled), cache);

@@ -1,5 +1,6 @@
 #include "engine/layers/experts_config.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -69,6 +70,16 @@ ExpertsConfig ExpertsConfig::Read(const Config& config, const Defaults& defaults
     experts.latent_norm_epsilon = config.Positive("rms_norm_eps");
   }
   return experts;
+}
+
+std::vector<bool> ReadQwenRoutedLayers(const Config& config, int layers) {
+  const int step = config.Int("decoder_sparse_step", 1);
+  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
+  std::vector<bool> routes(layers);
+  for (int index = 0; index < layers; ++index) {
+    routes[index] = (index + 1) % step == 0 && std::ranges::count(unrouted, index) == 0;
+  }
+  return routes;
 }
 
 }  // namespace tandem

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/checkpoint/config.h"
 #include "kernels/ops/experts.h"
@@ -39,5 +40,8 @@ struct ExpertsConfig {
   // gpt-oss's layout: the router and all matrices have biases, and gates and values take turns.
   bool interleaved_with_biases = false;
 };
+
+// Whether a layer of Qwen's has experts, by decoder_sparse_step and mlp_only_layers.
+std::vector<bool> ReadQwenRoutedLayers(const Config& config, int layers);
 
 }  // namespace tandem

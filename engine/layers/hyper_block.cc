@@ -36,7 +36,7 @@ absl::StatusOr<HyperBlock> HyperBlock::Load(const HyperSource& source, const std
 
 absl::Status HyperBlock::Site::Apply(Tensor streams, Pass pass, Sublayer sublayer) const {
   const auto [x, routes] = connection.Collapse(pass, streams);
-  pass.backend.RmsNorm(x, norm.weight.values, norm.epsilon, x);
+  norm.Into(pass, x, x);
   ASSIGN_OR_RETURN(const Tensor own, sublayer(pass, x));
   ASSIGN_OR_RETURN(const Tensor y, pass.Join(own, x.columns));
   pass.backend.hyper().Expand(y, routes, streams);

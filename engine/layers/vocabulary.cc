@@ -58,7 +58,7 @@ absl::Status Vocabulary::Logits(Pass pass, Tensor x, std::span<const int> rows, 
   if (rows.empty()) return absl::OkStatus();
   const Tensor chosen = pass.Take(x.columns).Rows(0, logits.rows);
   pass.backend.GatherRows(x, rows, chosen);
-  pass.backend.RmsNorm(chosen, norm.weight.values, norm.epsilon, chosen);
+  norm.Into(pass, chosen, chosen);
   const Tensor own = {logits.data, logits.rows, head_->shape().rows};
   pass.backend.MatMul(chosen, *head_, /*bias=*/{}, own);
   if (logit_bound_ > 0) pass.backend.Rescale(own, /*factor=*/1, logit_bound_);

@@ -21,7 +21,7 @@ absl::StatusOr<ResidualReader> ResidualReader::Load(WeightLoader& loader, const 
 
 void ResidualReader::Read(Pass pass, const Depths& depths, Tensor out) const {
   const Tensor mixed = Mixed(pass, depths);
-  pass.backend.RmsNorm(mixed, norm.weight.values, norm.epsilon, out);
+  norm.Into(pass, mixed, out);
 }
 
 void ResidualReader::AddAndRead(const Pass& pass, Tensor update, const Depths& depths,

@@ -236,11 +236,10 @@ DecoderSpec Qwen3NextSpec(const ModelSource& source) {
   DecoderSpec spec = Qwen35Spec(source);
   spec.prefix = "model.";
   const ExpertsConfig experts = ReadQwenExperts(config);
-  const int step = config.Int("decoder_sparse_step", 1);
-  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
+  const std::vector<bool> routes = ReadQwenRoutedLayers(config, spec.layers.size());
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
     LayerSpec& layer = spec.layers[index];
-    if ((index + 1) % step == 0 && std::ranges::count(unrouted, index) == 0) layer.mlp = experts;
+    if (routes[index]) layer.mlp = experts;
     if (auto* delta = std::get_if<DeltaAttentionConfig>(&layer.attention)) {
       delta->grouped_projections = true;
     }

@@ -22,11 +22,9 @@ void AddQwenExperts(const Config& config, bool normalize, DecoderSpec& spec) {
   // Some releases keep this key of Qwen2's, but have no shared expert.
   experts.shared_width = 0;
   experts.shared_gate = false;
-  const int step = config.Int("decoder_sparse_step", 1);
-  const std::vector<int> unrouted = config.Ints("mlp_only_layers");
+  const std::vector<bool> routes = ReadQwenRoutedLayers(config, spec.layers.size());
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const bool routes = (index + 1) % step == 0 && std::ranges::count(unrouted, index) == 0;
-    if (routes) spec.layers[index].mlp = experts;
+    if (routes[index]) spec.layers[index].mlp = experts;
   }
 }
 

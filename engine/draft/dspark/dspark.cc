@@ -111,7 +111,7 @@ absl::Status Dspark::Forward(const Model& target, Pass pass, std::span<const int
   tapped.tap = &tap;
   RETURN_IF_ERROR(target.Forward(tapped, logit_rows, logits));
   const Tensor context = projection_(pass, taps);
-  pass.backend.RmsNorm(context, context_norm_.weight.values, context_norm_.epsilon, context);
+  context_norm_.Into(pass, context, context);
   capture("main_hidden", taps);
   capture("main_x", context);
   form_.backbone->StoreContext(context, pass);
@@ -152,7 +152,7 @@ absl::StatusOr<MarkovHead::Blocks> Dspark::RunBlocks(Pass& pass, Tensor logits,
                                      .spare_logits = logits.Rows(rows, pass.ranges.size())};
   pass.backend.GatherRows(x, by_place, blocks.hidden);
   if (form_.confidence_after_norm) {
-    pass.backend.RmsNorm(blocks.hidden, norm_.weight.values, norm_.epsilon, blocks.hidden);
+    norm_.Into(pass, blocks.hidden, blocks.hidden);
   }
   capture("x_collapsed", blocks.hidden);
   RETURN_IF_ERROR(vocabulary_.Logits(pass, x, by_place, norm_, blocks.logits));

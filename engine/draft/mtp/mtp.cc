@@ -161,7 +161,7 @@ absl::Status Mtp::Forward(const Model& target, Pass pass, std::span<const int> l
   const Pass::Tap tap = [&](int layer, Tensor output) {
     pass.ShowOutput(layer, output);
     if (layer + 1 < target.shape().layers) return;
-    pass.backend.RmsNorm(output, target_norm_.weight.values, target_norm_.epsilon, hidden);
+    target_norm_.Into(pass, output, hidden);
   };
   Pass tapped = pass;
   tapped.tap = &tap;
@@ -227,7 +227,7 @@ absl::Status Mtp::RunStep(Pass pass, const Carried& carried, const DraftCapture&
   if (carried.layer.step == 0) capture("first_input", x);
   RETURN_IF_ERROR(layer_.Run(x, carried.layer, pass));
   capture("block_outs", x);
-  pass.backend.RmsNorm(x, output_norm_.weight.values, output_norm_.epsilon, carried.hidden);
+  output_norm_.Into(pass, x, carried.hidden);
   capture("x_collapsed", carried.hidden);
 
   std::vector<int> all_rows(x.rows);
