@@ -38,8 +38,8 @@ target_link_libraries(tandem_files PRIVATE $<BUILD_INTERFACE:Boost::headers>)
 
 tandem_library(tandem_runtime
   SOURCES model_files/model_location.cc runtime/admin_server.cc runtime/command_line.cc
-          runtime/host_port.cc runtime/listen_on.cc runtime/logging.cc runtime/metrics.cc
-          runtime/process.cc runtime/tls.cc
+          runtime/file_watch.cc runtime/host_port.cc runtime/listen_on.cc runtime/logging.cc
+          runtime/metrics.cc runtime/process.cc runtime/tls.cc
   DEPS absl::log_globals tandem_files Boost::headers OpenSSL::SSL)
 target_link_libraries(tandem_runtime PRIVATE prometheus-cpp::core)
 

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <vector>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
@@ -34,13 +35,21 @@ void RequestStop(int signal) {
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsIdentity* tls) {
   if (tls == nullptr) return grpc::InsecureServerCredentials();
-  const TlsFiles& pem = tls->pem();
-  grpc::SslServerCredentialsOptions options(
-      pem.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                            : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = pem.authority;
-  options.pem_key_cert_pairs.push_back({pem.key, pem.certificate});
-  return grpc::SslServerCredentials(options);
+  const bool is_mutual = !tls->pem().authority.empty();
+  const auto provider = std::make_shared<grpc::experimental::InMemoryCertificateProvider>();
+  tls->Subscribe([provider, is_mutual](const TlsFiles& pem) {
+    const grpc::experimental::IdentityKeyOrSignerCertPair pair = {pem.key, pem.certificate};
+    absl::Status status = provider->UpdateIdentityKeyCertPair(std::vector{pair});
+    if (is_mutual) status.Update(provider->UpdateRoot(pem.authority));
+    LOG_IF(ERROR, !status.ok()) << "gRPC cannot use the certificates: " << status.message();
+  });
+  // Only a null provider makes this fail.
+  auto options = *grpc::experimental::TlsServerCredentialsOptions::Create(provider);
+  if (is_mutual) {
+    options.set_root_certificate_provider(provider);
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(options);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <openssl/sha.h>
 
 #include <algorithm>
+#include <set>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -10,7 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "proto/runtime/file_watch.h"
 #include "proto/runtime/files.h"
+#include "proto/runtime/mutex.h"
 
 namespace tandem {
 namespace {
@@ -46,15 +49,12 @@ std::optional<std::string_view> FindFault(std::string_view key) {
   return std::nullopt;
 }
 
-}  // namespace
-
-absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file) {
-  ApiKeys keys;
-  if (file.empty()) return keys;
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file),
-                   _.SetPrepend() << "--api-keys-file: ");
+absl::StatusOr<std::set<std::string>> ReadKeyDigests(const std::filesystem::path& file,
+                                                     const std::string& flag) {
+  std::set<std::string> digests;
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file), _.SetPrepend() << flag << ": ");
   const auto invalid = [&](const auto&... problem) {
-    return absl::InvalidArgumentError(absl::StrCat("--api-keys-file: ", file.string(), problem...));
+    return absl::InvalidArgumentError(absl::StrCat(flag, ": ", file.string(), problem...));
   };
   if (absl::StrContains(text, '\0')) {
     return invalid(" has zero bytes, as text in UTF-16 does; save it as UTF-8");
@@ -67,10 +67,32 @@ absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file) {
     if (key.empty()) continue;
     // The key itself must not reach a log.
     if (const auto fault = FindFault(key)) return invalid(", line ", number, ": ", *fault);
-    keys.tenants_.insert(Digest(key));
+    digests.insert(Digest(key));
   }
-  if (keys.required()) return keys;
+  if (!digests.empty()) return digests;
   return invalid(" has no key");
+}
+
+}  // namespace
+
+struct ApiKeys::Tenants {
+  Mutex mutex;
+  std::set<std::string> digests ABSL_GUARDED_BY(mutex);
+  std::unique_ptr<FileWatch> watch;  // Its thread uses the rest.
+};
+
+absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file, const std::string& flag) {
+  ApiKeys keys;
+  if (file.empty()) return keys;
+  keys.tenants_ = std::make_shared<Tenants>();
+  const auto load = [tenants = keys.tenants_.get(), file, flag]() -> absl::Status {
+    ASSIGN_OR_RETURN(std::set<std::string> digests, ReadKeyDigests(file, flag));
+    const MutexLock lock(tenants->mutex);
+    tenants->digests.swap(digests);
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(keys.tenants_->watch, FileWatch::Start({file.string()}, load));
+  return keys;
 }
 
 std::optional<std::string> ApiKeys::TenantOf(std::string_view authorization) const {
@@ -78,7 +100,8 @@ std::optional<std::string> ApiKeys::TenantOf(std::string_view authorization) con
   if (!absl::StartsWithIgnoreCase(authorization, kBearerScheme)) return std::nullopt;
   std::string tenant =
       Digest(absl::StripAsciiWhitespace(authorization.substr(kBearerScheme.size())));
-  return tenants_.contains(tenant) ? std::optional(std::move(tenant)) : std::nullopt;
+  const MutexLock lock(tenants_->mutex);
+  return tenants_->digests.contains(tenant) ? std::optional(std::move(tenant)) : std::nullopt;
 }
 
 }  // namespace tandem

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 
@@ -14,15 +14,18 @@ namespace tandem {
 class ApiKeys {
  public:
   // A key on each line; blank lines and comments after # are skipped. An empty path lets everyone
-  // in.
-  static absl::StatusOr<ApiKeys> Load(const std::filesystem::path& file);
+  // in. When the file changes, this object and its copies take its new keys. Errors name `flag`.
+  static absl::StatusOr<ApiKeys> Load(const std::filesystem::path& file,
+                                      const std::string& flag = "--api-keys-file");
 
-  bool required() const { return !tenants_.empty(); }
+  bool required() const { return tenants_ != nullptr; }
   // The tenant of an Authorization header, if it has a good key. Without keys that is "".
   std::optional<std::string> TenantOf(std::string_view authorization) const;
 
  private:
-  std::set<std::string> tenants_;
+  struct Tenants;
+
+  std::shared_ptr<Tenants> tenants_;
 };
 
 }  // namespace tandem
