@@ -10,15 +10,17 @@ namespace tandem::cpu {
 
 // Hands out zeroed memory on huge pages, which a decode step needs to stream weights at full speed.
 // Blocks lie side by side in shared regions, so small ones do not each round up to a huge page.
-// Memory is resident only once touched, and a region is unmapped with its last block.
+// Memory is resident only once touched, and a huge page is given back with the last block on it.
+// One thread at a time, also in destroying blocks.
 class Arena {
  public:
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(size_t bytes);
 
  private:
-  std::shared_ptr<std::byte> region_;
-  size_t size_ = 0;
-  size_t used_ = 0;
+  struct Region;
+  class Block;
+
+  std::shared_ptr<Region> region_;
 };
 
 }  // namespace tandem::cpu
