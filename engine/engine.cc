@@ -27,6 +27,11 @@ Engine::Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner)
     : runner_(std::move(runner)), cache_(plan, runner_->model().sizes.cache) {}
 
 absl::StatusOr<StepOutputs> Engine::Forward(const StackedStep& step) {
+  for (const RowGroup& group : step.groups) {
+    for (const SequenceState* state : group.states) {
+      RETURN_IF_ERROR(runner_->CheckAdapter(state->adapter()));
+    }
+  }
   ASSIGN_OR_RETURN(const Step placed, cache_.PlanForward(step, draws_));
   RETURN_IF_ERROR(Relay(placed));
   const absl::StatusOr<Tensor> logits = runner_->Submit(placed);
@@ -69,6 +74,23 @@ absl::StatusOr<std::vector<float>> Engine::ForwardToken(TokenId token, int posit
                             .logit_rows = {0}};
   ASSIGN_OR_RETURN(const StepOutputs outputs, Forward(step));
   return backend().Download(outputs.logits);
+}
+
+absl::StatusOr<AdapterId> Engine::LoadAdapter(const LoraAdapter& adapter) {
+  if (relay_) {
+    RETURN_IF_ERROR(relay_->LoadAdapter(adapter));
+  }
+  const AdapterId id = ++last_adapter_;
+  const absl::Status status = runner_->ranks()->Agree(runner_->AddAdapter(id, adapter));
+  if (status.ok()) return id;
+  runner_->RemoveAdapter(id);
+  return status;
+}
+
+absl::Status Engine::UnloadAdapter(AdapterId id) {
+  RETURN_IF_ERROR(runner_->CheckAdapter(id));
+  runner_->RemoveAdapter(id);
+  return relay_ ? relay_->UnloadAdapter(id) : absl::OkStatus();
 }
 
 }  // namespace tandem

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "engine/cache/cache_manager.h"
 #include "engine/memory_plan.h"
@@ -11,6 +14,8 @@
 #include "engine/stacked_step.h"
 
 namespace tandem {
+
+struct LoadOptions;
 
 struct StepOutputs {
   Tensor logits;  // [logit_rows, vocab_size] in the backend's memory, valid until the next pass.
@@ -23,21 +28,24 @@ struct DraftRequest {
   RowJob job;
 };
 
-// Carries the leader's steps to the other ranks of its group.
+// Carries the leader's steps, and its changes of weights, to the other ranks of its group.
 class StepRelay {
  public:
   virtual ~StepRelay() = default;
 
-  // Does not wait for them.
+  // These do not wait for them. The last three make them call the same method of their Engines.
   virtual absl::Status Send(const Step& step) = 0;
+  virtual absl::Status LoadAdapter(const LoraAdapter& adapter) = 0;
+  virtual absl::Status UnloadAdapter(AdapterId id) = 0;
+  virtual absl::Status ReplaceWeights(const std::filesystem::path& folder) = 0;
   // For a step that was sent and then failed here, which leaves the ranks out of step. Ends the
   // group, and returns the first reason that any rank had.
   virtual absl::Status Abandon(const absl::Status& why) = 0;
 };
 
 // A loaded model of any architecture: a CacheManager that turns each call into a Step, and a Runner
-// that queues the Step on the device. The logits of a position depend on the tokens up to it alone,
-// bit for bit, however they were grouped into passes. One thread at a time.
+// that queues the Step on the device. The logits of a position depend on its adapter and the tokens
+// up to it alone, bit for bit, however they were grouped into passes. One thread at a time.
 class Engine {
  public:
   // `model` lives in `backend`. Every rank of a group must call this at the same point.
@@ -58,7 +66,9 @@ class Engine {
   void Lead(std::unique_ptr<StepRelay> relay) { relay_ = std::move(relay); }
 
   // Fails with kResourceExhausted while info().max_sequences states are alive.
-  absl::StatusOr<std::unique_ptr<SequenceState>> NewState() { return cache_.NewState(); }
+  absl::StatusOr<std::unique_ptr<SequenceState>> NewState(AdapterId adapter = kNoAdapter) {
+    return cache_.NewState(adapter);
+  }
 
   // Queues all groups of the step as one pass, which reads each weight once, and does not wait for
   // it. It reserves what is not reserved yet. An invalid step advances no sequence.
@@ -75,16 +85,48 @@ class Engine {
   absl::StatusOr<std::vector<float>> ForwardToken(TokenId token, int position,
                                                   SequenceState& state);
 
+  // Copies the adapter to the device of every rank. If any refuses it, nothing changes.
+  absl::StatusOr<AdapterId> LoadAdapter(const LoraAdapter& adapter);
+  // Frees it. From now on a step with one of its sequences is invalid.
+  absl::Status UnloadAdapter(AdapterId id);
+
+  // Gives ModelIdentity::weights of the files that have just been loaded, or a reason to refuse
+  // them.
+  using WeightsHash = absl::FunctionRef<absl::StatusOr<std::string>()>;
+
+  // LoadEngine calls this. Later weights are loaded with the same options and the same config.
+  void AllowReplacing(const LoadOptions& options);
+  // Refuses what ReplaceWeights would for the files' headers alone. Thread-safe.
+  absl::Status CheckWeights(const std::filesystem::path& folder) const {
+    return MeasureWeights(folder).status();
+  }
+  // Has every rank load the tensors of `folder` beside its old ones, and use them if all succeed
+  // with one hash. Returns the new numeric class. Adapters stay. The cache must be unused, since it
+  // lends its memory meanwhile.
+  absl::StatusOr<std::string> ReplaceWeights(const std::filesystem::path& folder,
+                                             WeightsHash weights_hash);
+
  private:
+  struct Origin;
+
   Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner);
 
   absl::Status Relay(const Step& step) { return relay_ ? relay_->Send(step) : absl::OkStatus(); }
   absl::Status Abandon(const absl::Status& why) { return relay_ ? relay_->Abandon(why) : why; }
 
+  // The bytes that this rank would hold of them.
+  absl::StatusOr<size_t> MeasureWeights(const std::filesystem::path& folder) const;
+  absl::StatusOr<LoadedModel> ReadWeights(const std::filesystem::path& folder);
+  absl::Status AgreeOnHash(const std::filesystem::path& folder, WeightsHash weights_hash);
+  absl::StatusOr<std::string> TryWeights(const std::filesystem::path& folder,
+                                         WeightsHash weights_hash);
+
   std::unique_ptr<Runner> runner_;
   CacheManager cache_;
   std::unique_ptr<StepRelay> relay_;  // Null unless it leads other ranks.
   int draws_ = 0;                     // The jobs of the last StartLogits.
+  AdapterId last_adapter_ = kNoAdapter;
+  std::shared_ptr<const Origin> origin_;  // Null until AllowReplacing.
 };
 
 }  // namespace tandem

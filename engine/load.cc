@@ -66,17 +66,21 @@ absl::StatusOr<std::unique_ptr<WeightSource>> OpenWeights(const std::filesystem:
   return OpenCheckpoint(folder, quantization);
 }
 
-// Calls `load` with a loader of the folder's weights, and adds what it loads to `totals`. Returns
-// the types of its matrices.
+// Calls `load` with a loader of the folder's weights, and adds what it loads to `totals`, and
+// to `adaptable` if that is set. Returns the types of its matrices.
 absl::StatusOr<std::set<DType>> ReadFolder(
     const std::filesystem::path& folder, const Config& config, Backend& backend,
     const LoadOptions& options, bool count_only, StateLayout& layout, WeightTotals& totals,
+    std::vector<AdaptableProduct>* adaptable,
     absl::FunctionRef<absl::Status(const ModelSource&)> load) {
   ASSIGN_OR_RETURN(const std::unique_ptr<WeightSource> source,
                    OpenWeights(folder, config, options.synthetic_weights, count_only));
-  WeightLoader loader(
-      *source, backend,
-      {.matrix_type = options.matrix_type, .count_only = count_only, .on_read = options.on_read});
+  WeightLoader loader(*source, backend,
+                      {.matrix_type = options.matrix_type,
+                       .count_only = count_only,
+                       .on_read = options.on_read,
+                       .finite_only = options.finite_only,
+                       .adaptable = adaptable});
   RETURN_IF_ERROR(load({config, loader, backend, *options.ranks, layout, options.fp8_cache,
                         options.limits.context_length}));
   RETURN_IF_ERROR(source->CheckAllUsed());
@@ -85,9 +89,15 @@ absl::StatusOr<std::set<DType>> ReadFolder(
   return loader.matrix_types();
 }
 
+absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, const Config* given) {
+  if (given != nullptr) return given->MovedTo(folder);
+  return Config::Read(folder / "config.json");
+}
+
 absl::Status AddDrafter(const std::filesystem::path& folder, LoadedModel& loaded, Backend& backend,
                         const LoadOptions& options, bool count_only, StateLayout& layout) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Config config,
+                   ReadConfig(folder, options.drafts_with_mtp ? loaded.config.get() : nullptr));
   const auto load = [&](const ModelSource& source) -> absl::Status {
     ASSIGN_OR_RETURN(loaded.drafter, options.drafts_with_mtp
                                          ? LoadMtp(source, *loaded.model, loaded.architecture)
@@ -95,24 +105,28 @@ absl::Status AddDrafter(const std::filesystem::path& folder, LoadedModel& loaded
     loaded.sizes.draft_block = loaded.drafter->block_size();
     return absl::OkStatus();
   };
-  return ReadFolder(folder, config, backend, options, count_only, layout, loaded.weights, load)
+  return ReadFolder(folder, config, backend, options, count_only, layout, loaded.weights,
+                    /*adaptable=*/nullptr, load)
       .status();
 }
 
 // With `count_only` it reads no values and allocates nothing.
 absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backend& backend,
                                       const LoadOptions& options, bool count_only) {
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Config config, ReadConfig(folder, options.config.get()));
   ASSIGN_OR_RETURN(const Architecture architecture, FindArchitecture(config));
-  LoadedModel loaded = {.architecture = std::string(architecture.name), .capture = options.capture};
+  LoadedModel loaded = {.architecture = std::string(architecture.name),
+                        .capture = options.capture,
+                        .config = std::make_shared<const Config>(config)};
   StateLayout layout;
   const auto load = [&](const ModelSource& source) -> absl::Status {
     RETURN_IF_ERROR(CheckIsCausal(config));
     ASSIGN_OR_RETURN(loaded.model, architecture.load(source));
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(loaded.matrix_types, ReadFolder(folder, config, backend, options, count_only,
-                                                   layout, loaded.weights, load));
+  ASSIGN_OR_RETURN(loaded.matrix_types,
+                   ReadFolder(folder, config, backend, options, count_only, layout, loaded.weights,
+                              &loaded.adaptable, load));
   if (options.has_drafter()) {
     const std::filesystem::path& drafters = options.drafts_with_mtp ? folder : options.draft;
     RETURN_IF_ERROR(AddDrafter(drafters, loaded, backend, options, count_only, layout)).SetPrepend()
@@ -126,11 +140,16 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& folder, Backe
 
 }  // namespace
 
+absl::StatusOr<LoadedModel> CountWeights(const std::filesystem::path& folder, Backend& backend,
+                                         const LoadOptions& options) {
+  return ReadModel(folder, backend, options, /*count_only=*/true);
+}
+
 absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Backend& backend,
                                         const LoadOptions& options) {
   // Refuses a drafter that does not fit before the target's weights are read.
   if (options.has_drafter()) {
-    RETURN_IF_ERROR(ReadModel(folder, backend, options, /*count_only=*/true).status());
+    RETURN_IF_ERROR(CountWeights(folder, backend, options).status());
   }
   return ReadModel(folder, backend, options, /*count_only=*/false);
 }
@@ -152,6 +171,7 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
   ASSIGN_OR_RETURN(loaded.engine, Engine::Create(backend, options.ranks, model, options.limits));
   ASSIGN_OR_RETURN(probe, ProbeDecode(*loaded.engine, probe));
   loaded.numeric_class = NameNumericClass(*backend, model->matrix_types, options.fp8_cache, probe);
+  loaded.engine->AllowReplacing(options);
   return loaded;
 }
 
@@ -159,8 +179,7 @@ absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend
                                     const LoadOptions& options, int ranks) {
   LoadOptions planned = options;
   planned.ranks = std::make_shared<PlannedGroup>(ranks);
-  ASSIGN_OR_RETURN(const LoadedModel counted,
-                   ReadModel(folder, backend, planned, /*count_only=*/true));
+  ASSIGN_OR_RETURN(const LoadedModel counted, CountWeights(folder, backend, planned));
   ASSIGN_OR_RETURN(std::vector<Operation> operations, ListOperations(counted));
   return ModelPlan{counted.architecture, counted.weights, counted.sizes, std::move(operations)};
 }

@@ -28,6 +28,8 @@ struct LoadOptions {
   DraftCapture capture;
   // If set, it is told how many values are about to be read. They add up to a plan's parameters.
   std::function<void(uint64_t values)> on_read;
+  bool finite_only = false;  // Refuses a tensor of floats that holds a NaN or an infinity.
+  std::shared_ptr<const Config> config;  // If set, it stands in for the model's config.json.
 };
 
 struct LoadedEngine {
@@ -44,6 +46,10 @@ absl::StatusOr<LoadedEngine> LoadEngine(const std::filesystem::path& folder,
 // The first half of LoadEngine: the weights, without a cache. `backend` must outlive the result.
 absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Backend& backend,
                                         const LoadOptions& options);
+
+// LoadWeights that checks the files' headers, but reads no values and allocates nothing.
+absl::StatusOr<LoadedModel> CountWeights(const std::filesystem::path& folder, Backend& backend,
+                                         const LoadOptions& options);
 
 // What one rank would hold of a model.
 struct ModelPlan {

@@ -4,7 +4,10 @@
 #include <set>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "engine/adapters/adaptable_product.h"
+#include "engine/checkpoint/config.h"
 #include "engine/draft/drafter.h"
 #include "engine/model_sizes.h"
 #include "engine/models/model.h"
@@ -32,6 +35,8 @@ struct LoadedModel {
   ModelSizes sizes;
   WeightTotals weights;
   std::set<DType> matrix_types;  // Without those of the drafter, which changes no answer.
+  std::vector<AdaptableProduct> adaptable;  // Likewise.
+  std::shared_ptr<const Config> config;
 };
 
 }  // namespace tandem

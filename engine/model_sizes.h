@@ -9,6 +9,8 @@ namespace tandem {
 
 // What a config says of a model as a whole.
 struct ModelShape {
+  bool operator==(const ModelShape&) const = default;
+
   int vocab_size = 0;
   int context_length = 0;
   int layers = 0;
@@ -17,6 +19,8 @@ struct ModelShape {
 
 // What one rank needs, beside the weights, to run a model and its drafter.
 struct ModelSizes {
+  bool operator==(const ModelSizes&) const = default;
+
   ModelShape shape;
   int scratch_columns = 0;  // The most that a pass takes at once.
   CacheGroups cache;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "engine/checkpoint/finite.h"
 #include "engine/loaded_model.h"
 
 namespace tandem {
@@ -21,16 +22,23 @@ TokenId ProbeToken(const Engine& engine, int position) {
   return engine.vocab_size() / (position + 2);
 }
 
-}  // namespace
-
-absl::StatusOr<absl::crc32c_t> ProbeDecode(Engine& engine, absl::crc32c_t hash) {
+// Those of each step, one after another.
+absl::StatusOr<std::vector<float>> DecodeProbeLogits(Engine& engine) {
   ASSIGN_OR_RETURN(const std::unique_ptr<SequenceState> state, engine.NewState());
+  std::vector<float> all;
   for (int at = 0; at < std::min(kDecodeProbeTokens, engine.info().context_length); ++at) {
     ASSIGN_OR_RETURN(const std::vector<float> logits,
                      engine.ForwardToken(ProbeToken(engine, at), at, *state));
-    hash = ExtendByLogits(hash, logits);
+    all.insert(all.end(), logits.begin(), logits.end());
   }
-  return hash;
+  return all;
+}
+
+}  // namespace
+
+absl::StatusOr<absl::crc32c_t> ProbeDecode(Engine& engine, absl::crc32c_t hash) {
+  ASSIGN_OR_RETURN(const std::vector<float> logits, DecodeProbeLogits(engine));
+  return ExtendByLogits(hash, logits);
 }
 
 absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& backend,
@@ -53,6 +61,27 @@ absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& back
   const RowJob job = {.settings = &settings};
   RETURN_IF_ERROR(backend->ProcessLogits({&outputs.logits, 1}, {&job, 1}).status());
   ASSIGN_OR_RETURN(const std::vector<float> logits, backend->Download(outputs.logits));
+  return ExtendByLogits(hash, logits);
+}
+
+absl::StatusOr<absl::crc32c_t> ProbeApart(const std::shared_ptr<Backend>& backend,
+                                          const std::shared_ptr<Communicator>& ranks,
+                                          const std::shared_ptr<const LoadedModel>& model,
+                                          int context_length) {
+  absl::crc32c_t hash{0};
+  if (backend->needs_warm_up()) {
+    ASSIGN_OR_RETURN(hash, ProbePrefill(backend, ranks, model, hash));
+  }
+  const EngineLimits limits = {.context_length = context_length,
+                               .cache_tokens = kDecodeProbeTokens,
+                               .max_batch_tokens = model->sizes.draft_block + 1,
+                               .max_sequences = 1};
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   Engine::Create(backend, ranks, model, limits));
+  ASSIGN_OR_RETURN(const std::vector<float> logits, DecodeProbeLogits(*engine));
+  if (!AllFinite(DType::kFloat32, std::as_bytes(std::span(logits)))) {
+    return absl::InvalidArgumentError("the weights give logits that are not finite");
+  }
   return ExtendByLogits(hash, logits);
 }
 

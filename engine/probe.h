@@ -22,4 +22,11 @@ absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& back
                                             const std::shared_ptr<const LoadedModel>& model,
                                             absl::crc32c_t hash);
 
+// Both probes, as LoadEngine runs them for a served context of this length, but in small engines of
+// their own. It refuses weights whose logits are not finite.
+absl::StatusOr<absl::crc32c_t> ProbeApart(const std::shared_ptr<Backend>& backend,
+                                          const std::shared_ptr<Communicator>& ranks,
+                                          const std::shared_ptr<const LoadedModel>& model,
+                                          int context_length);
+
 }  // namespace tandem

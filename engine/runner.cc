@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "engine/loaded_model.h"
 
 namespace tandem {
@@ -13,33 +14,62 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(std::shared_ptr<Backend> 
                                                        std::shared_ptr<Communicator> ranks,
                                                        std::shared_ptr<const LoadedModel> model,
                                                        const MemoryPlan& plan) {
-  const ModelSizes& sizes = model->sizes;
-  const EngineInfo& info = plan.info;
-  const auto allocate = [&](size_t count, size_t bytes_each) {
-    return backend->Allocate(std::max<size_t>(count * bytes_each, 1));
-  };
-  const int block_pages = info.block_tokens / kPageTokens;
+  const int block_pages = plan.info.block_tokens / kPageTokens;
   std::unique_ptr<Runner> runner(new Runner());
-  ASSIGN_OR_RETURN(runner->scratch_,
-                   allocate(info.max_rows, sizeof(float) * sizes.scratch_columns));
-  ASSIGN_OR_RETURN(runner->logits_, allocate(info.max_logit_rows, sizeof(float) * info.vocab_size));
-  ASSIGN_OR_RETURN(runner->winners_, allocate(info.max_logit_rows, sizeof(TokenId)));
-  ASSIGN_OR_RETURN(runner->journal_,
-                   allocate(info.max_tentative_rows, sizeof(float) * sizes.record_columns));
-  ASSIGN_OR_RETURN(runner->pages_, allocate(plan.blocks + 1, block_pages * sizes.cache.page_bytes));
-  ASSIGN_OR_RETURN(runner->slots_, allocate(plan.slots() + 1, plan.slot_stride));
   runner->padding_pages_.resize(block_pages);
   std::iota(runner->padding_pages_.begin(), runner->padding_pages_.end(),
             plan.blocks * block_pages);
-  runner->ranges_.resize(sizes.cache.count());
+  runner->ranges_.resize(model->sizes.cache.count());
   runner->plan_ = plan;
   runner->backend_ = std::move(backend);
   runner->ranks_ = std::move(ranks);
   runner->model_ = std::move(model);
+  RETURN_IF_ERROR(runner->TakeMemory());
   return runner;
 }
 
+absl::Status Runner::TakeMemory() {
+  const ModelSizes& sizes = model_->sizes;
+  const EngineInfo& info = plan_.info;
+  const auto allocate = [&](size_t count, size_t bytes_each) {
+    return backend_->Allocate(std::max<size_t>(count * bytes_each, 1));
+  };
+  const size_t block_bytes = padding_pages_.size() * sizes.cache.page_bytes;
+  ASSIGN_OR_RETURN(scratch_, allocate(info.max_rows, sizeof(float) * sizes.scratch_columns));
+  ASSIGN_OR_RETURN(logits_, allocate(info.max_logit_rows, sizeof(float) * info.vocab_size));
+  ASSIGN_OR_RETURN(winners_, allocate(info.max_logit_rows, sizeof(TokenId)));
+  ASSIGN_OR_RETURN(journal_,
+                   allocate(info.max_tentative_rows, sizeof(float) * sizes.record_columns));
+  ASSIGN_OR_RETURN(pages_, allocate(plan_.blocks + 1, block_bytes));
+  ASSIGN_OR_RETURN(slots_, allocate(plan_.slots() + 1, plan_.slot_stride));
+  return absl::OkStatus();
+}
+
+void Runner::ReleaseMemory() {
+  for (auto* buffer : {&scratch_, &logits_, &winners_, &journal_, &pages_, &slots_}) {
+    buffer->reset();
+  }
+}
+
+absl::Status Runner::AddAdapter(AdapterId id, const LoraAdapter& adapter) {
+  AdapterOps* ops = backend_->adapters();
+  if (ops == nullptr) return absl::UnimplementedError("this backend takes no adapters");
+  ASSIGN_OR_RETURN(const AdapterUpdates updates, FitAdapter(adapter, model_->adaptable));
+  ASSIGN_OR_RETURN(std::unique_ptr<AdapterWeights> weights, ops->NewAdapter(updates));
+  adapters_.emplace(id, std::move(weights));
+  return absl::OkStatus();
+}
+
+absl::Status Runner::CheckAdapter(AdapterId id) const {
+  if (id == kNoAdapter || adapters_.contains(id)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("adapter ", id, " is not loaded"));
+}
+
 absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
+  if (slots_ == nullptr) {  // Something else took the memory while the weights were replaced.
+    ReleaseMemory();
+    RETURN_IF_ERROR(TakeMemory());
+  }
   PrepareSlots(step);
   const int padding_rows = PaddingRows(step);
   std::vector<TokenId> tokens = step.tokens;
@@ -49,11 +79,12 @@ absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
     tokens.push_back(0);
   }
   Pass pass = NewPass(step.rows, padding_rows, tokens);
-  const Pass::Tap count_layer = [this](int /*layer*/, Tensor /*output*/) { ++layers_queued_; };
+  const Pass::Tap count_layer = [this](int /*layer*/, Tensor /*output*/) { CountProgress(); };
   pass.tap = &count_layer;
   const Tensor logits = logits_->View(logit_rows.size(), plan_.info.vocab_size);
 
   backend_->BeginPass(pass.ranges);
+  UseAdapters(step.rows, pass);
   absl::Status status;
   if (std::ranges::any_of(tokens, IsWinner)) {
     // Only the leader has logits, and so only it has drawn.
@@ -63,6 +94,17 @@ absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
   backend_->EndPass();
   RETURN_IF_ERROR(status);
   return logits.Rows(0, step.logit_rows.size());
+}
+
+void Runner::UseAdapters(const StepRows& rows, Pass& pass) {
+  const auto is_base = [](const StepRange& range) { return range.adapter == kNoAdapter; };
+  if (std::ranges::all_of(rows.ranges, is_base)) return;
+  std::vector<const AdapterWeights*> adapters(pass.ranges.size());
+  for (size_t i = 0; i < rows.ranges.size(); ++i) {
+    if (!is_base(rows.ranges[i])) adapters[i] = adapters_.at(rows.ranges[i].adapter).get();
+  }
+  pass.adapters = backend_->adapters();
+  pass.adapters->UseAdapters(adapters);
 }
 
 absl::StatusOr<std::vector<DraftBlock>> Runner::Draft(const Step& step,

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,11 +12,13 @@
 #include "engine/memory_plan.h"
 #include "engine/step.h"
 #include "kernels/backend.h"
+#include "kernels/ops/adapters.h"
 
 namespace tandem {
 
 class Communicator;
 struct LoadedModel;
+struct LoraAdapter;
 struct Pass;
 
 // One rank's weights and device memory. It runs Steps, and knows nothing of sequences. One thread
@@ -27,10 +31,24 @@ class Runner {
                                                         const MemoryPlan& plan);
 
   Backend& backend() { return *backend_; }
+  const std::shared_ptr<Backend>& shared_backend() const { return backend_; }
+  const std::shared_ptr<Communicator>& ranks() const { return ranks_; }
   const LoadedModel& model() const { return *model_; }
   const MemoryPlan& plan() const { return plan_; }
-  // Thread-safe.
-  uint64_t progress() const { return layers_queued_ + backend_->progress(); }
+  // These two are thread-safe.
+  uint64_t progress() const { return progress_ + backend_->progress(); }
+  void CountProgress() { ++progress_; }
+
+  absl::Status AddAdapter(AdapterId id, const LoraAdapter& adapter);
+  void RemoveAdapter(AdapterId id) { adapters_.erase(id); }
+  // Fails unless it has that adapter, or `id` is kNoAdapter.
+  absl::Status CheckAdapter(AdapterId id) const;
+
+  // For replacing the weights. ReleaseMemory frees all but them and the adapters, and so forgets
+  // the cache. The next model must have the sizes of the last.
+  void ReleaseMemory();
+  void UseModel(std::shared_ptr<const LoadedModel> model) { model_ = std::move(model); }
+  absl::Status TakeMemory();
 
   // Queues a step of the model. Returns where its logits will be, until the next step.
   absl::StatusOr<Tensor> Submit(const Step& step);
@@ -47,6 +65,8 @@ class Runner {
   void CopySlots(std::span<const SlotCopy> copies);
   // The rows that make a decode step one of the sizes that the backend keeps graphs for.
   int PaddingRows(const Step& step) const;
+  // Once the backend has begun the pass: gives each range its adapter, if any has one.
+  void UseAdapters(const StepRows& rows, Pass& pass);
   // A pass over `rows` and then so many rows of padding, valid until the next call.
   Pass NewPass(const StepRows& rows, int padding_rows, std::span<const TokenId> tokens);
 
@@ -61,8 +81,9 @@ class Runner {
   std::unique_ptr<Buffer> scratch_;  // [max_rows, scratch_columns]
   std::unique_ptr<Buffer> logits_;   // [max_logit_rows, vocab_size]
   std::unique_ptr<Buffer> winners_;  // [max_logit_rows] of TokenId
+  std::map<AdapterId, std::unique_ptr<AdapterWeights>> adapters_;
   std::vector<int32_t> padding_pages_;
-  std::atomic<uint64_t> layers_queued_ = 0;
+  std::atomic<uint64_t> progress_ = 0;         // Layers queued, and tensors read.
   std::vector<std::vector<RowRange>> ranges_;  // Of the current pass, for each cache group.
 };
 

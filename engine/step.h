@@ -11,6 +11,10 @@
 
 namespace tandem {
 
+// Names an adapter that an engine has loaded. None is used twice.
+using AdapterId = int32_t;
+inline constexpr AdapterId kNoAdapter = 0;
+
 // Consecutive rows that are consecutive positions of one sequence. See RowRange.
 struct StepRange {
   bool operator==(const StepRange&) const = default;
@@ -22,6 +26,7 @@ struct StepRange {
   std::vector<int32_t> pages;
   int32_t slot = 0;
   int held_rows = 0;
+  AdapterId adapter = kNoAdapter;
 };
 
 inline constexpr int32_t kNoPage = -1;

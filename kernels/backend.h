@@ -18,6 +18,7 @@
 
 namespace tandem {
 
+class AdapterOps;
 class ExpertOps;
 class FastKernels;
 class HeadOps;
@@ -121,6 +122,8 @@ class Backend {
   virtual HyperOps& hyper() = 0;
   virtual LatentOps& latent() = 0;
   virtual RecurrentOps& recurrent() = 0;
+  // Null if the backend has none.
+  virtual AdapterOps* adapters() { return nullptr; }
 
   // Joins the backends of the other ranks. The result must not outlive this backend.
   virtual absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) = 0;

@@ -95,7 +95,7 @@ absl::Status LoadShardAndRun(const Startup& startup, LoadOptions load,
   ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadWithProgress(startup, load));
   RETURN_IF_ERROR(CheckUnchanged(startup.folder, startup.stamp, identity));
   if (group.rank() > 0) {
-    const auto run_steps = [&] { return FollowSteps(loaded.engine->runner(), group); };
+    const auto run_steps = [&] { return FollowSteps(*loaded.engine, group); };
     return FollowLeader(startup.options.leader, group, startup.admin, run_steps);
   }
   loaded.engine->Lead(NewStepRelay(group));

@@ -23,7 +23,11 @@ struct PagePart {
 };
 
 struct CacheGroups {
+  bool operator==(const CacheGroups&) const = default;
+
   struct Place {
+    bool operator==(const Place&) const = default;
+
     int group = 0;
     size_t offset = 0;  // Within a page of that group.
   };

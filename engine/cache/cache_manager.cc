@@ -54,8 +54,9 @@ int CacheManager::shared_tokens() const {
   return (pool_.shared_blocks() + groups_.count() - 1) / groups_.count() * info_.block_tokens;
 }
 
-absl::StatusOr<std::unique_ptr<SequenceState>> CacheManager::NewState() {
-  std::unique_ptr<SequenceState> state(new SequenceState(pool_, groups_, info_.block_tokens));
+absl::StatusOr<std::unique_ptr<SequenceState>> CacheManager::NewState(AdapterId adapter) {
+  std::unique_ptr<SequenceState> state(
+      new SequenceState(pool_, groups_, info_.block_tokens, adapter));
   if (fixed_) {
     RETURN_IF_ERROR(fixed_->Join(*state));
   }
@@ -115,8 +116,11 @@ absl::StatusOr<Step> CacheManager::Place(const StackedStep& step, int draws,
                          info_.context_length);
     }
     if (!Reserve(state, end)) return absl::ResourceExhaustedError("the cache is full");
-    placed.rows.ranges.push_back(
-        {extension.rows, state.length(), state.pages_.Pages(end), state.fixed_.slot});
+    placed.rows.ranges.push_back({.rows = extension.rows,
+                                  .first_position = state.length(),
+                                  .pages = state.pages_.Pages(end),
+                                  .slot = state.fixed_.slot,
+                                  .adapter = state.adapter()});
   }
   return placed;
 }

@@ -25,9 +25,12 @@ class CacheManager {
   // The memory that nothing holds, and that StateBlocks hold, in the unit of info().cache_tokens.
   int free_tokens() const;
   int shared_tokens() const;
+  // Whether no sequence and no StateBlock holds any.
+  bool unused() const { return pool_.unused(); }
 
-  // Fails with kResourceExhausted while info().max_sequences states are alive.
-  absl::StatusOr<std::unique_ptr<SequenceState>> NewState();
+  // Fails with kResourceExhausted while info().max_sequences states are alive. The sequence keeps
+  // its adapter for life, and its blocks must be shared only with sequences of the same one.
+  absl::StatusOr<std::unique_ptr<SequenceState>> NewState(AdapterId adapter = kNoAdapter);
   // Sets memory aside for the sequence to reach `length` positions: all of it, or none. Windowed
   // layers get only what the next pass could need, since each pass also gives some back.
   [[nodiscard]] bool Reserve(SequenceState& state, int length);

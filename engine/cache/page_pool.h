@@ -18,6 +18,7 @@ class PagePool {
   }
 
   int free_blocks() const { return static_cast<int>(free_.size()); }
+  bool unused() const { return free_.size() == holders_.size(); }
   // Those that StateBlocks hold.
   int shared_blocks() const { return shared_blocks_; }
   int holders(int32_t block) const { return holders_[block]; }

@@ -4,6 +4,7 @@
 
 #include "engine/cache/fixed_states.h"
 #include "engine/cache/page_table.h"
+#include "engine/step.h"
 
 namespace tandem {
 
@@ -19,14 +20,16 @@ class SequenceState {
 
   // Committed positions.
   int length() const { return length_; }
+  AdapterId adapter() const { return adapter_; }
 
  private:
   friend class CacheManager;
   friend class FixedStates;
 
-  SequenceState(PagePool& pool, const CacheGroups& groups, int block_tokens)
-      : pages_(pool, groups, block_tokens) {}
+  SequenceState(PagePool& pool, const CacheGroups& groups, int block_tokens, AdapterId adapter)
+      : adapter_(adapter), pages_(pool, groups, block_tokens) {}
 
+  const AdapterId adapter_;
   int length_ = 0;
   int tentative_rows_ = 0;  // They follow the committed ones, and await Commit.
   PageTable pages_;

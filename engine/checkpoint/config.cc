@@ -55,6 +55,10 @@ absl::StatusOr<Config> Config::ReadSibling(std::string_view name) const {
                 std::make_shared<absl::Status>());
 }
 
+Config Config::MovedTo(const std::filesystem::path& folder) const {
+  return {json_, folder, prefix_, std::make_shared<absl::Status>()};
+}
+
 const Json* Config::Find(std::string_view key) const {
   const auto found = json_->find(key);
   return found == json_->end() || found->is_null() ? nullptr : &*found;
@@ -69,6 +73,12 @@ bool Config::IsInfinite(std::string_view key) const { return Has(key) && *Find(k
 bool Config::IsNull(std::string_view key) const { return json_->contains(key) && !Has(key); }
 
 bool Config::IsString(std::string_view key) const { return Has(key) && Find(key)->is_string(); }
+
+bool Config::IsNumber(std::string_view key) const { return Has(key) && Find(key)->is_number(); }
+
+bool Config::IsTurnedOn(std::string_view key) const {
+  return !IsEmpty(key) && (Find(key)->is_structured() || *Find(key) == Json(true));
+}
 
 std::string_view Config::Spelling(std::initializer_list<std::string_view> keys) const {
   const auto* found = std::ranges::find_if(keys, [&](std::string_view key) { return Has(key); });

@@ -24,11 +24,16 @@ class Config {
   // Another file in this one's folder, empty if it is missing. It has a status of its own.
   absl::StatusOr<Config> ReadSibling(std::string_view name) const;
 
+  // The same settings, as if they lay in `folder`, with a status of their own.
+  Config MovedTo(const std::filesystem::path& folder) const;
+
   bool Has(std::string_view key) const;
   bool IsEmpty(std::string_view key) const;     // Absent, or an empty list or object.
   bool IsInfinite(std::string_view key) const;  // Plus infinity.
   bool IsNull(std::string_view key) const;      // Present, and null.
   bool IsString(std::string_view key) const;
+  bool IsNumber(std::string_view key) const;
+  bool IsTurnedOn(std::string_view key) const;  // True, or a list or object that is not empty.
   // The first of a setting's spellings that is present, or else the first.
   std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
 

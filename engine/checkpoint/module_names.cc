@@ -13,12 +13,6 @@
 namespace tandem {
 namespace {
 
-std::string_view WithoutWrappers(std::string_view name) {
-  while (absl::ConsumePrefix(&name, "model.") || absl::ConsumePrefix(&name, "language_model.")) {
-  }
-  return name;
-}
-
 bool MatchesWildcard(const std::string& wildcard, const std::string& name) {
   // Lists have hundreds of entries, nearly all of which fail before their first star.
   const std::string_view start = std::string_view(wildcard).substr(0, wildcard.find('*'));
@@ -27,6 +21,12 @@ bool MatchesWildcard(const std::string& wildcard, const std::string& name) {
 }
 
 }  // namespace
+
+std::string_view WithoutWrappers(std::string_view name) {
+  while (absl::ConsumePrefix(&name, "model.") || absl::ConsumePrefix(&name, "language_model.")) {
+  }
+  return name;
+}
 
 class ModuleNames::Expression {
  public:

@@ -60,6 +60,12 @@ absl::StatusOr<Safetensors> Safetensors::Open(const fs::path& folder) {
   return files;
 }
 
+absl::StatusOr<Safetensors> Safetensors::OpenFile(const fs::path& path) {
+  Safetensors files;
+  RETURN_IF_ERROR(files.AddFile(path));
+  return files;
+}
+
 absl::Status Safetensors::AddFile(const fs::path& path) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const WeightFile> file, WeightFile::Open(path));
   ASSIGN_OR_RETURN(const std::string header, ReadHeader(*file, path));

@@ -31,7 +31,9 @@ struct StoredTensor {
 class Safetensors {
  public:
   static absl::StatusOr<Safetensors> Open(const std::filesystem::path& folder);
+  static absl::StatusOr<Safetensors> OpenFile(const std::filesystem::path& path);
 
+  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   // Null if there is none.
   const StoredTensor* Find(const std::string& name) const;
   bool HasPrefix(const std::string& prefix) const;

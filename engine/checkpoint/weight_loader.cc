@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/checkpoint/finite.h"
 #include "engine/checkpoint/int4.h"
 #include "engine/checkpoint/int8.h"
 #include "kernels/formats/convert.h"
@@ -56,7 +57,8 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   int64_t rows = 0;
   for (const Part& part : parts) {
     CountParameters(static_cast<uint64_t>(part.rows.count) * columns);
-    ASSIGN_OR_RETURN(stored.emplace_back(), OpenPart(source_, part, columns));
+    ASSIGN_OR_RETURN(StoredRows opened, OpenPart(source_, part, columns));
+    stored.push_back(Watched(std::move(opened), part.name));
     rows += part.rows.count;
   }
   if (rows > kMaxRows) {
@@ -162,7 +164,18 @@ void WeightLoader::CountParameters(uint64_t values) {
 
 absl::StatusOr<StoredRows> WeightLoader::Open(const TensorWindow& window) {
   CountParameters(static_cast<uint64_t>(window.rows) * window.columns.count);
-  return source_.Open(window);
+  ASSIGN_OR_RETURN(StoredRows stored, source_.Open(window));
+  return Watched(std::move(stored), window.name);
+}
+
+StoredRows WeightLoader::Watched(StoredRows stored, const std::string& name) const {
+  if (!options_.finite_only || IsQuantized(stored.shape.type)) return stored;
+  return {stored.shape, [stored, name](int first, std::span<std::byte> out) -> absl::Status {
+            RETURN_IF_ERROR(stored.read(first, out));
+            if (AllFinite(stored.shape.type, out)) return absl::OkStatus();
+            return absl::InvalidArgumentError(
+                absl::StrCat("tensor ", name, " holds a NaN or an infinity"));
+          }};
 }
 
 absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::NewMatrix(const MatrixShape& shape) {

@@ -24,7 +24,10 @@ struct MatrixOptions {
   bool transposed = false;  // Each of those is transposed, and widened if it is quantised.
   bool exact = false;       // Keeps the stored values even where other matrices are rounded.
   DType for_int4 = DType::kInt4K;  // What kInt4K becomes for this matrix: also kInt5K or kInt8.
+  bool adaptable = false;          // For a Linear: adapters may update its parts' modules.
 };
+
+struct AdaptableProduct;
 
 // Float32 values in a backend's memory. The default one is an empty tensor.
 struct Vector {
@@ -48,7 +51,9 @@ class WeightLoader {
     std::optional<DType> matrix_type;
     // Reads and allocates nothing: what is returned has a shape and no values.
     bool count_only = false;
-    std::function<void(uint64_t values)> on_read;  // See LoadOptions.
+    std::function<void(uint64_t values)> on_read;        // See LoadOptions.
+    bool finite_only = false;                            // Likewise.
+    std::vector<AdaptableProduct>* adaptable = nullptr;  // If set, Linears list theirs here.
   };
 
   WeightLoader(WeightSource& source, Backend& backend, const Options& options)
@@ -85,12 +90,15 @@ class WeightLoader {
                                                      std::span<const float> values);
   absl::StatusOr<Vector> MakeVector(std::span<const float> values);
 
+  std::vector<AdaptableProduct>* adaptable() const { return options_.adaptable; }
   const WeightTotals& totals() const { return totals_; }
   // The types in which LoadMatrix has left matrices, but for the exact ones.
   const std::set<DType>& matrix_types() const { return matrix_types_; }
 
  private:
   void CountParameters(uint64_t values);
+  // With `finite_only`, makes reading fail at a NaN or an infinity.
+  StoredRows Watched(StoredRows stored, const std::string& name) const;
   absl::StatusOr<StoredRows> Open(const TensorWindow& window);
   absl::StatusOr<std::unique_ptr<Matrix>> NewMatrix(const MatrixShape& shape);
   // The bytes of a few rows from `first` on, valid until the next call.

@@ -20,6 +20,8 @@ inline int64_t ElementCount(const Extents& extents) {
 
 // The part [first, first + count) of a dimension of size `whole` that one rank loads.
 struct Slice {
+  bool operator==(const Slice&) const = default;
+
   int whole = 0;
   int first = 0;
   int count = 0;

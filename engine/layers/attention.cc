@@ -62,7 +62,7 @@ absl::Status Attention::LoadProjections(const ModelSource& source, const std::st
                                         const AttentionConfig& config, Slice heads,
                                         Slice kv_heads) {
   const auto load = [&](const std::vector<Part>& parts) {
-    return Linear::Load(source.loader, parts, config.hidden, config.qkv_bias);
+    return Linear::Load(source.loader, parts, config.hidden, config.qkv_bias, {.adaptable = true});
   };
   const int dim = config.shape.head_dim;
   Part queries = {name + ".q_proj", heads.Times(dim)};

@@ -89,14 +89,10 @@ absl::Status DeltaAttention::LoadQwen(WeightLoader& loader, const std::string& n
 }
 
 absl::Status DeltaAttention::LoadQwenProjections(WeightLoader& loader, const std::string& name) {
-  const int hidden = config_.hidden;
   const Slice columns = value_heads_.Times(shape_.value_dim);
-  ASSIGN_OR_RETURN(qkv_,
-                   Linear::Load(loader, Channels(name + ".in_proj_qkv"), hidden, /*bias=*/false));
-  ASSIGN_OR_RETURN(strength_, LoadLinear(loader, name + ".in_proj_b", value_heads_, hidden));
-  ASSIGN_OR_RETURN(decay_, LoadLinear(loader, name + ".in_proj_a", value_heads_, hidden));
-  ASSIGN_OR_RETURN(gate_, LoadLinear(loader, name + ".in_proj_z", columns, hidden));
-  return absl::OkStatus();
+  return LoadQwenParts(loader, Channels(name + ".in_proj_qkv"),
+                       {{name + ".in_proj_b", value_heads_}}, {{name + ".in_proj_a", value_heads_}},
+                       {{name + ".in_proj_z", columns}});
 }
 
 // Both tensors have a group of rows for each key head. With two value heads for each, a group is
@@ -127,8 +123,15 @@ absl::Status DeltaAttention::LoadGroupedProjections(WeightLoader& loader, const 
     strength.push_back({ba, {2 * value_heads_.whole, strength_row, 1}});
     decay.push_back({ba, {2 * value_heads_.whole, strength_row + each, 1}});
   }
+  return LoadQwenParts(loader, qkv, strength, decay, gate);
+}
+
+absl::Status DeltaAttention::LoadQwenParts(WeightLoader& loader, const std::vector<Part>& qkv,
+                                           const std::vector<Part>& strength,
+                                           const std::vector<Part>& decay,
+                                           const std::vector<Part>& gate) {
   const auto load = [&](const std::vector<Part>& parts) {
-    return Linear::Load(loader, parts, config_.hidden, /*bias=*/false);
+    return Linear::Load(loader, parts, config_.hidden, /*bias=*/false, {.adaptable = true});
   };
   ASSIGN_OR_RETURN(qkv_, load(qkv));
   ASSIGN_OR_RETURN(strength_, load(strength));

@@ -47,6 +47,9 @@ class DeltaAttention {
   absl::Status LoadQwen(WeightLoader& loader, const std::string& name);
   absl::Status LoadQwenProjections(WeightLoader& loader, const std::string& name);
   absl::Status LoadGroupedProjections(WeightLoader& loader, const std::string& name);
+  absl::Status LoadQwenParts(WeightLoader& loader, const std::vector<Part>& qkv,
+                             const std::vector<Part>& strength, const std::vector<Part>& decay,
+                             const std::vector<Part>& gate);
   // This rank's channels, if queries, keys and values are stacked in one tensor, or else in three.
   std::vector<Part> Channels(const std::string& stacked) const;
   std::vector<Part> Channels(const std::string& name, const std::string& suffix) const;

@@ -36,9 +36,10 @@ absl::StatusOr<GatedMlp> GatedMlp::Load(WeightLoader& loader, const Communicator
              {name + ".gate_up_proj", share.Within(2 * share.whole, share.whole)}};
   }
   GatedMlp mlp;
-  ASSIGN_OR_RETURN(mlp.gate_and_up_,
-                   Linear::Load(loader, parts, config.hidden, config.bias,
-                                {.gated = true, .activation = config.activation}));
+  ASSIGN_OR_RETURN(
+      mlp.gate_and_up_,
+      Linear::Load(loader, parts, config.hidden, config.bias,
+                   {.gated = true, .activation = config.activation, .adaptable = true}));
   ASSIGN_OR_RETURN(mlp.down_, OutputLinear::Load(loader, ranks, name + names.down, config.hidden,
                                                  config.width, config.bias));
   return mlp;

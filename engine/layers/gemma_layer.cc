@@ -35,7 +35,8 @@ absl::StatusOr<GemmaLayer> GemmaLayer::Load(const ModelSource& source, const std
   }
   if (const int width = config.input_width; width > 0) {
     const auto linear = [&](const char* module, int outputs, int inputs) {
-      return Linear::Load(loader, {{name + module, Slice::All(outputs)}}, inputs, /*bias=*/false);
+      return Linear::Load(loader, {{name + module, Slice::All(outputs)}}, inputs, /*bias=*/false,
+                          {.adaptable = true});
     };
     OwnInput& own = layer.own_input_.emplace();
     ASSIGN_OR_RETURN(own.gate, linear(".per_layer_input_gate", width, hidden));

@@ -19,7 +19,8 @@ absl::StatusOr<LayerInputs> LayerInputs::Load(const ModelSource& source, const s
                                          config.vocab_size, columns));
   inputs.table_.ScaleEmbeddings(std::sqrt(static_cast<float>(config.width)));
   const Part rows = {prefix + "per_layer_model_projection", source.ranks.Cover(columns)};
-  ASSIGN_OR_RETURN(inputs.projection_, Linear::Load(loader, {rows}, config.hidden, /*bias=*/false));
+  ASSIGN_OR_RETURN(inputs.projection_, Linear::Load(loader, {rows}, config.hidden, /*bias=*/false,
+                                                    {.adaptable = true}));
   ASSIGN_OR_RETURN(inputs.norm_, RmsNorm::Load(loader, prefix + "per_layer_projection_norm",
                                                config.width, config.norm_epsilon));
   return inputs;

@@ -1,6 +1,7 @@
 #include "engine/layers/linear.h"
 
 #include "absl/status/status_macros.h"
+#include "engine/adapters/adaptable_product.h"
 
 namespace tandem {
 namespace {
@@ -28,14 +29,26 @@ absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part
     if (bias) {
       ASSIGN_OR_RETURN(run.bias, loader.LoadVector(WithSuffix(modules, ".bias")));
     }
+    if (options.adaptable && loader.adaptable() != nullptr) {
+      run.adaptable = std::ssize(*loader.adaptable());
+      loader.adaptable()->push_back(AdaptableProduct::Of(modules, inputs));
+    }
     linear.outputs_ += run.shape().count * run.shape().outputs();
   }
   return linear;
 }
 
+void Linear::Run::Multiply(const Pass& pass, Tensor x, Tensor y) const {
+  if (pass.adapters != nullptr && adaptable >= 0) {
+    pass.adapters->MatMul(adaptable, x, *weights, bias.values, y);
+  } else {
+    pass.backend.MatMul(x, *weights, bias.values, y);
+  }
+}
+
 Tensor Linear::Into(const Pass& pass, Tensor x, Tensor y) const {
   if (runs_.size() == 1) {
-    pass.backend.MatMul(x, *runs_[0].weights, runs_[0].bias.values, y);
+    runs_[0].Multiply(pass, x, y);
     return y;
   }
   CHECK(!y.operand && x.rows <= pass.scratch.rows);
@@ -44,7 +57,7 @@ Tensor Linear::Into(const Pass& pass, Tensor x, Tensor y) const {
   std::vector<Tensor> results;
   for (const Run& run : runs_) {
     results.push_back(own.Take(run.shape().rows).Rows(0, x.rows));
-    pass.backend.MatMul(x, *run.weights, run.bias.values, results.back());
+    run.Multiply(pass, x, results.back());
   }
   int first = 0;
   for (const Tensor result : results) {
@@ -58,7 +71,7 @@ absl::StatusOr<OutputLinear> OutputLinear::Load(WeightLoader& loader, const Comm
                                                 const std::string& name, int outputs, int inputs,
                                                 bool bias) {
   // Its errors go straight into the residual. With 4 bits here too, int4 is no better than Q4_0.
-  const MatrixOptions options = {.for_int4 = DType::kInt5K};
+  const MatrixOptions options = {.for_int4 = DType::kInt5K, .adaptable = true};
   OutputLinear linear;
   ASSIGN_OR_RETURN(linear.own_rows_,
                    Linear::Load(loader, {{name, ranks.Cover(outputs)}}, inputs, bias, options));

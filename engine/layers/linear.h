@@ -27,9 +27,11 @@ class Linear {
  private:
   struct Run {
     const MatrixShape& shape() const { return weights->shape(); }
+    void Multiply(const Pass& pass, Tensor x, Tensor y) const;
 
     std::unique_ptr<Matrix> weights;
     Vector bias;
+    int adaptable = -1;  // Its index among the model's adaptable products, if it is one.
   };
 
   std::vector<Run> runs_;

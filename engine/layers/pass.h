@@ -49,6 +49,7 @@ struct Pass {
   Journal journal;
   const Tap* tap = nullptr;           // If set, it is shown each layer's output.
   int* least_free_columns = nullptr;  // If set, it follows how far the scratch has been used.
+  AdapterOps* adapters = nullptr;     // Null unless some row has an adapter.
 
   void ShowOutput(int layer, Tensor output) const {
     if (tap != nullptr) (*tap)(layer, output);

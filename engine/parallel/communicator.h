@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,10 +41,15 @@ class Communicator {
     return absl::OkStatus();
   }
 
-  // Every rank's `value`, in rank order. For agreeing at start, not for use in a pass.
+  // Every rank's `value`, in rank order. For agreeing between passes, not for use in one.
   virtual absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) {
     return std::vector{value};
   }
+  virtual absl::StatusOr<std::vector<std::string>> ExchangeText(const std::string& text) {
+    return std::vector{text};
+  }
+  // Succeeds on all ranks if `own` does on all, and otherwise gives all the first rank's failure.
+  virtual absl::Status Agree(const absl::Status& own) { return own; }
 
   // This rank's share of `count` things. If `replicate`, fewer things than ranks are each given to
   // several.

@@ -1,6 +1,7 @@
 #include "engine/parallel/group_communicator.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -67,6 +68,19 @@ class GroupCommunicator : public Communicator {
       }
     }
     return values;
+  }
+
+  absl::StatusOr<std::vector<std::string>> ExchangeText(const std::string& text) override {
+    return group_.Exchange(text);
+  }
+
+  absl::Status Agree(const absl::Status& own) override {
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> codes, Exchange(own.raw_code()));
+    const int failed = std::ranges::find_if(codes, std::identity()) - codes.begin();
+    if (failed == size()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<std::string> messages, group_.Exchange(own.message()));
+    const std::string where = failed == 0 ? "" : absl::StrCat("rank ", failed, ": ");
+    return {static_cast<absl::StatusCode>(codes[failed]), where + messages[failed]};
   }
 
  private:

@@ -9,6 +9,8 @@
 
 namespace tandem::cpu {
 
+struct MatMulScratch;
+
 // What the CPU backend shares with its families of operations. It outlives them.
 struct Context {
   Precision precision;
@@ -16,6 +18,7 @@ struct Context {
   std::span<const RowRange> ranges;  // Of the current pass.
 };
 
+std::shared_ptr<AdapterOps> NewAdapterOps(Context& context, MatMulScratch& scratch);
 std::shared_ptr<ExpertOps> NewExpertOps(Context& context);
 std::shared_ptr<HyperOps> NewHyperOps(Context& context);
 std::shared_ptr<LatentOps> NewLatentOps(Context& context);

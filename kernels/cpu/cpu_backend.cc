@@ -170,6 +170,7 @@ class CpuBackend : public Backend {
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
+  AdapterOps* adapters() override { return adapters_.get(); }
 
   absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) override {
     return setup.connect_host_transport();
@@ -184,6 +185,7 @@ class CpuBackend : public Backend {
   std::vector<float> partials_;
   std::vector<StorePlace> places_;  // Of the current pass.
   Context context_ = {precision_, pool_};
+  std::shared_ptr<AdapterOps> adapters_ = NewAdapterOps(context_, products_);
   std::shared_ptr<ExpertOps> experts_ = NewExpertOps(context_);
   std::shared_ptr<HyperOps> hyper_ = NewHyperOps(context_);
   std::shared_ptr<LatentOps> latent_ = NewLatentOps(context_);

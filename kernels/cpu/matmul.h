@@ -25,6 +25,8 @@ struct MatMulArgs {
   Tensor out;
   Precision precision;
   RowGroups groups;  // Empty means the product of Backend::MatMul.
+  // If set: for each output row, null or what is added after the bias, and is laid out like that.
+  const float* const* addends = nullptr;
 };
 
 // Grown as needed.

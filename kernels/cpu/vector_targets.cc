@@ -27,6 +27,7 @@ using namespace N_AVX3;  // NOLINT(google-build-using-namespace)
 #include "kernels/cpu/vector/latent_attention.cc"
 #include "kernels/cpu/vector/latent_ops.cc"
 #include "kernels/cpu/vector/latent_select.cc"
+#include "kernels/cpu/vector/low_rank.cc"
 #include "kernels/cpu/vector/recurrent_ops.cc"
 #include "kernels/cpu/vector/row_ops.cc"
 #include "kernels/cpu/vector/row_scanner.cc"

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "proto/model_files/adapter_folder.h"
 #include "proto/model_files/gguf/file_names.h"
 #include "proto/runtime/files.h"
 
@@ -37,6 +38,13 @@ bool IsFile(const fs::path& path) {
 absl::Status RequireFile(const fs::path& snapshot, std::string_view name) {
   if (IsFile(snapshot / name)) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat(snapshot.string(), " lacks ", name));
+}
+
+// A whole model's weights may be listed and not yet downloaded.
+bool IsAdapterSnapshot(const fs::path& snapshot) {
+  if (!IsAdapterOnly(snapshot)) return false;
+  const std::optional<ListedFiles> listing = ReadHubListing(snapshot);
+  return !listing || HasOnlyAdapter([&](std::string_view name) { return listing->contains(name); });
 }
 
 }  // namespace
@@ -212,6 +220,12 @@ absl::StatusOr<fs::path> HubCache::Find(ModelFiles files) const {
   }
   if (!GgufTagOf(model_.name).empty()) return FindGguf(*commit, files);
   fs::path snapshot = Snapshot(*commit);
+  if (files == ModelFiles::kAdapter || IsAdapterSnapshot(snapshot)) {
+    RETURN_IF_ERROR(RequireFile(snapshot, kAdapterConfigFile));
+    if (files == ModelFiles::kText) return snapshot;
+    RETURN_IF_ERROR(RequireFile(snapshot, kAdapterWeightsFile));
+    return snapshot;
+  }
   RETURN_IF_ERROR(RequireFile(snapshot, kConfigFile));
   if (!IsDrafterOnly(snapshot)) {
     const auto has = [&](std::string_view name) { return IsFile(snapshot / name); };

@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/model_files/adapter_folder.h"
 #include "proto/model_files/gguf/file_names.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/other_formats.h"
@@ -18,7 +19,8 @@ absl::Status RunPull(const ModelReference& model, ModelFiles files) {
   const Command pull{
       .program = "tandem",
       .arguments = {"pull", model.name, "--revision=" + model.revision,
-                    files == ModelFiles::kText ? "--text-only=true" : "--text-only=false"}};
+                    files == ModelFiles::kText ? "--text-only=true" : "--text-only=false",
+                    files == ModelFiles::kAdapter ? "--adapter=true" : "--adapter=false"}};
   const auto child = ChildProcess::Start(pull);
   absl::Status status = child.ok() ? (*child)->Wait() : child.status();
   if (status.ok()) return status;
@@ -36,7 +38,9 @@ absl::StatusOr<fs::path> LocateHubModel(const ModelReference& model, ModelFiles 
                      cached.status().message(), "); unset HF_HUB_OFFLINE to download it"));
   }
   // Another program may have cached only some files, and a chat template must not go missing.
-  if (cached.ok() && cache.KnowsOptionalFiles(*cached)) return cached;
+  if (cached.ok() && (files == ModelFiles::kAdapter || IsAdapterOnly(*cached) ||
+                      cache.KnowsOptionalFiles(*cached)))
+    return cached;
   // What is missing comes from the commit that is cached. Only `tandem pull` moves on to another.
   const std::string revision = cache.Commit().value_or(model.revision);
   absl::Status downloaded = download({model.name, revision}, files);
@@ -61,6 +65,10 @@ bool IsOnHub(std::string_view name) {
   return IsHubName(name) && !RepositoryOf(name).ends_with(".gguf") && !fs::exists(name, ignored);
 }
 
+absl::StatusOr<fs::path> LocateAdapter(std::string_view name) {
+  return LocateModel({std::string(name)}, ModelFiles::kAdapter);
+}
+
 absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles files) {
   return LocateModel(model, files, RunPull);
 }
@@ -82,8 +90,9 @@ absl::StatusOr<fs::path> LocateModel(const ModelReference& model, ModelFiles fil
                                                      " applies to hub names, but ", name, " is a ",
                                                      gguf ? "file" : "folder"));
     }
+    const bool has_config = IsAdapterFolder(path) || fs::exists(path / kConfigFile, error);
     const std::string hint =
-        gguf || fs::exists(path / kConfigFile, error) ? "" : OtherFormatHint(path);
+        gguf || has_config || files == ModelFiles::kAdapter ? "" : OtherFormatHint(path);
     if (!hint.empty()) {
       return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no config.json", hint));
     }

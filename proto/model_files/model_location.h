@@ -17,8 +17,9 @@ struct ModelReference {
 };
 
 enum class ModelFiles {
-  kText,  // Configuration, tokenizer and chat template.
-  kAll,   // The weights too.
+  kText,     // Configuration, tokenizer and chat template.
+  kAll,      // The weights too.
+  kAdapter,  // Those of a LoRA adapter, and no others.
 };
 
 // Whether `name` is taken as a hub name: it is spelt like one, and is no path on this machine.
@@ -34,5 +35,8 @@ absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, M
 using Downloader = std::function<absl::Status(const ModelReference&, ModelFiles)>;
 absl::StatusOr<std::filesystem::path> LocateModel(const ModelReference& model, ModelFiles files,
                                                   const Downloader& download);
+
+// The folder of a LoRA adapter that is given by its path or its hub name.
+absl::StatusOr<std::filesystem::path> LocateAdapter(std::string_view name);
 
 }  // namespace tandem

@@ -17,6 +17,10 @@ TEST_P(EachArchitecture, AnyMixOfChunksDraftsRestoresAndDropsEqualsPlainDecoding
   CheckRandomMixes(GetParam(), NewCpuBackend(Precision::kFloat32, 1), 150);
 }
 
+TEST_P(EachArchitecture, SoDoesAnyMixOfAdapters) {
+  CheckRandomMixes(GetParam(), NewCpuBackend(Precision::kBFloat16, 1), 60, /*adapters=*/3);
+}
+
 INSTANTIATE_TEST_SUITE_P(Engine, EachArchitecture, testing::ValuesIn(TinyConfigs()),
                          [](const auto& test) { return test.param; });
 

@@ -11,6 +11,7 @@
 
 #include "engine/checkpoint/config.h"
 #include "engine/load.h"
+#include "tests/engine/random_adapter.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
 
@@ -26,6 +27,7 @@ using Logits = std::vector<float>;
 
 // Committed rows.
 struct History {
+  AdapterId adapter = kNoAdapter;
   std::vector<TokenId> tokens;
   std::vector<Logits> logits;
   std::map<int, DraftBlock> drafts;  // By the length at which each was made.
@@ -63,9 +65,10 @@ History Head(History history, int length) {
 
 class Mixer {
  public:
-  // `plain` is a second engine of the same model.
-  Mixer(Engine& engine, Engine& plain) : engine_(engine), plain_(plain) {
-    for (Track& track : tracks_) track.state = Must(engine_.NewState());
+  // `plain` is a second engine of the same model. Both have the adapters from 1 to `adapters`.
+  Mixer(Engine& engine, Engine& plain, int adapters)
+      : engine_(engine), plain_(plain), adapters_(adapters) {
+    for (Track& track : tracks_) StartEmpty(track);
   }
 
   void RunPass() {
@@ -153,13 +156,18 @@ class Mixer {
     if (prefixes_.size() > kMaxPrefixes) prefixes_.pop_front();
   }
 
+  void StartEmpty(Track& track) {
+    track.history.adapter = ++empty_starts_ % (adapters_ + 1);
+    track.state = Must(engine_.NewState(track.history.adapter));
+  }
+
   // Drops the sequence, tentative rows and all, and starts one that is empty or has a prefix.
   void Restart(Track& track) {
     Compare(track.history);
     track = {};
-    track.state = Must(engine_.NewState());
-    if (prefixes_.empty() || (restores_ > 0 && OneIn(3))) return;
+    if (prefixes_.empty() || (restores_ > 0 && OneIn(3))) return StartEmpty(track);
     const Prefix& prefix = prefixes_[Below(prefixes_.size())];
+    track.state = Must(engine_.NewState(prefix.history.adapter));
     std::vector<const StateBlock*> chain = prefix.Chain();
     chain.resize(std::min<size_t>(chain.size(), (kMaxLength - 100) / engine_.info().block_tokens));
     chain.resize(engine_.cache().CountResumable(chain));
@@ -169,7 +177,7 @@ class Mixer {
   }
 
   void Compare(const History& history) {
-    const std::unique_ptr<SequenceState> state = Must(plain_.NewState());
+    const std::unique_ptr<SequenceState> state = Must(plain_.NewState(history.adapter));
     for (int at = 0; at < history.tokens.size(); ++at) {
       if (const auto made = history.drafts.find(at); made != history.drafts.end()) {
         const DraftBlock expected = Must(plain_.Draft(std::array{GreedyDraft(*state)}))[0];
@@ -190,6 +198,8 @@ class Mixer {
 
   Engine& engine_;
   Engine& plain_;
+  const int adapters_;
+  int empty_starts_ = 0;
   std::mt19937 random_{1};
   std::array<Track, kTracks> tracks_;
   std::deque<Prefix> prefixes_;
@@ -231,11 +241,15 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
 }
 
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
-                      int passes) {
+                      int passes, int adapters) {
   const std::unique_ptr<Engine> engine = LoadTinyConfig(config, backend);
   const std::unique_ptr<Engine> plain = LoadTinyConfig(config, backend);
+  for (AdapterId id = 1; id <= adapters; ++id) {
+    const LoraAdapter adapter = RandomAdapter(*engine, /*rank=*/7 * id - 4, id, /*step=*/id);
+    for (Engine* one : {engine.get(), plain.get()}) ASSERT_EQ(Must(one->LoadAdapter(adapter)), id);
+  }
   {
-    Mixer mixer(*engine, *plain);
+    Mixer mixer(*engine, *plain, adapters);
     for (int pass = 0; pass < 10 * passes && !testing::Test::HasFailure(); ++pass) {
       if (pass >= passes && mixer.covered()) break;
       mixer.RunPass();

@@ -19,8 +19,9 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
 
 // Runs seeded mixes of prefill, decode, partly kept drafts, prefix reuse and drops over several
 // sequences. Expects each row's logits to have the bits of plain decoding.
-// It goes beyond `passes` until it has reused a prefix and partly kept a draft.
+// It goes beyond `passes` until it has reused a prefix and partly kept a draft. Each
+// sequence takes the base or one of so many `adapters`.
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
-                      int passes);
+                      int passes, int adapters = 0);
 
 }  // namespace tandem

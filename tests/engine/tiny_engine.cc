@@ -5,15 +5,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "tests/temporary_folder.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMlpWidth = 56;
 
-std::string RandomSafetensors() {
-  std::mt19937 random(1);
+std::string RandomSafetensors(uint32_t seed) {
+  std::mt19937 random(seed);
   std::normal_distribution<float> normal(0, 0.3);
   std::vector<std::string> entries;
   std::vector<float> data;
@@ -50,16 +49,20 @@ std::string RandomSafetensors() {
 
 }  // namespace
 
-absl::StatusOr<LoadedEngine> LoadTinyEngine(const LoadOptions& options, Precision precision,
-                                            int threads) {
-  const TemporaryFolder folder;
-  folder.Write("model.safetensors", RandomSafetensors());
+void WriteTinyModel(const TemporaryFolder& folder, uint32_t seed) {
+  folder.Write("model.safetensors", RandomSafetensors(seed));
   folder.Write("config.json",
                absl::StrFormat(R"({"model_type": "llama", "num_hidden_layers": 2,
                    "num_attention_heads": 4, "num_key_value_heads": 2, "attention_bias": true,
                    "mlp_bias": true, "vocab_size": %d, "hidden_size": %d, "intermediate_size": %d,
                    "max_position_embeddings": %d})",
                                kTinyVocabulary, kTinyWidth, kMlpWidth, kTinyContext));
+}
+
+absl::StatusOr<LoadedEngine> LoadTinyEngine(const LoadOptions& options, Precision precision,
+                                            int threads, uint32_t seed) {
+  const TemporaryFolder folder;
+  WriteTinyModel(folder, seed);
   return LoadEngine(folder.path(), NewCpuBackend(precision, threads), options);
 }
 

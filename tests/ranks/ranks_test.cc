@@ -13,6 +13,9 @@
 
 #include "engine/parallel/group_communicator.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "proto/model_files/model_identity.h"
+#include "tandem/v1/ranks.pb.h"
+#include "tests/engine/random_adapter.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
 #include "worker/ranks/rank_group.h"
@@ -235,7 +238,7 @@ absl::Status OnLeader(int size, const std::function<void(Engine&, RankGroup&)>& 
       own.group.Stop();
       return;
     }
-    const absl::Status own_end = FollowSteps(loaded.engine->runner(), own.group);
+    const absl::Status own_end = FollowSteps(*loaded.engine, own.group);
     if (own.ranks->rank() == size - 1) end = own_end;
   });
   return end;
@@ -303,15 +306,56 @@ TEST(StepRelayTest, TheOtherRanksFollowEveryUseOfTheEngine) {
   }
 }
 
+TEST(StepRelayTest, TheOtherRanksFollowAdaptersAndNewWeights) {
+  const TemporaryFolder update;
+  const TemporaryFolder empty;
+  WriteTinyModel(update, /*seed=*/2);
+  const auto hash = [&]() -> absl::StatusOr<std::string> {
+    return Must(ModelIdentity::Of(update.path())).weights;
+  };
+  const auto use = [&](Engine& engine) {
+    std::vector<std::vector<float>> results;
+    const auto note = [&](AdapterId id) {
+      results.push_back(LastLogits(engine, *Must(engine.NewState(id)), {1, 2, 3, 4, 5}));
+    };
+    LoraAdapter misshapen = RandomAdapter(engine, 2, 1);
+    misshapen.modules.back().b.resize(2);
+    EXPECT_THAT(ErrorOf(engine.LoadAdapter(misshapen)), HasSubstr("for another base"));
+    const AdapterId first = Must(engine.LoadAdapter(RandomAdapter(engine, 5, 1)));
+    const AdapterId second = Must(engine.LoadAdapter(RandomAdapter(engine, 20, 2, /*step=*/2)));
+    note(first);
+    EXPECT_EQ(ErrorOf(engine.UnloadAdapter(first)), "");
+    EXPECT_NE(ErrorOf(engine.ReplaceWeights(empty.path(), hash)), "");
+    if (engine.runner().ranks()->size() > 1) {
+      EXPECT_THAT(
+          ErrorOf(engine.ReplaceWeights(update.path(), [] { return std::string("other"); })),
+          HasSubstr("rank 1 has other weights"));
+    }
+    note(second);
+    const std::string numeric_class = Must(engine.ReplaceWeights(update.path(), hash));
+    note(second);
+    note(kNoAdapter);
+    return std::pair(results, numeric_class);
+  };
+  const auto expected = use(*Must(LoadTinyEngine({}, Precision::kFloat32)).engine);
+  for (const int size : {2, 4}) {
+    const absl::Status end = OnLeader(
+        size, [&](Engine& leader, RankGroup& /*group*/) { EXPECT_EQ(use(leader), expected); });
+    EXPECT_EQ(end, absl::CancelledError("rank 0 was stopped"));
+  }
+}
+
 TEST(StepRelayTest, AStepArrivesWhole) {
-  const StepRows rows = {{{2, 17, {kNoPage, 3}, 4, 1}, {1, 0, {5}}}, {1}, 6};
+  const StepRows rows = {{{2, 17, {kNoPage, 3}, 4, 1, 9}, {1, 0, {5}}}, {1}, 6};
   const Step step = {.replays = {{{{1, 2}}, rows}, {}},
                      .copies = {{3, 4}, {5, 6}},
                      .rows = rows,
                      .tokens = {7, WinnerOf(2), 0},
                      .logit_rows = {2},
                      .drafts = true};
-  EXPECT_TRUE(Must(DecodeStep(EncodeStep(step))) == step);
+  v1::RankWork work;
+  ASSERT_TRUE(work.ParseFromString(EncodeStep(step)));
+  EXPECT_TRUE(DecodeStep(work.step()) == step);
 }
 
 TEST(StepRelayTest, ARankRefusesAStepThatLeavesItsMemory) {
@@ -329,6 +373,8 @@ TEST(StepRelayTest, ARankRefusesAStepThatLeavesItsMemory) {
               HasSubstr("a position is 16"));
   EXPECT_THAT(refusal([](Step& step) { step.tokens = {0, 0}; }), HasSubstr("count of tokens is 2"));
   EXPECT_THAT(refusal([](Step& step) { step.copies = {{0, 1}}; }), HasSubstr("a slot is 0"));
+  EXPECT_THAT(refusal([](Step& step) { step.rows.ranges[0].adapter = 1; }),
+              HasSubstr("adapter 1 is not loaded"));
   EXPECT_THAT(refusal([](Step& step) { step.drafts = true; }), HasSubstr("a draft's rows"));
 }
 

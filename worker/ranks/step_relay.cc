@@ -1,11 +1,14 @@
 #include "worker/ranks/step_relay.h"
 
 #include <chrono>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "engine/adapters/lora_adapter.h"
 #include "engine/check_step.h"
 #include "engine/loaded_model.h"
+#include "proto/model_files/model_identity.h"
 #include "tandem/v1/ranks.pb.h"
 
 namespace tandem {
@@ -30,6 +33,7 @@ void WriteStepPart(const std::vector<SlotCopy>& copies, const StepRows& rows,
     written.mutable_pages()->Add(range.pages.begin(), range.pages.end());
     written.set_slot(range.slot);
     written.set_held_rows(range.held_rows);
+    written.set_adapter(range.adapter);
   }
   part.mutable_journal_rows()->Add(rows.journal_rows.begin(), rows.journal_rows.end());
   part.set_first_record(rows.first_record);
@@ -42,7 +46,8 @@ void ReadStepPart(const v1::RankStep::Part& part, std::vector<SlotCopy>& copies,
                            .first_position = range.first_position(),
                            .pages = {range.pages().begin(), range.pages().end()},
                            .slot = range.slot(),
-                           .held_rows = range.held_rows()});
+                           .held_rows = range.held_rows(),
+                           .adapter = range.adapter()});
   }
   rows.journal_rows.assign(part.journal_rows().begin(), part.journal_rows().end());
   rows.first_record = part.first_record();
@@ -54,6 +59,35 @@ class GroupStepRelay : public StepRelay {
 
   absl::Status Send(const Step& step) override { return group_.SendWork(EncodeStep(step)); }
 
+  // Module by module, since a message's size is limited.
+  absl::Status LoadAdapter(const LoraAdapter& adapter) override {
+    CHECK(!adapter.modules.empty());
+    for (const LoraModule& module : adapter.modules) {
+      v1::RankWork work;
+      v1::RankWork::AdapterModule& written = *work.mutable_adapter_module();
+      written.set_name(module.name);
+      written.set_rank(module.rank);
+      written.set_scale(module.scale);
+      written.mutable_a()->Add(module.a.begin(), module.a.end());
+      written.mutable_b()->Add(module.b.begin(), module.b.end());
+      written.set_last(&module == &adapter.modules.back());
+      RETURN_IF_ERROR(group_.SendWork(work.SerializeAsString()));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status UnloadAdapter(AdapterId id) override {
+    v1::RankWork work;
+    work.set_unload_adapter(id);
+    return group_.SendWork(work.SerializeAsString());
+  }
+
+  absl::Status ReplaceWeights(const std::filesystem::path& folder) override {
+    v1::RankWork work;
+    work.set_replace_weights(folder.string());
+    return group_.SendWork(work.SerializeAsString());
+  }
+
   absl::Status Abandon(const absl::Status& why) override {
     group_.Fail(why);
     return group_.AwaitEnd();
@@ -63,25 +97,80 @@ class GroupStepRelay : public StepRelay {
   RankGroup& group_;
 };
 
-absl::Status RunSteps(Runner& runner, RankGroup& group) {
-  for (;;) {
-    if (runner.backend().asynchronous() && !group.AwaitWork(kCheckDeviceAfter)) {
-      RETURN_IF_ERROR(runner.backend().Synchronize());
+absl::Status UnknownWork() {
+  return absl::InvalidArgumentError("the leader's message is not a step");
+}
+
+// A refusal to load is no failure here: all ranks have agreed on it, and the leader reports it.
+class StepFollower {
+ public:
+  StepFollower(Engine& engine, RankGroup& group) : engine_(engine), group_(group) {}
+
+  absl::Status Run() {
+    Backend& backend = engine_.backend();
+    for (;;) {
+      if (backend.asynchronous() && !group_.AwaitWork(kCheckDeviceAfter)) {
+        RETURN_IF_ERROR(backend.Synchronize());
+      }
+      ASSIGN_OR_RETURN(const std::string message, group_.ReceiveWork());
+      v1::RankWork work;
+      RETURN_IF_ERROR(work.ParseFromString(message) ? Do(work) : UnknownWork());
+      RETURN_IF_ERROR(backend.health());
     }
-    ASSIGN_OR_RETURN(const std::string message, group.ReceiveWork());
-    ASSIGN_OR_RETURN(const Step step, DecodeStep(message));
+  }
+
+ private:
+  absl::Status Do(const v1::RankWork& work) {
+    if (work.has_step()) return RunStep(DecodeStep(work.step()));
+    if (work.has_adapter_module()) return AddModule(work.adapter_module());
+    if (work.has_unload_adapter()) return engine_.UnloadAdapter(work.unload_adapter());
+    if (!work.has_replace_weights()) return UnknownWork();
+    ReplaceWeights(work.replace_weights());
+    return absl::OkStatus();
+  }
+
+  absl::Status RunStep(const Step& step) {
+    Runner& runner = engine_.runner();
     RETURN_IF_ERROR(CheckStep(step, runner.plan(), runner.model().sizes)).SetPrepend()
         << "the leader's step does not fit this rank: ";
-    RETURN_IF_ERROR(step.drafts ? runner.Draft(step, /*jobs=*/{}).status()
-                                : runner.Submit(step).status());
-    RETURN_IF_ERROR(runner.backend().health());
+    if (step.drafts) return runner.Draft(step, /*jobs=*/{}).status();
+    for (const StepRange& range : step.rows.ranges) {
+      RETURN_IF_ERROR(runner.CheckAdapter(range.adapter));
+    }
+    return runner.Submit(step).status();
   }
-}
+
+  absl::Status AddModule(const v1::RankWork::AdapterModule& module) {
+    if (module.rank() < 1 || module.rank() > LoraAdapter::kMaxRank) return UnknownWork();
+    arriving_.modules.push_back({.name = module.name(),
+                                 .rank = module.rank(),
+                                 .scale = module.scale(),
+                                 .a = {module.a().begin(), module.a().end()},
+                                 .b = {module.b().begin(), module.b().end()}});
+    if (module.last()) engine_.LoadAdapter(std::exchange(arriving_, {})).IgnoreError();
+    return absl::OkStatus();
+  }
+
+  void ReplaceWeights(const std::filesystem::path& folder) {
+    const std::string stamp = CheckpointStamp(folder);
+    const auto weights_hash = [&]() -> absl::StatusOr<std::string> {
+      ASSIGN_OR_RETURN(const ModelIdentity identity, ModelIdentity::Of(folder));
+      if (CheckpointStamp(folder) == stamp) return identity.weights;
+      return absl::AbortedError("the files in " + folder.string() + " changed while loading");
+    };
+    engine_.ReplaceWeights(folder, weights_hash).IgnoreError();
+  }
+
+  Engine& engine_;
+  RankGroup& group_;
+  LoraAdapter arriving_;
+};
 
 }  // namespace
 
 std::string EncodeStep(const Step& step) {
-  v1::RankStep message;
+  v1::RankWork work;
+  v1::RankStep& message = *work.mutable_step();
   for (const StepReplay& replay : step.replays) {
     WriteStepPart(replay.copies, replay.rows, *message.add_replays());
   }
@@ -89,22 +178,18 @@ std::string EncodeStep(const Step& step) {
   message.mutable_tokens()->Add(step.tokens.begin(), step.tokens.end());
   message.mutable_logit_rows()->Add(step.logit_rows.begin(), step.logit_rows.end());
   message.set_drafts(step.drafts);
-  return message.SerializeAsString();
+  return work.SerializeAsString();
 }
 
-absl::StatusOr<Step> DecodeStep(const std::string& message) {
-  v1::RankStep parsed;
-  if (!parsed.ParseFromString(message)) {
-    return absl::InvalidArgumentError("the leader's message is not a step");
-  }
-  Step step = {.tokens = {parsed.tokens().begin(), parsed.tokens().end()},
-               .logit_rows = {parsed.logit_rows().begin(), parsed.logit_rows().end()},
-               .drafts = parsed.drafts()};
-  for (const v1::RankStep::Part& part : parsed.replays()) {
+Step DecodeStep(const v1::RankStep& message) {
+  Step step = {.tokens = {message.tokens().begin(), message.tokens().end()},
+               .logit_rows = {message.logit_rows().begin(), message.logit_rows().end()},
+               .drafts = message.drafts()};
+  for (const v1::RankStep::Part& part : message.replays()) {
     StepReplay& replay = step.replays.emplace_back();
     ReadStepPart(part, replay.copies, replay.rows);
   }
-  ReadStepPart(parsed.pass(), step.copies, step.rows);
+  ReadStepPart(message.pass(), step.copies, step.rows);
   return step;
 }
 
@@ -112,8 +197,8 @@ std::unique_ptr<StepRelay> NewStepRelay(RankGroup& group) {
   return std::make_unique<GroupStepRelay>(group);
 }
 
-absl::Status FollowSteps(Runner& runner, RankGroup& group) {
-  group.Fail(RunSteps(runner, group));
+absl::Status FollowSteps(Engine& engine, RankGroup& group) {
+  group.Fail(StepFollower(engine, group).Run());
   return group.AwaitEnd();
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // Keeps a group's ranks in step. The leader sends each Step as one message, and the other ranks
-// give it to their Runners.
+// give it to their Runners. Adapters and changes of weights go the same way, between steps.
 
 #include <memory>
 #include <string>
@@ -12,13 +12,18 @@
 
 namespace tandem {
 
+namespace v1 {
+class RankStep;
+}
+
+// Gives a serialised RankWork.
 std::string EncodeStep(const Step& step);
-absl::StatusOr<Step> DecodeStep(const std::string& message);
+Step DecodeStep(const v1::RankStep& message);
 
 // For Engine::Lead. `group` must outlive the result.
 std::unique_ptr<StepRelay> NewStepRelay(RankGroup& group);
 
 // Runs the leader's steps until the group ends, and returns why it did.
-absl::Status FollowSteps(Runner& runner, RankGroup& group);
+absl::Status FollowSteps(Engine& engine, RankGroup& group);
 
 }  // namespace tandem

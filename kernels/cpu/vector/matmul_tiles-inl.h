@@ -33,12 +33,15 @@ HWY_INLINE void StorePanel(const MatMulArgs& args, int matrix, int row, int pane
   const MatrixShape& shape = args.weights.shape();
   const int feature = panel * (shape.gated ? kLanes : 2 * kLanes);
   const int count = shape.outputs() - feature;
+  const auto add = [&](const float* addend) HWY_ATTR {
+    first = hn::Add(first, LoadUpTo(addend, count));
+    second = hn::Add(second, shape.gated ? LoadUpTo(addend + shape.outputs(), count)
+                                         : LoadUpTo(addend + kLanes, count - kLanes));
+  };
   if (args.bias.data != nullptr) {
-    const float* bias = args.bias.data + static_cast<size_t>(matrix) * shape.rows + feature;
-    first = hn::Add(first, LoadUpTo(bias, count));
-    second = hn::Add(second, shape.gated ? LoadUpTo(bias + shape.outputs(), count)
-                                         : LoadUpTo(bias + kLanes, count - kLanes));
+    add(args.bias.data + static_cast<size_t>(matrix) * shape.rows + feature);
   }
+  if (args.addends != nullptr && args.addends[row] != nullptr) add(args.addends[row] + feature);
   float* out = args.out.row(row) + feature;
   if (shape.gated) {
     StoreUpTo(Activate(shape.activation, first, second), out, count);
