@@ -29,14 +29,14 @@ SMALLEST = {
 
 
 @contextlib.contextmanager
-def serving(handler, tls=None):
+def serving(handler, tls=None, host="127.0.0.1"):
     """Runs an HTTP server for the block, and gives its URL."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+    with ThreadingHTTPServer((host, 0), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://{host}:{server.server_port}"
         finally:
             server.shutdown()
 
@@ -107,8 +107,8 @@ class MockHub:
         return entry
 
     @contextlib.contextmanager
-    def running(self, tls=None):
-        with serving(type("Handler", (Handler,), {"hub": self}), tls) as self.url:
+    def running(self, tls=None, host="127.0.0.1"):
+        with serving(type("Handler", (Handler,), {"hub": self}), tls, host) as self.url:
             yield self
 
 

@@ -1,39 +1,32 @@
 """The installed programs, started by the very commands that deploy/ gives them."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 import yaml
 
-from harness.certificates import Authority
-from harness.kubernetes import Kubernetes
-from harness.network import Namespaces, seeing
+from harness import tiny
+from harness.example_cluster import COMPLETION, Cluster, fetch
+from harness.helm import CHART, EXAMPLES
+from harness.kubelet import image_variables, selects
+from harness.network import Namespaces, need, seeing
 from harness.protos import ROOT
 from harness.server import eventually
 
-FETCH = """
-import ssl, sys, urllib.request as web
-url, body, key, authority = sys.argv[1:]
-tls = web.HTTPSHandler(context=ssl.create_default_context(cafile=authority or None))
-tls._context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-call = web.Request(url, body.encode() or None, {"Authorization": "Bearer " + key})
-sys.stdout.buffer.write(web.build_opener(web.ProxyHandler({}), tls).open(call, timeout=30).read())
-"""
-COMPLETION = {"prompt": "a" * 9, "max_tokens": 9, "logit_bias": {"97": 50}, "speculate": True}
+SIDES = ("router", "worker")
+IPC_LOCK = 1 << 14  # In a set of capabilities.
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """A folder for each image's part of the install, moved after it was made."""
     folder = tmp_path_factory.mktemp("images")
-    for side in ("router", "worker"):
+    for side in SIDES:
         subprocess.run([ROOT / "deploy/install", folder / "first", side], check=True)
         (folder / "first").rename(folder / side)
     return folder
@@ -49,19 +42,13 @@ def test_each_side_stands_alone_and_the_router_has_no_cuda(installed):
             assert all(path.startswith((str(installed), "/lib", "/usr/lib")) for path in paths)
 
 
-def fetch(host, url, body=None, key="", authority=""):
-    """Nothing if it fails."""
-    command = [*host.prefix, sys.executable, "-c", FETCH, url, json.dumps(body) if body else ""]
-    return subprocess.run([*command, key, authority], capture_output=True, text=True).stdout
-
-
 @contextmanager
-def container(host, image, command, names, env=None):
+def container(host, image, command, names):
     """`names` maps each DNS name to its hosts."""
     file = image.parent / f"hosts-{host.address}"
     file.write_text("".join(f"{h.address} {name}\n" for name, some in names.items() for h in some))
     file.with_suffix(".conf").write_text("multi on\n")
-    env = {"PATH": f"{image}/bin:/usr/bin:/bin", **(env or {})}
+    env = {"PATH": f"{image}/bin:/usr/bin:/bin"}
     env["RESOLV_HOST_CONF"] = str(file.with_suffix(".conf"))
     with subprocess.Popen([*host.prefix, *seeing({"/etc/hosts": file}), *command], env=env) as it:
         try:
@@ -89,99 +76,122 @@ def test_the_compose_files_commands_serve(installed, tiny_model):
         assert "a" * 9 in fetch(router, "http://127.0.0.1:8000/v1/completions", COMPLETION)
 
 
-@contextmanager
-def pod(spec, host, image, names, secrets, env=None):
-    """As a kubelet would run it, except that secrets lie under `secrets`, not at their mounts."""
-    (it,) = spec["containers"]
-    env = {**(env or {}), **{entry["name"]: entry["value"] for entry in it["env"]}}
-    volumes = {volume["name"]: volume.get("secret") for volume in spec["volumes"]}
-    command = [
-        re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], word) for word in it["command"] + it["args"]
-    ]
-    for mount in it["volumeMounts"]:
-        if secret := volumes[mount["name"]]:
-            folder = f"={secrets / secret['secretName']}/"
-            command = [word.replace(f"={mount['mountPath']}/", folder) for word in command]
-    assert spec["securityContext"]["runAsNonRoot"]
-    ports = {port["name"]: port["containerPort"] for port in it["ports"]}
-    probes = [it[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
-    assert len({probe["path"] for probe in probes}) == 3
-    urls = [f"http://{host.address}:{ports[probe['port']]}{probe['path']}" for probe in probes]
-    with container(host, image, command, names, env):
-        yield lambda: all(fetch(host, url) for url in urls)
+@pytest.fixture(scope="module")
+def hub_files(tmp_path_factory):
+    """A tiny model that splits over 16 ranks, and allows the examples' contexts."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 16, "head_dim": 16, "num_hidden_layers": 1}
+    folder = tmp_path_factory.mktemp("hub")
+    tiny.save_model(folder, **sizes, max_position_embeddings=1 << 17)
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def make_secrets(folder):
-    authority = Authority(folder)
-    for secret, host in [("public", "public"), ("inner", "tandem")]:
-        (folder / secret).mkdir()
-        files = [*authority.issue(host), authority.certificate]
-        for file, name in zip(files, ["tls.crt", "tls.key", "ca.crt"], strict=True):
-            shutil.copy(file, folder / secret / name)
-    (folder / "keys").mkdir()
-    (folder / "keys/keys").write_text("sesame\n")
-    return authority
+def check_privileges(pod, may_lock_memory):
+    """Of every rank in a pod."""
+    ranks = Path(f"/proc/{pod.process.pid}/task/{pod.process.pid}/children").read_text().split()
+    assert len(ranks) == int(pod.container["args"][1])
+    for rank in ranks:
+        lines = Path(f"/proc/{rank}/status").read_text().splitlines()
+        status = {name: values for name, *values in map(str.split, lines)}
+        assert status["Uid:"] == ["10001"] * 4
+        assert int(status["CapPrm:"][0], 16) == (IPC_LOCK if may_lock_memory else 0)
+        assert status["CapEff:"] == status["CapPrm:"]
+
+
+def check_the_dashboard(cluster):
+    """Every series that it draws comes from a pod that the ServiceMonitor finds."""
+    monitor = cluster.release.spec("ServiceMonitor")
+    (endpoint,) = monitor["endpoints"]
+    (relabeling,) = endpoint["relabelings"]
+    exported = set()
+    for name, service in cluster.release.all("Service").items():
+        if not selects(monitor["selector"]["matchLabels"], service["metadata"]["labels"]):
+            continue
+        (port,) = [port for port in service["spec"]["ports"] if port["name"] == endpoint["port"]]
+        for pod in cluster.kubelet.names[name]:
+            found = {re.sub(r"\W", "_", key): value for key, value in pod.labels.items()}
+            value = found[
+                relabeling["sourceLabels"][0].removeprefix("__meta_kubernetes_pod_label_")
+            ]
+            page = cluster.get(pod, port["targetPort"], "/metrics")
+            for metric in re.findall(r"^\w+", page, re.MULTILINE):
+                exported.add((metric, f'{relabeling["targetLabel"]}="{value}"'))
+    dashboard = json.loads((CHART / "dashboards/tandem.json").read_text())
+    for panel in dashboard["panels"]:
+        for target in panel["targets"]:
+            drawn = re.findall(r'(\w+)\{namespace="\$namespace",job="\$job",(.*?)}', target["expr"])
+            assert len(drawn) == target["expr"].count("tandem_") > 0
+            assert set(drawn) <= exported, panel["title"]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda file: file.stem)
+def test_the_charts_pods_serve(example, hub_files, installed, tmp_path):
+    images = {side: {"/usr": "/usr", "/opt/tandem": installed / side} for side in SIDES}
+    with Cluster(example, hub_files, images, tmp_path) as cluster:
+        cluster.launch()
+        fingerprint = cluster.fingerprint()
+        assert fingerprint.startswith("cuda-" if "gpu" in example.stem else "cpu-")
+        routers, workers, drafts = map(cluster.pods, ("router", "worker", "draft"))
+        for pod in workers:
+            check_privileges(pod, may_lock_memory="two-hosts" in example.stem)
+        check_the_dashboard(cluster)
+        for draft in drafts:
+
+            def has_drafted(draft=draft):
+                assert cluster.ask(routers[0])
+                page = cluster.get(draft, "admin", "/metrics")
+                return re.search(r"^tandem_passes_total [1-9]", page, re.MULTILINE)
+
+            eventually(has_drafted)
+        assert cluster.hub.downloads().count("model.safetensors") == len(workers + drafts)
+
+        # The hub's main branch moves on, and then every pod is replaced.
+        cluster.hub.keep_commit()
+        cluster.hub.files["chat_template.jinja"] += b" "
+        cluster.kubelet.delete(routers)
+        cluster.kubelet.delete(workers + drafts)
+        cluster.start(cluster.kubelet.pods)
+        assert cluster.fingerprint() == fingerprint
+        assert cluster.hub.downloads().count("model.safetensors") == len(workers + drafts)
 
 
 @pytest.mark.slow
-def test_the_chart_installs_and_its_pods_serve(installed, tiny_model, tmp_path):
-    definition = os.environ.get("LEADER_WORKER_SET_CRD")
-    if not definition:
-        pytest.skip("set LEADER_WORKER_SET_CRD to that project's CustomResourceDefinition file")
-    flags = ["--threads=1", "--device=cpu"]
-    values = {
-        "model": str(tiny_model),
-        "secrets": {"tls": "public", "cluster": "inner", "apiKeys": "keys"},
-        "workers": {"hosts": 2, "ranksPerHost": 2, "flags": flags},
-        "draft": {"model": str(tiny_model), "flags": flags},
-    }
-    group = "apis/leaderworkerset.x-k8s.io/v1"
-    with Kubernetes(tmp_path / "kubernetes") as cluster:
-        cluster.launch()
-        cluster.call(
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", Path(definition).read_bytes()
-        )
-        eventually(lambda: cluster.answers(f"/{group}"))
-        cluster.install("defaults", {})
-        cluster.install("full", values)
-        deployments = cluster.objects("apis/apps/v1", "deployments")
-        workers = cluster.objects(group, "leaderworkersets")["full-workers"]["leaderWorkerTemplate"]
-        services = cluster.objects("api/v1", "services")
-        assert len(cluster.objects("apis/policy/v1", "poddisruptionbudgets")) == 4
-        assert len(cluster.objects("apis/networking.k8s.io/v1", "networkpolicies")) == 6
+def test_the_images_serve(hub_files, installed, tmp_path):
+    """Builds them with no engine and no registry.
 
-    authority = make_secrets(tmp_path / "secrets")
-    with Namespaces() as network, ExitStack() as stack:
-        pods = [(network.add_host(), workers["workerTemplate"], i) for i in range(workers["size"])]
-        pods += [
-            (network.add_host(), deployments[f"full-{n}"]["template"], None)
-            for n in ("draft", "router")
-        ]
-        names = {"leader": [pods[0][0]]}
-        for host, template, index in pods:
-            labels = {
-                **template["metadata"]["labels"],
-                "leaderworkerset.sigs.k8s.io/worker-index": str(index),
-            }
-            for name, service in services.items():
-                if service.get("selector") and service["selector"].items() <= labels.items():
-                    names.setdefault(name, []).append(host)
-        probes = []
-        for host, template, index in pods:
-            image = template["spec"]["containers"][0]["image"].split(":")[0].removeprefix("tandem-")
-            env = {"LWS_WORKER_INDEX": str(index), "LWS_LEADER_ADDRESS": "leader"}
-            running = pod(template["spec"], host, installed / image, names, authority.folder, env)
-            probes.append(stack.enter_context(running))
-        eventually(lambda: all(probe() for probe in probes))
-        (router,) = names["full"]
-        ask = [router, "https://127.0.0.1:8000/v1/completions", COMPLETION]
-        assert not fetch(*ask, "wrong", authority.certificate)
-        reply = json.loads(fetch(*ask, "sesame", authority.certificate))
-        assert reply["choices"][0]["text"] == "a" * 9
-        draft = f"http://{names['full-draft'][0].address}:9090/metrics"
-        eventually(
-            lambda: (
-                fetch(*ask, "sesame", authority.certificate)
-                and re.search(r"^tandem_passes_total [1-9]", fetch(router, draft), re.MULTILINE)
-            )
+    A bootstrapped Debian stands in for the base image, and `installed` for the `build` stage.
+    """
+    storage = ["--root", tmp_path / "store", "--runroot", tmp_path / "run", "--storage-driver=vfs"]
+    program = need("buildah", "buildah")
+
+    def buildah(*words):
+        return subprocess.check_output([program, *storage, *words], cwd=ROOT, text=True).strip()
+
+    base = buildah("from", "scratch")
+    debootstrap = [need("debootstrap", "debootstrap"), "--variant=minbase", "bookworm"]
+    subprocess.run([*debootstrap, buildah("mount", base)], check=True)
+    buildah("config", "--env", "PATH=/usr/sbin:/usr/bin", base)
+    buildah("commit", "--rm", base, "localhost/base")
+    images = {}
+    for side in SIDES:
+        stage = tmp_path / f"{side}-stage"
+        shutil.copytree(installed / side, stage / "opt/tandem")
+        flags = ["--isolation=chroot", "--pull-never", "--from=localhost/base"]
+        flags += [f"--build-context=build={stage}", f"--file=deploy/docker/{side}.Dockerfile"]
+        buildah("build", *flags, f"--tag=localhost/{side}", ".")
+        container = buildah("from", "--pull-never", f"localhost/{side}")
+        config = json.loads(buildah("inspect", container))["OCIv1"]["config"]
+        assert dict(entry.split("=") for entry in config["Env"]) == image_variables(side)
+        run = ["run", "--isolation=chroot", container]
+        assert buildah(*run, "id", "-u") == "10001"
+        assert buildah(*run, *config["Entrypoint"], "--version").startswith("Tandem ")
+        libraries = buildah(*run, "ldconfig", "--print-cache")
+        assert (
+            ("libibverbs.so.1" in libraries) == ("libmlx5.so.1" in libraries) == (side == "worker")
         )
+        root = buildah("mount", container)
+        images[side] = {path: root + path for path in ("/usr", "/opt/tandem")}
+    with Cluster(CHART / "examples/glm-5.2-two-hosts.yaml", hub_files, images, tmp_path) as cluster:
+        cluster.launch()
+        assert cluster.fingerprint()
+        for pod in cluster.pods("worker"):
+            check_privileges(pod, may_lock_memory=True)

@@ -28,7 +28,8 @@ ELSEWHERE = {
     "deploy/install": "test_install.py and test_deployment.py",
     "deploy/train-drafter": "it takes an hour",
     "docker build": "it needs a Docker engine",
-    "helm install": "test_deployment.py",
+    "helm install": "test_chart.py",
+    "kubectl": "it needs a cluster",
     "lm_eval": "tests/clients/run",
     "tests/gpu/pack": "it needs a GPU",
 }

@@ -5,11 +5,10 @@ import ssl
 import subprocess
 import urllib.request
 from contextlib import ExitStack
-from pathlib import Path
 
 from harness.certificates import Authority
+from harness.helm import CHART, environment, helm
 from harness.network import free_port
-from harness.protos import ROOT
 from harness.server import eventually
 
 
@@ -18,9 +17,8 @@ class Kubernetes(ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        script = "source deploy/setup.sh; environment kubernetes tests/cluster/environment.yml"
-        prefix = subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True).strip()
-        self.bin, self.folder = Path(prefix, "bin"), folder
+        self.bin = environment("kubernetes", "tests/cluster/environment.yml") / "bin"
+        self.folder = folder
         self.authority = Authority(folder)
 
     def start(self, program, **flags):
@@ -68,13 +66,8 @@ class Kubernetes(ExitStack):
         except OSError:
             return None
 
-    def objects(self, group, kind):
-        found = self.call(f"/{group}/namespaces/default/{kind}")["items"]
-        return {item["metadata"]["name"]: item["spec"] for item in found}
-
-    def install(self, name, values):
-        (self.folder / "values.json").write_text(json.dumps(values))
-        command = [self.bin / "helm", "install", name, ROOT / "deploy/helm", "--kube-token=token"]
-        command += [f"--kube-apiserver={self.url}", f"--kube-ca-file={self.authority.certificate}"]
-        command += ["--values", self.folder / "values.json"]
-        subprocess.run(command, check=True, env={"HOME": str(self.folder)})
+    def install(self, name, values, example):
+        flags = ["--kube-token=token", f"--kube-apiserver={self.url}"]
+        flags += [f"--kube-ca-file={self.authority.certificate}"]
+        result = helm("install", name, CHART, *flags, values=values, example=example)
+        assert result.returncode == 0, result.stderr

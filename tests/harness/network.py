@@ -4,7 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -25,6 +25,16 @@ class Host:
     def __init__(self, network, name, address):
         self.network, self.name, self.address = network, name, address
         self.prefix = [network.ip, "netns", "exec", name]  # Runs a command there.
+
+    @contextmanager
+    def entered(self):
+        """Sockets that this thread makes in the block are this host's, and stay so."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as there:
+            os.setns(there, os.CLONE_NEWNET)
+            try:
+                yield
+            finally:
+                os.setns(home, os.CLONE_NEWNET)
 
     def cut_off(self, cut=True):
         """Its packets vanish, with no word to either side."""

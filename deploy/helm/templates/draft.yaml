@@ -1,38 +1,33 @@
 {{- if .Values.draft.model }}
 {{- $labels := include "tandem.labels" (list . "draft") }}
-{{- $shared := dict "root" . "secrets" (list "cluster") "startupSeconds" .Values.workers.startupSeconds }}
+{{- $pod := dict "root" . "component" "draft" "key" "draft" "own" .Values.draft "source" .Values.draft "secrets" (list "cluster") "gpus" 1 }}
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: {{ .Release.Name }}-draft
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ .Values.draft.replicas }}
+  serviceName: {{ .Release.Name }}-draft
+  podManagementPolicy: Parallel
+  {{- include "tandem.claims" $pod | nindent 2 }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
-    metadata:
-      labels: {{- $labels | nindent 8 }}
+    metadata: {{- include "tandem.podMetadata" $pod | nindent 6 }}
     spec:
-      {{- include "tandem.pod" $shared | nindent 6 }}
-      nodeSelector: {{ toJson .Values.workers.nodeSelector }}
-      tolerations: {{ toJson .Values.workers.tolerations }}
+      {{- include "tandem.pod" $pod | nindent 6 }}
       containers:
         - name: draft
           image: {{ .Values.workers.image | quote }}
           command: [tandem-worker]
           args:
-            - {{ printf "--model=%s" .Values.draft.model | quote }}
             - --port=50061
-            {{- include "tandem.flags" . | nindent 12 }}
-            {{- range .Values.draft.flags }}
-            - {{ . | quote }}
-            {{- end }}
+            {{- include "tandem.flags" $pod | nindent 12 }}
           ports:
             - {name: worker, containerPort: 50061}
             - {name: admin, containerPort: 9090}
-          resources: {{ toJson .Values.draft.resources }}
-          {{- include "tandem.container" $shared | nindent 10 }}
+          {{- include "tandem.container" $pod | nindent 10 }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,5 @@
 {{- $labels := include "tandem.labels" (list . "router") }}
-{{- $shared := dict "root" . "secrets" (list "tls" "cluster" "apiKeys") "startupSeconds" .Values.workers.startupSeconds }}
+{{- $pod := dict "root" . "component" "router" "key" "router" "own" .Values.router "source" .Values "secrets" (list "tls" "cluster" "apiKeys") }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,21 +7,21 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ .Values.router.replicas }}
+  # A router is ready only once a replica is, so a rollout waits for images, volumes and weights.
+  progressDeadlineSeconds: {{ add .Values.workers.startupSeconds 600 }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
-    metadata:
-      labels: {{- $labels | nindent 8 }}
+    metadata: {{- include "tandem.podMetadata" $pod | nindent 6 }}
     spec:
-      {{- include "tandem.pod" $shared | nindent 6 }}
+      {{- include "tandem.pod" $pod | nindent 6 }}
       containers:
         - name: router
           image: {{ .Values.router.image | quote }}
           command: [tandem-router]
           args:
-            - {{ printf "--model=%s" .Values.model | quote }}
             - --port=50051
             - --http-port=8000
             - --workers=dns:///{{ .Release.Name }}-replicas:50061
@@ -35,10 +35,7 @@ spec:
             {{- if .Values.secrets.apiKeys }}
             - --api-keys-file=/secrets/api-keys/keys
             {{- end }}
-            {{- include "tandem.flags" . | nindent 12 }}
-            {{- range .Values.router.flags }}
-            - {{ . | quote }}
-            {{- end }}
+            {{- include "tandem.flags" $pod | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
@@ -46,8 +43,7 @@ spec:
           # It refuses requests from SIGTERM on, so the Service must have dropped it by then.
           lifecycle:
             preStop: {sleep: {seconds: 5}}
-          resources: {{ toJson .Values.router.resources }}
-          {{- include "tandem.container" $shared | nindent 10 }}
+          {{- include "tandem.container" $pod | nindent 10 }}
 ---
 apiVersion: v1
 kind: Service

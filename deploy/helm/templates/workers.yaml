@@ -1,6 +1,10 @@
 {{- $labels := include "tandem.labels" (list . "worker") }}
 {{- $workers := .Values.workers }}
-{{- $shared := dict "root" . "secrets" (list "cluster") "startupSeconds" $workers.startupSeconds }}
+{{- $rdma := $workers.rdma }}
+{{- if eq (toString $rdma) "auto" }}
+{{- $rdma = and (eq $workers.device "cuda") (gt (int $workers.hosts) 1) }}
+{{- end }}
+{{- $pod := dict "root" . "component" "worker" "key" "workers" "own" $workers "source" .Values "secrets" (list "cluster") "gpus" $workers.ranksPerHost "rdma" $rdma }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -12,34 +16,32 @@ spec:
   leaderWorkerTemplate:
     size: {{ $workers.hosts }}
     restartPolicy: RecreateGroupOnPodRestart
+    {{- include "tandem.claims" $pod | nindent 4 }}
     workerTemplate:
-      metadata:
-        labels: {{- $labels | nindent 10 }}
+      metadata: {{- include "tandem.podMetadata" $pod | nindent 8 }}
       spec:
-        {{- include "tandem.pod" $shared | nindent 8 }}
-        nodeSelector: {{ toJson $workers.nodeSelector }}
-        tolerations: {{ toJson $workers.tolerations }}
+        {{- include "tandem.pod" $pod | nindent 8 }}
         containers:
           - name: worker
             image: {{ $workers.image | quote }}
+            {{- if $rdma }}
+            # It starts as root only to hand IPC_LOCK on to the usual user.
+            command: [setpriv, --reuid=10001, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, tandem-ranks]
+            {{- else }}
             command: [tandem-ranks]
+            {{- end }}
             args:
               - $(LWS_WORKER_INDEX)
               - {{ $workers.ranksPerHost | quote }}
               - $(LWS_LEADER_ADDRESS)
               - "50070"
-              - {{ printf "--model=%s" .Values.model | quote }}
               - --port=50061
               - --tensor-parallel={{ mul $workers.hosts $workers.ranksPerHost }}
-              {{- include "tandem.flags" . | nindent 14 }}
-              {{- range $workers.flags }}
-              - {{ . | quote }}
-              {{- end }}
+              {{- include "tandem.flags" $pod | nindent 14 }}
             ports:
               - {name: worker, containerPort: 50061, protocol: TCP}
               - {name: admin, containerPort: 9090, protocol: TCP}
-            resources: {{ toJson $workers.resources }}
-            {{- include "tandem.container" $shared | nindent 12 }}
+            {{- include "tandem.container" $pod | nindent 12 }}
 ---
 # Its addresses are those of the ready leaders, one for each replica.
 apiVersion: v1
