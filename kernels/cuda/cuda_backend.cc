@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/adapters/adapter_ops.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/card.h"
 #include "kernels/cuda/hopper/calls.h"
@@ -84,6 +85,7 @@ class CudaBackend : public Backend {
     context_.fp8_arithmetic = options.fp8_arithmetic;
     context_.dependent_launches =
         options.dependent_launches && card_.architecture >= kHopperArchitecture;
+    adapters_ = NewAdapterOps(*this, context_);
     experts_ = NewExpertOps(context_);
     hyper_ = NewHyperOps(context_);
     latent_ = NewLatentOps(context_);
@@ -237,6 +239,7 @@ class CudaBackend : public Backend {
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
+  AdapterOps* adapters() override { return adapters_.get(); }
 
   absl::StatusOr<std::shared_ptr<Transport>> Connect(const TransportSetup& setup) override {
     return cuda::Connect(context_, setup);
@@ -302,6 +305,7 @@ class CudaBackend : public Backend {
   Context context_;
   KernelTable kernels_{card_, context_};
   Attention attention_{context_};
+  std::shared_ptr<AdapterOps> adapters_;
   std::shared_ptr<ExpertOps> experts_;
   std::shared_ptr<HyperOps> hyper_;
   std::shared_ptr<LatentOps> latent_;

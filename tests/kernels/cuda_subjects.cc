@@ -14,7 +14,7 @@ CudaOptions Variant(Precision precision, int variant) {
   if (variant == 2) return {precision};
   return {.precision = precision,
           .multiprocessors = variant == 1 ? 1 : 2,
-          .workspace_bytes = size_t{32} << 20};
+          .workspace_bytes = variant == 4 ? size_t{24} << 10 : size_t{32} << 20};
 }
 
 Subject CudaSubject(const char* name, Precision precision) {

@@ -29,7 +29,8 @@ struct Subject {
   std::string name;
   Precision precision;
   // `variant`, from 1 to 3, varies what must not change a bit: the number of threads, or the size
-  // of the card that launches are planned for.
+  // of the card that launches are planned for. 4 also gives a GPU so little workspace that work
+  // goes in pieces.
   std::function<std::unique_ptr<Backend>(int variant)> open;
   bool slow = false;  // Emulated, so that tests should keep to the smallest telling sizes.
   // Tensor cores see a float32 operand as two bfloat16 parts, which hold 16 of its 24 bits.

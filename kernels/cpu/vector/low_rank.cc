@@ -14,7 +14,7 @@ namespace {
 // Their partial sums fill half of the registers.
 constexpr int kFactorRows = HWY_MIN(kLowRankTileRows, kRegisters / 2 / kLowRankSums);
 // With a stream for each adapter, every weight is used once, so the speed is that of the memory.
-constexpr size_t kFactorLookaheadBytes = 4096;
+constexpr size_t kFactorLookaheadBytes = 8192;
 
 template <class Weight>
 HWY_INLINE Vector FactorColumn(const Weight* step, int column) {
@@ -35,7 +35,8 @@ HWY_INLINE void AddFactorStep(const Weight*& step, Input input,
   constexpr size_t kStepBytes = sizeof(Weight) * kLowRankSums * kLanes;
   TANDEM_UNROLL
   for (size_t line = 0; line < kStepBytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const std::byte*>(step) + kFactorLookaheadBytes + line);
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(step) + kFactorLookaheadBytes + line, 0,
+                       2);
   }
   TANDEM_UNROLL
   for (int column = 0; column < kLowRankSums; ++column) {
