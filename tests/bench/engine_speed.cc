@@ -9,12 +9,14 @@
 #include "absl/strings/str_join.h"
 #include "engine/load.h"
 #include "tests/bench/device_flags.h"
+#include "tests/engine/random_adapter.h"
 
 ABSL_FLAG(std::string, model, "", "A model folder");
 ABSL_FLAG(bool, synthetic, false, "Make the weights up");
 ABSL_FLAG(bool, int8, false, "Round them to 8 bits");
 ABSL_FLAG(std::vector<std::string>, cases, {"1x512"},
-          "STREAMSxPROMPT_TOKENS, separated by commas. Their decode steps take turns.");
+          "STREAMSxPROMPT_TOKENS, separated by commas. Their decode steps take turns. A case such "
+          "as 16x512+8 gives each stream an adapter of its own, of rank 8.");
 ABSL_FLAG(int, steps, 32, "Decode steps to time in each case");
 ABSL_FLAG(int, chunk, 512, "The most rows in one pass");
 ABSL_FLAG(bool, apart, false,
@@ -44,14 +46,19 @@ std::vector<TokenId> Run(Engine& engine, const StackedStep& step) {
 
 struct Case {
   explicit Case(const std::string& name)
-      : streams(std::stoi(name)), prompt_tokens(std::stoi(name.substr(name.find('x') + 1))) {}
+      : streams(std::stoi(name)), prompt_tokens(std::stoi(name.substr(name.find('x') + 1))) {
+    if (const size_t plus = name.find('+'); plus != name.npos) rank = std::stoi(name.substr(plus));
+  }
 
   int CacheTokens(int steps) const { return streams * (prompt_tokens + steps + 256); }
 
   void Prefill(Engine& engine) {
     uint32_t random = prompt_tokens;
     for (int stream = 0; stream < streams; ++stream) {
-      SequenceState* state = states.emplace_back(Must(engine.NewState())).get();
+      const AdapterId adapter =
+          rank == 0 ? kNoAdapter
+                    : Must(engine.LoadAdapter(RandomAdapter(engine, rank, stream + 1)));
+      SequenceState* state = states.emplace_back(Must(engine.NewState(adapter))).get();
       while (state->length() < prompt_tokens) {
         const int rows = std::min(engine.info().max_rows, prompt_tokens - state->length());
         RowGroup chunk = {RowState::kShared, {state}, std::vector<TokenId>(rows)};
@@ -67,6 +74,7 @@ struct Case {
 
   int streams;
   int prompt_tokens;
+  int rank = 0;  // Of the adapters, if there are any.
   std::vector<std::unique_ptr<SequenceState>> states;
   StackedStep decode = {.groups = {{RowState::kPerSequence}}};
   double prefill_seconds = 0;
