@@ -56,11 +56,16 @@ class RowProcessor {
     if (job_.given) {
       const float z = z_[*job_.given];
       row_.candidates = {{.token = *job_.given, .z = z >= floor ? z : kMinusInfinity}};
-      return;
+    } else {
+      CandidateList list(job_);
+      scanner_.OfferFrom(z_, 0, floor, job_, list);
+      list.MoveTo(row_);
     }
-    CandidateList list(job_);
-    scanner_.OfferFrom(z_, 0, floor, job_, list);
-    list.MoveTo(row_);
+    if (lists_sampled()) ListLikeliest(floor, row_.lse);
+  }
+
+  bool lists_sampled() const {
+    return job_.top_logprobs && job_.sampled_top && job_.settings != nullptr;
   }
 
   void Adjust() {
@@ -77,6 +82,9 @@ class RowProcessor {
   void KeepOnly(TokenId best) {
     const TokenId token = job_.given.value_or(best);
     row_.candidates = {{.token = token, .z = token == best ? 0 : kMinusInfinity}};
+    if (!lists_sampled()) return;
+    if (*job_.top_logprobs > 0) row_.top = {{best, 0}};
+    if (job_.ranks && token == best) row_.rank = 1;
   }
 
   float FilterFloor() {
@@ -113,10 +121,20 @@ class RowProcessor {
     scanner_.Scale(logits_, raw_max, 1, z_.data());
     const float lse = LogOfMass(scanner_.MassFrom(z_, kKeepAll));
     for (Candidate& candidate : row_.candidates) candidate.logprob = z_[candidate.token] - lse;
+    if (!lists_sampled()) ListLikeliest(kKeepAll, lse);
+  }
+
+  // Fills in `top` and `rank`, of the tokens whose value in z_ is at or above `floor`.
+  void ListLikeliest(float floor, float lse) {
+    std::vector<TokenId> tokens;
+    if (const TokenId own = row_.candidates[0].token; job_.ranks && z_[own] >= floor) {
+      scanner_.TokensFrom(z_, z_[own], tokens);
+      const auto is_not_after = [&](TokenId token) { return z_[token] > z_[own] || token <= own; };
+      row_.rank = static_cast<int>(std::ranges::count_if(tokens, is_not_after));
+    }
     if (*job_.top_logprobs == 0) return;
 
-    std::vector<TokenId> tokens;
-    scanner_.TokensFrom(z_, TopKFloor(*job_.top_logprobs), tokens);
+    scanner_.TokensFrom(z_, std::max(floor, TopKFloor(*job_.top_logprobs)), tokens);
     std::ranges::stable_sort(tokens, [&](TokenId a, TokenId b) { return z_[a] > z_[b]; });
     tokens.resize(std::min<size_t>(tokens.size(), *job_.top_logprobs));
     for (const TokenId token : tokens) row_.top.push_back({token, z_[token] - lse});

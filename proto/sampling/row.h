@@ -38,6 +38,9 @@ struct RowJob {
   int candidates = kDefaultCandidates;
   std::optional<TokenId> given;     // Report this token and draw no candidates.
   std::optional<int> top_logprobs;  // If set, raw log probabilities are computed.
+  // These two count only with top_logprobs.
+  bool sampled_top = false;  // With settings: `top` and `rank` are under the processed logits.
+  bool ranks = false;        // Compute `rank`.
 };
 
 struct Candidate {
@@ -62,7 +65,11 @@ struct ProcessedRow {
   std::vector<Candidate> candidates;  // The kept tokens with the best noisy scores, best first.
   float lse = 0;                      // ln of the sum of exp(z) over all kept tokens.
   double bound = kMinusInfinity;      // The best noisy score left out.
-  std::vector<TokenLogprob> top;      // The likeliest tokens under the raw distribution.
+  // The likeliest tokens, the lowest id first on ties. They are under the raw distribution, or with
+  // RowJob::sampled_top under the one that is drawn from, and then only kept tokens are listed.
+  std::vector<TokenLogprob> top;
+  // The first candidate's place in that order, from 1. It is 0 if its probability is 0.
+  int rank = 0;
 
   // Whether the token's probability, exp(z - lse), is above 0 and at most 1.
   bool CouldHaveGiven(const Candidate& token) const {

@@ -30,10 +30,12 @@ DeviceJob StageJob(Stream& stream, const RowJob& job, Tensor row, std::byte* res
                       .index = job.index,
                       .candidates = CandidatesOf(job, row),
                       .given = job.given.value_or(-1),
-                      .top_logprobs = std::min(job.top_logprobs.value_or(-1), kMaxTopLogprobs)};
+                      .top_logprobs = std::min(job.top_logprobs.value_or(-1), kMaxTopLogprobs),
+                      .ranks = job.ranks};
   if (job.settings == nullptr) return staged;
   const SamplingSettings& settings = *job.settings;
   staged.samples = true;
+  staged.sampled_top = job.sampled_top && job.top_logprobs;
   staged.temperature = settings.temperature;
   staged.top_k = settings.top_k;
   staged.top_p = settings.top_p;
@@ -56,7 +58,8 @@ ProcessedRow Unpack(const std::byte* bytes) {
           .candidates = {candidates, candidates + result.candidates},
           .lse = result.lse,
           .bound = result.bound,
-          .top = {result.top, result.top + result.top_count}};
+          .top = {result.top, result.top + result.top_count},
+          .rank = result.rank};
 }
 
 // Launches the jobs. Their results take the start of the workspace, and scratch the rest. Returns

@@ -22,13 +22,14 @@ class RowBlock {
     if (leads()) *job_.result = {.bound = kMinusInfinity};
     const float raw_max = ValueOf(BestRank(scratch_.best_raw, job_.vocab_size));
     RowFault fault = std::isfinite(raw_max) ? RowFault::kNone : RowFault::kNotFinite;
+    float floor = 1;  // Of the kept tokens' z. It stays above 0 if only the best token is kept.
     if (fault == RowFault::kNone && job_.samples) {
-      fault = Sample();
+      fault = Sample(floor);
     } else if (fault == RowFault::kNone) {
       Report(job_.given, 0);
     }
     SyncBlock();
-    if (fault == RowFault::kNone && job_.top_logprobs >= 0) AddLogprobs();
+    if (fault == RowFault::kNone && job_.top_logprobs >= 0) AddLogprobs(floor);
     if (leads()) job_.result->fault = fault;
     if (leads() && job_.winner != nullptr) {
       *job_.winner = job_.result->candidates > 0 ? candidates()[0].token : 0;
@@ -165,6 +166,10 @@ class RowBlock {
   TANDEM_DEVICE void KeepOnly(TokenId best) const {
     const TokenId token = job_.given >= 0 ? job_.given : best;
     Report(token, token == best ? 0 : kMinusInfinity);
+    if (!leads() || !job_.sampled_top) return;
+    job_.result->top[0] = {best, 0};
+    job_.result->top_count = Min(job_.top_logprobs, 1);
+    job_.result->rank = job_.ranks && token == best ? 1 : 0;
   }
 
   TANDEM_DEVICE float Floor() const {
@@ -181,7 +186,7 @@ class RowBlock {
     return Max(floor, job_.min_p_floor);
   }
 
-  TANDEM_DEVICE RowFault Sample() const {
+  TANDEM_DEVICE RowFault Sample(float& floor) const {
     const uint64_t best = BestRank(scratch_.best_adjusted, job_.vocab_size);
     if (ValueOf(best) == kMinusInfinity) return RowFault::kNothingAllowed;
     if (!std::isfinite(ValueOf(best))) return RowFault::kNotFinite;
@@ -189,7 +194,7 @@ class RowBlock {
       KeepOnly(TokenOf(best));
       return RowFault::kNone;
     }
-    const float floor = Floor();
+    floor = Floor();
     if (floor > 0) {
       // The temperature may have rounded an earlier token's z to 0 too.
       uint64_t first = 0;
@@ -269,20 +274,39 @@ class RowBlock {
     if (leads()) job_.result->candidates = Min(count, job_.candidates);
   }
 
-  TANDEM_DEVICE void AddLogprobs() const {
+  TANDEM_DEVICE void AddLogprobs(float floor) const {
     const Series& raw = scratch_.raw;
     const float lse = LogOfMass(WeightFrom(raw, kKeepAll, ByMass()));
     ForEach(job_.result->candidates,
             [&](int i) { candidates()[i].logprob = raw.values[candidates()[i].token] - lse; });
+    if (job_.sampled_top && floor > 0) return;  // KeepOnly has listed the one token.
+    ListLikeliest(job_.sampled_top ? scratch_.z : raw, job_.sampled_top ? floor : kKeepAll,
+                  job_.sampled_top ? job_.result->lse : lse);
+  }
+
+  // Fills in `top` and `rank`, of the tokens whose values are at or above `floor`.
+  TANDEM_DEVICE void ListLikeliest(const Series series, float floor, float lse) const {
+    const TokenId own = candidates()[0].token;
+    if (job_.ranks && series.values[own] >= floor) {
+      const float own_value = series.values[own];
+      uint64_t not_after = 0;
+      ScanFrom(series, own_value, [&](int token, float value) {
+        not_after += value > own_value || token <= own ? 1 : 0;
+      });
+      not_after = Reduce(not_after, Plus());
+      if (leads()) job_.result->rank = static_cast<int>(not_after);
+    }
     if (job_.top_logprobs == 0) return;
 
-    const int count = Collect(raw, FloorBeyond(raw, job_.top_logprobs - 1, kKeepAll, ByCount()), 1);
+    const int count =
+        Collect(series, FloorBeyond(series, job_.top_logprobs - 1, floor, ByCount()), 1);
     const int listed = Min(count, job_.top_logprobs);
     uint64_t last = ~uint64_t{0};
     for (int place = 0; place < listed; ++place) {
       uint64_t next = 0;
       ForEach(count, [&](int i) {
-        const uint64_t rank = RankOf(raw.values[scratch_.tokens[i]], scratch_.tokens[i]);
+        // Adding 0 turns the -0 that a high temperature can leave into the 0 that it ties with.
+        const uint64_t rank = RankOf(series.values[scratch_.tokens[i]] + 0.0F, scratch_.tokens[i]);
         if (rank < last) next = Max(next, rank);
       });
       last = Reduce(next, Larger());

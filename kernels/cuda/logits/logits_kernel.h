@@ -14,6 +14,7 @@ struct RowResult {
   RowFault fault;
   int candidates;
   int top_count;
+  int rank;
   TokenLogprob top[kMaxTopLogprobs];
 };
 
@@ -43,6 +44,8 @@ struct DeviceJob {
   int candidates;
   TokenId given;     // -1 if none.
   int top_logprobs;  // -1 if no log probabilities are wanted.
+  bool sampled_top;  // Only with log probabilities and `samples`.
+  bool ranks;
 };
 
 // A row is cut into spans, each of which a warp sums up, so that later searches can skip most.

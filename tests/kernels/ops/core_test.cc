@@ -316,8 +316,11 @@ void CheckProcessLogits(Device tested, Device plain, const std::vector<int>& voc
     if (random() % 2 == 0) job.top_logprobs = random() % 21;
     if (random() % 5 == 0) job.given = random() % vocab_size;
     if (trial % 7 == 0) job.candidates = std::min(vocab_size, 1 << random() % 10);
+    job.sampled_top = trial % 4 < 2;
+    job.ranks = trial % 11 > 2;
     // Every third trial has a second row, which is only scored.
-    const std::array jobs = {job, RowJob{.given = trial % vocab_size, .top_logprobs = 2}};
+    const std::array jobs = {
+        job, RowJob{.given = trial % vocab_size, .top_logprobs = 2, .ranks = job.ranks}};
     const size_t count = trial % 3 == 0 ? 2 : 1;
     const auto process = [&](Device& device) {
       const Tensor row = device.Put(logits, vocab_size);
