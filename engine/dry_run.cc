@@ -40,6 +40,25 @@ class ListingBackend : public IdleBackend {
   std::vector<Operation> operations_;
 };
 
+class RoutingBackend : public IdleBackend {
+ public:
+  explicit RoutingBackend(int layers) : layout_{.layers = layers} {}
+
+  void CountLayer() { ++layer_; }
+  const ExpertLayout& layout() const { return layout_; }
+
+ private:
+  void Route(const Routing& routing, Tensor, const RouterTables&, bool, ExpertChoices) override {
+    if (layer_ >= layout_.layers) return;  // It is a drafter's.
+    layout_.routed_layers.push_back(layer_);
+    layout_.experts = routing.experts;
+    layout_.chosen = routing.chosen;
+  }
+
+  ExpertLayout layout_;
+  int layer_ = 0;
+};
+
 // One round for one sequence, in the memory of `pass` and of `logits`.
 absl::Status ProposeDry(const EngineDrafter& drafter, Pass pass, Tensor logits) {
   const std::vector<TokenId> block = drafter.Block(0);
@@ -54,7 +73,8 @@ absl::Status ProposeDry(const EngineDrafter& drafter, Pass pass, Tensor logits) 
 }
 
 // Runs every kind of pass for one sequence, and returns the columns of scratch that they took.
-absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend) {
+absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend,
+                           const Pass::Tap* tap = nullptr) {
   Communicator alone;
   float nowhere = 0;  // Every address is counted from here, and none is followed.
   auto* bytes = reinterpret_cast<std::byte*>(&nowhere);
@@ -69,6 +89,7 @@ absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend) {
                      .scratch = {&nowhere, 1, INT_MAX},
                      .slots = {bytes},
                      .journal = {&nowhere},
+                     .tap = tap,
                      .least_free_columns = &least_free_columns};
   const Tensor logits = {&nowhere, 1, model.sizes.shape.vocab_size};
   RETURN_IF_ERROR(model.Forward(pass, std::array{0}, logits, DraftCapture()));
@@ -90,6 +111,13 @@ absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model) 
   ListingBackend backend;
   RETURN_IF_ERROR(RunDry(model, backend).status());
   return backend.operations();
+}
+
+absl::StatusOr<ExpertLayout> FindExpertLayout(const LoadedModel& model) {
+  RoutingBackend backend(model.sizes.shape.layers);
+  const Pass::Tap tap = [&](int /*layer*/, Tensor /*output*/) { backend.CountLayer(); };
+  RETURN_IF_ERROR(RunDry(model, backend, &tap).status());
+  return backend.layout();
 }
 
 }  // namespace tandem

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/engine_info.h"
 #include "engine/loaded_model.h"
 #include "kernels/fast_kernels.h"
 
@@ -16,5 +17,7 @@ absl::StatusOr<int> MeasureScratch(const LoadedModel& model);
 
 // Its products, experts and attention, one of each name.
 absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model);
+
+absl::StatusOr<ExpertLayout> FindExpertLayout(const LoadedModel& model);
 
 }  // namespace tandem

@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "engine/dry_run.h"
 #include "engine/loaded_model.h"
 
 namespace tandem {
@@ -18,9 +19,15 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Backend> 
   ASSIGN_OR_RETURN(MemoryPlan plan,
                    MemoryPlan::Make(model->sizes, limits, std::ranges::min(free_bytes)));
   plan.info.architecture = model->architecture;
+  ASSIGN_OR_RETURN(plan.info.experts, FindExpertLayout(*model));
   ASSIGN_OR_RETURN(std::unique_ptr<Runner> runner,
                    Runner::Create(std::move(backend), std::move(ranks), std::move(model), plan));
-  return std::unique_ptr<Engine>(new Engine(plan, std::move(runner)));
+  std::unique_ptr<Engine> engine(new Engine(plan, std::move(runner)));
+  if (const size_t columns = plan.info.experts.columns(); columns > 0) {
+    ASSIGN_OR_RETURN(engine->experts_,
+                     engine->backend().Allocate(sizeof(float) * plan.info.max_rows * columns));
+  }
+  return engine;
 }
 
 Engine::Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner)
@@ -34,9 +41,12 @@ absl::StatusOr<StepOutputs> Engine::Forward(const StackedStep& step) {
   }
   ASSIGN_OR_RETURN(const Step placed, cache_.PlanForward(step, draws_));
   RETURN_IF_ERROR(Relay(placed));
-  const absl::StatusOr<Tensor> logits = runner_->Submit(placed);
+  const Tensor experts = step.shows_experts && experts_ != nullptr
+                             ? experts_->View(placed.tokens.size(), info().experts.columns())
+                             : Tensor();
+  const absl::StatusOr<Tensor> logits = runner_->Submit(placed, experts);
   if (!logits.ok()) return Abandon(logits.status());
-  return StepOutputs{*logits};
+  return StepOutputs{*logits, experts};
 }
 
 PendingRows Engine::StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs) {

@@ -19,6 +19,9 @@ struct LoadOptions;
 
 struct StepOutputs {
   Tensor logits;  // [logit_rows, vocab_size] in the backend's memory, valid until the next pass.
+  // Likewise, with StackedStep::shows_experts: the experts that each row chose in each routed
+  // layer, as whole numbers. It is [rows, ExpertLayout::columns()].
+  Tensor experts;
 };
 
 struct DraftRequest {
@@ -123,6 +126,7 @@ class Engine {
 
   std::unique_ptr<Runner> runner_;
   CacheManager cache_;
+  std::unique_ptr<Buffer> experts_;  // [max_rows, ExpertLayout::columns()]; null for a dense model.
   std::unique_ptr<StepRelay> relay_;  // Null unless it leads other ranks.
   int draws_ = 0;                     // The jobs of the last StartLogits.
   AdapterId last_adapter_ = kNoAdapter;

@@ -1,8 +1,20 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace tandem {
+
+// The layers of a model that choose experts.
+struct ExpertLayout {
+  // Of StepOutputs::experts.
+  int columns() const { return static_cast<int>(routed_layers.size()) * chosen; }
+
+  int layers = 0;                  // All of the model's.
+  std::vector<int> routed_layers;  // In ascending order. Empty for a dense model.
+  int experts = 0;                 // In each of those.
+  int chosen = 0;                  // For each row.
+};
 
 struct EngineInfo {
   // Sequences in one call of Engine::Draft.
@@ -20,6 +32,7 @@ struct EngineInfo {
   int max_sequences = 0;       // States alive at one time. 0 means any number.
   int max_running = 0;         // What a scheduler should keep to, fixed state or not. 0 likewise.
   int draft_block = 0;         // The most tokens that Draft gives a sequence. 0 without a drafter.
+  ExpertLayout experts;
 };
 
 }  // namespace tandem

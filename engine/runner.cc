@@ -65,7 +65,7 @@ absl::Status Runner::CheckAdapter(AdapterId id) const {
   return absl::InvalidArgumentError(absl::StrCat("adapter ", id, " is not loaded"));
 }
 
-absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
+absl::StatusOr<Tensor> Runner::Submit(const Step& step, Tensor experts) {
   if (slots_ == nullptr) {  // Something else took the memory while the weights were replaced.
     ReleaseMemory();
     RETURN_IF_ERROR(TakeMemory());
@@ -81,6 +81,8 @@ absl::StatusOr<Tensor> Runner::Submit(const Step& step) {
   Pass pass = NewPass(step.rows, padding_rows, tokens);
   const Pass::Tap count_layer = [this](int /*layer*/, Tensor /*output*/) { CountProgress(); };
   pass.tap = &count_layer;
+  ExpertRecord record = {{experts.data, static_cast<int>(tokens.size()), experts.columns}};
+  if (experts.columns > 0) pass.expert_record = &record;
   const Tensor logits = logits_->View(logit_rows.size(), plan_.info.vocab_size);
 
   backend_->BeginPass(pass.ranges);

@@ -50,8 +50,9 @@ class Runner {
   void UseModel(std::shared_ptr<const LoadedModel> model) { model_ = std::move(model); }
   absl::Status TakeMemory();
 
-  // Queues a step of the model. Returns where its logits will be, until the next step.
-  absl::StatusOr<Tensor> Submit(const Step& step);
+  // Queues a step of the model. Returns where its logits will be, until the next step. Unless
+  // `experts` is empty, it gets each row's choices. It must have room for max_rows rows.
+  absl::StatusOr<Tensor> Submit(const Step& step, Tensor experts = {});
   // Runs a step of the drafter. `jobs` are as EngineDrafter::Propose takes them.
   absl::StatusOr<std::vector<DraftBlock>> Draft(const Step& step, std::span<const RowJob> jobs);
   // Queues at most max_logit_rows draws, and keeps their winners on the device for the next step.

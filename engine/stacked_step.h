@@ -32,6 +32,7 @@ struct RowGroup {
 struct StackedStep {
   std::vector<RowGroup> groups;  // No sequence appears twice.
   std::vector<int> logit_rows;
+  bool shows_experts = false;  // Fills in StepOutputs::experts. It changes no bit.
 };
 
 }  // namespace tandem

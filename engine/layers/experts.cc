@@ -111,7 +111,9 @@ absl::StatusOr<Tensor> Experts::Mix(Pass& pass, Tensor x, ExpertChoices choices)
 }
 
 absl::StatusOr<Tensor> Experts::Routed(Pass& pass, Tensor input, Tensor logits) const {
-  ASSIGN_OR_RETURN(const Tensor own_mixed, Mix(pass, input, Route(pass, logits)));
+  const ExpertChoices choices = Route(pass, logits);
+  ASSIGN_OR_RETURN(const Tensor own_mixed, Mix(pass, input, choices));
+  pass.ShowExperts(choices.experts);
   if (!latent_) return own_mixed;
   ASSIGN_OR_RETURN(Tensor mixed, pass.Join(own_mixed, latent_->up.inputs()));
   if (latent_->norm) mixed = (*latent_->norm)(pass, mixed);

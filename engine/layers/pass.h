@@ -34,6 +34,12 @@ struct PagedCache {
   std::span<const std::vector<RowRange>> ranges;  // The pass's ranges, with each group's pages.
 };
 
+// Where the routed layers of a pass leave the experts that they chose, side by side in their order.
+struct ExpertRecord {
+  Tensor experts;  // [rows, routed layers * experts for each row]
+  int columns_used = 0;
+};
+
 // What every layer of one forward pass works with.
 struct Pass {
   using Tap = std::function<void(int layer, Tensor output)>;
@@ -47,12 +53,22 @@ struct Pass {
   Tensor scratch;  // [rows, the columns that are still free]
   SlotView slots;  // Whole slots; a layer adds its own offset.
   Journal journal;
-  const Tap* tap = nullptr;           // If set, it is shown each layer's output.
-  int* least_free_columns = nullptr;  // If set, it follows how far the scratch has been used.
-  AdapterOps* adapters = nullptr;     // Null unless some row has an adapter.
+  const Tap* tap = nullptr;               // If set, it is shown each layer's output.
+  int* least_free_columns = nullptr;      // If set, it follows how far the scratch has been used.
+  AdapterOps* adapters = nullptr;         // Null unless some row has an adapter.
+  ExpertRecord* expert_record = nullptr;  // May be null.
 
   void ShowOutput(int layer, Tensor output) const {
     if (tap != nullptr) (*tap)(layer, output);
+  }
+
+  // `chosen` is [rows, experts for each row].
+  void ShowExperts(Tensor chosen) const {
+    if (expert_record == nullptr) return;
+    const int first = expert_record->columns_used;
+    expert_record->columns_used += chosen.columns;
+    CHECK_LE(expert_record->columns_used, expert_record->experts.columns);
+    backend.CopyColumns(chosen, 0, expert_record->experts, first, chosen.columns);
   }
 
   // The pages of a part that StateLayout gave out. The backend's operations use its group's page
