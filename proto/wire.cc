@@ -50,6 +50,7 @@ v1::Row ToWire(const ProcessedRow& row, int position, double mu) {
   wire.set_lse(row.lse);
   wire.set_bound(row.bound);
   wire.set_mu(mu);
+  wire.set_rank(row.rank);
   for (const Candidate& candidate : row.candidates) {
     v1::RowToken& token = *wire.add_candidates();
     token.set_id(candidate.token);
@@ -65,7 +66,8 @@ v1::Row ToWire(const ProcessedRow& row, int position, double mu) {
 }
 
 ProcessedRow FromWire(const v1::Row& row) {
-  ProcessedRow processed = {.lse = row.lse(), .bound = row.bound()};
+  ProcessedRow processed = {
+      .lse = row.lse(), .bound = row.bound(), .rank = static_cast<int>(row.rank())};
   for (const v1::RowToken& token : row.candidates()) {
     processed.candidates.push_back({static_cast<TokenId>(token.id()), token.z(), token.logprob()});
   }

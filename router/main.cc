@@ -69,6 +69,16 @@ void Declare(CLI::App& app, Flags& flags) {
                  "A Jinja file to use in place of the model's template");
   app.add_flag("--allow-special-tokens", flags.served.allow_special_tokens,
                "Let special tokens typed in chat messages count as such");
+  TrainerDefaults& trainer = flags.served.trainer;
+  app.add_option_function<std::string>(
+         "--logprobs-mode",
+         [&](const std::string& mode) { trainer.sampled_logprobs = mode == "processed_logprobs"; },
+         "Whether HTTP gives the model's own log probabilities, or those that were sampled from")
+      ->check(CLI::IsMember({"raw_logprobs", "processed_logprobs"}));
+  app.add_flag("--return-sampling-mask", trainer.sampling_masks,
+               "/inference/v1/generate gives the tokens that each was drawn from");
+  app.add_flag("--enable-return-routed-experts", trainer.routed_experts,
+               "HTTP gives the experts that each token chose");
   DispatcherOptions& dispatch = flags.dispatch;
   app.add_option("--weights-hash", dispatch.weights_hash,
                  "Use replicas whose weights have this hash, whatever the model's files say");

@@ -39,6 +39,7 @@ class Router : public Inference {
                                                     const Caller& caller) const override;
   v1::GetModelResponse GetModel() const override { return dispatcher_.GetModel(); }
   v1::GetStatusResponse GetStatus() const override { return dispatcher_.GetStatus(); }
+  TrainerDefaults trainer_defaults() const override { return model_.options.trainer; }
   std::string Metrics() const override;
   std::string_view Piece(TokenId token) const override { return model_.tokenizer->Piece(token); }
 

@@ -150,6 +150,13 @@ void AddDeploymentFlags(CLI::App* command, ServerOptions& options) {
   router_flag("--idle-seconds", "N", "How long a connection without a request is kept");
   router_flag("--log-format", "NAME", "text, or json, which gives a line for each request")
       ->check(OneOf({"text", "json"}));
+  router_flag("--logprobs-mode", "NAME",
+              "raw_logprobs, or processed_logprobs for those that were sampled from")
+      ->check(OneOf({"raw_logprobs", "processed_logprobs"}));
+  command->add_flag("--return-sampling-mask", options.return_sampling_mask,
+                    "/inference/v1/generate gives the tokens that each was drawn from");
+  command->add_flag("--enable-return-routed-experts", options.return_routed_experts,
+                    "HTTP gives the experts that each token chose");
 }
 
 CLI::App* AddServe(CLI::App& app, ServerOptions& options) {

@@ -108,6 +108,9 @@ Command RouterCommand(const ServerOptions& options, const std::string& folder,
   }
   Command command = ChildCommand(kRouter, flags, options);
   if (options.allow_special_tokens) command.arguments.emplace_back("--allow-special-tokens");
+  if (options.return_sampling_mask) command.arguments.emplace_back("--return-sampling-mask");
+  if (options.return_routed_experts)
+    command.arguments.emplace_back("--enable-return-routed-experts");
   return command;
 }
 

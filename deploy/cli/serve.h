@@ -31,6 +31,8 @@ struct ServerOptions {
   std::string draft;  // kNgram, kMtp, a model, or empty.
   DraftChoice located_draft;
   bool allow_special_tokens = false;
+  bool return_sampling_mask = false;
+  bool return_routed_experts = false;
   bool fp8_arithmetic = false;
   std::vector<std::string> api_keys;  // In place of --api-keys-file.
   bool logs_progress = false;         // Shows how far the model has loaded without a terminal too.

@@ -64,6 +64,7 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--disable-log-requests --no-enable-log-requests --disable-log-stats", Treatment::kDropSwitch,
      "only --log-format json logs requests, and never their text"},
     {"--enable-prompt-tokens-details", Treatment::kDropSwitch, "usage always has cached_tokens"},
+    {"--enable-scale-out", Treatment::kDropSwitch, "/inference/v1/generate is always served"},
 
     {"--model", Treatment::kRefuse, "give the model without a flag: tandem serve MODEL"},
     {"--speculative-config --speculative-model", Treatment::kRefuse,
@@ -82,6 +83,7 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--tokenizer --tokenizer-mode", Treatment::kRefuse,
      "the tokenizer is the one in the model's folder", "auto"},
     {"--load-format", Treatment::kRefuse, "weights are read from safetensors", "auto"},
+    {"--max-logprobs", Treatment::kRefuse, "up to 20 alternatives are given", "20"},
     {"--seed", Treatment::kRefuse, "send a seed in each request"},
     {"--enable-lora --lora-modules", Treatment::kRefuse,
      "merge the adapter into the weights first"},

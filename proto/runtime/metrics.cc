@@ -58,16 +58,19 @@ void MetricsPage::Add(std::string_view name, std::string_view help, const Histog
   }
 }
 
-void MetricsPage::AddLoad(uint64_t running, uint64_t waiting, double cache_use) {
-  for (const char* name : {"tandem_running_requests", "vllm:num_requests_running"}) {
-    Gauge(name, "Requests that hold a place in a worker's cache.", running);
-  }
-  for (const char* name : {"tandem_queued_requests", "vllm:num_requests_waiting"}) {
-    Gauge(name, "Requests that wait for a place in a worker's cache.", waiting);
-  }
-  for (const char* name : {"tandem_cache_use_ratio", "vllm:kv_cache_usage_perc"}) {
-    Gauge(name, "The share of the cache that running requests hold, from 0 to 1.", cache_use);
-  }
+void MetricsPage::AddLoad(uint64_t running, uint64_t waiting, double cache_use,
+                          Labels vllm_labels) {
+  const auto add = [&](const char* own_name, const char* vllm_name, const char* help,
+                       double value) {
+    Gauge(own_name, help, value);
+    Gauge(vllm_name, help, value, vllm_labels);
+  };
+  add("tandem_running_requests", "vllm:num_requests_running",
+      "Requests that hold a place in a worker's cache.", running);
+  add("tandem_queued_requests", "vllm:num_requests_waiting",
+      "Requests that wait for a place in a worker's cache.", waiting);
+  add("tandem_cache_use_ratio", "vllm:kv_cache_usage_perc",
+      "The share of the cache that running requests hold, from 0 to 1.", cache_use);
 }
 
 std::string MetricsPage::text() const { return prometheus::TextSerializer().Serialize(families_); }

@@ -46,8 +46,8 @@ class MetricsPage {
   void Gauge(std::string_view name, std::string_view help, double value, Labels labels = {});
   void Add(std::string_view name, std::string_view help, const Histogram& histogram);
   // Adds the load under Tandem's names, and under vLLM's, which the Kubernetes inference gateway
-  // looks for.
-  void AddLoad(uint64_t running, uint64_t waiting, double cache_use);
+  // looks for. Only the latter get the labels.
+  void AddLoad(uint64_t running, uint64_t waiting, double cache_use, Labels vllm_labels = {});
 
   std::string text() const;
 

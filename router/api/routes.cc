@@ -19,6 +19,7 @@
 #include "router/api/openai/responses_writer.h"
 #include "router/api/page/page.h"
 #include "router/api/token_queries.h"
+#include "router/api/vllm_probes.h"
 
 namespace tandem {
 namespace {
@@ -31,6 +32,7 @@ struct DialectRoute {
 constexpr DialectRoute kDialectRoutes[] = {
     {"/v1/chat/completions", {ReadChatRequest, NewChatWriter, OpenAiError}},
     {"/v1/completions", {ReadTextRequest, NewTextWriter, OpenAiError}},
+    {"/inference/v1/generate", {ReadTokensRequest, NewTokensWriter, OpenAiError}},
     {"/v1/responses", {ReadResponsesRequest, NewResponsesWriter, OpenAiError}},
     {"/v1/messages", {ReadMessagesRequest, NewMessagesWriter, AnthropicError}},
 };
@@ -103,7 +105,8 @@ HttpReply NoSuchPath(std::string_view path) {
   std::string message = absl::StrCat("there is no ", path, "; the paths are ");
   for (const DialectRoute& route : kDialectRoutes) absl::StrAppend(&message, route.path, ", ");
   for (const QueryRoute& route : kQueryRoutes) absl::StrAppend(&message, route.path, ", ");
-  return PlainError(path, 404, message + "/v1/models, /version, /status, /metrics and /health");
+  return PlainError(path, 404,
+                    message + "/v1/models, /version, /server_info, /status, /metrics and /health");
 }
 
 // Answers every path that takes no body.
@@ -112,7 +115,7 @@ HttpReply AnswerGet(const HttpRequest& request, const Inference& inference) {
   std::string_view name = path;
   const bool names_model = absl::ConsumePrefix(&name, "/v1/models/") && !name.empty();
   if (!names_model && path != "/v1/models" && path != "/version" && path != "/health" &&
-      path != "/metrics") {
+      path != "/metrics" && path != "/server_info") {
     return NoSuchPath(path);
   }
   if (request.method != "GET") return WrongMethod(request, "GET, HEAD");
@@ -121,7 +124,11 @@ HttpReply AnswerGet(const HttpRequest& request, const Inference& inference) {
   }
   if (path == "/health") return Health(inference);
   const v1::GetModelResponse model = inference.GetModel();
-  if (path == "/version") return {.body = ToText({{"version", model.tandem_version()}})};
+  if (path == "/version") return VersionReply(model, inference.trainer_defaults());
+  if (path == "/server_info") {
+    if (model.fingerprints().empty()) return PlainError(path, 503, "no replica is ready");
+    return ServerInfoReply(model, inference.trainer_defaults());
+  }
   return names_model ? DescribeModel(name, model) : ListModels(model);
 }
 

@@ -98,7 +98,7 @@ v1::GetStatusResponse DispatchMetrics::Describe(const std::list<Replica>& replic
   return status;
 }
 
-std::string DispatchMetrics::Page(const v1::GetStatusResponse& status) const {
+std::string DispatchMetrics::Page(const v1::GetStatusResponse& status, bool for_trainers) const {
   MetricsPage page;
   double held = 0;
   double room = 0;
@@ -113,7 +113,15 @@ std::string DispatchMetrics::Page(const v1::GetStatusResponse& status) const {
     ++ready;
     classes.insert(replica.fingerprint());
   }
-  page.AddLoad(status.running_requests(), status.queued_requests(), room > 0 ? held / room : 0);
+  const double cache_use = room > 0 ? held / room : 0;
+  if (for_trainers) {
+    page.AddLoad(status.running_requests(), status.queued_requests(), cache_use,
+                 {{"model_name", status.model()}});
+    page.Gauge("vllm:cache_config_info", "The positions that all replicas' caches hold.", 1,
+               {{"kv_cache_size_tokens", absl::StrCat(static_cast<int64_t>(room))}});
+  } else {
+    page.AddLoad(status.running_requests(), status.queued_requests(), cache_use);
+  }
   page.Gauge("tandem_ready_replicas", "Replicas that take new requests.", ready);
   page.Gauge("tandem_numeric_classes", "Fingerprints among those replicas.", classes.size());
   page.Gauge("tandem_refused_replicas", "Replicas that answer, but are not used.", refused);

@@ -24,8 +24,9 @@ class DispatchMetrics {
 
   // The totals, the replicas, and how many of the router's `calls` run and wait.
   v1::GetStatusResponse Describe(const std::list<Replica>& replicas, size_t calls) const;
-  // In Prometheus's text format. `status` is the router's whole status.
-  std::string Page(const v1::GetStatusResponse& status) const;
+  // In Prometheus's text format. `status` is the router's whole status. `for_trainers` gives vLLM's
+  // metrics the labels without which TRL does not find them.
+  std::string Page(const v1::GetStatusResponse& status, bool for_trainers) const;
 
  private:
   void Log(const Call& call, const absl::Status& status, const v1::Usage& usage);

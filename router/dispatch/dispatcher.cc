@@ -155,7 +155,7 @@ v1::GetStatusResponse Dispatcher::GetStatus() const {
 
 std::string Dispatcher::Metrics() const {
   const MutexLock lock(mutex_);
-  return metrics_.Page(DescribeStatus());
+  return metrics_.Page(DescribeStatus(), model_.options.trainer.any());
 }
 
 // The replica set calls these with our mutex held.

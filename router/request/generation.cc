@@ -31,7 +31,12 @@ Generation::Generation(Job job, const ServedModel& model, ResponseSink& sink)
       model_(model),
       sink_(sink),
       response_(std::move(job_.first_response)),
-      next_scored_(job_.first_scored) {}
+      next_scored_(job_.first_scored) {
+  const int64_t top_k = job_.sampler->state().settings().top_k;
+  if (job_.readouts.wants_masks() && top_k > candidates_) {
+    candidates_ = std::min<int64_t>({top_k, Readouts::kMaxSamplingMask, model_.vocab_size});
+  }
+}
 
 bool Generation::client_is_behind() const { return sink_.backlog() > kMaxBacklogBytes; }
 
@@ -91,6 +96,7 @@ std::optional<v1::OpenOrder> Generation::Open(const v1::ReplicaInfo& replica,
   order.mutable_end_tokens()->Add(end_tokens.begin(), end_tokens.end());
   if (NextRow() < prompt_length() + output().size()) order.set_score_from(NextRow());
   if (job_.top_logprobs) order.set_top_logprobs(*job_.top_logprobs);
+  job_.readouts.AddTo(order);
   order.set_candidates(candidates_);
   order.set_masked(job_.constrained != nullptr);
   if (job_.speculation == v1::SPECULATION_ALWAYS && job_.drafts.empty() &&
@@ -161,7 +167,7 @@ absl::StatusOr<bool> Generation::Consume(const v1::Report& report) {
     ASSIGN_OR_RETURN(const ProcessedRow row, Check(wire));
     has_rows_in_class_ = true;
     if (next_scored_ < prompt_length()) {
-      ScorePrompt(row);
+      RETURN_IF_ERROR(ScorePrompt(row, wire));
     } else if (job_.rescoring) {
       RETURN_IF_ERROR(Rescore(row));
     } else {
@@ -197,11 +203,13 @@ absl::StatusOr<ProcessedRow> Generation::Check(const v1::Row& wire) const {
   return FromWire(wire);
 }
 
-void Generation::ScorePrompt(const ProcessedRow& row) {
+absl::Status Generation::ScorePrompt(const ProcessedRow& row, const v1::Row& wire) {
+  RETURN_IF_ERROR(TakeExperts(wire));
   Describe(row.candidates[0], row, *response_.add_prompt_logprobs());
   ++next_scored_;
   if (response_.prompt_logprobs_size() == kMaxScoresInResponse) Emit();
   FinishIfNothingIsLeft();
+  return absl::OkStatus();
 }
 
 absl::Status Generation::Rescore(const ProcessedRow& row) {
@@ -224,12 +232,14 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   const bool is_predicted = job_.prediction.covers(index);
   if (job_.constrained && !mask_sent_ && !is_predicted) return BadRow("no mask");
   const std::optional<Candidate> drawn = job_.sampler->SampleProcessed(row);
-  if (!drawn) {
-    // The winner may be among the tokens that were left out, so the row is asked for again.
-    if (candidates_ >= model_.vocab_size) return BadRow("no winner");
-    candidates_ = std::min(4 * candidates_, model_.vocab_size);
+  // The winner may be among the tokens that were left out, and a sampling mask needs them all.
+  // Then the row is asked for again.
+  const bool lacks_mask = job_.readouts.wants_masks() && row.bound != kMinusInfinity;
+  if (!drawn || lacks_mask) {
+    RETURN_IF_ERROR(AskForMoreCandidates(lacks_mask));
     return false;
   }
+  RETURN_IF_ERROR(TakeExperts(wire));
   if (const absl::Status status = job_.sampler->CommitToken(*drawn, row); !status.ok()) {
     if (masked() && !job_.constrained->status().ok()) return job_.constrained->status();
     return BadRow(absl::StrCat("a bad winner: ", status.message()));
@@ -248,6 +258,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   v1::Token& token = *response_.add_tokens();
   Describe(*drawn, row, token);
   if (job_.top_logprobs) token.set_sampled_logprob(drawn->z - row.lse);
+  if (job_.readouts.wants_masks()) Readouts::AddMask(row, token);
   const absl::Status fits_schemas = job_.completion.Add(
       drawn->token, {job_.sampler->grammar_is_complete(), output().size() == limit_}, response_);
   Emit();
@@ -257,11 +268,29 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
   return drawn->token == row.candidates[0].token;
 }
 
+absl::Status Generation::AskForMoreCandidates(bool for_mask) {
+  if (candidates_ >= model_.vocab_size) return BadRow("too few candidates");
+  if (for_mask && candidates_ >= Readouts::kMaxSamplingMask) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("logprobs.sampling_masks allows ", Readouts::kMaxSamplingMask,
+                     " ids for a token, and more could be drawn after ", output_length(),
+                     " tokens of output; set top_k to fewer"));
+  }
+  candidates_ = std::min(4 * candidates_, model_.vocab_size);
+  if (for_mask) candidates_ = std::min(candidates_, Readouts::kMaxSamplingMask);
+  return absl::OkStatus();
+}
+
+absl::Status Generation::TakeExperts(const v1::Row& wire) {
+  return job_.readouts.TakeExperts(wire, response_, [this] { Emit(); });
+}
+
 void Generation::Describe(const Candidate& candidate, const ProcessedRow& row,
                           v1::Token& token) const {
   token.set_id(candidate.token);
   if (!job_.top_logprobs) return;
   token.set_logprob(candidate.logprob);
+  if (candidate.token == row.candidates[0].token) token.set_rank(row.rank);
   token.set_piece(model_.tokenizer->Piece(candidate.token));
   for (const auto [id, logprob] : row.top) {
     v1::Alternative& alternative = *token.add_top();

@@ -59,10 +59,13 @@ class Generation {
   void EnterClass(const std::string& fingerprint);
 
   absl::StatusOr<ProcessedRow> Check(const v1::Row& wire) const;
-  void ScorePrompt(const ProcessedRow& row);
+  absl::Status ScorePrompt(const ProcessedRow& row, const v1::Row& wire);
   absl::Status Rescore(const ProcessedRow& row);
   // Returns whether the worker drew the same token, and so is still in step.
   absl::StatusOr<bool> Commit(const ProcessedRow& row, const v1::Row& wire);
+  // Raises the number of candidates, for a row that had too few.
+  absl::Status AskForMoreCandidates(bool for_mask);
+  absl::Status TakeExperts(const v1::Row& wire);
   void Describe(const Candidate& candidate, const ProcessedRow& row, v1::Token& token) const;
   void FinishIfNothingIsLeft();
   void Emit();

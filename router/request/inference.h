@@ -13,6 +13,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "proto/sampling/token.h"
+#include "router/request/trainer_defaults.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
@@ -102,6 +103,7 @@ class Inference {
                                                             const Caller& caller) const = 0;
   virtual v1::GetModelResponse GetModel() const = 0;
   virtual v1::GetStatusResponse GetStatus() const { return {}; }
+  virtual TrainerDefaults trainer_defaults() const { return {}; }
   // In Prometheus's text format.
   virtual std::string Metrics() const { return ""; }
   // The bytes that a token stands for; empty for an unknown id.

@@ -76,6 +76,8 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
     job.prediction = Prediction(std::move(expected));
   }
   job.max_tokens = job.prepared->max_tokens;
+  job.readouts = Readouts(request, job.prompt.size(), job.sampler->state().settings(),
+                          /*is_masked=*/job.grammar != nullptr || job.constrained != nullptr);
   if (request.has_logprobs()) job.top_logprobs = request.logprobs().top();
   // A client that resumes has had the prompt's scores: they come before the first token.
   const bool scores = request.logprobs().prompt() && job.resume_tokens.empty();

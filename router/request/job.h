@@ -11,6 +11,7 @@
 #include "router/request/drafting/draft_feed.h"
 #include "router/request/prediction.h"
 #include "router/request/prepared_prompt.h"
+#include "router/request/readouts.h"
 #include "router/request/served_model.h"
 #include "router/sampling/constrained_sampler.h"
 #include "tandem/v1/inference.pb.h"
@@ -49,6 +50,7 @@ struct Job {
   std::optional<uint32_t> max_tokens;
   std::optional<int> top_logprobs;
   int first_scored = 0;  // Prompt positions from here on get log probabilities.
+  Readouts readouts;
   std::string required_fingerprint;
   bool allow_other_class = false;
   v1::Speculation speculation = v1::SPECULATION_AUTO;

@@ -22,6 +22,7 @@ constexpr size_t kMaxStopStringBytes = 4096;
 constexpr int kMaxStopTokens = 1024;
 constexpr int kMaxBadWords = 1024;
 constexpr size_t kMaxBadWordBytes = 256;
+constexpr size_t kMaxCacheSaltBytes = 1024;
 
 absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& model) {
   if (!request.model().empty() && request.model() != model.options.name) {
@@ -42,6 +43,10 @@ absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& 
   }
   if (logprobs.prompt_from() > 0 && !logprobs.prompt()) {
     return Invalid("logprobs.prompt_from needs logprobs.prompt");
+  }
+  if (request.cache_salt().size() > kMaxCacheSaltBytes) {
+    return Invalid("cache_salt has ", request.cache_salt().size(), " bytes; the limit is ",
+                   kMaxCacheSaltBytes);
   }
   const v1::Stopping& stopping = request.stopping();
   if (stopping.stop_strings_size() > kMaxStopStrings) {
@@ -164,6 +169,22 @@ absl::Status AddOutputRules(const v1::GenerateRequest& request, const ServedMode
   return absl::OkStatus();
 }
 
+absl::Status CheckExpertsFrom(const v1::GenerateRequest& request, size_t prompt_length) {
+  if (!request.has_routed_experts_from()) return absl::OkStatus();
+  if (request.routed_experts_from() > prompt_length) {
+    return Invalid("routed_experts_from is ", request.routed_experts_from(), "; the prompt has ",
+                   prompt_length, " tokens");
+  }
+  // Experts come with rows, and without an output only a scored token has one.
+  const v1::Logprobs& logprobs = request.logprobs();
+  const bool scores = logprobs.prompt() && std::max(1U, logprobs.prompt_from()) < prompt_length;
+  if (request.stopping().has_max_tokens() && request.stopping().max_tokens() == 0 && !scores) {
+    return Invalid(
+        "max_tokens is 0, so no token goes through the model and chooses experts; set it to 1");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
@@ -184,6 +205,7 @@ absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
     return Invalid("logprobs.prompt_from is ", request.logprobs().prompt_from(),
                    "; the prompt has ", prepared->tokens.size(), " tokens");
   }
+  RETURN_IF_ERROR(CheckExpertsFrom(request, prepared->tokens.size()));
 
   RETURN_IF_ERROR(AddOutputRules(request, model, *prepared));
   std::optional<GrammarSpec> constraint = GrammarOf(request.constraint());

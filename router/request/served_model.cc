@@ -83,6 +83,7 @@ absl::StatusOr<std::string> HashText(const fs::path& folder, const Json& config,
     hash = absl::ExtendCrc32c(absl::ExtendCrc32c(hash, absl::StrCat(part.size(), ":")), part);
   };
   add(model.options.allow_special_tokens ? "special tokens count" : "");
+  if (model.options.trainer.sampled_logprobs) add("log probabilities as sampled");
   for (const char* name :
        {"tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"}) {
     add(ReadTextFile(folder / name).value_or(""));

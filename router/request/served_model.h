@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "proto/model_files/model_identity.h"
 #include "proto/sampling/sampling_settings.h"
+#include "router/request/trainer_defaults.h"
 #include "router/sampling/checkpoint_defaults.h"
 #include "router/text/output/output_format.h"
 #include "router/text/template/chat_template.h"
@@ -22,6 +23,7 @@ struct ServedModelOptions {
   std::filesystem::path chat_template;  // Empty for the checkpoint's own.
   bool allow_special_tokens = false;    // Whether those typed in a chat message count as such.
   bool ngram_drafts = false;
+  TrainerDefaults trainer;
 };
 
 // All that a router knows of its model: everything but the weights.

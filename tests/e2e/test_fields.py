@@ -150,7 +150,7 @@ def test_a_seed_of_minus_one_is_no_seed(tiny_server):
 @pytest.mark.parametrize(
     ("name", "value", "advice"),
     [
-        ("prompt_logprobs", 0, "echo"),
+        ("prompt_logprobs", 21, "0 to 20"),
         ("thinking", {"type": "enabled"}, "chat_template_kwargs"),
         ("lora", [{"id": 0, "scale": 1}], "merged"),
         ("lora_path", "adapter", "merged"),

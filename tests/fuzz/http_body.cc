@@ -16,8 +16,8 @@ namespace tandem {
 void Fuzz(std::string_view input) {
   CHECK_GE(BytesToParseJson(input), input.size());
   std::ignore = BytesToParseMessage(input, *v1::GenerateRequest::descriptor());
-  for (const auto read :
-       {ReadChatRequest, ReadTextRequest, ReadResponsesRequest, ReadMessagesRequest}) {
+  for (const auto read : {ReadChatRequest, ReadTextRequest, ReadTokensRequest, ReadResponsesRequest,
+                          ReadMessagesRequest}) {
     const auto request = read(input, {.unix_time = 1, .seed = 2});
     if (!request.ok()) continue;
     for (v1::GenerateRequest prompt : request->prompts) {

@@ -51,8 +51,7 @@ bool CacheAdmission::Admit(Task& task, TimePoint now) {
 
 absl::Status CacheAdmission::StartState(Task& task) {
   const Sequence& sequence = *task.sequence;
-  // The position before the next row must be computed, for its logits.
-  const std::span<const TokenId> reusable = sequence.tokens().first(sequence.next_row() - 1);
+  const std::span<const TokenId> reusable = sequence.tokens().first(sequence.reusable_length());
   ASSIGN_OR_RETURN(task.state, cache_.NewState());
   ASSIGN_OR_RETURN(const int matched, prefixes_.Restore(sequence.tenant(), reusable, *task.state));
   task.shared_prefix = matched > task.state->length() ? matched : 0;

@@ -32,6 +32,7 @@ StackedStep StackChunks(const PassPlan& plan) {
     group.tokens.insert(group.tokens.end(), chunk.draft.begin(), chunk.draft.end());
     group.tentative_rows = drafted;
     group.mid_prompt = chunk.rows > 1 && end < known.size() && end != task.shared_prefix + 1;
+    step.shows_experts |= task.sequence->expert_log() != nullptr;
     rows += chunk.rows + drafted;
     for (int row = rows - chunk.logit_rows - drafted; row < rows; ++row) {
       step.logit_rows.push_back(row);
@@ -40,10 +41,36 @@ StackedStep StackChunks(const PassPlan& plan) {
   return step;
 }
 
+// Gives the sequences that want them the experts of their rows. This waits for the pass. `starts`
+// has each chunk's first position.
+void RecordExperts(const PassPlan& plan, std::span<const int> starts, Tensor experts,
+                   Backend& backend) {
+  const absl::StatusOr<std::vector<float>> ids = backend.Download(experts);
+  size_t first = 0;
+  for (size_t i = 0; i < plan.chunks.size(); ++i) {
+    const Chunk& chunk = plan.chunks[i];
+    const size_t count = (chunk.rows + chunk.draft.size()) * experts.columns;
+    if (!ids.ok()) {
+      chunk.task->Fail(ids.status());
+    } else if (ExpertLog* log = chunk.task->sequence->expert_log()) {
+      log->Record(starts[i], std::span(*ids).subspan(first, count));
+    }
+    first += count;
+  }
+}
+
 }  // namespace
 
 void QueuePass(const PassPlan& plan, Engine& engine, PrefixCache& prefixes) {
-  const absl::StatusOr<StepOutputs> outputs = engine.Forward(StackChunks(plan));
+  const StackedStep step = StackChunks(plan);
+  std::vector<int> starts;
+  if (step.shows_experts) {
+    for (const Chunk& chunk : plan.chunks) starts.push_back(chunk.task->state->length());
+  }
+  const absl::StatusOr<StepOutputs> outputs = engine.Forward(step);
+  if (outputs.ok() && step.shows_experts) {
+    RecordExperts(plan, starts, outputs->experts, engine.backend());
+  }
   int first_row = 0;
   for (const Chunk& chunk : plan.chunks) {
     Task& task = *chunk.task;

@@ -35,6 +35,13 @@ absl::Status CheckSizes(const v1::OpenOrder& order, const EngineInfo& engine) {
       order.candidates() > std::max(engine.vocab_size, kDefaultCandidates)) {
     return absl::InvalidArgumentError("score_from, top_logprobs or candidates is out of range");
   }
+  if (order.experts_from() > prompt + order.committed_size()) {
+    return absl::InvalidArgumentError("experts_from lies beyond the given tokens");
+  }
+  if (order.has_experts_from() && engine.experts.routed_layers.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("routed experts were asked for, but ", engine.architecture, " has none"));
+  }
   return absl::OkStatus();
 }
 
@@ -58,6 +65,7 @@ absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Open(const v1::OpenOrder& or
   }
   std::unique_ptr<Sequence> sequence(
       new Sequence(order, std::move(tokens), std::move(settings), engine.vocab_size, now));
+  if (order.has_experts_from()) sequence->expert_log_.emplace(engine.experts, order.experts_from());
   RETURN_IF_ERROR(sequence->Apply(order.step(), now));
   return sequence;
 }
@@ -75,6 +83,8 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
       max_tokens_(order.max_tokens()),
       candidates_(order.candidates()),
       masked_(order.masked()),
+      sampled_top_(order.sampled_top()),
+      ranks_(order.ranks()),
       end_tokens_(order.end_tokens().begin(), order.end_tokens().end()),
       tokens_(std::move(tokens)),
       policy_(std::move(settings), std::span(tokens_).first(prompt_length_), order.seed(),
@@ -152,6 +162,10 @@ void Sequence::CheckDraft(std::optional<TokenId> winner, v1::Row& wire) {
   ++next_verified_;
 }
 
+int Sequence::reusable_length() const {
+  return expert_log_ ? std::min(next_row_ - 1, expert_log_->first_position()) : next_row_ - 1;
+}
+
 int Sequence::wanted_length() const {
   const int known = static_cast<int>(tokens_.size()) + (expects_winner_ ? 1 : 0);
   return !stopped_ && known - prompt_length_ < credit_ ? known : known - 1;
@@ -199,6 +213,8 @@ std::vector<RowJob> Sequence::NextJobs(int rows, bool through_draft) {
     }
     if (position < given_length_) job.given = tokens_[position];
     job.top_logprobs = top_logprobs_;
+    job.sampled_top = sampled_top_;
+    job.ranks = ranks_;
     jobs.push_back(job);
   }
   return jobs;
@@ -208,6 +224,7 @@ v1::Row Sequence::Take(const ProcessedRow& row) {
   const int position = next_row_++;
   expects_winner_ = false;
   v1::Row wire = ToWire(row, position, policy_.mu());
+  if (expert_log_) expert_log_->Take(position, *wire.mutable_experts());
   if (IsPromptRow(position)) return wire;
 
   const uint32_t index = position - prompt_length_;

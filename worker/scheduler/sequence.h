@@ -13,6 +13,7 @@
 #include "proto/sampling/policy_state.h"
 #include "tandem/v1/worker.pb.h"
 #include "worker/scheduler/clock.h"
+#include "worker/scheduler/expert_log.h"
 #include "worker/scheduler/speculation/guess.h"
 
 namespace tandem {
@@ -37,6 +38,11 @@ class Sequence {
   std::span<const TokenId> tokens() const { return tokens_; }
   // The position of the next row. No cached state may reach its logits.
   int next_row() const { return next_row_; }
+  // How many positions may come from the prefix cache. The one before the next row must be computed
+  // for its logits, and so must all whose experts are wanted.
+  int reusable_length() const;
+  // Null unless its router wants the experts that it chooses.
+  ExpertLog* expert_log() { return expert_log_ ? &*expert_log_ : nullptr; }
   // Says that the next row is being drawn from, so that the next pass can take its winner unseen.
   // Take ends that.
   void ExpectWinner() { expects_winner_ = true; }
@@ -94,7 +100,10 @@ class Sequence {
   const int max_tokens_;
   const int candidates_;
   const bool masked_;
+  const bool sampled_top_;
+  const bool ranks_;
   std::optional<int> top_logprobs_;
+  std::optional<ExpertLog> expert_log_;
   std::vector<TokenId> end_tokens_;
   std::vector<TokenId> tokens_;
   PolicyState policy_;  // Has seen the output before next_row_.

@@ -43,16 +43,16 @@ struct ParsedRequest : CompletionRequest {
   MemoryLease lease;
 };
 
-absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(const Dialect& dialect,
-                                                           HttpRequest http) {
+absl::StatusOr<std::shared_ptr<const ParsedRequest>> Parse(const Dialect& dialect, HttpRequest http,
+                                                           TrainerDefaults trainer) {
   MemoryLease lease(http.caller.memory);
   RETURN_IF_ERROR(lease.Resize(BytesToParseJson(http.body), "the parsed body"));
-  const RequestDefaults defaults = {.unix_time = std::time(nullptr),
-                                    .seed = RandomBits() % kRandomSeedLimit};
+  const RequestDefaults defaults = {
+      .unix_time = std::time(nullptr), .seed = RandomBits() % kRandomSeedLimit, .trainer = trainer};
   ASSIGN_OR_RETURN(CompletionRequest request, dialect.read(http.body, defaults));
   size_t bytes = kBytesPerRequest + BytesHeldBy(request.settings);
   bytes += kBytesPerName * (request.field_names.size() + request.reply.tool_aliases.size());
-  bytes += request.reply.repeated_json.size();
+  bytes += request.reply.repeated_json.size() + request.reply.request_id.size();
   for (const v1::GenerateRequest& prompt : request.prompts) {
     bytes += BytesHeldBy(prompt) + kBytesPerChoice * request.reply.choices_per_prompt;
   }
@@ -73,11 +73,14 @@ class CompletionReply final : public PendingReply,
   ~CompletionReply() override { CancelAll(); }
 
   void Read(HttpRequest http) {
-    if (http.body.size() <= kMaxInlineParseBytes) return Start(Parse(dialect_, std::move(http)));
-    inference_.Offload(caller_, [dialect = dialect_, http = std::move(http),
+    const TrainerDefaults trainer = inference_.trainer_defaults();
+    if (http.body.size() <= kMaxInlineParseBytes) {
+      return Start(Parse(dialect_, std::move(http), trainer));
+    }
+    inference_.Offload(caller_, [dialect = dialect_, http = std::move(http), trainer,
                                  handle = ReplyHandle(*this)]() mutable {
       if (handle.is_gone()) return;
-      auto request = Parse(dialect, std::move(http));
+      auto request = Parse(dialect, std::move(http), trainer);
       handle.Post([request](CompletionReply& self) { self.Start(request); });
     });
   }
@@ -145,9 +148,13 @@ class CompletionReply final : public PendingReply,
     static size_t BytesOfLogprobs(const v1::GenerateResponse& response) {
       constexpr size_t kEntryBytes = 128;
       size_t entries = 0;
-      for (const v1::Token& token : response.tokens()) entries += token.top_size();
+      size_t ids = response.routed_experts().ids_size();
+      for (const v1::Token& token : response.tokens()) {
+        entries += token.top_size();
+        ids += token.sampling_mask_size();
+      }
       for (const v1::Token& token : response.prompt_logprobs()) entries += 1 + token.top_size();
-      return entries * kEntryBytes;
+      return entries * kEntryBytes + ids * 2 * sizeof(uint32_t);  // Arrays double as they grow.
     }
 
     ReplyHandle handle_;

@@ -1,5 +1,6 @@
 #include "router/api/dialect/completion_request.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "absl/status/status_macros.h"
@@ -20,6 +21,8 @@ FieldNames UsualFieldNames() {
                       {"stop_tokens", "stop_token_ids"},
                       {"logprobs.top", "top_logprobs"},
                       {"template_args_json", "chat_template_kwargs"},
+                      {"logprobs.sampling_masks", "return_sampling_mask"},
+                      {"routed_experts_from", "routed_experts_prompt_start"},
                       {"predictions", "predicted_token_ids"},
                       {"tools_json", "tools"},
                       {"tool_choice.mode", "tool_choice"},
@@ -56,6 +59,7 @@ FieldNames UsualFieldNames() {
                            "add_special_tokens",
                            "truncate_prompt_tokens",
                            "allow_other_class",
+                           "cache_salt",
                            "fingerprint"}) {
     names[name] = name;
   }
@@ -85,6 +89,9 @@ absl::Status CheckChoices(const CompletionRequest& request) {
   if (!request.settings.resume_tokens().empty() && (choices > 1 || request.reply.echo)) {
     return FieldError("resume_tokens", "needs one prompt, n of 1 and no echo");
   }
+  if (request.reply.prompt_logprobs && !request.settings.resume_tokens().empty()) {
+    return FieldError("prompt_logprobs", "cannot be combined with resume_tokens");
+  }
   if (request.settings.has_truncate_prompt_tokens() && request.reply.echo) {
     return FieldError("truncate_prompt_tokens", "cannot be combined with echo");
   }
@@ -111,18 +118,28 @@ void FillDefaults(const RequestDefaults& defaults, CompletionRequest& request) {
 absl::StatusOr<CompletionRequest> ReadCompletionRequest(
     std::string_view body, const RequestDefaults& defaults,
     std::span<const std::string_view> own_fields,
-    absl::FunctionRef<void(const JsonField& body, CompletionRequest& request)> read_own) {
+    absl::FunctionRef<void(const JsonField& body, CompletionRequest& request)> read_own,
+    std::string_view settings_member) {
   ASSIGN_OR_RETURN(const Json json, ParseBody(body));
   absl::Status error;
   const JsonField root(json, error);
-  RefuseForeignFields(root, own_fields);
-  RETURN_IF_ERROR(error);
+  const JsonField settings = settings_member.empty() ? root : root[settings_member];
   CompletionRequest request{.field_names = UsualFieldNames()};
+  if (settings_member.empty()) {
+    RefuseForeignFields(root, own_fields);
+  } else {
+    RefuseSettingsOutside(settings_member, root, own_fields);
+    RefuseForeignFields(settings, /*own_fields=*/{});
+    for (auto& [field, name] : request.field_names) {
+      if (std::ranges::count(own_fields, name) == 0) name = settings[name].path();
+    }
+  }
+  RETURN_IF_ERROR(error);
   request.reply.stream = root["stream"].Bool().value_or(false);
   request.reply.token_ids = root["return_token_ids"].Bool().value_or(false);
   read_own(root, request);
-  ReadSettings(root, request.settings, request.field_names);
-  ReadPredictions(root["predicted_token_ids"], request);
+  ReadSettings(settings, request.settings, request.field_names);
+  ReadPredictions(settings["predicted_token_ids"], request);
   RETURN_IF_ERROR(error);
   RETURN_IF_ERROR(CheckChoices(request));
   FillDefaults(defaults, request);
@@ -136,6 +153,11 @@ void RefuseChoiceFields(const JsonField& body) {
   body["logprobs"].Unsupported(kAdvice, false);
   body["top_logprobs"].Unsupported(kAdvice, 0);
   body["resume_tokens"].Unsupported(kAdvice, Json::array());
+  body["prompt_logprobs"].Unsupported(kAdvice);
+  body["return_routed_experts"].Unsupported(kAdvice, false);
+  body["routed_experts_prompt_start"].Unsupported(kAdvice, 0);
+  body["return_weight_versions"].Unsupported(kAdvice, false);
+  body["return_sampling_mask"].Unsupported(kAdvice, false);
 }
 
 }  // namespace tandem

@@ -20,17 +20,18 @@ namespace {
 // refuse them by name.
 constexpr std::string_view kObeyedFields =
     "add_generation_prompt add_special_tokens allow_other_class allowed_token_ids bad_words "
-    "best_of chat_template_kwargs checkpoint_defaults continue_final_message ebnf echo "
-    "enable_thinking "
-    "fingerprint frequency_penalty grammar guided_choice guided_grammar guided_json "
-    "guided_json_object guided_regex ignore_eos include_stop_str_in_output json_schema logit_bias "
-    "logprobs max_completion_tokens max_tokens messages min_p min_tokens mirostat mirostat_eta "
-    "mirostat_tau model n n_predict no_stop_trim parallel_tool_calls penalize_prompt "
-    "predicted_token_ids presence_penalty prompt regex repeat_last_n repeat_penalty "
-    "repetition_penalty response_format "
-    "resume_tokens return_token_ids seed skip_special_tokens speculate stop stop_token_ids stream "
-    "stream_options structured_outputs temperature tool_choice tools top_k top_logprobs top_p "
-    "truncate_prompt_tokens unix_time";
+    "best_of cache_salt chat_template_kwargs checkpoint_defaults continue_final_message ebnf echo "
+    "enable_thinking fingerprint frequency_penalty grammar guided_choice guided_grammar "
+    "guided_json guided_json_object guided_regex ignore_eos include_stop_str_in_output "
+    "json_schema logit_bias logprobs logprobs_mode max_completion_tokens max_tokens messages "
+    "min_p min_tokens mirostat mirostat_eta mirostat_tau model n n_predict no_stop_trim "
+    "parallel_tool_calls penalize_prompt predicted_token_ids presence_penalty prompt "
+    "prompt_logprobs regex repeat_last_n repeat_penalty repetition_penalty response_format "
+    "resume_tokens return_routed_experts return_sampling_mask return_token_ids "
+    "return_tokens_as_token_ids "
+    "return_weight_versions routed_experts_prompt_start seed skip_special_tokens speculate "
+    "stop stop_token_ids stream stream_options structured_outputs temperature tool_choice tools "
+    "top_k top_logprobs top_p truncate_prompt_tokens unix_time";
 
 // Fields of other servers that pass, although their names look like misspellings of ours.
 constexpr std::string_view kHarmlessFields = "mode models speculative";
@@ -65,9 +66,8 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     // vLLM
     {"use_beam_search", "ask for n choices with logprobs and rank them", "[false]"},
     {"length_penalty", "it belongs to beam search", "[1]"},
-    {"prompt_logprobs", "use echo and logprobs on /v1/completions"},
     {"logprob_token_ids", kUseLogprobs},
-    {"return_tokens_as_token_ids return_tokens", "use return_token_ids", "[false]"},
+    {"return_tokens", "use return_token_ids", "[false]"},
     {"truncation_side", "the prompt's last tokens are kept", R"(["left"])"},
     {"documents", "put them in chat_template_kwargs"},
     {"chat_template", "start the server with --chat-template"},
@@ -80,7 +80,6 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     {"logits_processors vllm_xargs", "use logit_bias, bad_words or a constraint"},
     {"repetition_detection", kUsePenalties},
     {"watermarking watermark", kLeaveOut, R"([false, {"enabled": false}])"},
-    {"cache_salt", "each API key has a prefix cache of its own"},
     // SGLang
     {"stop_regex", "use stop"},
     {"input_ids", "send them as the prompt of /v1/completions"},
@@ -90,7 +89,7 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     {"sampling_params", "give its members in the body itself"},
     {"task", kUseTemplate},
     {"separate_reasoning", kSeparated, "[true]"},
-    {"return_hidden_states return_routed_experts", kLeaveOut, "[false]"},
+    {"return_hidden_states", kLeaveOut, "[false]"},
     // llama.cpp
     {"typical_p typ_p tfs_z", kUseFilters, "[1]"},
     {"top_n_sigma", kUseFilters, "[-1, 0]"},
@@ -100,7 +99,7 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     {"samplers", "their order is fixed"},
     {"dry_multiplier", kUsePenalties, "[0]"},
     {"n_probs", kUseLogprobs, "[0]"},
-    {"post_sampling_probs", "log probabilities are the model's own", "[false]"},
+    {"post_sampling_probs", "set logprobs_mode to processed_logprobs", "[false]"},
     {"n_cmpl", "use n", "[1]"},
     {"n_indent", "use stop", "[0]"},
     {"t_max_predict_ms", "use max_tokens", "[-1, 0]"},
@@ -215,6 +214,17 @@ void RefuseForeignFields(const JsonField& body, std::span<const std::string_view
     if (name == "do_sample" && is_greedy) return;
     table.Check(name, value, own_fields);
   });
+}
+
+void RefuseSettingsOutside(std::string_view member, const JsonField& body,
+                           std::span<const std::string_view> own_fields) {
+  for (const std::string_view name : absl::StrSplit(kObeyedFields, ' ')) {
+    const JsonField setting = body[name];
+    if (setting.present() && std::ranges::count(own_fields, name) == 0) {
+      setting.Fail(absl::StrCat("belongs in ", member));
+    }
+  }
+  RefuseForeignFields(body, own_fields);
 }
 
 }  // namespace tandem

@@ -98,7 +98,7 @@ void ReadTokenizing(const JsonField& body, v1::GenerateRequest& request) {
 }  // namespace
 
 void ReadSettings(const JsonField& body, v1::GenerateRequest& request, FieldNames& names) {
-  request.set_model(body["model"].String().value_or(""));
+  ReadModelAndSalt(body, request);
   ReadSampling(body, *request.mutable_sampling());
   ReadPenalties(body, *request.mutable_sampling(), names);
   ReadTokenRules(body, *request.mutable_sampling());
@@ -109,6 +109,11 @@ void ReadSettings(const JsonField& body, v1::GenerateRequest& request, FieldName
   if (const auto value = body["speculate"].Bool()) request.set_speculate(*value);
   request.set_fingerprint(body["fingerprint"].String().value_or(""));
   request.set_allow_other_class(body["allow_other_class"].Bool().value_or(false));
+}
+
+void ReadModelAndSalt(const JsonField& body, v1::GenerateRequest& request) {
+  if (const auto value = body["model"].String()) request.set_model(*value);
+  if (const auto value = body["cache_salt"].String()) request.set_cache_salt(*value);
 }
 
 void ReadTokenIds(const JsonField& field, google::protobuf::RepeatedField<uint32_t>& ids) {

@@ -12,6 +12,9 @@ namespace tandem {
 // numeric class. `names` gets the client's names of those that have several.
 void ReadSettings(const JsonField& body, v1::GenerateRequest& request, FieldNames& names);
 
+// The part of ReadSettings that says which weights and which prefix cache to use.
+void ReadModelAndSalt(const JsonField& body, v1::GenerateRequest& request);
+
 // These read one field, for a dialect that has a name of its own for it.
 void ReadTokenIds(const JsonField& field, google::protobuf::RepeatedField<uint32_t>& ids);
 // -1 means until the context is full.

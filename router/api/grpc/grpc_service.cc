@@ -49,6 +49,9 @@ class UnarySink final : public ResponseSink {
     v1::GenerateResponse tokens;
     tokens.mutable_tokens()->Swap(piece.mutable_tokens());
     tokens.mutable_prompt_logprobs()->Swap(piece.mutable_prompt_logprobs());
+    if (piece.has_routed_experts()) {
+      tokens.set_allocated_routed_experts(piece.release_routed_experts());
+    }
     bytes_ += tokens.ByteSizeLong() + 2 * piece.ByteSizeLong();
     if (!call_->ReserveReply(bytes_)) {
       parts_.clear();

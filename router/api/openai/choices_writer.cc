@@ -11,6 +11,7 @@
 #include "router/api/http/status_code.h"
 #include "router/api/openai/errors.h"
 #include "router/api/openai/logprobs_writer.h"
+#include "router/api/openai/readouts_writer.h"
 
 namespace tandem {
 namespace {
@@ -45,12 +46,13 @@ class ChoicesWriter final : public ReplyWriter {
  private:
   struct Choice {
     LogprobsWriter logprobs;
+    ReadoutsWriter readouts;
     JsonArrayText token_ids;
     std::string prompt_ids;  // For a text, the JSON array of its tokens, until it is written.
     // The responses since the last chunk, merged, without their tokens.
     v1::GenerateResponse unwritten;
     absl::Cord finished;  // Its JSON, for a whole reply.
-    size_t bytes = 0;     // The memory of the five members above.
+    size_t bytes = 0;     // The memory of the six members above.
     std::string fingerprint;
     bool begun = false;  // It has had a chunk.
     int tool_calls = 0;  // How many tool calls its chunks have begun.
@@ -86,7 +88,7 @@ ChoicesWriter::ChoicesWriter(CompletionKind kind, ReplyContext context)
     : kind_(kind),
       context_(std::move(context)),
       choices_(context_.request.prompts.size() * options_.choices_per_prompt,
-               {LogprobsWriter(kind)}) {}
+               {LogprobsWriter(kind, options_), ReadoutsWriter(options_)}) {}
 
 void ChoicesWriter::Begin(int choice, std::span<const TokenId> prompt) {
   Choice& state = choices_[choice];
@@ -95,9 +97,14 @@ void ChoicesWriter::Begin(int choice, std::span<const TokenId> prompt) {
     const auto ids = [&] { return absl::StrCat("[", absl::StrJoin(prompt, ","), "]"); };
     if (kind_ == CompletionKind::kText) {
       state.prompt_ids = ids();
-    } else if (chunked_choices_ == 0 && chat_prompt_ids_.empty()) {
+    } else if (kind_ == CompletionKind::kChat && chunked_choices_ == 0 &&
+               chat_prompt_ids_.empty()) {
       chat_prompt_ids_ = ids();
     }
+  }
+  // Likewise for its log probabilities.
+  if (options_.prompt_logprobs && (kind_ == CompletionKind::kText || choice == 0)) {
+    state.readouts.BeginPromptLogprobs();
   }
   if (!options_.echo) return;
   Echo echo = EchoOf(context_.request.prompts[choice / options_.choices_per_prompt], prompt);
@@ -107,7 +114,7 @@ void ChoicesWriter::Begin(int choice, std::span<const TokenId> prompt) {
 
 Echo ChoicesWriter::EchoOf(const v1::GenerateRequest& request,
                            std::span<const TokenId> prompt) const {
-  Echo echo;
+  Echo echo = {.first_token = static_cast<uint32_t>(prompt.front())};
   if (request.has_tokens() || options_.logprobs) {
     for (const TokenId token : prompt) echo.pieces.push_back(context_.inference.Piece(token));
   }
@@ -119,11 +126,13 @@ void ChoicesWriter::Add(int choice, v1::GenerateResponse piece) {
   Record(choice, piece);
   Choice& state = choices_[choice];
   if (options_.logprobs) state.logprobs.Add(piece);
+  state.readouts.Add(piece);
   if (options_.token_ids) {
     for (const v1::Token& token : piece.tokens()) state.token_ids.Add(absl::StrCat(token.id()));
   }
   piece.clear_tokens();
   piece.clear_prompt_logprobs();
+  piece.clear_routed_experts();
   AppendResponse(std::move(piece), state.unwritten);
   if (!options_.stream && state.unwritten.finish_reason() != v1::FINISH_REASON_UNSPECIFIED) {
     state.finished = TakeChoice(choice);
@@ -212,17 +221,22 @@ void ChoicesWriter::Recount(Choice& choice) {
   }
   bytes_ -= choice.bytes;
   choice.bytes = kStringGrowth * text + choice.logprobs.bytes() + choice.token_ids.bytes() +
-                 choice.prompt_ids.size() + choice.finished.size();
+                 choice.readouts.bytes() + choice.prompt_ids.size() + choice.finished.size();
   bytes_ += choice.bytes;
 }
 
 absl::Cord ChoicesWriter::Envelope(const std::string& fingerprint, absl::Cord choices,
                                    std::string_view usage) {
   Json reply;
-  reply["id"] = absl::StrCat(kind_ == CompletionKind::kChat ? "chatcmpl-" : "cmpl-", context_.id);
-  reply["object"] = kind_ == CompletionKind::kText ? "text_completion"
-                    : options_.stream              ? "chat.completion.chunk"
-                                                   : "chat.completion";
+  if (kind_ == CompletionKind::kChat) {
+    reply["id"] = absl::StrCat("chatcmpl-", context_.id);
+    reply["object"] = options_.stream ? "chat.completion.chunk" : "chat.completion";
+  } else if (kind_ == CompletionKind::kText) {
+    reply["id"] = absl::StrCat("cmpl-", context_.id);
+    reply["object"] = "text_completion";
+  } else {
+    reply["request_id"] = options_.request_id.empty() ? context_.id : options_.request_id;
+  }
   reply["created"] = options_.created;
   reply["model"] = context_.model;
   reply["system_fingerprint"] = fingerprint;
@@ -235,6 +249,7 @@ absl::Cord ChoicesWriter::Envelope(const std::string& fingerprint, absl::Cord ch
     json.Append(R"(,"prompt_token_ids":)");
     json.Append(std::exchange(chat_prompt_ids_, {}));
   }
+  choices_.front().readouts.MovePromptLogprobsTo(json);
   json.Append(R"(,"choices":[)");
   json.Append(std::move(choices));
   json.Append(usage.empty() ? "]}" : absl::StrCat(R"(],"usage":)", usage, "}"));
@@ -247,7 +262,7 @@ absl::Cord ChoicesWriter::TakeChoice(int index) {
   head["index"] = index;
   if (kind_ == CompletionKind::kChat) {
     head[options_.stream ? "delta" : "message"] = Message(choice);
-  } else {
+  } else if (kind_ == CompletionKind::kText) {
     head["text"] = choice.unwritten.text();
   }
   head["finish_reason"] = FinishReason(choice.unwritten.finish_reason());
@@ -260,6 +275,8 @@ absl::Cord ChoicesWriter::TakeChoice(int index) {
     json.Append(R"(,"token_ids":)");
     choice.token_ids.MoveTo(json);
   }
+  if (kind_ == CompletionKind::kText) choice.readouts.MovePromptLogprobsTo(json);
+  choice.readouts.MoveOutputTo(json);
   json.Append(R"(,"logprobs":)");
   if (options_.logprobs) {
     choice.logprobs.MoveTo(json);
@@ -318,6 +335,10 @@ std::unique_ptr<ReplyWriter> NewChatWriter(ReplyContext context) {
 
 std::unique_ptr<ReplyWriter> NewTextWriter(ReplyContext context) {
   return std::make_unique<ChoicesWriter>(CompletionKind::kText, std::move(context));
+}
+
+std::unique_ptr<ReplyWriter> NewTokensWriter(ReplyContext context) {
+  return std::make_unique<ChoicesWriter>(CompletionKind::kTokens, std::move(context));
 }
 
 }  // namespace tandem

@@ -12,4 +12,7 @@ std::unique_ptr<ReplyWriter> NewChatWriter(ReplyContext context);
 // The reply of /v1/completions.
 std::unique_ptr<ReplyWriter> NewTextWriter(ReplyContext context);
 
+// The reply of /inference/v1/generate.
+std::unique_ptr<ReplyWriter> NewTokensWriter(ReplyContext context);
+
 }  // namespace tandem

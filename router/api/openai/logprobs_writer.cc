@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -16,22 +17,14 @@ namespace {
 // JSON has no infinity. This is OpenAI's stand-in.
 constexpr double kImpossibleLogprob = -9999;
 
-// As a double, the number reads back to the float's own bits.
-std::string LogprobJson(float value) {
-  std::array<char, 32> digits;
-  const double number = std::isfinite(value) ? value : kImpossibleLogprob;
-  std::string json(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr);
-  if (json.find_first_of(".e") == std::string::npos) json += ".0";
-  return json;
-}
-
 size_t CountCharacters(std::string_view text) {
   return text.size() - std::ranges::count_if(text, IsContinuationByte);
 }
 
 // Appends a token's entry without its closing brace, so that the caller can add members.
-void AppendChatLogprob(std::string_view piece, float logprob, std::string& json) {
-  absl::StrAppend(&json, R"({"token":)", TokenJson(piece), R"(,"logprob":)", LogprobJson(logprob),
+void AppendChatLogprob(std::string_view name, std::string_view piece, float logprob,
+                       std::string& json) {
+  absl::StrAppend(&json, R"({"token":)", name, R"(,"logprob":)", LogprobJson(logprob),
                   R"(,"bytes":[)");
   const char* separator = "";
   for (const unsigned char byte : piece) {
@@ -40,23 +33,24 @@ void AppendChatLogprob(std::string_view piece, float logprob, std::string& json)
   json += ']';
 }
 
-// The alternatives and the token itself. Where two have one spelling, the likelier comes first and
-// stays.
-std::string TopLogprobsJson(const v1::Token& token) {
-  std::vector<std::string> names;
-  std::string json;
-  const auto add = [&](std::string_view piece, float logprob) {
-    std::string name = TokenJson(piece);
-    if (std::ranges::find(names, name) != names.end()) return;
-    absl::StrAppend(&json, names.empty() ? "{" : ",", name, ":", LogprobJson(logprob));
-    names.push_back(std::move(name));
-  };
-  for (const v1::Alternative& other : token.top()) add(other.piece(), other.logprob());
-  add(token.piece(), token.logprob());
-  return json + '}';
+std::string IdJson(uint32_t id) { return absl::StrCat("\"token_id:", id, "\""); }
+
+// Likewise for /inference/v1/generate. Its clients read `token_id`, or those of older vLLMs
+// `token`.
+void AppendIdLogprob(uint32_t id, float logprob, uint32_t rank, std::string& json) {
+  absl::StrAppend(&json, R"({"token_id":)", id, R"(,"token":)", IdJson(id), R"(,"logprob":)",
+                  LogprobJson(logprob), R"(,"rank":)", rank);
 }
 
 }  // namespace
+
+std::string LogprobJson(float value) {
+  std::array<char, 32> digits;
+  const double number = std::isfinite(value) ? value : kImpossibleLogprob;
+  std::string json(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr);
+  if (json.find_first_of(".e") == std::string::npos) json += ".0";
+  return json;
+}
 
 std::string TokenJson(std::string_view piece) {
   const bool is_text = !FindInvalidUtf8(piece);
@@ -122,15 +116,20 @@ void LogprobsWriter::AddEcho(const Echo& echo) {
   }
   offsets_ = TextOffsets(characters);
   v1::Token unscored;
+  unscored.set_id(echo.first_token);
   unscored.set_piece(echo.pieces.at(0));
   AddScore(unscored);
 }
 
 void LogprobsWriter::Add(const v1::GenerateResponse& piece) {
-  for (const v1::Token& token : piece.prompt_logprobs()) AddScore(token);
+  if (options_->echo) {
+    for (const v1::Token& token : piece.prompt_logprobs()) AddScore(token);
+  }
   for (const v1::Token& token : piece.tokens()) {
     if (kind_ == CompletionKind::kChat) {
       AddChatEntry(token);
+    } else if (kind_ == CompletionKind::kTokens) {
+      AddIdEntry(token);
     } else {
       AddScore(token);
       text_offset_.Add(absl::StrCat(offsets_.Add(token.piece())));
@@ -138,14 +137,59 @@ void LogprobsWriter::Add(const v1::GenerateResponse& piece) {
   }
 }
 
+// A token of the prompt was not sampled, so it has only the model's own.
+float LogprobsWriter::LogprobOf(const v1::Token& token) const {
+  const bool is_sampled = options_->sampled_logprobs && token.has_sampled_logprob();
+  return is_sampled ? token.sampled_logprob() : token.logprob();
+}
+
+template <class Token>
+std::string LogprobsWriter::NameOf(const Token& token) const {
+  return options_->tokens_as_ids ? IdJson(token.id()) : TokenJson(token.piece());
+}
+
+// The alternatives and the token itself. Where two have one spelling, the likelier comes first and
+// stays.
+std::string LogprobsWriter::TopLogprobsJson(const v1::Token& token) const {
+  std::vector<std::string> names;
+  std::string json;
+  const auto add = [&](std::string name, float logprob) {
+    if (std::ranges::find(names, name) != names.end()) return;
+    absl::StrAppend(&json, names.empty() ? "{" : ",", name, ":", LogprobJson(logprob));
+    names.push_back(std::move(name));
+  };
+  for (const v1::Alternative& other : token.top() | std::views::take(options_->top_logprobs)) {
+    add(NameOf(other), other.logprob());
+  }
+  add(NameOf(token), LogprobOf(token));
+  return json + '}';
+}
+
 void LogprobsWriter::AddChatEntry(const v1::Token& token) {
   std::string entry;
-  AppendChatLogprob(token.piece(), token.logprob(), entry);
+  AppendChatLogprob(NameOf(token), token.piece(), LogprobOf(token), entry);
   entry += R"(,"top_logprobs":[)";
   const char* separator = "";
-  for (const v1::Alternative& other : token.top()) {
+  for (const v1::Alternative& other : token.top() | std::views::take(options_->top_logprobs)) {
     entry += std::exchange(separator, ",");
-    AppendChatLogprob(other.piece(), other.logprob(), entry);
+    AppendChatLogprob(NameOf(other), other.piece(), other.logprob(), entry);
+    entry += '}';
+  }
+  entry += "]}";
+  content_.Add(entry);
+}
+
+// Its top_logprobs are the token itself, and then the other alternatives.
+void LogprobsWriter::AddIdEntry(const v1::Token& token) {
+  std::string own;
+  AppendIdLogprob(token.id(), LogprobOf(token), token.rank(), own);
+  std::string entry = absl::StrCat(own, R"(,"top_logprobs":[)", own, "}");
+  uint32_t rank = 0;
+  for (const v1::Alternative& other : token.top() | std::views::take(options_->top_logprobs)) {
+    ++rank;
+    if (other.id() == token.id()) continue;
+    entry += ',';
+    AppendIdLogprob(other.id(), other.logprob(), rank, entry);
     entry += '}';
   }
   entry += "]}";
@@ -153,14 +197,15 @@ void LogprobsWriter::AddChatEntry(const v1::Token& token) {
 }
 
 void LogprobsWriter::AddScore(const v1::Token& token) {
-  tokens_.Add(TokenJson(token.piece()));
-  token_logprobs_.Add(token.has_logprob() ? LogprobJson(token.logprob()) : "null");
+  tokens_.Add(NameOf(token));
+  token_logprobs_.Add(token.has_logprob() ? LogprobJson(LogprobOf(token)) : "null");
   top_logprobs_.Add(token.has_logprob() ? TopLogprobsJson(token) : "null");
 }
 
 void LogprobsWriter::MoveTo(absl::Cord& json) {
-  if (kind_ == CompletionKind::kChat) {
-    json.Append(R"({"refusal":null,"content":)");
+  if (kind_ != CompletionKind::kText) {
+    json.Append(kind_ == CompletionKind::kChat ? R"({"refusal":null,"content":)"
+                                               : R"({"content":)");
     content_.MoveTo(json);
   } else {
     json.Append(R"({"tokens":)");

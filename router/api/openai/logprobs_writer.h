@@ -6,13 +6,15 @@
 #include <vector>
 
 #include "absl/strings/cord.h"
+#include "router/api/dialect/completion_request.h"
 #include "tandem/v1/inference.pb.h"
 
 namespace tandem {
 
 enum class CompletionKind {
-  kChat,  // /v1/chat/completions
-  kText,  // /v1/completions
+  kChat,    // /v1/chat/completions
+  kText,    // /v1/completions
+  kTokens,  // /inference/v1/generate
 };
 
 // A prompt, as a reply repeats it.
@@ -20,6 +22,7 @@ struct Echo {
   std::string text;
   // The text of each token. Needed only with log probabilities.
   std::vector<std::string_view> pieces;
+  uint32_t first_token = 0;
 };
 
 // Follows where in a text, counted in characters, each of its tokens begins.
@@ -51,7 +54,9 @@ class JsonArrayText {
 // Writes the `logprobs` object of one choice, as its tokens come.
 class LogprobsWriter {
  public:
-  explicit LogprobsWriter(CompletionKind kind) : kind_(kind) {}
+  // `options` must outlive it.
+  LogprobsWriter(CompletionKind kind, const ReplyOptions& options)
+      : kind_(kind), options_(&options) {}
 
   // Call this before Add. The responses must then bring log probabilities for all of the prompt's
   // tokens but the first.
@@ -62,17 +67,27 @@ class LogprobsWriter {
   size_t bytes() const;
 
  private:
+  float LogprobOf(const v1::Token& token) const;
+  // A token or an alternative, as a JSON string.
+  template <class Token>
+  std::string NameOf(const Token& token) const;
+  std::string TopLogprobsJson(const v1::Token& token) const;
   void AddChatEntry(const v1::Token& token);
+  void AddIdEntry(const v1::Token& token);
   void AddScore(const v1::Token& token);
 
   CompletionKind kind_;
-  JsonArrayText content_;  // For a chat. The rest are the parallel arrays of /v1/completions.
-  JsonArrayText tokens_;
+  const ReplyOptions* options_;
+  JsonArrayText content_;  // For a chat or tokens.
+  JsonArrayText tokens_;   // This and the next three are the parallel arrays of /v1/completions.
   JsonArrayText token_logprobs_;
   JsonArrayText top_logprobs_;
   JsonArrayText text_offset_;
   TextOffsets offsets_;
 };
+
+// A number that reads back to the float's own bits, or -9999 if it is not finite.
+std::string LogprobJson(float value);
 
 // A token as a JSON string. One that is not whole characters is spelled as OpenAI spells it:
 // "bytes:\xf0\x9f".

@@ -8,12 +8,14 @@
 #include "router/api/dialect/chat_reader.h"
 #include "router/api/dialect/settings_reader.h"
 #include "router/api/dialect/tool_offer.h"
+#include "router/api/openai/readouts_reader.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxChoicesPerPrompt = 128;
 constexpr uint32_t kDefaultCompletionTokens = 16;  // OpenAI's, for /v1/completions.
+constexpr std::string_view kSamplingParams = "sampling_params";
 
 // The "function" member of a tool call or a tool choice.
 JsonField FunctionOf(const JsonField& holder) {
@@ -73,16 +75,17 @@ ToolOffer ReadChatTools(const JsonField& body) {
   return offer;
 }
 
-void ReadChoiceOptions(const JsonField& body, ReplyOptions& reply) {
-  reply.choices_per_prompt = body["n"].Integer(1, kMaxChoicesPerPrompt).value_or(1);
-  if (const JsonField best_of = body["best_of"]; best_of.Uint32() != 1U) {
+// `settings` is the body, or the member of it that has them.
+void ReadChoiceOptions(const JsonField& body, const JsonField& settings, ReplyOptions& reply) {
+  reply.choices_per_prompt = settings["n"].Integer(1, kMaxChoicesPerPrompt).value_or(1);
+  if (const JsonField best_of = settings["best_of"]; best_of.Uint32() != 1U) {
     best_of.Unsupported("ask for n choices with logprobs and rank them", reply.choices_per_prompt);
   }
   reply.stream_usage = body["stream_options"]["include_usage"].Bool().value_or(false);
 }
 
 void ReadChatFields(const JsonField& body, CompletionRequest& request) {
-  ReadChoiceOptions(body, request.reply);
+  ReadChoiceOptions(body, body, request.reply);
   v1::GenerateRequest& prompt = request.prompts.emplace_back();
   v1::Chat& chat = *prompt.mutable_chat();
   body["messages"].Required().ForEachItem(
@@ -94,7 +97,7 @@ void ReadChatFields(const JsonField& body, CompletionRequest& request) {
   const uint32_t alternatives = top.Uint32().value_or(0);
   request.reply.logprobs = body["logprobs"].Bool().value_or(false);
   if (request.reply.logprobs) {
-    prompt.mutable_logprobs()->set_top(alternatives);
+    request.settings.mutable_logprobs()->set_top(alternatives);
   } else if (alternatives > 0) {
     top.Fail("needs logprobs to be true");
   }
@@ -126,7 +129,7 @@ std::vector<v1::GenerateRequest> ReadPrompts(const JsonField& field) {
 }
 
 void ReadTextFields(const JsonField& body, CompletionRequest& request) {
-  ReadChoiceOptions(body, request.reply);
+  ReadChoiceOptions(body, body, request.reply);
   request.reply.echo = body["echo"].Bool().value_or(false);
   request.prompts = ReadPrompts(body["prompt"].Required());
   request.settings.mutable_stopping()->set_max_tokens(kDefaultCompletionTokens);
@@ -139,17 +142,66 @@ void ReadTextFields(const JsonField& body, CompletionRequest& request) {
   request.field_names["logprobs.top"] = "logprobs";
 }
 
+void ReadTokensFields(const JsonField& body, CompletionRequest& request) {
+  const JsonField settings = body[kSamplingParams];
+  ReadChoiceOptions(body, settings, request.reply);
+  ReadModelAndSalt(body, request.settings);
+  request.reply.token_ids = true;
+  request.reply.weight_versions = true;
+  request.reply.request_id = body["request_id"].String().value_or("");
+  body["prompt"].Unsupported("send token_ids");
+  body["messages"].Unsupported("send token_ids");
+  ReadTokenIds(body["token_ids"].Required(),
+               *request.prompts.emplace_back().mutable_tokens()->mutable_ids());
+  body["features"].Unsupported("the input is text");
+  settings["echo"].Unsupported("use prompt_logprobs", false);
+  settings["top_logprobs"].Unsupported("logprobs is their number", 0);
+  if (const auto top = settings["logprobs"].Uint32()) {
+    request.settings.mutable_logprobs()->set_top(*top);
+    request.settings.mutable_logprobs()->set_ranks(true);
+    request.reply.logprobs = true;
+  }
+  request.field_names["prompt"] = "token_ids";
+  request.field_names["tokens.ids"] = "token_ids";
+  request.field_names["logprobs.top"] = settings["logprobs"].path();
+}
+
+// Reads a route's own fields with `read`, and then what trainers ask for. As in vLLM, the server's
+// flag for sampling masks does not reach OpenAI's routes.
+auto WithReadouts(void (*read)(const JsonField&, CompletionRequest&), TrainerDefaults defaults) {
+  defaults.sampling_masks = false;
+  return [read, defaults](const JsonField& body, CompletionRequest& request) {
+    read(body, request);
+    ReadReadouts(body, defaults, request);
+  };
+}
+
 }  // namespace
 
 absl::StatusOr<CompletionRequest> ReadChatRequest(std::string_view body,
                                                   const RequestDefaults& defaults) {
   static constexpr std::string_view kOwnFields[] = {"reasoning_effort"};
-  return ReadCompletionRequest(body, defaults, kOwnFields, ReadChatFields);
+  return ReadCompletionRequest(body, defaults, kOwnFields,
+                               WithReadouts(ReadChatFields, defaults.trainer));
 }
 
 absl::StatusOr<CompletionRequest> ReadTextRequest(std::string_view body,
                                                   const RequestDefaults& defaults) {
-  return ReadCompletionRequest(body, defaults, /*own_fields=*/{}, ReadTextFields);
+  return ReadCompletionRequest(body, defaults, /*own_fields=*/{},
+                               WithReadouts(ReadTextFields, defaults.trainer));
+}
+
+absl::StatusOr<CompletionRequest> ReadTokensRequest(std::string_view body,
+                                                    const RequestDefaults& defaults) {
+  static constexpr std::string_view kOwnFields[] = {
+      "cache_salt",    "features",   "messages",         "model",
+      "prompt",        "request_id", "return_token_ids", "return_weight_versions",
+      kSamplingParams, "stream",     "stream_options",   "token_ids"};
+  const auto read = [&](const JsonField& root, CompletionRequest& request) {
+    ReadTokensFields(root, request);
+    ReadReadouts(root[kSamplingParams], defaults.trainer, request);
+  };
+  return ReadCompletionRequest(body, defaults, kOwnFields, read, kSamplingParams);
 }
 
 }  // namespace tandem

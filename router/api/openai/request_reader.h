@@ -15,4 +15,8 @@ absl::StatusOr<CompletionRequest> ReadChatRequest(std::string_view body,
 absl::StatusOr<CompletionRequest> ReadTextRequest(std::string_view body,
                                                   const RequestDefaults& defaults);
 
+// The body of vLLM's /inference/v1/generate, which takes and gives token ids.
+absl::StatusOr<CompletionRequest> ReadTokensRequest(std::string_view body,
+                                                    const RequestDefaults& defaults);
+
 }  // namespace tandem
