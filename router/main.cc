@@ -7,6 +7,7 @@
 #include <atomic>
 #include <string>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "proto/model_files/model_location.h"
 #include "proto/runtime/admin_server.h"
@@ -31,6 +32,8 @@ struct Flags {
   ServingFlags serving;
   TlsFiles tls;
   std::string api_keys_file;
+  std::string admin_keys_file;
+  std::string updates_dir;
   OriginPolicy::Options origins;
   size_t memory_mib = 0;  // 0 takes it from the memory limit.
   std::string host = "127.0.0.1";
@@ -65,6 +68,8 @@ void Declare(CLI::App& app, Flags& flags) {
       ->capture_default_str()
       ->check(ports);
   app.add_option("--served-model-name", flags.served.name, "The model's name (default: --model)");
+  app.add_option("--default-adapter", flags.served.default_adapter,
+                 "The adapter for requests that name no model (default: none)");
   app.add_option("--chat-template", flags.served.chat_template,
                  "A Jinja file to use in place of the model's template");
   app.add_flag("--allow-special-tokens", flags.served.allow_special_tokens,
@@ -106,6 +111,13 @@ void Declare(CLI::App& app, Flags& flags) {
   certificate->needs(app.add_option("--tls-key", flags.tls.key, "Its key")->needs(certificate));
   app.add_option("--api-keys-file", flags.api_keys_file,
                  "Lets in only these keys, one on each line");
+  CLI::Option* updates =
+      app.add_option("--updates-dir", flags.updates_dir,
+                     "Lets clients pause, and load adapters and weights from this folder")
+          ->type_name("DIR");
+  app.add_option("--admin-keys-file", flags.admin_keys_file,
+                 "Lets only these keys do so, one on each line")
+      ->needs(updates);
   app.add_option("--allowed-origins", flags.origins.origins,
                  "Web pages that may call this server, such as https://chat.example.com; * for all")
       ->delimiter(',');
@@ -126,6 +138,19 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+absl::StatusOr<ApiKeys> LoadAdminKeys(const Flags& flags) {
+  if (!flags.updates_dir.empty() && flags.admin_keys_file.empty()) {
+    if (!flags.api_keys_file.empty()) {
+      return absl::InvalidArgumentError(
+          "with API keys, --updates-dir needs --admin-keys-file, the keys that may update");
+    }
+    LOG_IF(WARNING, !IsLoopback(flags.host))
+        << "whoever can reach this router can pause it and change its weights (see "
+           "--admin-keys-file)";
+  }
+  return ApiKeys::Load(flags.admin_keys_file, "--admin-keys-file");
+}
+
 absl::Status Serve(Flags flags) {
   if (flags.served.name.empty()) flags.served.name = flags.model.name;
   TuneAllocator();
@@ -134,6 +159,7 @@ absl::Status Serve(Flags flags) {
   ASSIGN_OR_RETURN(const auto cluster_tls,
                    TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));
   ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(flags.api_keys_file));
+  ASSIGN_OR_RETURN(ApiKeys admin_keys, LoadAdminKeys(flags));
   flags.dispatch.admission.has_api_keys = keys.required();
   // A web page that uses DNS rebinding has neither an API key nor a certificate for its name, so
   // the Host field needs checking only when the router has neither.
@@ -146,7 +172,8 @@ absl::Status Serve(Flags flags) {
   std::atomic<bool> ready_now = false;
   Dispatcher dispatcher(model, flags.dispatch, {.new_link = GrpcLinks(cluster_tls)});
   Router router(model, dispatcher,
-                {std::move(keys), memory_bytes, flags.dispatch.admission.max_queue});
+                {std::move(keys), memory_bytes, flags.dispatch.admission.max_queue,
+                 std::move(admin_keys), flags.updates_dir});
   const HttpLimits limits = {
       .idle_time = flags.idle_time, .connections = flags.max_connections, .origins = origins};
   Routes routes(router);

@@ -16,6 +16,7 @@ namespace {
 
 constexpr size_t kMaxRequestIdBytes = 128;
 constexpr int kMaxChoicesPerReplica = 256;  // Of one request. They keep any worker busy.
+constexpr int kUpdateThreads = 8;  // So that a pause can pass an update that waits for requests.
 
 // The id that the client gave, if it is safe in a header and in a log, and else a random one.
 std::string RequestId(std::string_view given) {
@@ -36,11 +37,21 @@ Router::Router(const ServedModel& model, Dispatcher& dispatcher, RouterOptions o
       dispatcher_(dispatcher),
       options_(std::move(options)),
       budget_(std::make_shared<MemoryBudget>(options_.memory_bytes / 2)),
-      preparer_(model, dispatcher, /*grammar_bytes=*/options_.memory_bytes / 2) {}
+      preparer_(model, dispatcher, /*grammar_bytes=*/options_.memory_bytes / 2),
+      updater_(dispatcher, options_.updates_dir) {
+  if (!options_.updates_dir.empty()) update_threads_.emplace(kUpdateThreads);
+}
 
 Caller Router::Identify(std::string_view authorization, std::string_view request_id) const {
   Caller caller = {.request_id = RequestId(request_id), .ticket = ticket_};
-  if (std::optional<std::string> tenant = options_.keys.TenantOf(authorization)) {
+  std::optional<std::string> tenant = options_.keys.TenantOf(authorization);
+  caller.is_admin = !options_.keys.required();
+  if (options_.admin_keys.required()) {
+    const std::optional<std::string> admin = options_.admin_keys.TenantOf(authorization);
+    caller.is_admin = admin.has_value();
+    if (!tenant) tenant = admin;
+  }
+  if (tenant) {
     caller.tenant = *std::move(tenant);
   } else {
     caller.access = absl::UnauthenticatedError(
@@ -101,6 +112,29 @@ absl::StatusOr<v1::DetokenizeResponse> Router::Detokenize(const v1::DetokenizeRe
   for (const TokenId id : ids) response.mutable_text()->append(detokenizer.Add(id));
   response.mutable_text()->append(detokenizer.Finish());
   return response;
+}
+
+v1::GetModelResponse Router::GetModel() const {
+  v1::GetModelResponse model = dispatcher_.GetModel();
+  model.set_takes_updates(update_threads_.has_value());
+  model.set_max_adapters(update_threads_ ? Updater::kMaxAdapters : 0);
+  return model;
+}
+
+absl::Status Router::CheckMayUpdate(const Caller& caller) const {
+  RETURN_IF_ERROR(caller.access);
+  if (!update_threads_) {
+    return absl::FailedPreconditionError(
+        "this server takes no updates; start it with --updates-dir, the folder that they may read");
+  }
+  if (caller.is_admin) return absl::OkStatus();
+  return absl::PermissionDeniedError("this needs an administrator's key (see --admin-keys-file)");
+}
+
+void Router::Update(const Caller& caller, const UpdateRequest& request, OnUpdated done) {
+  if (const absl::Status allowed = CheckMayUpdate(caller); !allowed.ok()) return done(allowed);
+  update_threads_->Post(
+      [this, request, done = std::move(done)]() mutable { done(updater_.Apply(request)); });
 }
 
 std::string Router::Metrics() const {

@@ -9,7 +9,7 @@ tandem_library(tandem_ranks SOURCES ${rank_sources}
 
 # One unit, since its files share their costly headers. No pass spends its time here, so less
 # optimisation will do.
-file(GLOB program_sources CONFIGURE_DEPENDS kernel_check/*.cc service/*.cc)
+file(GLOB program_sources CONFIGURE_DEPENDS kernel_check/*.cc service/*.cc versions/*.cc)
 tandem_program(tandem-worker
   SOURCES capture.cc follow.cc identify.cc kernel_flags.cc main.cc plan.cc rank_options.cc run.cc serve.cc
           supervisor.cc ${program_sources}

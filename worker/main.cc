@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include "absl/log/globals.h"
 #include "absl/log/log.h"
@@ -24,6 +25,8 @@ namespace {
 struct Flags {
   ModelReference model;
   ModelReference draft;
+  std::vector<std::string> lora_modules;
+  std::string updates_dir;
   CaptureOptions capture;
   ServingFlags serving;
   RankOptions ranks;
@@ -88,6 +91,13 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   app.add_option("--max-sequences", flags.limits.max_sequences,
                  "The most that run at once (default: from memory)")
       ->check(CLI::Range(1, 1 << 16));
+  app.add_option("--lora-modules", flags.lora_modules,
+                 "LoRA adapters that requests can name as their model: PEFT folders or hub names")
+      ->type_name("NAME=PATH");
+  app.add_option("--updates-dir", flags.updates_dir,
+                 "Lets routers load adapters and weights from this folder while serving")
+      ->check(CLI::ExistingDirectory)
+      ->type_name("DIR");
   CLI::Option* draft =
       app.add_option("--draft", flags.draft.name,
                      "mtp, for the model's own multi-token prediction layer, or a DSpark drafter's "
@@ -220,6 +230,10 @@ absl::Status Run(const Flags& flags) {
     return flags.kernels.OnlyCheck(device, check, wanted.experimental_kernels);
   }
   RankOptions ranks = flags.ranks;
+  if (ranks.rank == 0) {
+    ASSIGN_OR_RETURN(ranks.versions,
+                     VersionOptions::Locate(folder, flags.lora_modules, flags.updates_dir));
+  }
   ranks.dropped_kernels = ChooseKernels(*device.backend, check, wanted.experimental_kernels);
   ranks.parameters = plan.weights.parameters;
   ranks.admin_port = flags.serving.admin_port;

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "engine/engine.h"
 #include "proto/runtime/tls.h"
+#include "worker/versions/version_options.h"
 
 namespace tandem {
 
@@ -26,6 +27,7 @@ struct RankOptions {
   std::chrono::seconds drain_limit{300};
   int dropped_kernels = 0;  // By this rank's check, for its metrics.
   uint64_t parameters = 1;  // That rank 0 will read, against which progress is shown.
+  VersionOptions versions;  // Only rank 0 needs them.
   // If set, rank 0 does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;
 

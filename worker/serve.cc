@@ -4,11 +4,13 @@
 
 #include <cstdlib>
 #include <thread>
+#include <utility>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "proto/runtime/serving.h"
 #include "worker/kernel_check/kernel_check.h"
+#include "worker/service/replica_info.h"
 #include "worker/service/service.h"
 
 namespace tandem {
@@ -30,7 +32,11 @@ absl::Status ServeRouters(const RankOptions& options, const ModelIdentity& ident
     if (supervisor == nullptr) std::_Exit(ExitCode(why));
     supervisor->group().Fail(why);
   };
-  WorkerService service(loaded, {identity, options.stall_limit, group_intact, on_device_failure});
+  ASSIGN_OR_RETURN(std::unique_ptr<VersionKeeper> versions,
+                   VersionKeeper::Create(*loaded.engine, identity,
+                                         DescribeReplica(loaded, identity), options.versions));
+  WorkerService service(*loaded.engine, std::move(versions),
+                        {options.stall_limit, group_intact, on_device_failure});
   ASSIGN_OR_RETURN(const Listener listener,
                    Listen(options.host, options.port, service,
                           ListenOptions{.tls = options.tls.get(), .pings = true}));

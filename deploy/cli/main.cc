@@ -165,6 +165,17 @@ CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
   AddDeploymentFlags(command, options);
   AddRepeatable(*command, "--api-key", options.api_keys, "Let in only this key; may be repeated")
       ->type_name("KEY");
+  const auto set_updates_dir = [&options](const std::string& folder) {
+    options.router_flags["--updates-dir"] = options.worker_flags["--updates-dir"] = folder;
+  };
+  command
+      ->add_option_function<std::string>("--updates-dir", set_updates_dir,
+                                         "Let clients load adapters and weights from this folder")
+      ->type_name("DIR");
+  command
+      ->add_option("--admin-keys-file", options.router_flags["--admin-keys-file"],
+                   "Let only these keys do so, one on each line")
+      ->type_name("FILE");
   AddServingFlags(*command, options);
   command->footer(DescribeVllmFlags());
   return command;

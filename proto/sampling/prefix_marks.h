@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,12 +15,18 @@
 
 namespace tandem {
 
+// Names the sequences that may share cached prefixes. Each part is a digest, or empty.
+inline std::string CacheScope(const std::string& tenant, const std::string& adapter,
+                              const std::string& salt) {
+  return adapter.empty() && salt.empty() ? tenant : tenant + "/" + adapter + "/" + salt;
+}
+
 // Follows a prefix. It gives a mark every 16 tokens at first, and later 16 for each doubling.
 class PrefixMarker {
  public:
   PrefixMarker() = default;
-  explicit PrefixMarker(std::string_view tenant) {
-    for (const char byte : tenant) Mix(static_cast<uint8_t>(byte));
+  explicit PrefixMarker(std::string_view scope) {
+    for (const char byte : scope) Mix(static_cast<uint8_t>(byte));
   }
 
   // Returns the marks that end among these tokens.

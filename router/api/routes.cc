@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "proto/fingerprint.h"
 #include "router/api/anthropic/errors.h"
 #include "router/api/anthropic/messages_reader.h"
 #include "router/api/anthropic/messages_writer.h"
@@ -19,7 +20,9 @@
 #include "router/api/openai/responses_writer.h"
 #include "router/api/page/page.h"
 #include "router/api/token_queries.h"
+#include "router/api/update_routes.h"
 #include "router/api/vllm_probes.h"
+#include "router/request/model_name.h"
 
 namespace tandem {
 namespace {
@@ -67,17 +70,38 @@ Json ModelEntry(const v1::GetModelResponse& model) {
   entry["fingerprints"] = Json::array_t(model.fingerprints().begin(), model.fingerprints().end());
   entry["tandem_version"] = model.tandem_version();
   entry["hub_commit"] = model.hub_commit().empty() ? Json() : Json(model.hub_commit());
+  if (!model.weight_version().empty()) entry["weight_version"] = model.weight_version();
+  return entry;
+}
+
+Json AdapterEntry(const v1::Adapter& adapter, const v1::GetModelResponse& model) {
+  Json entry = ModelEntry(model);
+  entry["id"] = adapter.name();
+  entry["parent"] = model.name();
+  entry["adapter_hash"] = adapter.hash();
+  for (Json& fingerprint : entry["fingerprints"]) {
+    fingerprint = FingerprintWithAdapter(fingerprint.get<std::string>(), adapter.hash());
+  }
   return entry;
 }
 
 HttpReply ListModels(const v1::GetModelResponse& model) {
   Json list;
   list["object"] = "list";
-  list["data"].push_back(ModelEntry(model));
+  Json& entries = list["data"];
+  entries.push_back(ModelEntry(model));
+  for (const v1::Adapter& adapter : model.adapters()) {
+    // Many clients take the first entry.
+    const bool is_default = adapter.name() == model.default_adapter();
+    entries.insert(is_default ? entries.begin() : entries.end(), AdapterEntry(adapter, model));
+  }
   return {.body = ToText(list)};
 }
 
 HttpReply DescribeModel(std::string_view name, const v1::GetModelResponse& model) {
+  if (const v1::Adapter* adapter = AdapterNamed(name, model)) {
+    return {.body = ToText(AdapterEntry(*adapter, model))};
+  }
   const absl::Status served = CheckModelName(name, model);
   return served.ok() ? HttpReply{.body = ToText(ModelEntry(model))} : OpenAiError(404, served);
 }
@@ -115,7 +139,7 @@ HttpReply AnswerGet(const HttpRequest& request, const Inference& inference) {
   std::string_view name = path;
   const bool names_model = absl::ConsumePrefix(&name, "/v1/models/") && !name.empty();
   if (!names_model && path != "/v1/models" && path != "/version" && path != "/health" &&
-      path != "/metrics" && path != "/server_info") {
+      path != "/metrics" && path != "/server_info" && path != "/is_paused") {
     return NoSuchPath(path);
   }
   if (request.method != "GET") return WrongMethod(request, "GET, HEAD");
@@ -129,6 +153,7 @@ HttpReply AnswerGet(const HttpRequest& request, const Inference& inference) {
     if (model.fingerprints().empty()) return PlainError(path, 503, "no replica is ready");
     return ServerInfoReply(model, inference.trainer_defaults());
   }
+  if (path == "/is_paused") return {.body = ToText({{"is_paused", model.paused()}})};
   return names_model ? DescribeModel(name, model) : ListModels(model);
 }
 
@@ -148,10 +173,12 @@ std::shared_ptr<PendingReply> Routes::Handle(HttpRequest request, Exchange& exch
     exchange.Reply(*page);
   } else if (!access.ok() && request.path != "/health") {
     exchange.Reply(write_error(HttpStatusOf(access), access));
-  } else if (!generates && query == std::end(kQueryRoutes)) {
+  } else if (!generates && query == std::end(kQueryRoutes) && !IsUpdatePath(request.path)) {
     exchange.Reply(AnswerGet(request, inference_));
   } else if (request.method != "POST") {
     exchange.Reply(WrongMethod(request, "POST"));
+  } else if (IsUpdatePath(request.path)) {
+    return StartUpdate(request, inference_, exchange);
   } else if (generates) {
     return StartCompletion(dialect->dialect, std::move(request), inference_, exchange);
   } else {

@@ -12,6 +12,7 @@
 #include "router/api/openai/logprobs_writer.h"
 #include "router/api/openai/request_reader.h"
 #include "router/request/memory_estimates.h"
+#include "router/request/model_name.h"
 
 namespace tandem {
 namespace {
@@ -147,13 +148,6 @@ std::shared_ptr<PendingReply> StartTokenQuery(TokenQuery query, ErrorWriter writ
         });
       });
   return pending;
-}
-
-absl::Status CheckModelName(std::string_view name, const v1::GetModelResponse& model) {
-  constexpr size_t kMaxShownBytes = 200;
-  if (name.empty() || name == model.name()) return absl::OkStatus();
-  return absl::NotFoundError(absl::StrCat("model is \"", name.substr(0, kMaxShownBytes),
-                                          "\"; this server has \"", model.name(), "\""));
 }
 
 }  // namespace tandem

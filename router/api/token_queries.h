@@ -28,7 +28,4 @@ std::shared_ptr<PendingReply> StartTokenQuery(TokenQuery query, ErrorWriter writ
                                               HttpRequest request, Inference& inference,
                                               Exchange& exchange);
 
-// NotFound unless `name` is empty or the served model's.
-absl::Status CheckModelName(std::string_view name, const v1::GetModelResponse& model);
-
 }  // namespace tandem

@@ -11,6 +11,13 @@ namespace tandem {
 namespace {
 
 constexpr size_t kMaxShownValueBytes = 200;
+constexpr size_t kRememberedUpdates = 64;
+
+// A replica is known by the weights that it started with, whatever it has been updated to.
+const std::string& FirstWeightsOf(const v1::ReplicaInfo& replica) {
+  const std::string& first = replica.first_weights_hash();
+  return first.empty() ? replica.weights_hash() : first;
+}
 
 template <class... Parts>
 absl::Status AnotherModel(const Parts&... how) {
@@ -40,11 +47,18 @@ absl::Status ModelGate::Admit(const v1::ReplicaInfo& replica) {
   }
   RETURN_IF_ERROR(CheckSettings(replica));
   RETURN_IF_ERROR(CheckWeights(replica));
-  LOG_IF(INFO, model_.weights.empty())
-      << "from now on only weights with the hash " << replica.weights_hash() << " are used";
   model_.settings.insert(replica.settings().begin(), replica.settings().end());
-  model_.weights = replica.weights_hash();
+  if (model_.weights.empty()) {
+    model_.weights = FirstWeightsOf(replica);
+    LOG(INFO) << "from now on only weights with the hash " << model_.weights << " are used";
+  }
   return absl::OkStatus();
+}
+
+void ModelGate::NoteUpdate(const std::string& weights_hash) {
+  if (weights_hash.empty() || std::ranges::count(updates_, weights_hash) > 0) return;
+  if (updates_.size() == kRememberedUpdates) updates_.pop_front();
+  updates_.push_back(weights_hash);
 }
 
 absl::Status ModelGate::CheckSettings(const v1::ReplicaInfo& replica) const {
@@ -62,9 +76,11 @@ absl::Status ModelGate::CheckSettings(const v1::ReplicaInfo& replica) const {
 }
 
 absl::Status ModelGate::CheckWeights(const v1::ReplicaInfo& replica) const {
-  const std::string& theirs = replica.weights_hash();
+  const std::string& theirs = FirstWeightsOf(replica);
   if (!model_.weights.empty()) {
-    if (theirs == model_.weights) return absl::OkStatus();
+    for (const std::string& hash : {theirs, replica.weights_hash()}) {
+      if (hash == model_.weights || std::ranges::count(updates_, hash) > 0) return absl::OkStatus();
+    }
     return AnotherModel("its weights have the hash ", theirs, ", not ", model_.weights, way_out_);
   }
   // The hub lists hashes of files, not of tensors, so it vouches only for the same shards.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <string>
 #include <utility>
 
@@ -19,12 +20,15 @@ class ModelGate {
 
   // Fails, saying what differs, if the replica serves another model.
   absl::Status Admit(const v1::ReplicaInfo& replica);
+  // The weights of the latest updates count as the model's too.
+  void NoteUpdate(const std::string& weights_hash);
 
  private:
   absl::Status CheckSettings(const v1::ReplicaInfo& replica) const;
   absl::Status CheckWeights(const v1::ReplicaInfo& replica) const;
 
   ModelIdentity model_;
+  std::deque<std::string> updates_;
   const std::string way_out_;
 };
 

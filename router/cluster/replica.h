@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,7 +19,18 @@ struct Replica {
   bool ready() const { return info.has_value(); }
   // It drains, or has left DNS. It still serves, but should get no new work.
   bool leaving() const { return !listed || heartbeat.draining(); }
-  bool takes_new_work() const { return ready() && !leaving(); }
+  bool takes_new_work() const { return ready() && !leaving() && lag.empty(); }
+  bool takes_updates() const { return ready() && info->takes_updates(); }
+
+  // How its load or check of the version with this id ended. Null if that has not ended.
+  const v1::LoadResult* FindResult(uint64_t id) const {
+    for (const auto* results : {&holdings.adapters(), &holdings.weights()}) {
+      for (const v1::LoadResult& result : *results) {
+        if (result.version().id() == id) return &result;
+      }
+    }
+    return nullptr;
+  }
 
   // All its sequences, and those that it has not started. This router's own are known at once, and
   // those of other routers from the last heartbeat.
@@ -55,6 +67,13 @@ struct Replica {
   int silent_ticks = 0;                 // Since it last sent anything.
   // The hashes of the prefixes that it has cached (see PrefixMarker).
   absl::flat_hash_set<uint64_t> marks;
+
+  // What it holds (see Versions).
+  v1::Holdings holdings;                              // The last.
+  std::map<std::string, std::string> start_adapters;  // The hashes of its --lora-modules, by name.
+  absl::flat_hash_set<std::string> adapters;          // The hashes of all that it has loaded.
+  std::string lag;             // Why it lacks the weights for new requests; empty if it has them.
+  uint64_t wishes_serial = 0;  // Of the last Wanted that it was sent in this session.
 
   // This router's sequences there, each with the id of the call or the drafter that owns it.
   absl::flat_hash_map<uint64_t, uint64_t> owners;

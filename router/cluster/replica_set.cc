@@ -25,6 +25,24 @@ absl::Status CheckProtocolVersion(const v1::ReplicaInfo& info) {
                                                     "; run routers and workers of one release"));
 }
 
+void NoteInfo(const v1::ReplicaInfo& info, Replica& replica) {
+  replica.info = info;
+  replica.start_adapters = {info.adapters().begin(), info.adapters().end()};
+  // These may be large, and `info` is copied for each sequence.
+  replica.info->clear_settings();
+  replica.info->clear_weight_files();
+  replica.info->clear_adapters();
+}
+
+void NoteHoldings(v1::Holdings holdings, Replica& replica) {
+  replica.holdings = std::move(holdings);
+  replica.adapters.clear();
+  for (const auto& [name, hash] : replica.start_adapters) replica.adapters.insert(hash);
+  for (const v1::LoadResult& result : replica.holdings.adapters()) {
+    if (result.code() == 0) replica.adapters.insert(result.version().hash());
+  }
+}
+
 }  // namespace
 
 ReplicaSet::ReplicaSet(const std::vector<std::string>& targets, LinkFactory new_link,
@@ -113,10 +131,15 @@ void ReplicaSet::OnResponse(Replica& replica, v1::SessionResponse& response) {
   const MutexLock lock(mutex_);
   if (closed_) return;
   replica.silent_ticks = 0;
-  if (response.has_replica() && !replica.ready() && replica.listed) {
-    OnGreeting(replica, response.replica());
+  if (!replica.ready()) {
+    const bool greets = response.has_replica() && replica.listed;
+    if (!greets || !OnGreeting(replica, response.replica())) return;
   }
-  if (!replica.ready()) return;
+  if (response.has_replica()) NoteInfo(response.replica(), replica);
+  if (response.has_replica() || response.has_holdings()) {
+    NoteHoldings(std::move(*response.mutable_holdings()), replica);
+    handlers_.on_change(replica);
+  }
   for (const uint64_t mark : response.evicted_marks()) replica.marks.erase(mark);
   replica.marks.insert(response.cached_marks().begin(), response.cached_marks().end());
   if (response.has_heartbeat()) {
@@ -141,21 +164,18 @@ void ReplicaSet::OnSessionEnded(Replica& replica, const absl::Status& why) {
   MarkLost(replica, why.message(), /*died=*/was_heard_lately);
 }
 
-void ReplicaSet::OnGreeting(Replica& replica, const v1::ReplicaInfo& info) {
+bool ReplicaSet::OnGreeting(Replica& replica, const v1::ReplicaInfo& info) {
   absl::Status verdict = CheckProtocolVersion(info);
   if (verdict.ok()) verdict = handlers_.admit(info);
   // A refused replica is asked again and again, but each reason is logged once.
   LOG_IF(ERROR, !verdict.ok() && verdict.message() != replica.refusal)
       << "refused the worker at " << replica.address << ": " << verdict.message();
   replica.refusal = verdict.message();
-  if (!verdict.ok()) return;
-  replica.info = info;
-  // These two may be large, and `info` is copied for each sequence.
-  replica.info->clear_settings();
-  replica.info->clear_weight_files();
+  if (!verdict.ok()) return false;
   replica.process_id = info.process_id();
   replica.heartbeat.Clear();
-  handlers_.on_change(replica);
+  replica.wishes_serial = 0;
+  return true;
 }
 
 void ReplicaSet::MarkLost(Replica& replica, std::string_view why, bool died) {

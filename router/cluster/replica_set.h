@@ -23,7 +23,7 @@ class ReplicaSet {
   struct Handlers {
     // Fails, saying why, if a replica of our protocol version must not be used.
     std::function<absl::Status(const v1::ReplicaInfo&)> admit;
-    // The replica has become ready, or has begun or ceased to leave.
+    // The replica has become ready, has begun or ceased to leave, or holds other versions.
     std::function<void(Replica&)> on_change;
     // It may move the report's contents away.
     std::function<void(uint64_t owner, v1::Report&)> on_report;
@@ -55,7 +55,8 @@ class ReplicaSet {
   void CheckSession(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnResponse(Replica& replica, v1::SessionResponse& response) ABSL_LOCKS_EXCLUDED(mutex_);
   void OnSessionEnded(Replica& replica, const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
-  void OnGreeting(Replica& replica, const v1::ReplicaInfo& info)
+  // Returns whether the replica is admitted.
+  bool OnGreeting(Replica& replica, const v1::ReplicaInfo& info)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void MarkLost(Replica& replica, std::string_view why, bool died)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

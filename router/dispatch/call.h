@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "router/cluster/replica.h"
@@ -28,6 +29,7 @@ struct Suspicion {
 struct Call : std::enable_shared_from_this<Call> {
   const Caller& caller() const { return sink->caller(); }
   const Generation& generation() const { return runner->generation(); }
+  std::string_view adapter_hash() const { return adapter ? adapter->hash() : std::string_view(); }
 
   // These never change.
   CallId id = 0;
@@ -47,6 +49,8 @@ struct Call : std::enable_shared_from_this<Call> {
   bool queued = false;  // It is prepared, and no worker has started it yet.
 
   // Placement.
+  std::shared_ptr<const v1::ModelVersion> adapter;  // Null for the base model.
+  std::string cache_salt;
   std::shared_ptr<ClassPin> class_pin;  // Never null.
   bool was_placed = false;              // It has, or once had, a replica.
   std::string fingerprint;              // Of its last replica.

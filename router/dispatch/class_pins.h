@@ -7,10 +7,10 @@
 
 namespace tandem {
 
-// Keeps all calls of a request in one numeric class. Their ClassPin is set when the first of them
-// is placed, so that the others follow, and becomes final with the first row. If they all lose
-// their replicas before that row, the pin is cleared, and any class will do again. One thread at a
-// time.
+// Keeps all calls of a request in one numeric class, and on one set of weights. Their ClassPin is
+// set when the first of them is placed, so that the others follow, and becomes final with the first
+// row. If they all lose their replicas before that row, the pin is cleared, and any class will do
+// again. One thread at a time.
 class ClassPins {
  public:
   void OnPlaced(ClassPin& pin, const std::string& fingerprint) {
@@ -24,6 +24,7 @@ class ClassPins {
     if (found == placed_calls_.end() || --found->second > 0) return;
     placed_calls_.erase(found);
     pin.fingerprint.clear();
+    pin.weights = nullptr;
   }
 
   void MakeFinal(const ClassPin& pin) { placed_calls_.erase(&pin); }

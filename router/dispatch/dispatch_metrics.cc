@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "proto/fingerprint.h"
 #include "proto/runtime/logging.h"
 
 namespace tandem {
@@ -13,8 +14,10 @@ namespace {
 double Seconds(DispatchTime::duration time) { return std::chrono::duration<double>(time).count(); }
 
 v1::ReplicaState StateOf(const Replica& replica) {
-  if (replica.ready())
-    return replica.leaving() ? v1::REPLICA_STATE_DRAINING : v1::REPLICA_STATE_READY;
+  if (replica.takes_new_work()) return v1::REPLICA_STATE_READY;
+  if (replica.ready()) {
+    return replica.leaving() ? v1::REPLICA_STATE_DRAINING : v1::REPLICA_STATE_REFUSED;
+  }
   return replica.refusal.empty() ? v1::REPLICA_STATE_UNREACHABLE : v1::REPLICA_STATE_REFUSED;
 }
 
@@ -65,7 +68,9 @@ void DispatchMetrics::Log(const Call& call, const absl::Status& status, const v1
                  {"migrations", call.migrations}};
   if (call.first_token) fields["first_token_seconds"] = Seconds(*call.first_token - call.arrival);
   if (call.runner) fields["seed"] = call.generation().seed();
-  if (call.was_placed) fields["fingerprint"] = call.fingerprint;
+  if (call.was_placed) {
+    fields["fingerprint"] = FingerprintWithAdapter(call.fingerprint, call.adapter_hash());
+  }
   if (call.replica != nullptr) fields["replica"] = call.replica->address;
   log_writer_.Post([fields = std::move(fields)] { LogEvent("request", fields); });
 }
@@ -86,7 +91,7 @@ v1::GetStatusResponse DispatchMetrics::Describe(const std::list<Replica>& replic
     v1::ReplicaStatus& entry = *status.add_replicas();
     entry.set_address(replica.address);
     entry.set_state(StateOf(replica));
-    entry.set_refusal(replica.refusal);
+    entry.set_refusal(replica.ready() ? replica.lag : replica.refusal);
     entry.set_completion_tokens(replica.completion_tokens);
     if (!replica.ready()) continue;
     entry.set_fingerprint(replica.fingerprint);

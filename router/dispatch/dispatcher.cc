@@ -3,8 +3,11 @@
 #include <utility>
 
 #include "absl/hash/hash.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/fingerprint.h"
+#include "proto/sampling/prefix_marks.h"
 
 namespace tandem {
 namespace {
@@ -29,9 +32,11 @@ Dispatcher::Dispatcher(const ServedModel& model, DispatcherOptions options,
                 ReplicaHandlers()),
       executor_(environment_.new_executor(std::bind_front(&Dispatcher::RunTurn, this))),
       gate_(GateFor(model.identity, options_.weights_hash)),
+      versions_(replicas_.all(), model.options.name),
       calls_(*executor_),
       admission_(options_.admission),
       placer_({.replicas = replicas_.all(),
+               .versions = versions_,
                .calls = calls_,
                .admission = admission_,
                .time_limits = options_.time_limits,
@@ -73,6 +78,7 @@ void Dispatcher::Tick() {
   });
   placer_.PlaceWaiting();
   placer_.MoveOffLeavingReplicas();
+  versions_.TellReplicas(calls_.size() > 0);
 }
 
 void Dispatcher::Drain() {
@@ -84,6 +90,8 @@ void Dispatcher::Drain() {
 void Dispatcher::Stop() {
   ticker_ = {};
   const MutexLock lock(mutex_);
+  stopped_ = true;
+  versions_changed_.notify_all();
   readiness_.SetListener(nullptr);
   admission_.Drain();
   calls_.ForEach([&](Call& call) {
@@ -108,7 +116,24 @@ CallId Dispatcher::Register(std::shared_ptr<ResponseSink> sink) {
 
 absl::Status Dispatcher::CheckRoom(const std::string& tenant) const {
   const MutexLock lock(mutex_);
+  const v1::Catalog::Pause pause = versions_.catalog().pause();
+  if (pause == v1::Catalog::PAUSE_ABORT || pause == v1::Catalog::PAUSE_WAIT) {
+    return absl::UnavailableError("the server is paused until a call of /resume");
+  }
   return admission_.CheckRoom(KeyOf(tenant));
+}
+
+absl::StatusOr<SharedVersion> Dispatcher::FindAdapter(const v1::GenerateRequest& request,
+                                                      ClassPin* pin) const {
+  const MutexLock lock(mutex_);
+  if (pin != nullptr && pin->adapter != nullptr) return pin->adapter;
+  const std::string& fingerprint = request.fingerprint();
+  const bool is_named =
+      !request.model().empty() || FingerprintWithoutAdapter(fingerprint) != fingerprint;
+  const std::string& name = is_named ? request.model() : model_.options.default_adapter;
+  ASSIGN_OR_RETURN(SharedVersion adapter, versions_.FindAdapter(name, fingerprint));
+  if (pin != nullptr) pin->adapter = adapter;
+  return adapter;
 }
 
 bool Dispatcher::IsLive(CallId id) const {
@@ -122,14 +147,18 @@ void Dispatcher::Run(CallId id, Job job) {
   if (call == nullptr) return;
   if (!options_.draft_workers.empty() && job.speculation != v1::SPECULATION_UNSPECIFIED) {
     const bool always = job.speculation == v1::SPECULATION_ALWAYS;
-    job.drafts.Add(draft_workers_.NewDrafter(job.prompt, call->caller().tenant, always,
-                                             [this, id] { OnDraftTokens(id); }));
+    job.drafts.Add(draft_workers_.NewDrafter(job.prompt,
+                                             CacheScope(call->caller().tenant, "", job.cache_salt),
+                                             always, [this, id] { OnDraftTokens(id); }));
   }
+  call->adapter = job.adapter;
+  call->cache_salt = job.cache_salt;
   call->runner.emplace(std::move(job), model_, *call->sink, environment_.clock, call->arrival);
   call->progress = call->runner->progress();
   call->last_read = environment_.clock();
   admission_.OnPrepared(*call);
-  placer_.PlaceNew(*call);
+  EndIfAborted(*call);
+  if (!call->end) placer_.PlaceNew(*call);
 }
 
 void Dispatcher::End(CallId id, const absl::Status& status) {
@@ -137,14 +166,37 @@ void Dispatcher::End(CallId id, const absl::Status& status) {
   if (Call* call = calls_.Find(id)) EndCall(*call, status);
 }
 
+absl::Status Dispatcher::EditVersions(absl::FunctionRef<absl::Status(Versions&)> edit) {
+  const MutexLock lock(mutex_);
+  if (stopped_) return absl::UnavailableError("the router is shutting down");
+  const absl::Status status = edit(versions_);
+  FollowVersions();
+  return status;
+}
+
+void Dispatcher::EndTrial(uint64_t id) {
+  const MutexLock lock(mutex_);
+  versions_.EndTrial(id);  // The replicas hear of it at the next tick.
+}
+
+absl::Status Dispatcher::AwaitVersions(absl::FunctionRef<bool(const Versions&)> done) {
+  const MutexLock lock(mutex_);
+  while (!stopped_) {
+    if (done(versions_)) return absl::OkStatus();
+    mutex_.Wait(versions_changed_);
+  }
+  return absl::UnavailableError("the router is shutting down; the change may still take effect");
+}
+
 v1::GetModelResponse Dispatcher::GetModel() const {
   v1::GetModelResponse model;
-  model.set_name(model_.options.name);
+  model.set_default_adapter(model_.options.default_adapter);
   model.set_vocab_size(model_.vocab_size);
   model.set_tandem_version(TANDEM_VERSION);
   model.set_hub_commit(model_.hub_commit);
   const MutexLock lock(mutex_);
   readiness_.Describe(model);
+  versions_.Describe(model);
   return model;
 }
 
@@ -189,8 +241,7 @@ void Dispatcher::OnReplicaChanged(Replica& replica) {
     mutex_.AssumeHeld();
     if (Quarantine::WithdrawDeath(replica.process_id, call)) placer_.LeaveSuspectGroup(call);
   });
-  UpdateReadiness();
-  placer_.PlaceWaiting();
+  FollowVersions();
 }
 
 void Dispatcher::OnReplicaLost(Replica& replica, bool died) {
@@ -204,8 +255,7 @@ void Dispatcher::OnReplicaLost(Replica& replica, bool died) {
                          guilty->suspicion.deaths.size(),
                          " replicas died while they ran this request, the last with it alone")));
   }
-  UpdateReadiness();
-  placer_.PlaceWaiting();
+  FollowVersions();
 }
 
 void Dispatcher::OnReport(Call& call, v1::Report& report) {
@@ -285,6 +335,28 @@ void Dispatcher::EndCall(Call& call, const absl::Status& status) {
   placer_.Remove(call);
   admission_.OnEnded(call);
   calls_.End(call, status);
+}
+
+void Dispatcher::FollowVersions() {
+  versions_.FollowReplicas();
+  gate_.NoteUpdate(versions_.catalog().weights().hash());
+  calls_.ForEach([&](Call& call) {
+    mutex_.AssumeHeld();
+    EndIfAborted(call);
+  });
+  versions_.TellReplicas(calls_.size() > 0);
+  UpdateReadiness();
+  placer_.PlaceWaiting();
+  versions_changed_.notify_all();
+}
+
+void Dispatcher::EndIfAborted(Call& call) {
+  const v1::Catalog& catalog = versions_.catalog();
+  if (catalog.pause() == v1::Catalog::PAUSE_ABORT) {
+    EndCall(call, absl::UnavailableError("an administrator has paused the server"));
+  } else if (catalog.aborts_requests() && call.class_pin->weights != nullptr) {
+    EndCall(call, absl::UnavailableError("an update of the weights has ended the request"));
+  }
 }
 
 void Dispatcher::UpdateReadiness() { readiness_.Update(replicas_.all(), admission_.draining()); }

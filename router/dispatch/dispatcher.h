@@ -8,9 +8,11 @@
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "proto/runtime/mutex.h"
 #include "router/cluster/model_gate.h"
 #include "router/cluster/replica_set.h"
+#include "router/cluster/versions.h"
 #include "router/dispatch/admission.h"
 #include "router/dispatch/call_table.h"
 #include "router/dispatch/dispatch_metrics.h"
@@ -47,6 +49,7 @@ struct DispatcherEnvironment {
 //   CallTable        the calls, their turns and their ends
 //   Admission        the limits on requests and queues
 //   Placer           waiting for a replica, placement and migration
+//   Versions         which weights and adapters are served
 //   Quarantine       finding a request that crashes workers
 //   TimeLimits       how long a call may wait for a replica or for its client
 //   Readiness        whether the router takes requests
@@ -78,10 +81,22 @@ class Dispatcher {
   // any work is spent on preparing it.
   absl::Status CheckRoom(const std::string& tenant) const ABSL_LOCKS_EXCLUDED(mutex_);
   bool IsLive(CallId id) const ABSL_LOCKS_EXCLUDED(mutex_);
+  // The adapter that `request` asks for, or null for the base. The first answer for a `pin`, which
+  // may be null, is kept for the request's later prompts.
+  absl::StatusOr<SharedVersion> FindAdapter(const v1::GenerateRequest& request, ClassPin* pin) const
+      ABSL_LOCKS_EXCLUDED(mutex_);
   // These two do nothing if the call has ended.
   void Run(CallId id, Job job) ABSL_LOCKS_EXCLUDED(mutex_);
   // The call's sink is told a moment later, on another thread.
   void End(CallId id, const absl::Status& status) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // These are for the Updater. They call their arguments with the mutex held.
+  absl::Status EditVersions(absl::FunctionRef<absl::Status(Versions&)> edit)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  void EndTrial(uint64_t id) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Blocks until `done` returns true. It fails if the dispatcher stops first.
+  absl::Status AwaitVersions(absl::FunctionRef<bool(const Versions&)> done)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
   // While no replica is ready, the context length is the last one that was known.
   v1::GetModelResponse GetModel() const ABSL_LOCKS_EXCLUDED(mutex_);
@@ -104,6 +119,9 @@ class Dispatcher {
   void CheckClient(Call& call, DispatchTime now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndCall(Call& call, const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Acts on a change of the catalog or of a replica, and places the calls that can now be placed.
+  void FollowVersions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndIfAborted(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void UpdateReadiness() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::GetStatusResponse DescribeStatus() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -112,10 +130,13 @@ class Dispatcher {
   const DispatcherEnvironment environment_;
   mutable Mutex mutex_;
   std::condition_variable last_turn_ended_;
+  std::condition_variable versions_changed_;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   DraftWorkers draft_workers_;  // Its mutex may be held when ours is taken, but not the reverse.
   ReplicaSet replicas_;
   const std::unique_ptr<TurnExecutor> executor_;
   ModelGate gate_ ABSL_GUARDED_BY(mutex_);
+  Versions versions_ ABSL_GUARDED_BY(mutex_);
   CallTable calls_ ABSL_GUARDED_BY(mutex_);
   Admission admission_ ABSL_GUARDED_BY(mutex_);
   Placer placer_ ABSL_GUARDED_BY(mutex_);

@@ -30,6 +30,12 @@ int CachedMarks(const Replica& replica, std::span<const uint64_t> marks) {
 }
 
 absl::Status CheckUsable(const Replica& replica, const Demand& demand) {
+  const bool has_weights =
+      demand.weights.empty() ? replica.lag.empty() : demand.weights == replica.info->weights_hash();
+  if (!has_weights) return absl::UnavailableError("no worker with the request's weights is ready");
+  if (!demand.adapter.empty() && !replica.adapters.contains(demand.adapter)) {
+    return absl::UnavailableError("no worker with the request's adapter is ready");
+  }
   if (!demand.required_fingerprint.empty() && demand.required_fingerprint != replica.fingerprint) {
     return absl::FailedPreconditionError(
         absl::StrCat("fingerprint is that of no ready replica; one has ", replica.fingerprint));

@@ -16,6 +16,9 @@ struct Demand {
   std::span<const uint64_t> marks;         // The hashes of its prompt's prefixes, shortest first.
   std::string_view preferred_fingerprint;  // Empty if it has no numeric class yet.
   std::string_view required_fingerprint;   // Empty if it may run in any class.
+  // The hashes of its weights, which is empty until it has begun, and of its adapter, if any.
+  std::string_view weights;
+  std::string_view adapter;
   // Fails, naming the limit, if the request is too large for a replica.
   absl::FunctionRef<absl::Status(const v1::ReplicaInfo&)> check_fit;
   int64_t max_queue = 0;  // 0 if it may join a queue of any length.

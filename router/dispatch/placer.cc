@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "proto/fingerprint.h"
 #include "router/dispatch/quarantine.h"
 
 namespace tandem {
@@ -104,10 +105,13 @@ PlacementResult Placer::Choose(const Call& call, bool from_leaving_replica) {
   };
   const bool replays = call.migrating || from_leaving_replica;
   const bool is_new_request = !call.was_placed && own_class.empty();
+  const SharedVersion& weights = call.class_pin->weights;
   return ChooseReplica(context_.replicas,
                        {.marks = generation.prompt_marks(),
                         .preferred_fingerprint = own_class,
                         .required_fingerprint = required,
+                        .weights = weights ? weights->hash() : std::string_view(),
+                        .adapter = call.adapter_hash(),
                         .check_fit = check_fit,
                         .max_queue = call.was_placed ? 0 : context_.admission.QueueLimitFor(call),
                         .replay_tokens = replays ? call.progress.length() : 0,
@@ -119,6 +123,16 @@ bool Placer::TryPlace(Call& call) {
   // It could not go on anyway, and need not hold up the calls behind it.
   if (call.generation().client_is_behind()) return true;
   const DispatchTime now = context_.clock();
+  const SharedVersion& weights = call.class_pin->weights;
+  if (weights == nullptr && context_.versions.holds_new_requests()) {
+    call.waiting_since = now;
+    return true;
+  }
+  if (weights != nullptr && context_.versions.IsGone(*weights)) {
+    context_.fail(call, absl::UnavailableError("the request lost its replica, and the weights that "
+                                               "it began on have been replaced; send it again"));
+    return true;
+  }
   const auto [replica, refusal] = Choose(call, /*from_leaving_replica=*/false);
   if (!refusal.ok()) {
     FailOrKeepWaiting(call, refusal, now);
@@ -154,6 +168,8 @@ void Placer::Attach(Call& call, Replica& replica) {
   waiting_.Remove(call);
   CountPlacement(context_.replicas, replica);
   class_pins_.OnPlaced(*call.class_pin, replica.fingerprint);
+  SharedVersion& weights = call.class_pin->weights;
+  if (weights == nullptr) weights = context_.versions.UseWeights(replica);
   call.was_placed = true;
   call.fingerprint = replica.fingerprint;
   call.replica = &replica;
@@ -163,7 +179,13 @@ void Placer::Attach(Call& call, Replica& replica) {
   ++replica.unstarted;
   call.replay_tokens = call.migrating ? call.progress.length() : 0;
   replica.replay_tokens += call.replay_tokens;
-  call.input.new_sequence = NewSequence{call.sequence, *replica.info, replica.fingerprint};
+  call.input.new_sequence =
+      NewSequence{.id = call.sequence,
+                  .replica = *replica.info,
+                  .fingerprint = FingerprintWithAdapter(replica.fingerprint, call.adapter_hash()),
+                  .weight_version = weights->label(),
+                  .adapter_hash = std::string(call.adapter_hash()),
+                  .cache_salt = call.cache_salt};
   Quarantine::Isolate(call, *call.input.new_sequence);
   context_.calls.RequestTurn(call);
 }

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "router/cluster/versions.h"
 #include "router/dispatch/admission.h"
 #include "router/dispatch/call_table.h"
 #include "router/dispatch/class_pins.h"
@@ -23,6 +24,7 @@ class Placer {
   // The references must outlive the placer.
   struct Context {
     std::list<Replica>& replicas;
+    Versions& versions;
     CallTable& calls;
     const Admission& admission;
     const TimeLimits& time_limits;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "proto/model_files/weight_hashes.h"
 #include "proto/runtime/mutex.h"
 #include "proto/sampling/prefix_marks.h"
 #include "router/request/memory_budget.h"
@@ -66,8 +67,13 @@ absl::Status CheckResumable(const Job& job, const v1::GetModelResponse& served) 
     return Invalid("resume_tokens has ", job.resume_tokens.size(), " tokens; the context is ",
                    context, " (see --context)");
   }
-  if (served.fingerprints_size() > 1 && job.required_fingerprint.empty() &&
-      !job.allow_other_class) {
+  if (!job.required_fingerprint.empty() || job.allow_other_class) return absl::OkStatus();
+  if (!served.weight_version().empty() || (job.adapter && job.adapter->id() != 0)) {
+    return Invalid(
+        "resume_tokens needs the fingerprint of the first response, since the weights or the "
+        "adapter have been loaded while serving");
+  }
+  if (served.fingerprints_size() > 1) {
     return Invalid(
         "resume_tokens needs the fingerprint of the first response, since the replicas "
         "are of several numeric classes; or set allow_other_class");
@@ -205,11 +211,15 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
     }
     const auto lease = std::make_shared<MemoryLease>(caller.memory);
     RETURN_IF_ERROR(lease->Resize(BytesToPrepare(*request), "the prompt"));
+    ASSIGN_OR_RETURN(adapter_, dispatcher_.FindAdapter(*request, caller.class_pin.get()));
     const uint32_t context = dispatcher_.GetModel().context_length();
     ASSIGN_OR_RETURN(auto prepared, PreparedPrompt::Make(*request, preparer_.model_, context));
     RETURN_IF_ERROR(lease->Resize(prepared->bytes(), "the prompt"));
 
-    marks_ = PrefixMarker(caller.tenant).Extend(prepared->tokens);
+    if (!request->cache_salt().empty()) cache_salt_ = Sha256(request->cache_salt());
+    const std::string scope =
+        CacheScope(caller.tenant, adapter_ ? adapter_->hash() : "", cache_salt_);
+    marks_ = PrefixMarker(scope).Extend(prepared->tokens);
     request_ = std::move(request);
     merged_lease_ = std::move(merged_lease);
     prepared_ = std::move(prepared);
@@ -232,6 +242,8 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
     const ServedModel& model = preparer_.model_;
     ASSIGN_OR_RETURN(Job job, Job::Prepare(*request_, prepared_, choice.index, model));
     job.prompt_marks = marks_;
+    job.adapter = adapter_;
+    job.cache_salt = cache_salt_;
     ChoiceLeases& leases = *choice.leases;
     leases.prompt = prepared_lease_;
     leases.growth = GrowthOf(job);
@@ -255,6 +267,8 @@ class Preparer::Source final : public ChoiceSource, public std::enable_shared_fr
   Inference::SharedRequest request_;
   std::shared_ptr<const MemoryLease> prepared_lease_;
   std::shared_ptr<const PreparedPrompt> prepared_;
+  SharedVersion adapter_;
+  std::string cache_salt_;
   std::vector<uint64_t> marks_;
 };
 

@@ -61,11 +61,15 @@ absl::Status TurnRunner::Advance(const TurnInput& input, TurnResult& result) {
 }
 
 void TurnRunner::Open(const NewSequence& sequence, TurnResult& result) {
+  generation_.set_weight_version(sequence.weight_version);
   std::optional<v1::OpenOrder> open = generation_.Open(sequence.replica, sequence.fingerprint);
   if (!open) return;
   sequence_ = sequence.id;
   open->set_age_micros((clock_() - arrival_) / std::chrono::microseconds(1));
   open->set_tenant(tenant_);
+  open->set_cache_salt(sequence.cache_salt);
+  open->set_weights_hash(sequence.replica.weights_hash());
+  open->set_adapter_hash(sequence.adapter_hash);
   open->set_suspect_group(sequence.suspect_group);
   open->set_alone_until(sequence.alone_until);
   result.order.emplace().set_sequence(sequence_);

@@ -18,7 +18,10 @@ namespace tandem {
 struct NewSequence {
   uint64_t id = 0;
   v1::ReplicaInfo replica;
-  std::string fingerprint;
+  std::string fingerprint;  // With the adapter's part.
+  std::string weight_version;
+  std::string adapter_hash;
+  std::string cache_salt;
   uint64_t suspect_group = 0;
   int alone_until = 0;
 };

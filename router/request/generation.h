@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "router/request/inference.h"
@@ -35,6 +36,10 @@ class Generation {
   bool short_of_credit() const;
   v1::Usage usage() const;
   void set_migrations(int migrations) { migrations_ = migrations; }
+  // The next response names it, unless an earlier one has.
+  void set_weight_version(const std::string& version) {
+    if (std::exchange(weight_version_, version) != version) response_.set_weight_version(version);
+  }
 
   // Goes on from the committed tokens on a replica that fits. If nothing is left to compute, it
   // finishes instead.
@@ -76,6 +81,7 @@ class Generation {
   const uint64_t seed_ = job_.first_response.seed();
   v1::GenerateResponse response_;  // Being filled.
   std::string fingerprint_;
+  std::string weight_version_;
   bool has_rows_in_class_ = false;
   std::vector<std::string> earlier_fingerprints_;
   int next_scored_;                      // The next prompt position to get a log probability.

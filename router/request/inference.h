@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
@@ -19,12 +20,22 @@
 namespace tandem {
 
 class RequestAccount;
+namespace v1 {
+class ModelVersion;
+}
 
-// The numeric class that all choices and prompts of one request run in. Only the dispatcher touches
-// it, under its lock.
+// The numeric class, the weights and the adapter that all choices and prompts of one request run
+// with. Only the dispatcher touches it, under its lock. An update of the weights waits for it to
+// go.
 struct ClassPin {
-  std::string fingerprint;  // Empty until the first of them is placed.
+  // These two are empty until the first of them is placed.
+  std::string fingerprint;
+  std::shared_ptr<const v1::ModelVersion> weights;
+  std::shared_ptr<const v1::ModelVersion> adapter;  // Set once the first of them is prepared.
 };
+
+using UpdateRequest = std::variant<v1::LoadAdapterRequest, v1::UnloadAdapterRequest,
+                                   v1::UpdateWeightsRequest, v1::PauseRequest, v1::ResumeRequest>;
 
 // Who is behind a call.
 struct Caller {
@@ -38,6 +49,7 @@ struct Caller {
   std::shared_ptr<RequestAccount> memory;  // The request's part of the budget. Null means no limit.
   // The call is a later part of a request that has begun, so a draining router still takes it.
   bool is_follow_up = false;
+  bool is_admin = false;  // It has an administrator's key, or the router has no keys.
 };
 
 // Receives one completion, from any thread. Its methods must not block, and must not call back into
@@ -80,6 +92,7 @@ class ChoiceSource {
 class Inference {
  public:
   using SharedRequest = std::shared_ptr<const v1::GenerateRequest>;
+  using OnUpdated = absl::AnyInvocable<void(const absl::StatusOr<v1::UpdateResponse>&)>;
 
   virtual ~Inference() = default;
 
@@ -104,6 +117,14 @@ class Inference {
   virtual v1::GetModelResponse GetModel() const = 0;
   virtual v1::GetStatusResponse GetStatus() const { return {}; }
   virtual TrainerDefaults trainer_defaults() const { return {}; }
+  // FailedPrecondition means that nobody may.
+  virtual absl::Status CheckMayUpdate(const Caller& /*caller*/) const {
+    return absl::FailedPreconditionError("this server takes no updates");
+  }
+  // Changes what is served. `done` is called once, perhaps before this returns.
+  virtual void Update(const Caller& caller, const UpdateRequest& /*request*/, OnUpdated done) {
+    done(CheckMayUpdate(caller));
+  }
   // In Prometheus's text format.
   virtual std::string Metrics() const { return ""; }
   // The bytes that a token stands for; empty for an unknown id.

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/fingerprint.h"
 #include "proto/wire.h"
 #include "router/request/drafting/ngram_drafter.h"
 #include "router/sampling/resolve_sampler.h"
@@ -57,7 +58,7 @@ absl::StatusOr<Job> Job::Prepare(const v1::GenerateRequest& request,
              .resume_tokens = std::move(resume_tokens),
              .sampler = std::move(sampler),
              .completion = std::move(completion),
-             .required_fingerprint = request.fingerprint(),
+             .required_fingerprint = std::string(FingerprintWithoutAdapter(request.fingerprint())),
              .allow_other_class = request.allow_other_class(),
              .first_response = std::move(first)};
   if (job.prepared->grammar) job.grammar = &*job.prepared->grammar;

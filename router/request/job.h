@@ -51,7 +51,9 @@ struct Job {
   std::optional<int> top_logprobs;
   int first_scored = 0;  // Prompt positions from here on get log probabilities.
   Readouts readouts;
-  std::string required_fingerprint;
+  std::shared_ptr<const v1::ModelVersion> adapter;  // Null for the base model.
+  std::string cache_salt;                           // A digest of the request's, or empty.
+  std::string required_fingerprint;                 // Without the adapter's part.
   bool allow_other_class = false;
   v1::Speculation speculation = v1::SPECULATION_AUTO;
   DraftFeed drafts;

@@ -24,11 +24,7 @@ constexpr int kMaxBadWords = 1024;
 constexpr size_t kMaxBadWordBytes = 256;
 constexpr size_t kMaxCacheSaltBytes = 1024;
 
-absl::Status CheckFields(const v1::GenerateRequest& request, const ServedModel& model) {
-  if (!request.model().empty() && request.model() != model.options.name) {
-    return absl::NotFoundError(absl::StrCat("model is \"", request.model().substr(0, 200),
-                                            "\"; this server has \"", model.options.name, "\""));
-  }
+absl::Status CheckFields(const v1::GenerateRequest& request) {
   const v1::Constraint& constraint = request.constraint();
   for (const auto& [field, bytes] : {std::pair{"json_schema", constraint.json_schema().size()},
                                      {"regex", constraint.regex().size()},
@@ -189,7 +185,7 @@ absl::Status CheckExpertsFrom(const v1::GenerateRequest& request, size_t prompt_
 
 absl::StatusOr<std::shared_ptr<const PreparedPrompt>> PreparedPrompt::Make(
     const v1::GenerateRequest& request, const ServedModel& model, uint32_t context_length) {
-  RETURN_IF_ERROR(CheckFields(request, model));
+  RETURN_IF_ERROR(CheckFields(request));
   auto prepared = std::make_shared<PreparedPrompt>();
   ChatPrompt chat;
   if (request.has_chat()) {

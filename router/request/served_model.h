@@ -24,6 +24,7 @@ struct ServedModelOptions {
   bool allow_special_tokens = false;    // Whether those typed in a chat message count as such.
   bool ngram_drafts = false;
   TrainerDefaults trainer;
+  std::string default_adapter;  // For requests that name no model. Empty is the base.
 };
 
 // All that a router knows of its model: everything but the weights.

@@ -52,15 +52,16 @@ bool CacheAdmission::Admit(Task& task, TimePoint now) {
 absl::Status CacheAdmission::StartState(Task& task) {
   const Sequence& sequence = *task.sequence;
   const std::span<const TokenId> reusable = sequence.tokens().first(sequence.reusable_length());
-  ASSIGN_OR_RETURN(task.state, cache_.NewState());
-  ASSIGN_OR_RETURN(const int matched, prefixes_.Restore(sequence.tenant(), reusable, *task.state));
+  ASSIGN_OR_RETURN(task.state, cache_.NewState(task.adapter ? *task.adapter : kNoAdapter));
+  ASSIGN_OR_RETURN(const int matched,
+                   prefixes_.Restore(sequence.cache_scope(), reusable, *task.state));
   task.shared_prefix = matched > task.state->length() ? matched : 0;
   return absl::OkStatus();
 }
 
 void CacheAdmission::Release(Task& task) {
   if (task.state == nullptr) return;
-  prefixes_.Insert(task.sequence->tenant(), task.sequence->tokens(), *task.state);
+  prefixes_.Insert(task.sequence->cache_scope(), task.sequence->tokens(), *task.state);
   task.state = nullptr;
 }
 

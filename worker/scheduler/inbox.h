@@ -17,7 +17,8 @@ using SessionId = uint64_t;
 // Carries orders from the network's threads to the scheduler's. Thread-safe.
 class Inbox {
  public:
-  enum class Kind { kOpened, kRequest, kClosed };
+  // kWake is of no session. It only makes an idle scheduler take a step.
+  enum class Kind { kOpened, kRequest, kClosed, kWake };
 
   struct Message {
     SessionId session;

@@ -15,8 +15,9 @@
 namespace tandem {
 
 // Keeps blocks of state after their sequences end, in a tree keyed by the tokens themselves, so a
-// hit is never a hash collision. The least recently used leaves go first. Each tenant has a tree
-// of its own, so that the time of an answer tells it nothing of the others' prompts.
+// hit is never a hash collision. The least recently used leaves go first. Each CacheScope has a
+// tree of its own: an adapter changes the state, and the time of an answer must tell an API key
+// nothing of the others' prompts.
 class PrefixCache {
   struct Node;
   using Nodes = std::list<Node>;
@@ -30,15 +31,17 @@ class PrefixCache {
 
   // Starts the new `state` from the longest cached prefix of `tokens` that can be resumed. Returns
   // the length of the longest cached prefix, resumable or not.
-  absl::StatusOr<int> Restore(const std::string& tenant, std::span<const TokenId> tokens,
+  absl::StatusOr<int> Restore(const std::string& scope, std::span<const TokenId> tokens,
                               SequenceState& state);
   // Adds the whole blocks of `state`, as far as `tokens` say what its positions hold. The blocks
   // from `from` on, which an earlier call for this state returned, count as just used.
-  Bookmark Insert(const std::string& tenant, std::span<const TokenId> tokens, SequenceState& state,
+  Bookmark Insert(const std::string& scope, std::span<const TokenId> tokens, SequenceState& state,
                   const Bookmark& from = {});
 
   // CacheManager::Reserve, which drops blocks that no sequence uses until it succeeds.
   bool Reserve(SequenceState& state, int length);
+  // Drops every block. No sequence may be running.
+  void Clear();
 
   // Marks name cached prefixes for the routers; see PrefixMarker.
   std::vector<uint64_t> AllMarks() const;
@@ -47,12 +50,14 @@ class PrefixCache {
 
  private:
   using Children = std::map<std::vector<TokenId>, Nodes::iterator>;
+  using Roots = std::map<std::string, Children>;  // By scope. None is empty.
 
   struct Node {
     std::unique_ptr<StateBlock> block;
     Children children;
     Children* siblings;
     Children::iterator entry;  // In `siblings`.
+    Roots::iterator root;      // Set only at depth 0.
     PrefixMarker marker;
     std::vector<uint64_t> marks;
     size_t depth = 0;                       // How many blocks come before it.
@@ -60,7 +65,7 @@ class PrefixCache {
   };
 
   std::vector<TokenId> Key(std::span<const TokenId> tokens, size_t block) const;
-  std::vector<Nodes::iterator> Match(const std::string& tenant, std::span<const TokenId> tokens,
+  std::vector<Nodes::iterator> Match(const std::string& scope, std::span<const TokenId> tokens,
                                      const Bookmark& from = {});
   static size_t EndOf(const std::vector<Nodes::iterator>& path);
   bool EvictOne();
@@ -68,7 +73,7 @@ class PrefixCache {
 
   CacheManager& cache_;
   Nodes nodes_;  // Least recently used first. A touched node comes before its parent.
-  std::map<std::string, Children> roots_;
+  Roots roots_;
   std::map<uint64_t, bool> changes_;
 };
 

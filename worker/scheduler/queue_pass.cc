@@ -85,7 +85,7 @@ void QueuePass(const PassPlan& plan, Engine& engine, PrefixCache& prefixes) {
     sequence.Verify(chunk.draft);
     if (chunk.rows > 1 || sequence.IsPromptRow(task.state->length() - 1)) {
       task.bookmark =
-          prefixes.Insert(sequence.tenant(), sequence.tokens(), *task.state, task.bookmark);
+          prefixes.Insert(sequence.cache_scope(), sequence.tokens(), *task.state, task.bookmark);
     }
   }
 }

@@ -18,9 +18,10 @@ Scheduler::Scheduler(Engine& engine, Inbox& inbox, Outbox::Send send, SchedulerO
       inbox_(inbox),
       clock_(std::move(options.clock)),
       overlaps_(options.overlaps.value_or(engine.backend().asynchronous())),
+      versions_(options.versions),
       outbox_(std::move(send)),
       prefixes_(engine.cache()),
-      tasks_(engine.info()),
+      tasks_(engine.info(), versions_),
       admission_(engine.cache(), prefixes_, tasks_),
       speculator_(engine, prefixes_, clock_),
       planner_(engine.info(), tasks_, admission_, speculator_.costs(), options.paces_prompts),
@@ -33,7 +34,8 @@ void Scheduler::Run() {
     in_step_ = true;
     const bool busy = Step();
     in_step_ = false;
-    if (!busy) inbox_.Await(kIdlePeriod);
+    const bool updated = UpdateVersions();
+    if (!busy && !updated) inbox_.Await(kIdlePeriod);
   }
 }
 
@@ -78,13 +80,30 @@ bool Scheduler::Receive() {
   const std::vector<Inbox::Message> messages = inbox_.TakeAll();
   for (const auto& [session, kind, request] : messages) {
     if (kind == Inbox::Kind::kOpened) outbox_.OpenSession(session, prefixes_.AllMarks());
-    for (const v1::Order& order : request.orders()) tasks_.Apply(session, order, clock_());
+    for (const v1::Order& order : request.orders()) {
+      if (!order.has_wanted()) {
+        tasks_.Apply(session, order, clock_());
+      } else if (versions_ != nullptr) {
+        versions_->OnWanted(session, order.wanted());
+      }
+    }
     if (kind == Inbox::Kind::kClosed) {
       outbox_.CloseSession(session);
       tasks_.EndSession(session);
+      if (versions_ != nullptr) versions_->OnSessionEnded(session);
     }
   }
   return !messages.empty();
+}
+
+bool Scheduler::UpdateVersions() {
+  if (versions_ == nullptr) return false;
+  versions_->Poll();
+  if (!tasks_.empty() || !versions_->MayReplaceWeights()) return false;
+  prefixes_.Clear();
+  Report();
+  versions_->ReplaceWeights();
+  return true;
 }
 
 // A router makes a row's mask from the row before, which it got as the last pass began. If the mask
@@ -124,6 +143,7 @@ bool Scheduler::CanPlanAhead() {
 
 bool Scheduler::PlanAndQueuePass() {
   reporter_.Park(tasks_.running());
+  if (versions_ != nullptr && versions_->paused()) return false;
   PassPlan plan = planner_.Plan(steps_, clock_());
   if (plan.chunks.empty()) return false;
   PassFacts facts =

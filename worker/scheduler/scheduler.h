@@ -19,6 +19,7 @@ struct SchedulerOptions {
   // that runs apart from the host. On any other that would only delay the rows.
   std::optional<bool> overlaps;
   SchedulerClock clock = std::chrono::steady_clock::now;
+  ServedVersions* versions = nullptr;  // It must outlive the scheduler. Null has the base alone.
 };
 
 // The loop of a worker: it merges the sequences of all routers into forward passes, and reports
@@ -46,6 +47,8 @@ class Scheduler {
  private:
   // Returns whether there were any messages.
   bool Receive();
+  // Does the loading that is due between two steps. Returns whether it replaced the weights.
+  bool UpdateVersions();
   void AwaitMasks();
   // Whether the next pass can be planned while the rows in flight are unknown.
   bool CanPlanAhead();
@@ -61,6 +64,7 @@ class Scheduler {
   Inbox& inbox_;
   const SchedulerClock clock_;
   const bool overlaps_;
+  ServedVersions* const versions_;
   Outbox outbox_;
   PrefixCache prefixes_;
   TaskTable tasks_;

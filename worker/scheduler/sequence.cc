@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "proto/sampling/prefix_marks.h"
 #include "proto/wire.h"
 
 namespace tandem {
@@ -74,6 +75,7 @@ Sequence::Sequence(const v1::OpenOrder& order, std::vector<TokenId> tokens,
                    SamplingSettings settings, int vocab_size, TimePoint now)
     : arrival_(now - std::chrono::microseconds(std::min(order.age_micros(), kMaxAgeMicros))),
       tenant_(order.tenant()),
+      cache_scope_(CacheScope(order.tenant(), order.adapter_hash(), order.cache_salt())),
       is_replay_(order.committed_size() > 0),
       alone_until_(order.alone_until()),
       suspect_group_(order.suspect_group()),

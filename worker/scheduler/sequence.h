@@ -28,6 +28,7 @@ class Sequence {
 
   TimePoint arrival() const { return arrival_; }
   const std::string& tenant() const { return tenant_; }
+  const std::string& cache_scope() const { return cache_scope_; }
   // It had output when it was opened, so a client is waiting in the middle of a stream.
   bool is_replay() const { return is_replay_; }
   bool opened_alone() const { return alone_until_ > 0; }
@@ -91,6 +92,7 @@ class Sequence {
 
   const TimePoint arrival_;
   const std::string tenant_;
+  const std::string cache_scope_;
   const bool is_replay_;
   const uint32_t alone_until_;
   const uint64_t suspect_group_;

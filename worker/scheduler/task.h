@@ -9,6 +9,7 @@
 #include "worker/scheduler/inbox.h"
 #include "worker/scheduler/prefix_cache.h"
 #include "worker/scheduler/sequence.h"
+#include "worker/scheduler/served_versions.h"
 
 namespace tandem {
 
@@ -21,6 +22,7 @@ struct Task {
   uint64_t id = 0;
   std::unique_ptr<Sequence> sequence;    // Null if the order to open it was refused.
   Tenant* tenant = nullptr;              // Likewise.
+  SharedAdapter adapter;                 // Null for the base model.
   std::unique_ptr<SequenceState> state;  // Null while it waits.
   // The length of the prefix that it shares with a cached prompt, if the cache could not resume
   // that far, and otherwise 0. Other requests are likely to share the same prefix. So a chunk ends

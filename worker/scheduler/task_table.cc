@@ -27,6 +27,11 @@ void TaskTable::Open(SessionId session, const v1::Order& order, TimePoint now) {
   Task& task = tasks_[{session, order.sequence()}];
   task.session = session;
   task.id = order.sequence();
+  if (!FindVersion(order.open(), task)) {
+    task.Drop();  // The order has crossed the news, which its router will have before this report.
+    never_run_.push_back(&task);
+    return;
+  }
   absl::StatusOr<std::unique_ptr<Sequence>> sequence = Sequence::Open(order.open(), engine_, now);
   if (!sequence.ok()) {
     task.Fail(sequence.status());
@@ -43,6 +48,15 @@ void TaskTable::Open(SessionId session, const v1::Order& order, TimePoint now) {
     task.tenant->waiting_by_length.insert(&task);
   }
   ++waiting_by_session_[session];
+}
+
+bool TaskTable::FindVersion(const v1::OpenOrder& order, Task& task) const {
+  if (versions_ == nullptr) return order.adapter_hash().empty();
+  const std::string& weights = order.weights_hash();
+  if (!weights.empty() && weights != versions_->weights_hash()) return false;
+  if (order.adapter_hash().empty()) return true;
+  task.adapter = versions_->FindAdapter(order.adapter_hash());
+  return task.adapter != nullptr;
 }
 
 void TaskTable::EndSession(SessionId session) {

@@ -16,8 +16,11 @@ namespace tandem {
 // Owns the tasks, applies the routers' orders to them, and knows which wait and which run.
 class TaskTable {
  public:
-  // `engine` must outlive it.
-  explicit TaskTable(const EngineInfo& engine) : engine_(engine) {}
+  // Both must outlive it. Without `versions` it has only the base model.
+  explicit TaskTable(const EngineInfo& engine, const ServedVersions* versions = nullptr)
+      : engine_(engine), versions_(versions) {}
+
+  bool empty() const { return tasks_.empty(); }
 
   void Apply(SessionId session, const v1::Order& order, TimePoint now);
   void EndSession(SessionId session);
@@ -38,10 +41,13 @@ class TaskTable {
 
  private:
   void Open(SessionId session, const v1::Order& order, TimePoint now);
+  // Gives the task its adapter. Returns false if that or the order's weights are not loaded.
+  bool FindVersion(const v1::OpenOrder& order, Task& task) const;
   // Returns whether it was waiting.
   bool StopWaiting(Task& task);
 
   const EngineInfo& engine_;
+  const ServedVersions* const versions_;
   std::map<std::pair<SessionId, uint64_t>, Task> tasks_;
   Tenants tenants_;
   std::set<Task*, Older> waiting_suspects_;

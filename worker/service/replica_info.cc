@@ -5,12 +5,12 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "proto/fingerprint.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kSmallestRoundedContext = 8192;
-constexpr int kHashDigitsInFingerprint = 16;
 
 // The context is part of the fingerprint, and a cache that fills the free memory differs a little
 // from one machine to the next. So a large one is rounded down, by less than an eighth.
@@ -37,15 +37,20 @@ v1::ReplicaInfo DescribeReplica(const LoadedEngine& loaded, const ModelIdentity&
   replica.set_vocab_size(info.vocab_size);
   replica.set_context_length(context);
   replica.set_cache_tokens(info.cache_tokens);
-  replica.set_numeric_class(absl::StrCat(loaded.numeric_class, "-model_",
-                                         identity.hash().substr(0, kHashDigitsInFingerprint)));
+  NameWeights(loaded.numeric_class, identity, replica);
   replica.set_draft_block(info.draft_block);
-  replica.set_weights_hash(identity.weights);
   replica.mutable_settings()->insert(identity.settings.begin(), identity.settings.end());
   replica.mutable_weight_files()->insert(identity.files.begin(), identity.files.end());
   std::random_device random;
   replica.set_process_id(std::uniform_int_distribution<uint64_t>(1)(random));
   return replica;
+}
+
+void NameWeights(const std::string& numeric_class, const ModelIdentity& identity,
+                 v1::ReplicaInfo& replica) {
+  replica.set_numeric_class(
+      absl::StrCat(numeric_class, "-model_", identity.hash().substr(0, kHashDigitsInFingerprint)));
+  replica.set_weights_hash(identity.weights);
 }
 
 }  // namespace tandem

@@ -6,7 +6,6 @@
 
 #include "absl/log/log.h"
 #include "proto/runtime/metrics.h"
-#include "worker/service/replica_info.h"
 
 namespace tandem {
 namespace {
@@ -83,14 +82,17 @@ class WorkerService::SessionStream
   bool ended_ ABSL_GUARDED_BY(service_.mutex_) = false;
 };
 
-WorkerService::WorkerService(const LoadedEngine& loaded, Options options)
-    : engine_(*loaded.engine),
-      backend_(loaded.engine->backend()),
+WorkerService::WorkerService(Engine& engine, std::unique_ptr<VersionKeeper> versions,
+                             Options options)
+    : engine_(engine),
+      backend_(engine.backend()),
       options_(std::move(options)),
       stall_watch_(options_.stall_limit / kHeartbeatPeriod),
-      scheduler_(*loaded.engine, inbox_, std::bind_front(&WorkerService::Send, this),
-                 {.paces_prompts = true}) {
-  *greeting_.mutable_replica() = DescribeReplica(loaded, options_.identity);
+      versions_(std::move(versions)),
+      scheduler_(engine, inbox_, std::bind_front(&WorkerService::Send, this),
+                 {.paces_prompts = true, .versions = versions_.get()}) {
+  versions_->Start({.broadcast = std::bind_front(&WorkerService::Broadcast, this),
+                    .wake = [this] { inbox_.Post({0, Inbox::Kind::kWake}); }});
   scheduler_thread_ = std::thread([this] { scheduler_.Run(); });
   ticker_ = std::jthread([this](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kHeartbeatPeriod)) Tick();
@@ -184,6 +186,14 @@ grpc::ServerBidiReactor<v1::SessionRequest, v1::SessionResponse>* WorkerService:
   streams_[last_session_] = stream;
   stream->Write(greeting_);
   return stream;
+}
+
+void WorkerService::Broadcast(const v1::SessionResponse& news) {
+  if (!options_.sound() || !backend_.health().ok()) return;
+  const MutexLock lock(mutex_);
+  if (news.has_replica()) *greeting_.mutable_replica() = news.replica();
+  *greeting_.mutable_holdings() = news.holdings();
+  for (const auto& [session, stream] : streams_) stream->Write(news);
 }
 
 void WorkerService::Send(SessionId session, v1::SessionResponse response) {

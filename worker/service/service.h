@@ -3,16 +3,17 @@
 #include <chrono>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <thread>
 
-#include "engine/load.h"
-#include "proto/model_files/model_identity.h"
+#include "engine/engine.h"
 #include "proto/runtime/mutex.h"
 #include "tandem/v1/worker.grpc.pb.h"
 #include "worker/scheduler/inbox.h"
 #include "worker/scheduler/scheduler.h"
 #include "worker/service/stall_watch.h"
+#include "worker/versions/version_keeper.h"
 
 namespace tandem {
 
@@ -22,7 +23,6 @@ namespace tandem {
 class WorkerService : public v1::WorkerService::CallbackService {
  public:
   struct Options {
-    ModelIdentity identity;
     std::chrono::seconds stall_limit{3};
     // Nothing is sent to a router once this says that the engine's results cannot be trusted.
     std::function<bool()> sound = [] { return true; };
@@ -31,7 +31,7 @@ class WorkerService : public v1::WorkerService::CallbackService {
     std::function<void(const absl::Status&)> on_device_failure;
   };
 
-  WorkerService(const LoadedEngine& loaded, Options options);
+  WorkerService(Engine& engine, std::unique_ptr<VersionKeeper> versions, Options options);
   // The server must have shut down.
   ~WorkerService() override;
 
@@ -52,20 +52,23 @@ class WorkerService : public v1::WorkerService::CallbackService {
   class SessionStream;
 
   void Send(SessionId session, v1::SessionResponse response);
+  // Tells all routers, and those that connect later, of a change in what the worker holds.
+  void Broadcast(const v1::SessionResponse& news);
   // Checks the device and the scheduler's progress, and sends a heartbeat if both are well.
   void Tick();
 
   const Engine& engine_;
   const Backend& backend_;
   const Options options_;
-  v1::SessionResponse greeting_;
   mutable Mutex mutex_;
+  v1::SessionResponse greeting_ ABSL_GUARDED_BY(mutex_);
   std::map<SessionId, SessionStream*> streams_ ABSL_GUARDED_BY(mutex_);
   SessionId last_session_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   StallWatch stall_watch_ ABSL_GUARDED_BY(mutex_);
   Inbox inbox_;
+  const std::unique_ptr<VersionKeeper> versions_;
   Scheduler scheduler_;
   std::thread scheduler_thread_;
   std::jthread ticker_;

@@ -13,6 +13,7 @@
 #include "deploy/cli/records/record.h"
 #include "deploy/cli/records/record_file.h"
 #include "deploy/cli/records/sender.h"
+#include "proto/fingerprint.h"
 
 namespace tandem {
 namespace {
@@ -79,7 +80,7 @@ class Batch {
     if (found == has_record_.end() || std::exchange(found->second, true)) return absl::OkStatus();
     const Json& asked = MemberOf(MemberOf(record, "request"), "body");
     if (fingerprint_.empty() && MemberOf(asked, "fingerprint").is_null())
-      fingerprint_ = FingerprintOf(record);
+      fingerprint_ = FingerprintWithoutAdapter(FingerprintOf(record));
     Count(record);
     return absl::OkStatus();
   }

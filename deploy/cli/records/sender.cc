@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "deploy/cli/records/json_lines.h"
+#include "proto/fingerprint.h"
 
 namespace tandem {
 namespace {
@@ -127,7 +128,13 @@ absl::StatusOr<std::vector<std::string>> AwaitFingerprints(ServerLink& link) {
   for (const absl::Time deadline = absl::Now() + kLongestOutage; absl::Now() < deadline;) {
     ASSIGN_OR_RETURN(const v1::GetModelResponse model, link.client().GetModel());
     if (!model.fingerprints().empty()) {
-      return std::vector(model.fingerprints().begin(), model.fingerprints().end());
+      std::vector served(model.fingerprints().begin(), model.fingerprints().end());
+      for (const v1::Adapter& adapter : model.adapters()) {
+        for (const std::string& numeric_class : model.fingerprints()) {
+          served.push_back(FingerprintWithAdapter(numeric_class, adapter.hash()));
+        }
+      }
+      return served;
     }
     link.interrupts().Wait({}, kPauseAfterFailure);
     RETURN_IF_ERROR(link.Check());

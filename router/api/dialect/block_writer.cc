@@ -15,6 +15,7 @@ void BlockWriter::Begin(int /*choice*/, std::span<const TokenId> prompt) {
 }
 
 void BlockWriter::Add(int /*choice*/, v1::GenerateResponse piece) {
+  if (!piece.weight_version().empty()) outcome_.set_weight_version(piece.weight_version());
   if (!piece.fingerprint().empty()) {
     outcome_.set_fingerprint(piece.fingerprint());
     *outcome_.mutable_earlier_fingerprints() = piece.earlier_fingerprints();
@@ -90,6 +91,7 @@ void BlockWriter::Emit(std::string name, absl::Cord data) {
 void BlockWriter::AddOwnMembers(Json& reply) const {
   reply["seed"] = outcome_.seed();
   if (!outcome_.fingerprint().empty()) reply["system_fingerprint"] = outcome_.fingerprint();
+  if (!outcome_.weight_version().empty()) reply["weight_version"] = outcome_.weight_version();
   for (const std::string& earlier : outcome_.earlier_fingerprints()) {
     reply["earlier_fingerprints"].push_back(earlier);
   }

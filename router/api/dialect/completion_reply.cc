@@ -179,6 +179,12 @@ class CompletionReply final : public PendingReply,
   const ReplyOptions& options() const { return request_->reply; }
   int PromptOf(int choice) const { return choice / options().choices_per_prompt; }
 
+  std::string ModelName() const {
+    if (!request_->settings.model().empty()) return request_->settings.model();
+    const v1::GetModelResponse served = inference_.GetModel();
+    return served.default_adapter().empty() ? served.name() : served.default_adapter();
+  }
+
   void Start(const absl::StatusOr<std::shared_ptr<const ParsedRequest>>& request) {
     if (!request.ok()) return exchange_.Reply(dialect_.ErrorReply(request.status()));
     request_ = *request;
@@ -188,7 +194,7 @@ class CompletionReply final : public PendingReply,
     writer_ = dialect_.new_writer({.request = *request_,
                                    .inference = inference_,
                                    .id = absl::StrCat(absl::Hex(RandomBits(), absl::kZeroPad16)),
-                                   .model = inference_.GetModel().name()});
+                                   .model = ModelName()});
     window_.emplace(choices_.size(), choices_.size() > 1 ? inference_.ChoicesAtOnce() : 1);
     StartChoices();
   }
@@ -263,6 +269,7 @@ class CompletionReply final : public PendingReply,
   }
 
   void Finish() {
+    caller_.class_pin = nullptr;  // An update need not wait for the client to read.
     if (!streaming_) return exchange_.ReplyWithJson(writer_->TakeWhole());
     SendEvents(writer_->EndEvents());
     exchange_.EndEvents();
@@ -270,6 +277,7 @@ class CompletionReply final : public PendingReply,
 
   void Fail(const absl::Status& cause) {
     failed_ = true;
+    caller_.class_pin = nullptr;
     CancelAll();
     const absl::Status error = RenameFields(cause, request_->field_names);
     ServerEvents last = streaming_ ? writer_->FailureEvents(error) : ServerEvents();

@@ -132,6 +132,11 @@ class Service : public grpc::Service {
     Add("/tandem.v1.InferenceService/GetModel", &Service::GetModel);
     Add("/tandem.v1.InferenceService/GetStatus", &Service::GetStatus);
     Add("/tandem.v1.InferenceService/Post", &Service::Post);
+    Add("/tandem.v1.InferenceService/LoadAdapter", &Service::Update<v1::LoadAdapterRequest>);
+    Add("/tandem.v1.InferenceService/UnloadAdapter", &Service::Update<v1::UnloadAdapterRequest>);
+    Add("/tandem.v1.InferenceService/UpdateWeights", &Service::Update<v1::UpdateWeightsRequest>);
+    Add("/tandem.v1.InferenceService/Pause", &Service::Update<v1::PauseRequest>);
+    Add("/tandem.v1.InferenceService/Resume", &Service::Update<v1::ResumeRequest>);
   }
 
  private:
@@ -234,6 +239,15 @@ class Service : public grpc::Service {
 
   void Post(const CallPointer& call, const std::shared_ptr<const v1::PostRequest>& request) {
     AnswerPost(call, *request, http_api_, inference_);
+  }
+
+  // The change goes on if the call is cancelled.
+  template <class Request>
+  void Update(const CallPointer& call, const std::shared_ptr<const Request>& request) {
+    call->StopWith([weak = std::weak_ptr(call)] {
+      if (const CallPointer cancelled = weak.lock()) cancelled->End(absl::CancelledError());
+    });
+    inference_.Update(call->caller(), *request, [call](const auto& done) { Answer(*call, done); });
   }
 
   Inference& inference_;

@@ -19,6 +19,7 @@ struct HttpRequest {
   std::string body;
   MemoryLease body_lease;  // Counts the body against the memory budget.
   Caller caller;
+  std::string query;  // What follows the question mark, as it was sent.
 };
 
 struct HttpField {

@@ -48,6 +48,11 @@ bool IsForwarded(const http::request_header<>& header) {
   return !may_be_forged && std::ranges::any_of(kProxyFields, has);
 }
 
+std::string QueryOf(std::string_view target) {
+  const size_t mark = target.find('?');
+  return mark == target.npos ? "" : std::string(target.substr(mark + 1));
+}
+
 // The target without its query, and with %XX decoded. A path with a stray % is left as it is.
 std::string PathOf(std::string_view target) {
   const std::string_view path = target.substr(0, target.find('?'));
@@ -286,7 +291,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
                      .path = current_.path,
                      .body = std::move(body.text),
                      .body_lease = std::move(body.lease),
-                     .caller = current_.caller},
+                     .caller = current_.caller,
+                     .query = QueryOf(request.target())},
                     *this);
     if (pending_) AwaitTick();
   }

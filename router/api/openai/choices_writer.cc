@@ -74,6 +74,7 @@ class ChoicesWriter final : public ReplyWriter {
   uint64_t seed_ = options_.seed;
   std::string chat_prompt_ids_;  // The JSON array of a chat's tokens, until it is written.
   std::vector<std::string> fingerprints_;  // Each that a choice has run under, the latest last.
+  std::string weight_version_;             // All choices have the same.
   std::vector<Choice> choices_;
   int chunked_choices_ = 0;  // In a chat, all choices before this one have had a chunk.
   size_t bytes_ = 0;
@@ -198,6 +199,7 @@ void ChoicesWriter::Record(int choice, const v1::GenerateResponse& piece) {
     fingerprints_.push_back(fingerprint);
   };
   for (const std::string& earlier : piece.earlier_fingerprints()) note_fingerprint(earlier);
+  if (!piece.weight_version().empty()) weight_version_ = piece.weight_version();
   if (!piece.fingerprint().empty()) {
     note_fingerprint(piece.fingerprint());
     choices_[choice].fingerprint = piece.fingerprint();
@@ -240,6 +242,7 @@ absl::Cord ChoicesWriter::Envelope(const std::string& fingerprint, absl::Cord ch
   reply["created"] = options_.created;
   reply["model"] = context_.model;
   reply["system_fingerprint"] = fingerprint;
+  if (!weight_version_.empty()) reply["weight_version"] = weight_version_;
   for (const std::string& other : fingerprints_) {
     if (other != fingerprint) reply["earlier_fingerprints"].push_back(other);
   }
