@@ -21,6 +21,8 @@ secrets:
   cluster: ""
   # With keys: an API key on each line.
   apiKeys: ""
+  # With keys: those that may change adapters and weights. It needs --updates-dir in router.flags.
+  adminKeys: ""
   # With token: for gated models.
   huggingFace: ""
 

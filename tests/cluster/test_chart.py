@@ -159,6 +159,8 @@ def test_one_claim_takes_the_place_of_each_pods_own():
             {"workers": {"ranksPerHost": 8, "resources": {"limits": {"nvidia.com/gpu": 1}}}},
             "has 1 of nvidia.com/gpu, but each of a pod's 8 ranks needs one",
         ),
+        ({"secrets": {"adminKeys": "a"}}, "without --updates-dir"),
+        ({"secrets": {"apiKeys": "a"}, "router": {"flags": ["--updates-dir=/a"]}}, "adminKeys too"),
         ({"worker": {"hosts": 2}}, "'worker' not allowed"),
         ({"workers": {"host": 2}}, "'host' not allowed"),
         ({"workers": {"hosts": 0}}, "/workers/hosts"),

@@ -43,8 +43,9 @@ def make_secrets(folder):
         files = [*authority.issue(host), authority.certificate]
         for file, name in zip(files, ["tls.crt", "tls.key", "ca.crt"], strict=True):
             shutil.copyfile(file, folder / secret / name)
-    (folder / "keys").mkdir()
-    (folder / "keys/keys").write_text("sesame\n")
+    for secret, key in [("keys", "sesame"), ("admins", "admin")]:
+        (folder / secret).mkdir()
+        (folder / secret / "keys").write_text(f"{key}\n")
     return authority
 
 
@@ -87,7 +88,13 @@ class Cluster(ExitStack):
         values = {
             "revision": self.hub.commit,
             "env": {"HF_ENDPOINT": self.hub.url},
-            "secrets": {"tls": "public", "cluster": "inner", "apiKeys": "keys"},
+            "secrets": {
+                "tls": "public",
+                "cluster": "inner",
+                "apiKeys": "keys",
+                "adminKeys": "admins",
+            },
+            "router": {"flags": ["--updates-dir=/updates"]},
             "serviceMonitor": {"enabled": True},
             **without_gpus(self.example, self.hub),
         }
@@ -129,6 +136,7 @@ class Cluster(ExitStack):
         for router in self.kubelet.names["llm"]:
             eventually(lambda router=router: ready in self.get(router, "admin", "/metrics"))
             assert self.ask(router, key="wrong") is None
+            assert self.ask(router, key="admin")
             reply = self.ask(router)
             assert (reply["model"], reply["choices"][0]["text"]) == (self.hub.name, "a" * 9)
             found.add(reply["system_fingerprint"])

@@ -29,3 +29,11 @@
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- $updates := contains "--updates-dir" (join " " .Values.router.flags) }}
+{{- if and .Values.secrets.adminKeys (not $updates) }}
+{{- fail "secrets.adminKeys is set, but allows nothing without --updates-dir in router.flags" }}
+{{- end }}
+{{- if and $updates .Values.secrets.apiKeys (not .Values.secrets.adminKeys) }}
+{{- fail "router.flags has --updates-dir, so with secrets.apiKeys it needs secrets.adminKeys too" }}
+{{- end }}

@@ -1,5 +1,5 @@
 {{- $labels := include "tandem.labels" (list . "router") }}
-{{- $pod := dict "root" . "component" "router" "key" "router" "own" .Values.router "source" .Values "secrets" (list "tls" "cluster" "apiKeys") }}
+{{- $pod := dict "root" . "component" "router" "key" "router" "own" .Values.router "source" .Values "secrets" (list "tls" "cluster" "apiKeys" "adminKeys") }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -34,6 +34,9 @@ spec:
             {{- end }}
             {{- if .Values.secrets.apiKeys }}
             - --api-keys-file=/secrets/api-keys/keys
+            {{- end }}
+            {{- if .Values.secrets.adminKeys }}
+            - --admin-keys-file=/secrets/admin-keys/keys
             {{- end }}
             {{- include "tandem.flags" $pod | nindent 12 }}
           ports:
