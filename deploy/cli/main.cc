@@ -28,7 +28,8 @@ namespace {
 
 constexpr char kDefaultServer[] = "127.0.0.1:50051";
 constexpr char kModelHelp[] =
-    "A Hugging Face folder, a GGUF file, or a hub name such as Qwen/Qwen3-0.6B or REPO:Q4_K_M";
+    "A Hugging Face folder, a GGUF file, a LoRA adapter, or a hub name such as Qwen/Qwen3-0.6B or "
+    "REPO:Q4_K_M";
 constexpr char kServingGroup[] = "Serving the model";
 constexpr int kInterruptedExit = 130;
 
@@ -135,6 +136,10 @@ void AddDeploymentFlags(CLI::App* command, ServerOptions& options) {
       ->capture_default_str();
   command->add_option("--served-model-name", options.served_model_name,
                       "What clients call the model; MODEL by default");
+  AddRepeatable(*command, "--lora-modules", options.lora_modules,
+                "LoRA adapters, by folder or hub name; a request picks one by its NAME")
+      ->type_name("NAME=PATH")
+      ->allow_extra_args();
   const auto router_flag = [&](const char* flag, const char* type, const char* help) {
     return command->add_option(flag, options.router_flags[flag], help)->type_name(type);
   };
@@ -352,6 +357,8 @@ int Main(int argc, char** argv) {
       ->required();
   AddRevision(*pull, pulled);
   pull->add_flag("--text-only", text_only, "Leave out the weights, which a router does not need");
+  bool adapter_only = false;
+  pull->add_flag("--adapter", adapter_only, "Take only the LoRA adapter of a repository");
 
   const CommandLine given = {.arguments = {argv + 1, argv + argc}};
   CommandLine line = given;
@@ -381,6 +388,7 @@ int Main(int argc, char** argv) {
     }
     if (*bench) return Bench(bench_options);
     if (*report) return PrintStatus(asked, asker, as_json);
+    if (*pull && adapter_only) return Pull(pulled, ModelFiles::kAdapter);
     if (*pull) return Pull(pulled, text_only ? ModelFiles::kText : ModelFiles::kAll);
     if (*batch) {
       RETURN_IF_ERROR(ChooseServer(*batch, batch_options.server));

@@ -9,6 +9,8 @@
 #include "deploy/cli/hub.h"
 #include "deploy/cli/model_check.h"
 #include "deploy/cli/snapshot_writer.h"
+#include "engine/adapters/lora_config.h"
+#include "proto/model_files/adapter_folder.h"
 #include "proto/model_files/gguf/file_names.h"
 #include "proto/model_files/gguf/header.h"
 #include "proto/model_files/hub_cache.h"
@@ -88,9 +90,27 @@ absl::Status CheckBeforeWeights(const fs::path& text, const ModelReference& mode
   return absl::OkStatus();
 }
 
+absl::Status DownloadAdapter(const Hub& hub, const HubCache& cache, const HubListing& listing,
+                             const ModelReference& model, ModelFiles files) {
+  ASSIGN_OR_RETURN(const HubFile config, Require(listing, kAdapterConfigFile, model));
+  ASSIGN_OR_RETURN(const HubFile weights, Require(listing, kAdapterWeightsFile, model));
+  const SnapshotWriter writer(hub, cache, listing.commit);
+  RETURN_IF_ERROR(writer.Add({config}));
+  RETURN_IF_ERROR(SaveListing(cache, listing));
+  if (files == ModelFiles::kText) return absl::OkStatus();
+  const fs::path saved_config = cache.Snapshot(listing.commit) / kAdapterConfigFile;
+  RETURN_IF_ERROR(LoraConfig::Read(saved_config).status()).SetPrepend()
+      << model.name << " cannot be served, so its weights are not downloaded: ";
+  return writer.Add({weights});
+}
+
 // Only names of our own choosing, and checked shard names, ever become paths.
 absl::Status DownloadFolder(const Hub& hub, const HubCache& cache, const HubListing& listing,
                             const ModelReference& model, ModelFiles files) {
+  const auto is_listed = [&](std::string_view name) { return listing.files.contains(name); };
+  if (files == ModelFiles::kAdapter || HasOnlyAdapter(is_listed)) {
+    return DownloadAdapter(hub, cache, listing, model, files);
+  }
   const absl::StatusOr<HubFile> weights = FindWeights(listing, model);
   if (const std::string tags = ListGgufTags(NamesIn(listing)); !weights.ok() && !tags.empty()) {
     return absl::NotFoundError(absl::StrCat(model.name, " has GGUF files; name one as ", model.name,

@@ -4,20 +4,24 @@
 
 #include <algorithm>
 #include <csignal>
+#include <iterator>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "deploy/cli/adapter_choice.h"
 #include "deploy/cli/client.h"
 #include "deploy/cli/key_arguments.h"
 #include "deploy/cli/model_check.h"
 #include "deploy/cli/pull.h"
 #include "kernels/cpu/host.h"
+#include "proto/model_files/adapter_folder.h"
 #include "proto/model_files/hub_cache.h"
 #include "proto/model_files/model_identity.h"
 #include "proto/runtime/logging.h"
@@ -70,6 +74,10 @@ Command WorkerCommand(const ServerOptions& options, const std::string& folder, i
   }
   Command command = ChildCommand(kWorker, flags, options);
   if (options.fp8_arithmetic) command.arguments.emplace_back("--fp8-arithmetic");
+  if (rank == 0 && !options.lora_modules.empty()) {
+    command.arguments.emplace_back("--lora-modules");
+    std::ranges::copy(options.lora_modules, std::back_inserter(command.arguments));
+  }
   command.hidden_variables.emplace_back("TANDEM_RANK");
   return command;
 }
@@ -137,11 +145,27 @@ absl::Status CheckDraftBeforeDownloads(const ServerOptions& options) {
   if (name.empty() || name == kNgram || name == options.model.name) return absl::OkStatus();
   if (!IsOnHub(options.model.name) && !IsOnHub(name)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const auto target, LocateModel(options.model, ModelFiles::kText, DownloadModel));
+  if (IsAdapterOnly(target)) return absl::OkStatus();  // Its base is checked in turn.
   if (name == kMtp) return CheckHasMtp(target);
   ASSIGN_OR_RETURN(const auto drafter, LocateModel({name}, ModelFiles::kText, DownloadModel),
                    _.SetPrepend() << "--draft: ");
   if (IsDrafterOnly(drafter)) return CheckDrafterFits(drafter, target);
   RETURN_IF_ERROR(CheckSupported(drafter)).SetPrepend() << "--draft: ";
+  return absl::OkStatus();
+}
+
+// Makes the adapter in `folder` the one that requests get by default, and its base the model.
+absl::Status ServeOnBase(const std::filesystem::path& folder, ServerOptions& options) {
+  const std::string name = ServedName(options);
+  if (absl::StrContains(name, '=')) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("an adapter cannot be named ", name,
+                     "; give a --served-model-name without an equals sign"));
+  }
+  options.lora_modules.push_back(absl::StrCat(name, "=", folder.string()));
+  options.router_flags["--default-adapter"] = name;
+  ASSIGN_OR_RETURN(options.model, BaseOfAdapter(folder));
+  options.served_model_name.clear();
   return absl::OkStatus();
 }
 
@@ -195,11 +219,13 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(ServerOptions op
 ReadyServer LocalServer::Describe(const ServerOptions& options) const {
   const auto keys_file = options.router_flags.find("--api-keys-file");
   const bool has_keys_file = keys_file != options.router_flags.end() && keys_file->second;
-  ReadyServer ready = {.model = ServedName(options),
-                       .http = AnnouncedAddress(announcement(), kHttpOn).value_or(HostPort()),
-                       .grpc = AnnouncedAddress(announcement(), kListening).value_or(HostPort()),
-                       .tls = tls_,
-                       .has_keys = !options.api_keys.empty() || has_keys_file};
+  const auto adapter = options.router_flags.find("--default-adapter");
+  ReadyServer ready = {
+      .model = adapter == options.router_flags.end() ? ServedName(options) : *adapter->second,
+      .http = AnnouncedAddress(announcement(), kHttpOn).value_or(HostPort()),
+      .grpc = AnnouncedAddress(announcement(), kListening).value_or(HostPort()),
+      .tls = tls_,
+      .has_keys = !options.api_keys.empty() || has_keys_file};
   if (const auto admin = AnnouncedAddress(announcement(), kAdminOn)) ready.admin_port = admin->port;
   for (const Child& child : children_) {
     const bool drafts = child.replica == options.replicas;
@@ -409,8 +435,16 @@ absl::Status CheckPorts(const ServerOptions& options) {
 }
 
 absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options) {
-  RETURN_IF_ERROR(CheckDraftBeforeDownloads(options));
-  ASSIGN_OR_RETURN(auto folder, LocateModel(options.model, ModelFiles::kAll, DownloadModel));
+  ASSIGN_OR_RETURN(options.lora_modules, LocateAdapters(options.lora_modules));
+  const auto locate = [&]() -> absl::StatusOr<std::filesystem::path> {
+    RETURN_IF_ERROR(CheckDraftBeforeDownloads(options));
+    return LocateModel(options.model, ModelFiles::kAll, DownloadModel);
+  };
+  ASSIGN_OR_RETURN(std::filesystem::path folder, locate());
+  if (IsAdapterOnly(folder)) {
+    RETURN_IF_ERROR(ServeOnBase(folder, options));
+    ASSIGN_OR_RETURN(folder, locate(), _.SetPrepend() << "the adapter's base: ");
+  }
   const std::string draft = options.draft == options.model.name ? folder.string() : options.draft;
   ASSIGN_OR_RETURN(options.located_draft, DraftChoice::Locate(draft, folder));
   return folder;

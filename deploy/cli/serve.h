@@ -30,6 +30,7 @@ struct ServerOptions {
   int ranks = 1;      // Workers in each replica.
   std::string draft;  // kNgram, kMtp, a model, or empty.
   DraftChoice located_draft;
+  std::vector<std::string> lora_modules;  // NAME=PATH
   bool allow_special_tokens = false;
   bool return_sampling_mask = false;
   bool return_routed_experts = false;
@@ -46,7 +47,8 @@ struct ServerOptions {
 // been downloaded and loaded.
 absl::Status CheckPorts(const ServerOptions& options);
 
-// Downloads what is missing. Returns the model's folder, and fills in `located_draft`.
+// Downloads what is missing. Returns the model's folder, and fills in `located_draft`. An adapter
+// that is given as the model joins `lora_modules`, and its base takes its place.
 absl::StatusOr<std::filesystem::path> LocateModels(ServerOptions& options);
 
 // A router and its workers, running as children of this process.
