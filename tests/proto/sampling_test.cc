@@ -107,6 +107,25 @@ TEST(ProcessRow, KeepsOrDropsEqualLogitsTogether) {
   EXPECT_THAT(Kept({.temperature = 0}, {1, 3, 3}), ElementsAre(1));
 }
 
+TEST(ProcessRow, RanksEqualLogitsByTheirIds) {
+  const std::vector<float> logits = {1, 3, 1, kMinusInfinity, 1, 0};
+  const SamplingSettings settings = {.top_k = 2};  // It keeps all that tie with the second.
+  const auto ranks = [&](RowJob job) {
+    std::vector<int> result;
+    for (job.given = 0; *job.given < std::ssize(logits); ++*job.given) {
+      result.push_back(ProcessRow(logits, job).rank);
+    }
+    return result;
+  };
+  RowJob job = {.settings = &settings, .top_logprobs = 20, .ranks = true};
+  EXPECT_EQ(ranks(job), (std::vector{2, 1, 3, 0, 4, 5}));
+  job.sampled_top = true;
+  EXPECT_EQ(ranks(job), (std::vector{2, 1, 3, 0, 4, 0}));
+  const ProcessedRow row = ProcessRow(logits, job);
+  const float tied = -2 - row.lse;
+  EXPECT_EQ(row.top, (std::vector<TokenLogprob>{{1, -row.lse}, {0, tied}, {2, tied}, {4, tied}}));
+}
+
 TEST(ProcessRow, ReportsFaults) {
   const PolicyState state({}, {}, 0, 0);
   RowJob job = state.NextJob();
