@@ -152,8 +152,8 @@ def test_a_seed_of_minus_one_is_no_seed(tiny_server):
     [
         ("prompt_logprobs", 21, "0 to 20"),
         ("thinking", {"type": "enabled"}, "chat_template_kwargs"),
-        ("lora", [{"id": 0, "scale": 1}], "merged"),
-        ("lora_path", "adapter", "merged"),
+        ("lora", [{"id": 0, "scale": 1}], "as model"),
+        ("lora_path", "adapter", "as model"),
         ("use_beam_search", True, "n choices"),
         ("chat_template", "{{ messages }}", "--chat-template"),
         ("stop_regex", "a+", "use stop"),

@@ -83,7 +83,7 @@ constexpr UnsupportedFields kUnsupportedFields[] = {
     // SGLang
     {"stop_regex", "use stop"},
     {"input_ids", "send them as the prompt of /v1/completions"},
-    {"lora lora_path", "serve a checkpoint into which the adapter is merged"},
+    {"lora lora_path", "give a loaded adapter's name as model"},
     {"custom_logit_processor custom_params", "use logit_bias, bad_words or a constraint"},
     {"session_params", "send the whole conversation"},
     {"sampling_params", "give its members in the body itself"},
