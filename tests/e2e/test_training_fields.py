@@ -111,6 +111,16 @@ def test_rescoring_a_rollout_gives_its_bits(tiny_server):
         assert (again["logprob"], again["rank"]) == (entry["logprob"], entry["rank"])
 
 
+def test_a_salt_has_a_cache_of_its_own_on_every_route(tiny_server):
+    def cached_tokens(path, salt):
+        body = {"token_ids" if path == GENERATE else "prompt": [9] * 40, "cache_salt": salt}
+        body |= {"sampling_params": SETTINGS} if path == GENERATE else SETTINGS
+        return call(tiny_server, path, body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    calls = [(GENERATE, "v1"), (COMPLETIONS, "v1"), (COMPLETIONS, "v2"), (GENERATE, "v2")]
+    assert [cached_tokens(*one) for one in calls] == [0, 32, 0, 32]
+
+
 def test_the_servers_flags_are_defaults(tiny_model, tiny_server):
     flags = ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask"]
     asked = generate(tiny_server, logprobs=2, return_sampling_mask=True, **SAMPLED)
