@@ -26,11 +26,13 @@ BLOCKS = [block for page in PAGES.values() for block in re.findall(r"```sh\n(.*?
 ELSEWHERE = {
     "cmake -S tests/embedding": "test_install.py",
     "deploy/install": "test_install.py and test_deployment.py",
+    "deploy/train-adapter": "test_adapter_training.py",
     "deploy/train-drafter": "it takes an hour",
     "docker build": "it needs a Docker engine",
     "helm install": "test_chart.py",
     "kubectl": "it needs a cluster",
     "lm_eval": "tests/clients/run",
+    "mkdir -p adapters": "test_adapter_training.py",
     "tests/gpu/pack": "it needs a GPU",
 }
 SERVERS = ("build/bin/tandem serve", "build/bin/tandem-router", "build/bin/tandem-worker")
