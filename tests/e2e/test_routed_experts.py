@@ -6,7 +6,7 @@ import grpc
 import numpy as np
 import pytest
 
-from answers.families import CASES, Case
+from answers.families import CASES, DEEPSEEK, Case
 from cluster.test_failover import held
 from e2e.test_one_answer import generate_together
 from harness import cuda, oracle
@@ -138,7 +138,9 @@ def test_other_shapes_of_layers(family, routed, tmp_path):
 
 
 def test_a_drafters_own_experts_are_left_out(tmp_path):
-    folder = Case({**CASES["deepseek-v3"].config, "num_nextn_predict_layers": 1}).save(tmp_path)
+    folder = Case({**DEEPSEEK, "model_type": "deepseek_v3", "num_nextn_predict_layers": 1}).save(
+        tmp_path
+    )
     with serve(folder, "--synthetic-weights", "--threads", 1, "--draft", "mtp") as server:
         drafted = server.generate(asking(speculate=True))
         assert_same(drafted, server.generate(asking(speculate=False)))
