@@ -91,7 +91,7 @@ absl::StatusOr<AdapterId> Engine::LoadAdapter(const LoraAdapter& adapter) {
     RETURN_IF_ERROR(relay_->LoadAdapter(adapter));
   }
   const AdapterId id = ++last_adapter_;
-  const absl::Status status = runner_->ranks()->Agree(runner_->AddAdapter(id, adapter));
+  absl::Status status = runner_->ranks()->Agree(runner_->AddAdapter(id, adapter));
   if (status.ok()) return id;
   runner_->RemoveAdapter(id);
   return status;

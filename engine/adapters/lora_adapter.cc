@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
+#include <boost/hash2/xxhash.hpp>
 #include <cmath>
 #include <set>
+#include <thread>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
@@ -30,6 +33,7 @@ constexpr std::string_view kFactorB = ".lora_B.weight";
 constexpr int kMaxFeatures = 1 << 17;
 constexpr size_t kMaxAdapterValues = size_t{1} << 30;
 constexpr size_t kAdapterHashDigits = 32;
+constexpr unsigned kMostAdapterReaders = 4;
 
 // A target such as q_proj also matches in a model's vision and audio towers, which no text reaches.
 bool IsInTower(std::string_view module) {
@@ -40,18 +44,14 @@ bool IsInTower(std::string_view module) {
                              [&](const char* tower) { return absl::StrContains(dotted, tower); });
 }
 
-std::string HashValues(std::span<const float> values) {
-  return Sha256({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
-}
-
-std::string HashModules(std::span<const LoraModule> modules) {
-  std::string text;
-  for (const LoraModule& module : modules) {
-    absl::StrAppend(&text, module.name, " ", module.rank, " ",
-                    std::bit_cast<uint32_t>(module.scale), " ", HashValues(module.a),
-                    HashValues(module.b), "\n");
+// A line for the adapter's hash. Like a model's, that catches accidents, not forgery.
+std::string DescribeModule(const LoraModule& module) {
+  boost::hash2::xxhash_64 values;
+  for (const std::span factor : {std::span(module.a), std::span(module.b)}) {
+    values.update(factor.data(), factor.size_bytes());
   }
-  return Sha256(text).substr(0, kAdapterHashDigits);
+  return absl::StrCat(module.name, " ", module.rank, " ", module.inputs(), " ",
+                      std::bit_cast<uint32_t>(module.scale), " ", values.result(), "\n");
 }
 
 class LoraReader {
@@ -59,8 +59,36 @@ class LoraReader {
   LoraReader(const LoraConfig& config, TensorFinder finder)
       : config_(config), finder_(std::move(finder)) {}
 
-  absl::StatusOr<std::vector<LoraModule>> ReadModules() {
+  // Reads several modules at a time, since a trainer waits for it after every step.
+  absl::StatusOr<LoraAdapter> Read() const {
+    ASSIGN_OR_RETURN(const std::vector<std::string> stems, ListStems());
+    std::vector<absl::StatusOr<LoraModule>> modules(stems.size());
+    std::vector<std::string> lines(stems.size());
+    std::atomic<size_t> next = 0;
+    const auto read_some = [&] {
+      for (size_t i = next++; i < stems.size(); i = next++) {
+        modules[i] = ReadModule(stems[i]);
+        if (modules[i].ok()) lines[i] = DescribeModule(*modules[i]);
+      }
+    };
+    {
+      const unsigned threads = std::min(std::thread::hardware_concurrency(), kMostAdapterReaders);
+      std::vector<std::jthread> helpers;
+      while (helpers.size() + 1 < threads) helpers.emplace_back(read_some);
+      read_some();
+    }
+    LoraAdapter adapter = {.hash = Sha256(absl::StrJoin(lines, "")).substr(0, kAdapterHashDigits)};
+    for (absl::StatusOr<LoraModule>& module : modules) {
+      ASSIGN_OR_RETURN(adapter.modules.emplace_back(), std::move(module));
+    }
+    return adapter;
+  }
+
+ private:
+  // The tensors' names less kFactorA or kFactorB, in order and each once.
+  absl::StatusOr<std::vector<std::string>> ListStems() const {
     std::set<std::string> stems;
+    size_t values = 0;
     for (const auto& [name, tensor] : finder_.files().tensors()) {
       std::string_view stem = name;
       if (IsInTower(stem)) continue;
@@ -69,17 +97,17 @@ class LoraReader {
                               " is not supported: an adapter may hold only the lora_A.weight and "
                               "lora_B.weight of projections; merge this one into its base instead");
       }
+      values += tensor.bytes / (tensor.type == "F32" ? 4 : 2);
+      if (values > kMaxAdapterValues) {
+        return finder_.Refuse(name, " takes the adapter past the limit of ", kMaxAdapterValues,
+                              " values; merge it into its base instead");
+      }
       stems.emplace(stem);
     }
-    std::vector<LoraModule> modules;
-    for (const std::string& stem : stems) {
-      ASSIGN_OR_RETURN(modules.emplace_back(), ReadModule(stem));
-    }
-    return modules;
+    return std::vector(stems.begin(), stems.end());
   }
 
- private:
-  absl::StatusOr<LoraModule> ReadModule(const std::string& stem) {
+  absl::StatusOr<LoraModule> ReadModule(const std::string& stem) const {
     LoraModule module = {.name = std::string(absl::StripPrefix(stem, kPeftPrefix))};
     if (const std::string_view key = config_.KeyThatLeavesOut(module.name); !key.empty()) {
       return finder_.Refuse(absl::StrCat(stem, kFactorA), " is of a module that ", key, " in ",
@@ -94,7 +122,8 @@ class LoraReader {
                           " has a scale that is not finite; see lora_alpha");
   }
 
-  absl::StatusOr<std::vector<float>> ReadFactor(const std::string& name, int rank, int rank_axis) {
+  absl::StatusOr<std::vector<float>> ReadFactor(const std::string& name, int rank,
+                                                int rank_axis) const {
     const StoredTensor* found = finder_.files().Find(name);
     if (found == nullptr) return finder_.Refuse(name, " is missing");
     const Extents& shape = found->shape;
@@ -106,11 +135,6 @@ class LoraReader {
                                            : absl::StrCat("[outputs, ", rank, "]"));
     }
     ASSIGN_OR_RETURN(const StoredTensor* tensor, finder_.Find(name, shape, FloatTypes()));
-    values_read_ += ElementCount(shape);
-    if (values_read_ > kMaxAdapterValues) {
-      return finder_.Refuse(name, " takes the adapter past the limit of ", kMaxAdapterValues,
-                            " values; merge it into its base instead");
-    }
     std::vector<float> values(ElementCount(shape));
     RETURN_IF_ERROR(ReadWidened(*tensor, values));
     if (!AllFinite(DType::kFloat32, std::as_bytes(std::span(values)))) {
@@ -119,19 +143,17 @@ class LoraReader {
     return values;
   }
 
-  absl::Status ReadWidened(const StoredTensor& tensor, std::span<float> values) {
+  static absl::Status ReadWidened(const StoredTensor& tensor, std::span<float> values) {
     if (tensor.type == "F32") return tensor.Read(0, std::as_writable_bytes(values));
-    halves_.resize(tensor.bytes);
-    RETURN_IF_ERROR(tensor.Read(0, halves_));
+    std::vector<std::byte> halves(tensor.bytes);
+    RETURN_IF_ERROR(tensor.Read(0, halves));
     const DType type = tensor.type == "F16" ? DType::kFloat16 : DType::kBFloat16;
-    for (size_t i = 0; i < values.size(); ++i) values[i] = LoadValue(type, &halves_[2 * i]);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = LoadValue(type, &halves[2 * i]);
     return absl::OkStatus();
   }
 
   const LoraConfig& config_;
   const TensorFinder finder_;
-  size_t values_read_ = 0;
-  std::vector<std::byte> halves_;
 };
 
 std::string AdapterStamp(const std::filesystem::path& folder) {
@@ -159,8 +181,7 @@ absl::StatusOr<LoraAdapter> LoraAdapter::Read(const std::filesystem::path& folde
   const std::string stamp = AdapterStamp(folder);
   ASSIGN_OR_RETURN(const LoraConfig config, LoraConfig::Read(folder / kAdapterConfigFile));
   ASSIGN_OR_RETURN(Safetensors files, OpenAdapterWeights(folder));
-  LoraAdapter adapter;
-  ASSIGN_OR_RETURN(adapter.modules, LoraReader(config, {folder, std::move(files)}).ReadModules());
+  ASSIGN_OR_RETURN(LoraAdapter adapter, LoraReader(config, {folder, std::move(files)}).Read());
   if (AdapterStamp(folder) != stamp) {
     return absl::AbortedError(absl::StrCat(
         "the files in ", folder.string(), " changed while they were read; load them once written"));
@@ -169,7 +190,6 @@ absl::StatusOr<LoraAdapter> LoraAdapter::Read(const std::filesystem::path& folde
     return absl::InvalidArgumentError(absl::StrCat((folder / kAdapterWeightsFile).string(),
                                                    " has no tensors for the language model"));
   }
-  adapter.hash = HashModules(adapter.modules);
   return adapter;
 }
 

@@ -31,7 +31,9 @@ constexpr auto kPlainInitializations =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
 
 void RefuseVariants(const Config& config) {
-  if (config.String("peft_type", "LORA") != "LORA") config.Refuse("peft_type", kMergeInstead);
+  if (config.String("peft_type", "LORA") != "LORA") {
+    config.Refuse("peft_type", R"(it must be "LORA"; merge any other adapter into its base)");
+  }
   if (config.String("bias", "none") != "none") config.Refuse("bias", kMergeInstead);
   if (config.IsString("init_lora_weights") &&
       std::ranges::count(kPlainInitializations, config.String("init_lora_weights", "")) == 0) {
