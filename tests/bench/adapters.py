@@ -10,7 +10,6 @@ import random
 import statistics
 import tempfile
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,14 +19,10 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from bench.measure import DEFAULT_MODEL, alternate, model_folder, served
+from bench.updates import post
 
 STREAMS = 16
 PROMPT_TOKENS = 16
-
-
-def post(url: str, **body: object) -> None:
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
-        reply.read()
 
 
 def matrix_shapes(model: Path) -> dict[str, list[int]]:
@@ -60,9 +55,8 @@ def tokens_per_second(url: str, models: list[str | None], tokens: int) -> list[f
 
     def complete(model: str | None) -> None:
         prompt = random.choices(range(1000, 20000), k=PROMPT_TOKENS)
-        post(
-            f"{url}/v1/completions", model=model, prompt=prompt, max_tokens=tokens, ignore_eos=True
-        )
+        body: dict[str, object] = {"model": model, "prompt": prompt, "max_tokens": tokens}
+        post(f"{url}/v1/completions", body | {"ignore_eos": True})
 
     with ThreadPoolExecutor(len(models)) as pool:
         start = time.perf_counter()
@@ -72,7 +66,7 @@ def tokens_per_second(url: str, models: list[str | None], tokens: int) -> list[f
 
 def seconds_to_load(url: str, folder: Path) -> float:
     start = time.perf_counter()
-    post(f"{url}/v1/load_lora_adapter", lora_name=folder.name, lora_path=str(folder))
+    post(f"{url}/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
     return time.perf_counter() - start
 
 

@@ -1,15 +1,17 @@
 """LoRA adapters against PEFT, and against themselves in any company."""
 
 import functools
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from harness import lora, mtp, oracle, quantize, tiny
+from harness import cuda, lora, mtp, oracle, quantize, tiny
 from harness.family_checks import Checkpoints
 from harness.gguf_files import TinyGguf
 from harness.server import bits, ids, request, serve
+from harness.web import call
 from oracle import test_delta as delta
 from oracle import test_dense_families as dense
 from oracle import test_gemma as gemma
@@ -152,7 +154,7 @@ def test_equal_bits_alone_among_16_others_and_across_ranks(saved, crowd, where, 
     assert alone[0] == without_adapters
     assert len(set(alone)) == len(names)
 
-    flags += oracle.cuda.FLAGS if where == "cuda" else []
+    flags += cuda.FLAGS if where == "cuda" else []
     for ranks, more in [(1, ["--threads", 2]), (2, ["--max-batch-tokens", 23]), (4, [])]:
         if ranks == 4 and where == "cuda":
             continue
@@ -161,7 +163,10 @@ def test_equal_bits_alone_among_16_others_and_across_ranks(saved, crowd, where, 
             assert server.worker.load().passes < 5 * len(requests), "no pass was shared"
 
 
-def test_equal_bits_with_speculation_and_fixed_state(tmp_path):
+@pytest.mark.parametrize(
+    "where", ["cpu", "two-ranks", pytest.param("cuda", marks=pytest.mark.slow)]
+)
+def test_equal_bits_with_speculation_and_fixed_state(tmp_path, where):
     settings = delta.CHECKPOINTS["qwen-released"]
     folder, adapters = (
         tiny.save_model(tmp_path / "model", **settings),
@@ -172,12 +177,57 @@ def test_equal_bits_with_speculation_and_fixed_state(tmp_path):
     mtp.add_layer(folder, tmp_path / "layer", settings)
     delta.nest_as_released(folder)  # Its modules are now under another prefix than the adapters'.
     options = {"logprobs": {"top": 5}, "stopping": {"ignore_eos": True}, "sampling": {"seed": 1}}
-    requests = [request(PROMPT, 40, model=name, **options) for name in ["a", "", "b"]]
-    with serve(folder, *lora.flags(*adapters)) as server:
+    requests = [
+        request(PROMPT, 40, model=name, speculate=True, **options) for name in ["a", "", "b"]
+    ]
+    with oracle.serve_at(where, folder, *lora.flags(*adapters)) as server:
         replies = [server.generate(message) for message in requests]
     assert len(set(map(bits, replies))) == 3
 
-    with serve(folder, *lora.flags(*adapters), "--draft", "mtp") as server:
+    with oracle.serve_at(where, folder, *lora.flags(*adapters), "--draft", "mtp") as server:
         drafted = server.generate_all(requests)
     assert list(map(bits, drafted)) == list(map(bits, replies))
-    assert drafted[0].usage.drafted_tokens > 0
+    assert all(reply.usage.drafted_tokens > 0 for reply in drafted)
+
+
+@pytest.mark.parametrize(("device", "ranks"), [([], 1), (cuda.FLAGS, 2)], ids=["cpu", "cuda-ranks"])
+def test_an_adapter_on_replaced_weights_equals_a_start_with_both(tmp_path, device, ranks):
+    """With fixed state and a drafter, whose memory and weights are replaced too."""
+    settings = delta.CHECKPOINTS["qwen-modules"] | {"released_names": True}
+    old, adapter = tiny.save_model(tmp_path / "old", **settings), tmp_path / "adapter"
+    lora.adapt(oracle.load_model(old)).save_pretrained(adapter)
+    mtp.add_layer(old, tmp_path / "layer", settings)
+    new = shutil.copytree(old, tmp_path / "new")
+    quantize.edit_tensors(new, lambda tensors: [one.mul_(0.9) for one in tensors.values()])
+
+    def answer(server):
+        reply = server.generate(scored("adapter", PROMPT[:5]))
+        return reply.fingerprint, bits(reply)
+
+    flags, updates = [*device, *lora.flags(adapter), "--draft", "mtp"], ["--updates-dir", tmp_path]
+    with serve(new, *flags) as server:
+        expected = answer(server)
+    with serve(old, *flags, *updates, router_flags=updates, ranks=ranks) as server:
+        assert not set(answer(server)) & set(expected)
+        call(server, "/update_weights_from_disk", {"model_path": str(new)})
+        assert answer(server) == expected
+
+
+def test_a_trained_base(real_model, tmp_path, record_property):
+    adapter = tmp_path / "adapter"
+    reference = lora.save(oracle.load_model(real_model), adapter, r=16, lora_alpha=8)
+    check(real_model, {adapter: reference}, "cpu", record_property)
+
+
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_an_adapter_that_overflows_spoils_no_other_request(saved, tmp_path, where):
+    """Its NaNs stay in pages and in a slot, which later requests take over."""
+    folder, adapter = saved.folder("qwen3.5"), tmp_path / "wild"
+    lora.adapt(oracle.load_model(folder), lora_alpha=1e38).save_pretrained(adapter)
+    plain = scored("", PROMPT[:3])
+    flags = [*lora.flags(adapter), "--cache-tokens", 32, "--max-sequences", 1]
+    with oracle.serve_at(where, folder, *flags) as server:
+        expected = bits(server.generate(plain))
+        for _ in range(3):
+            assert "NaN" in server.refusal(request(PROMPT, 4, model="wild"))[1]
+            assert bits(server.generate(plain)) == expected
