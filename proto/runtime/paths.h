@@ -9,7 +9,7 @@ namespace tandem {
 // must be canonical. An empty path lies nowhere.
 inline std::optional<std::filesystem::path> PathWithin(const std::filesystem::path& root,
                                                        const std::filesystem::path& path) {
-  const std::filesystem::path relative = path.lexically_relative(root);
+  std::filesystem::path relative = path.lexically_relative(root);
   if (relative.empty() || *relative.begin() == "..") return std::nullopt;
   return relative;
 }

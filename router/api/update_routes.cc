@@ -159,7 +159,7 @@ std::shared_ptr<PendingReply> StartUpdate(const HttpRequest& request, Inference&
     exchange.Reply(UpdateError(route, update.status()));
     return nullptr;
   }
-  const auto pending = std::make_shared<PendingReply>();
+  auto pending = std::make_shared<PendingReply>();
   // The exchange outlives `pending`, so it is there for as long as `weak` has not expired.
   auto answer = [&route, update = *update, &exchange, mailbox = exchange.mailbox(),
                  weak =

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "proto/fingerprint.h"
+#include "proto/runtime/metrics.h"
 #include "router/request/model_name.h"
 
 namespace tandem {
@@ -125,6 +126,16 @@ void Versions::Describe(v1::GetModelResponse& model) const {
   model.set_weight_version(catalog_.weights().label());
   model.set_paused(catalog_.pause() != v1::Catalog::PAUSE_UNSPECIFIED);
   model.set_max_adapter_rank(max_adapter_rank_);
+}
+
+std::string Versions::Metrics() const {
+  const bool paused = catalog_.pause() != v1::Catalog::PAUSE_UNSPECIFIED;
+  MetricsPage page;
+  page.Gauge("tandem_adapters", "Adapters that requests can name.", adapters_.size());
+  page.Gauge("tandem_paused", "1 between /pause and /resume.", paused ? 1 : 0);
+  page.Gauge("tandem_updating", "1 while new requests wait for new weights.",
+             catalog_.has_next_weights() ? 1 : 0);
+  return page.text();
 }
 
 void Versions::Adopt(v1::Catalog catalog) {

@@ -60,6 +60,8 @@ class Versions {
   // Whether these weights have been replaced on every replica.
   bool IsGone(const v1::ModelVersion& weights) const;
   void Describe(v1::GetModelResponse& model) const;
+  // In Prometheus's text format.
+  std::string Metrics() const;
 
  private:
   void Adopt(v1::Catalog catalog);

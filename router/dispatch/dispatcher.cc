@@ -169,7 +169,7 @@ void Dispatcher::End(CallId id, const absl::Status& status) {
 absl::Status Dispatcher::EditVersions(absl::FunctionRef<absl::Status(Versions&)> edit) {
   const MutexLock lock(mutex_);
   if (stopped_) return absl::UnavailableError("the router is shutting down");
-  const absl::Status status = edit(versions_);
+  absl::Status status = edit(versions_);
   FollowVersions();
   return status;
 }
@@ -207,7 +207,7 @@ v1::GetStatusResponse Dispatcher::GetStatus() const {
 
 std::string Dispatcher::Metrics() const {
   const MutexLock lock(mutex_);
-  return metrics_.Page(DescribeStatus(), model_.options.trainer.any());
+  return metrics_.Page(DescribeStatus(), model_.options.trainer.any()) + versions_.Metrics();
 }
 
 // The replica set calls these with our mutex held.

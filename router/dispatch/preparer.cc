@@ -67,13 +67,13 @@ absl::Status CheckResumable(const Job& job, const v1::GetModelResponse& served) 
     return Invalid("resume_tokens has ", job.resume_tokens.size(), " tokens; the context is ",
                    context, " (see --context)");
   }
-  if (!job.required_fingerprint.empty() || job.allow_other_class) return absl::OkStatus();
+  if (!job.required_fingerprint.empty()) return absl::OkStatus();
   if (!served.weight_version().empty() || (job.adapter && job.adapter->id() != 0)) {
     return Invalid(
         "resume_tokens needs the fingerprint of the first response, since the weights or the "
         "adapter have been loaded while serving");
   }
-  if (served.fingerprints_size() > 1) {
+  if (served.fingerprints_size() > 1 && !job.allow_other_class) {
     return Invalid(
         "resume_tokens needs the fingerprint of the first response, since the replicas "
         "are of several numeric classes; or set allow_other_class");

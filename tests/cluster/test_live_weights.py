@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 from contextlib import ExitStack, contextmanager
 
 import grpc
 import pytest
 
 from cluster.test_failover import held
-from cluster.test_identity import await_states, port_of
+from cluster.test_identity import await_states, configuring, editing, port_of
 from cluster.versions import (
     LOAD,
     UNLOAD,
@@ -24,8 +25,7 @@ from cluster.versions import (
     unload,
     update,
 )
-from harness import quantize, tiny
-from harness.protos import pb, pb_grpc
+from harness.protos import pb, pb_grpc, worker_grpc, worker_pb
 from harness.server import BIN, TIMEOUT, Program, Worker, bits, eventually, ids, route, serve
 from harness.web import CHAT, COMPLETIONS, MESSAGES, RESPONSES, call, send
 
@@ -99,6 +99,14 @@ def post(router, path, body=None, headers=None):
     with send(router, path, body, headers, "POST") as connection:
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+def await_updating(router):
+    def is_updating():
+        with send(router, "/metrics") as connection:
+            return b"\ntandem_updating 1\n" in connection.getresponse().read()
+
+    eventually(is_updating)
 
 
 def kill_the_busy_one(router):
@@ -287,6 +295,39 @@ def test_no_path_or_link_leads_out_of_the_folder(tiny_model, root, tmp_path):
         assert load(router, "x", inside / "latest") == load(blind, "y", unseen / "latest")
 
 
+def test_a_worker_keeps_to_its_folder_whatever_a_router_sends(shared, root, tmp_path):
+    outside = shutil.copytree(root / "a", tmp_path / "a")
+    paths = [str(outside), os.path.relpath(outside, root), "a/../..", str(tmp_path / "none")]
+    versions = [{"id": at + 1, "path": path.encode()} for at, path in enumerate(paths)]
+    wanted = worker_pb.SessionRequest(
+        orders=[{"wanted": {"adapters": versions, "checks": versions}}]
+    )
+    answered = threading.Event()
+
+    def orders():
+        yield wanted
+        answered.wait(TIMEOUT)
+
+    session = worker_grpc.WorkerServiceStub(shared.worker.channel).Session(orders(), TIMEOUT)
+    holdings = next(one.holdings for one in session if len(one.holdings.adapters) >= len(paths))
+    answered.set()
+    session.cancel()
+    results = [*holdings.adapters, *holdings.weights]
+    codes = [one.code for one in results if 0 < one.version.id <= len(paths)]
+    assert codes == [Code.PERMISSION_DENIED.value[0]] * 2 * len(paths)
+
+
+def test_the_adapter_past_the_limit_is_refused(tiny_model, root):
+    with cluster(tiny_model, root) as router:
+        limit = router.model().max_adapters
+        for name in range(limit):
+            load(router, str(name), root / "a")
+        assert f"{limit} adapters are loaded" in failure(load, router, "more", root / "a")[1]
+        load(router, "0", root / "b", replace=True)
+        unload(router, "1")
+        load(router, "more", root / "a")
+
+
 def test_with_keys_only_an_administrator_may_update(tiny_model, root, shared, tmp_path):
     for name in ("user", "admin"):
         (tmp_path / name).write_text(f"{name}-key\n")
@@ -323,27 +364,19 @@ def test_an_update_waits_for_streams_and_new_requests_wait_for_it(ranks, tiny_mo
         old = router.generate(ask("a"))
         rest = held(router, ask("a", LONG, allow_other_class=True))
         updating = start_update(router, root / "v1")
-        waiting = []
-
-        def one_is_held():
-            waiting.append(router.stub.Generate.future(ask("a"), timeout=TIMEOUT))
-            try:
-                return not waiting[-1].result(timeout=0.5)
-            except grpc.FutureTimeoutError:
-                return True
-
-        eventually(one_is_held)
+        await_updating(router)
+        waiting = router.stub.Generate.future(ask("a"), timeout=TIMEOUT)
         assert failure(update, router, root / "v2")[0] == Code.ABORTED
         kill_the_busy_one(router)
-        assert not updating.done()
+        assert not updating.done() and not waiting.done()
         reply = rest()
         assert same(reply, fresh(ask("a", LONG))) and not reply.weight_version
         assert updating.result().hash
-        new = waiting[-1].result()
+        new = waiting.result()
         assert same(new, fresh(ask("a"), "v1")) and not same(new, old)
         assert (new.weight_version, new.usage.cached_tokens) == ("v1", 0)
 
-        resumed = {"resume_tokens": ids(old)[:3]}
+        resumed = {"resume_tokens": ids(old)[:3], "allow_other_class": True}
         assert "needs the fingerprint" in router.refusal(ask(**resumed))[1]
         code, _ = router.refusal(ask("a", fingerprint=old.fingerprint, **resumed))
         assert code == Code.FAILED_PRECONDITION
@@ -384,6 +417,7 @@ def test_a_stream_whose_weights_are_gone_fails_clearly(tiny_model, root):
         router.workers[1].kill()
         rest = held(router, ask("", LONG))
         updating = start_update(router, root / "v2")
+        await_updating(router)
         router.start_worker(port=port_of(router.workers[1]))
         eventually(lambda: router.model().weight_version == "v2")
         router.workers[0].kill()
@@ -392,12 +426,30 @@ def test_a_stream_whose_weights_are_gone_fails_clearly(tiny_model, root):
         assert updating.result().hash and router.generate(ask()).weight_version == "v2"
 
 
-def editing(edit):
-    return lambda folder: quantize.edit_tensors(folder, edit)
+def test_an_update_that_loses_every_worker_is_given_up(tiny_model, root, fresh):
+    with cluster(tiny_model, root) as router:
+        update(router, root / "v1")
+        rest = held(router, ask("", LONG))
+        updating = start_update(router, root / "v2")
+        await_updating(router)
+        router.worker.kill()
+        code, message = failure(updating.result)
+        assert code == Code.UNAVAILABLE and "the old weights stay" in message
+        router.start_worker(port=port_of(router.worker))
+        assert same(rest(), fresh(ask("", LONG), "v1"))
+        assert router.generate(ask()).weight_version == "v1"
 
 
-def configuring(**changes):
-    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
+def test_an_update_outlives_the_router_that_began_it(tiny_model, root, fresh):
+    with cluster(tiny_model, root) as first:
+        second = first.start_router()
+        rest = held(second, ask("", LONG))
+        updating = start_update(first, root / "v1")
+        await_updating(second)
+        first.kill()
+        assert failure(updating.result)[0] == Code.UNAVAILABLE
+        assert same(rest(), fresh(ask("", LONG)))
+        assert same(second.generate(ask()), fresh(ask(), "v1"))
 
 
 NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
