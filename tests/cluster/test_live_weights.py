@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import grpc
 import pytest
+from transformers import AutoModelForCausalLM
 
 from cluster.test_failover import held
 from cluster.test_identity import await_states, configuring, editing, port_of
@@ -484,6 +485,15 @@ def test_a_config_that_is_only_spelt_otherwise_is_no_other_model(tiny_model, roo
     with cluster(tiny_model, root) as router:
         update(router, folder)
         assert same(router.generate(ask()), fresh(ask(), "v1"))
+
+
+def test_a_released_model_takes_its_own_weights_as_transformers_saves_them(real_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(real_model).save_pretrained(tmp_path / "saved")
+    with cluster(real_model, tmp_path) as router:
+        before = router.generate(ask(tokens=2))
+        update(router, tmp_path / "saved")
+        after = router.generate(ask(tokens=2))
+    assert same(after, before) and after.weight_version == "saved"
 
 
 def test_changes_reach_other_routers_and_outlive_restarts(tiny_model, root, fresh):
