@@ -170,8 +170,10 @@ class Attention {
     const int end = std::min(base + kBlockKeys, EndKey(tile, kQueries - 1));
     const int aligned = begin / kTileKeys * kTileKeys;
     HWY_ALIGN float weights[kQueries * kBlockKeys];  // [kQueries, kBlockKeys]
+    const float* queries[kQueries];
+    for (int q = 0; q < kQueries; ++q) queries[q] = Head(args_.qkv, tile, q);
     for (int key = aligned; key < end; key += kTileKeys) {
-      Score<kQueries>(tile, key, end, weights + (key - base));
+      Score<kQueries>(tile, queries, key, end, weights + (key - base));
     }
     for (int query = 0; query < kQueries; ++query) {
       Soften(weights + query * kBlockKeys, aligned - base, end - base, FirstKey(tile, query) - base,
@@ -192,8 +194,8 @@ class Attention {
 
   // Scores kTileKeys keys from `first_key` on. Those from `end` on get arbitrary scores.
   template <int kQueries>
-  HWY_NOINLINE void Score(const QueryTile& tile, int first_key, int end, float* scores) const {
-    const float* queries[kQueries];
+  HWY_NOINLINE void Score(const QueryTile& tile, const float* const (&queries)[kQueries],
+                          int first_key, int end, float* scores) const {
     const Element* keys[kTileVectors];
     const Element* next_keys[kTileVectors];
     Vector sums[kQueries][kTileVectors];
@@ -205,8 +207,6 @@ class Attention {
       TANDEM_UNROLL
       for (int q = 0; q < kQueries; ++q) sums[q][v] = hn::Zero(kFloats);
     }
-    TANDEM_UNROLL
-    for (int q = 0; q < kQueries; ++q) queries[q] = Head(args_.qkv, tile, q);
 
     // Decoding reads each page once, from memory, and the hardware cannot guess the next one.
     const bool prefetch = tile.range->rows <= kFewRows;

@@ -67,6 +67,7 @@ void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
     for (size_t i = 0; i < tiles.size(); ++i) {
       // The tiles share the fetching of the next panel, so memory works for as long as they do.
       const Lookahead share = {panel_bytes + gap * i / tiles.size(), gap, streams * tiles.size()};
+      PrefetchOutputs(args, tiles[i], panel);
       MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel, share);
     }
   }

@@ -150,16 +150,21 @@ HWY_INLINE void WithCodeReader(DType type, Use use) {
 // ahead, and so ends in the next panel.
 class PanelFetcher {
  public:
-  // It is done after `steps` calls of Step.
-  PanelFetcher(const std::byte* panel, size_t bytes, size_t steps)
-      : next_(panel + kLookahead), goal_(next_), stride_(hwy::DivCeil(bytes, steps)) {}
+  // It is done once it has been told of so many `columns`.
+  PanelFetcher(const std::byte* panel, size_t bytes, size_t columns)
+      : next_(panel + kLookahead),
+        goal_(next_),
+        stride_(hwy::DivCeil(bytes, columns / kStepColumns)) {}
 
-  HWY_INLINE void Step() {
-    for (goal_ += stride_; next_ < goal_; next_ += kLineBytes) __builtin_prefetch(next_);
+  // `columns` is a multiple of kStepColumns.
+  HWY_INLINE void Advance(size_t columns) {
+    goal_ += columns / kStepColumns * stride_;
+    for (; next_ < goal_; next_ += kLineBytes) __builtin_prefetch(next_);
   }
 
  private:
   static constexpr size_t kLookahead = 12 << 10;
+  static constexpr size_t kStepColumns = kLeastGroup / 2;
 
   const std::byte* next_;
   const std::byte* goal_;
@@ -169,7 +174,7 @@ class PanelFetcher {
 // One block of a panel in the same form whatever its type, so that one kernel multiplies them all.
 // It stays in the L1 cache while several tiles of rows use it.
 struct UnpackedBlock {
-  // It makes a step of `fetcher` for each kLeastGroup columns, unless the codes are bytes already.
+  // It tells `fetcher` of its columns, unless the codes are bytes already.
   HWY_NOINLINE void Unpack(const PackedMatrix& weights, const std::byte* panel, int block,
                            PanelFetcher& fetcher) {
     ReadFactors(weights, panel, block, factors);
@@ -182,8 +187,7 @@ struct UnpackedBlock {
         uint32_t* HWY_RESTRICT to = room;
         quads = room;
         for (int left = columns; left > 0; left -= kMatrixBlock, run += Reader::kRunBytes) {
-          fetcher.Step();
-          fetcher.Step();
+          fetcher.Advance(kMatrixBlock);
           TANDEM_UNROLL
           for (int i = 0; i < 16; ++i, to += kLanes) {
             hn::Store(reader.Read(run, i / 2, i % 2), kWords, to);

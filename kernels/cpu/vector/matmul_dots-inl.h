@@ -37,6 +37,8 @@ struct PlainIntegerSums {
 };
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
+inline constexpr bool kHasByteDotInstruction = true;
+
 // One instruction multiplies four unsigned weights by four signed inputs.
 struct ByteDot : PlainIntegerSums {
   using Input = int8_t;
@@ -48,6 +50,7 @@ struct ByteDot : PlainIntegerSums {
 };
 using NibbleDot = ByteDot;
 #else
+inline constexpr bool kHasByteDotInstruction = false;
 using Shorts = hn::Repartition<int16_t, Floats>;
 
 // Inputs are held in 16 bits: a quad's even columns, and then its odd ones.

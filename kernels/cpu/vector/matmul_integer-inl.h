@@ -7,18 +7,10 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 #include <span>
 #include <type_traits>
 
-#include "kernels/cpu/vector/matmul_dots-inl.h"
-
-#if HWY_COMPILER_GCC_ACTUAL
-// That pass keeps a second copy of every sum, and the loop then runs out of registers.
-#define TANDEM_KEEP_SUMS_IN_REGISTERS [[gnu::optimize("no-tree-pre")]]
-#else
-#define TANDEM_KEEP_SUMS_IN_REGISTERS
-#endif
+#include "kernels/cpu/vector/matmul_groups-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
@@ -29,109 +21,6 @@ concept ReadsBlocks = Arithmetic::kReadsBlocks;
 
 // The tiles that share one unpacking of the weights. Their totals stay in the L1 cache.
 inline constexpr size_t kMostIntegerTiles = 12;
-
-// How the groups of a matrix's inputs meet those of its weights.
-struct GroupSizes {
-  explicit GroupSizes(const MatrixShape& shape)
-      : columns(InputGroupColumns(shape)),
-        shift(std::countr_zero<unsigned>(shape.scale_columns / columns)),
-        has_offsets(HasOffsets(shape.type)) {}
-
-  int columns;  // Of a group of inputs.
-  int shift;    // From the number of such a group to that of its weights' scale.
-  bool has_offsets;
-};
-
-// Every kernel of the default precision adds to a total in this order, which is why they give the
-// same bits: block by block, first AddGroup for each group, and then AddOffsets.
-
-// Adds a group's exact sums to one vector of a row's totals. `inputs` is a copy, or it would be
-// read again after every store.
-template <class Dot>
-HWY_INLINE void AddGroup(IntegerSum sum, InputGroup inputs, Vector scales, float* total) {
-  const Vector exact = hn::ConvertTo(kFloats, Dot::Finish(sum, inputs.start));
-  hn::Store(hn::MulAdd(exact, hn::Mul(scales, Splat(inputs.scale)), Widen(total)), kFloats, total);
-}
-
-// Adds what the offsets of a block of `columns` give. `totals` is [kRows, kPanelFeatures].
-template <int kRows>
-HWY_INLINE void AddOffsets(const BlockFactors& factors, int columns, GroupSizes sizes,
-                           const InputGroup* groups, float* totals) {
-  Vector sums[2 * kRows];
-  TANDEM_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) sums[i] = Widen(totals + i * kLanes);
-  int group = 0;
-  do {
-    const float* offsets = factors.offsets[group >> sizes.shift];
-    TANDEM_UNROLL
-    for (int i = 0; i < 2 * kRows; ++i) {
-      sums[i] = hn::MulAdd(Widen(offsets + i % 2 * kLanes), Splat(groups[i / 2].total), sums[i]);
-    }
-    groups += kRows;
-  } while (++group * sizes.columns < columns);
-  TANDEM_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) hn::Store(sums[i], kFloats, totals + i * kLanes);
-}
-
-// Adds the products of one block to `totals`, which is [kRows, kPanelFeatures].
-template <class Dot, int kRows>
-TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlock(
-    const UnpackedBlock& block, GroupSizes sizes, const typename Dot::Input* in,
-    const InputGroup* groups, PanelFetcher& shared_fetcher, float* HWY_RESTRICT totals) {
-  PanelFetcher fetcher = shared_fetcher;
-  const uint32_t* quads = block.quads;
-  const InputGroup* const first_groups = groups;
-  for (int group = 0; group * sizes.columns < block.columns; ++group, groups += kRows) {
-    IntegerSum sums[kRows][2];
-    TANDEM_UNROLL
-    for (int row = 0; row < kRows; ++row)
-      sums[row][0] = sums[row][1] = Dot::Start(groups[row].start);
-    // As a do-while loop, this makes GCC spill the sums.
-    for (int left = sizes.columns; left > 0; left -= kLeastGroup) {
-      fetcher.Step();
-#pragma GCC unroll 1
-      for (int column = 0; column < kLeastGroup; column += 4, quads += kPanelFeatures) {
-        const Quads first = hn::LoadU(kWords, quads);
-        const Quads second = hn::LoadU(kWords, quads + kLanes);
-        TANDEM_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          sums[row][0] = Dot::Add(first, in + row * kLeastGroup + column, sums[row][0]);
-          sums[row][1] = Dot::Add(second, in + row * kLeastGroup + column, sums[row][1]);
-        }
-      }
-      in += kRows * kLeastGroup;
-    }
-    const float* scales = block.factors.scales[group >> sizes.shift];
-    const Vector first_scales = Widen(scales);
-    const Vector second_scales = Widen(scales + kLanes);
-    TANDEM_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const InputGroup inputs = groups[row];
-      AddGroup<Dot>(sums[row][0], inputs, first_scales, totals + row * kPanelFeatures);
-      AddGroup<Dot>(sums[row][1], inputs, second_scales, totals + row * kPanelFeatures + kLanes);
-    }
-  }
-  if (sizes.has_offsets)
-    AddOffsets<kRows>(block.factors, block.columns, sizes, first_groups, totals);
-  shared_fetcher = fetcher;
-}
-
-template <class Dot, int kRows = kTileRows>
-HWY_INLINE void AddBlockOfTile(RoundedInputs<Dot> kind, const PackedMatrix& weights,
-                               const UnpackedBlock& block, int first_column,
-                               const typename Dot::Input* in, int rows, PanelFetcher& fetcher,
-                               float* totals) {
-  if constexpr (kRows > 2) {
-    if (rows < kRows) {
-      return AddBlockOfTile<Dot, std::min(kRows - 1, kShortTileRows)>(
-          kind, weights, block, first_column, in, rows, fetcher, totals);
-    }
-  }
-  const GroupSizes sizes(weights.shape());
-  AddBlock<Dot, kRows>(block, sizes, in + first_column * kRows,
-                       kind.Groups(in, weights) + first_column / sizes.columns * kRows, fetcher,
-                       totals);
-}
 
 // The arithmetic of float32 precision. It widens each weight first, so a matrix gives the very bits
 // of its float32 twin.
@@ -150,7 +39,7 @@ inline HWY_NOINLINE void AddBlockOfTile(UnroundedInputs /*kind*/, const PackedMa
   const Vector zero = Splat(ZeroOf(shape.type));
   const bool has_offsets = HasOffsets(shape.type);
   for (int first = 0; first < block.columns; first += kLeastGroup) {
-    fetcher.Step();
+    fetcher.Advance(kLeastGroup);
     const int group = first / shape.scale_columns;
     Vector widened[kLeastGroup][2];
     for (int i = 0; i < 2 * kLeastGroup; ++i) {
@@ -187,8 +76,7 @@ void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
   const std::byte* panel = weights.panel(tiles[0].matrix, panel_index);
   const size_t tile_inputs = TileInputs(kind, weights);
   const size_t readers = tiles.size() + (TraitsOf(weights.shape().type).bits < 8 ? 1 : 0);
-  PanelFetcher fetcher(panel, weights.panel_bytes(),
-                       readers * weights.padded_columns() / kLeastGroup);
+  PanelFetcher fetcher(panel, weights.panel_bytes(), readers * weights.padded_columns());
   HWY_ALIGN float totals[kMostIntegerTiles][kTileRows * kPanelFeatures];
   for (size_t i = 0; i < tiles.size(); ++i) {
     std::fill_n(totals[i], tiles[i].rows.size() * kPanelFeatures, 0.0F);
@@ -197,6 +85,7 @@ void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
   for (int block = 0; block < weights.blocks(); ++block) {
     unpacked.Unpack(weights, panel, block, fetcher);
     for (size_t i = 0; i < tiles.size(); ++i) {
+      if (block + 1 == weights.blocks()) PrefetchOutputs(args, tiles[i], panel_index);
       AddBlockOfTile(kind, weights, unpacked, block * kBlockColumns, packed + i * tile_inputs,
                      tiles[i].rows.size(), fetcher, totals[i]);
     }
@@ -311,7 +200,5 @@ inline void MultiplyBlocks(UnroundedInputs kind, const MatMulArgs& args, const f
 
 }  // namespace tandem::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#undef TANDEM_KEEP_SUMS_IN_REGISTERS
 
 #endif

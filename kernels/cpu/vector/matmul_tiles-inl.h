@@ -60,6 +60,16 @@ inline HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int
   }
 }
 
+// The rows of a long pass have left the near caches, and a tile's stores would wait for them all.
+HWY_INLINE void PrefetchOutputs(const MatMulArgs& args, const Tile& tile, int panel) {
+  const int features = args.weights.shape().gated ? kLanes : 2 * kLanes;
+  for (const int row : tile.rows) {
+    const float* out = args.out.row(row) + panel * features;
+    __builtin_prefetch(out, 1);
+    __builtin_prefetch(out + features - 1, 1);
+  }
+}
+
 // A lone row uses what it fetches at once, so that goes into the nearest cache.
 template <int kRows, size_t kBytes>
 HWY_INLINE void Prefetch(const std::byte* from, const Lookahead& lookahead) {
