@@ -11,7 +11,7 @@ namespace tandem {
 // Raise these with every change that gives any request another bit on that kind of device, be it in
 // a kernel, a layer or the draw. The recorded answers in tests/answers/ fail until that is done.
 inline constexpr int kCpuArithmeticVersion = 1;
-inline constexpr int kCudaArithmeticVersion = 2;
+inline constexpr int kCudaArithmeticVersion = 3;
 
 // Such as "cpu-bf16-weights_int8-math_1-probe_1f0c5d7e": the kind of device, the precision, that of
 // the cache if it is FP8, the types of the matrices, the version of the arithmetic, and the hash of

@@ -25,12 +25,11 @@ struct Operation {
                           attention.window > 0 ? absl::StrCat(" window ", attention.window) : "",
                           attention.sees_ahead ? " ahead" : "", attention.fp8_cache ? " fp8" : "");
     }
-    return absl::StrCat(
-        kind == Kind::kProduct ? "product " : "experts ",
-        matrix.count > 1 ? absl::StrCat(matrix.count, "x") : "", matrix.rows, "x", matrix.columns,
-        " ", NameOf(matrix.type),
-        TraitsOf(matrix.type).bits == 8 ? absl::StrCat("/", matrix.scale_columns) : "",
-        matrix.gated ? " gated" : "");
+    return absl::StrCat(kind == Kind::kProduct ? "product " : "experts ",
+                        matrix.count > 1 ? absl::StrCat(matrix.count, "x") : "", matrix.rows, "x",
+                        matrix.columns, " ", NameOf(matrix.type),
+                        IsQuantized(matrix.type) ? absl::StrCat("/", matrix.scale_columns) : "",
+                        matrix.gated ? " gated" : "");
   }
 
   Kind kind = Kind::kProduct;
@@ -43,6 +42,7 @@ struct FastKernelInfo {
   std::string name;
   // Asynchronous code of our own, in which a race could pass a check. It has yet to run on a card.
   bool experimental = false;
+  bool fp8_arithmetic = false;
 };
 
 // For an operation's name: each key is a number of rows, from which on its value is the kernel. An

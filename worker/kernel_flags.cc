@@ -33,6 +33,7 @@ absl::StatusOr<KernelCheckOptions> KernelFlags::CheckOptions(const DeviceOptions
                                 .arguments = arguments,
                                 .module = device.cuda_module,
                                 .deadline = deadline,
+                                .with_experimental = self_check || device.experimental_kernels,
                                 .use_cache = !self_check};
   if (options.module.empty()) options.module = DefaultCudaModule();
   if (backend.fast_kernels() == nullptr) return options;
@@ -43,8 +44,8 @@ absl::StatusOr<KernelCheckOptions> KernelFlags::CheckOptions(const DeviceOptions
   }
   options.operations = std::move(operations);
   const auto takes_fp8 = [&](const Operation& operation) {
-    return operation.matrix.type == DType::kFloat8 &&
-           !backend.fast_kernels()->For(operation).empty();
+    return std::ranges::any_of(backend.fast_kernels()->For(operation),
+                               &FastKernelInfo::fp8_arithmetic);
   };
   if (device.fp8_arithmetic && std::ranges::none_of(options.operations, takes_fp8)) {
     return absl::InvalidArgumentError(
@@ -64,7 +65,7 @@ absl::Status KernelFlags::OnlyCheck(const OpenedDevice& device, const KernelChec
   if (report.verdicts.empty()) {
     std::cout
         << "No fast kernel applies here, so the portable ones are used. The fast ones need an "
-           "sm_90 GPU, and weights in 16 bits or --fp8-arithmetic, without --dtype float32.\n";
+           "sm_90 GPU, and a --dtype other than float32.\n";
     return absl::OkStatus();
   }
   std::cout << report.Table(with_experimental) << std::flush;

@@ -234,7 +234,7 @@ absl::Status Run(const Flags& flags) {
     ASSIGN_OR_RETURN(ranks.versions,
                      VersionOptions::Locate(folder, flags.lora_modules, flags.updates_dir));
   }
-  ranks.dropped_kernels = ChooseKernels(*device.backend, check, wanted.experimental_kernels);
+  ranks.dropped_kernels = ChooseKernels(*device.backend, check);
   ranks.parameters = plan.weights.parameters;
   ranks.admin_port = flags.serving.admin_port;
   ranks.drain_limit = flags.serving.drain_limit;

@@ -9,10 +9,15 @@ namespace tandem::cuda {
 // bound * tanh(x / bound), by its series where the exponential would cancel.
 TANDEM_DEVICE float Bounded(float x, float bound) {
   if (bound == 0) return x;
-  const float t = x / bound;
+  const float t = x * Reciprocal(bound);
   const float square = t * t;
   if (square < 0.01F) return x * fmaf(square, fmaf(square, 2.0F / 15, -1.0F / 3), 1);
   return bound * (2 * Sigmoid(2 * t) - 1);
+}
+
+TANDEM_DEVICE bool IsSilu(const Activation& activation) {
+  return activation.limit == 0 && activation.gate_bound == 0 && activation.value_bound == 0 &&
+         activation.slope == 1 && activation.curve == 0 && activation.value_offset == 0;
 }
 
 TANDEM_DEVICE float Activate(const Activation& activation, float gate, float value) {

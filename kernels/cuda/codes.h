@@ -7,22 +7,11 @@
 
 namespace tandem::cuda {
 
-// Code number `index` of a word, with its sign, exponent and mantissa moved to a float's. That is
-// too small by the difference of the exponents' biases, and is subnormal when the code is.
-template <int kExponentBits, int kMantissaBits>
-TANDEM_DEVICE float Unbiased(uint32_t codes, int index) {
-  constexpr int kBits = 1 + kExponentBits + kMantissaBits;
-  constexpr uint32_t kMask = 1U << 31 | ((1U << (kBits - 1)) - 1) << (23 - kMantissaBits);
-  const auto top = static_cast<int32_t>(codes << (32 - kBits * (index + 1)));
-  return FloatOf(top >> (8 - kExponentBits) & kMask);
-}
-
+// E4M3 code number `index` of a word. With its sign, exponent and mantissa moved to a float's, it
+// is too small by the difference of the exponents' biases, and is subnormal when the code is.
 TANDEM_DEVICE float Float8At(uint32_t codes, int index) {
-  return Unbiased<4, 3>(codes, index) * 0x1p120F;
-}
-
-TANDEM_DEVICE float Float4At(uint32_t codes, int index) {
-  return Unbiased<2, 1>(codes, index) * 0x1p126F;
+  const auto top = static_cast<int32_t>(codes << (24 - 8 * index));
+  return FloatOf(top >> 4 & 0x87F00000) * 0x1p120F;
 }
 
 // One plane of eight values: value(0) to value(7).
@@ -34,16 +23,11 @@ TANDEM_DEVICE Words PackEight(int plane, Value value) {
   return words;
 }
 
-// One plane of the eight values whose FP8 or MXFP4 codes start at `codes`. Each is scaled before it
-// is rounded, so a quantised matrix gives the bits of its float32 twin.
-TANDEM_DEVICE Words WidenEight(DType type, const std::byte* codes, float scale, int plane) {
-  if (type == DType::kMxFloat4) {
-    const uint32_t word = *reinterpret_cast<const uint32_t*>(codes);
-    return PackEight(plane, [&](int i) { return Float4At(word, i) * scale; });
-  }
+// Eight values of an FP8 cache, in bfloat16. Whatever the codes, a scale of 0 gives zeros.
+TANDEM_DEVICE Words WidenEight(const std::byte* codes, float scale) {
   const uint64_t both = *reinterpret_cast<const uint64_t*>(codes);
   const auto word = [&](int i) { return static_cast<uint32_t>(both >> i / 4 * 32); };
-  return PackEight(plane, [&](int i) { return Float8At(word(i), i % 4) * scale; });
+  return PackEight(/*plane=*/0, [&](int i) { return Float8At(word(i), i % 4) * scale; });
 }
 
 // A warp rounds `count` values to E4M3, under one Float8Scale.

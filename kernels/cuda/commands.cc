@@ -40,12 +40,13 @@ void Enqueue(std::string_view commands, Queue& queue, ProgressCounter* progress)
     std::memcpy(&command, commands.data(), sizeof(command));
     std::memcpy(params.data(), commands.data() + sizeof(command), command.params_bytes);
     commands.remove_prefix(sizeof(command) + command.params_bytes);
-    if (command.dependent != 0) {
+    const CallPlace place = {queue.stream(), command.dependent != 0};
+    if (command.call != nullptr) {
+      if (const char* error = command.call(params.data(), place)) queue.Fail(error);
+    } else if (place.dependent) {
       EnqueueDependentKernel(command, params.data(), queue);
-    } else if (command.call == nullptr) {
+    } else {
       EnqueueKernel(command.kernel, command.shape, params.data(), queue);
-    } else if (const char* error = command.call(params.data(), queue.stream())) {
-      queue.Fail(error);
     }
     if (progress != nullptr && count % kCommandsPerRise == 0) progress->EnqueueRise();
   }

@@ -20,8 +20,13 @@ struct LaunchShape {
   int shared_bytes = 0;
 };
 
-// Enqueues a library's work on the stream, and returns null or the text of an error.
-using LibraryCall = const char* (*)(const void* params, CUstream_st* stream);
+struct CallPlace {
+  CUstream_st* stream;
+  bool dependent;  // As in Command.
+};
+
+// Enqueues a library's work, and returns null or the text of an error.
+using LibraryCall = const char* (*)(const void* params, CallPlace place);
 
 // A kernel or a library call. In a list of commands, its parameters follow it.
 struct Command {

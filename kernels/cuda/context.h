@@ -73,7 +73,6 @@ struct Context {
   std::byte* library_scratch = nullptr;
   const KernelTable* kernels = nullptr;
   bool fp8_arithmetic = false;
-  bool dependent_launches = false;
 
   std::span<const RowRange> ranges;  // Of the current pass, on the host.
   PassView pass;

@@ -83,8 +83,9 @@ class CudaBackend : public Backend {
     context_.expert_starts = books->expert_starts;
     context_.kernels = &kernels_;
     context_.fp8_arithmetic = options.fp8_arithmetic;
-    context_.dependent_launches =
-        options.dependent_launches && card_.architecture >= kHopperArchitecture;
+    if (options.dependent_launches && card_.architecture >= kHopperArchitecture) {
+      stream_->AllowDependentLaunches();
+    }
     adapters_ = NewAdapterOps(*this, context_);
     experts_ = NewExpertOps(context_);
     hyper_ = NewHyperOps(context_);

@@ -22,6 +22,20 @@ void Launch(Context& context, void (*kernel)(Params), const LaunchShape& shape,
   context.stream.Launch(KernelAddress(kernel), shape, params);
 }
 
+// Likewise for a kernel that may start early, and so calls AwaitEarlierKernels in every thread.
+template <class Params>
+void LaunchDependent(Context& context, void (*kernel)(Params), const LaunchShape& shape,
+                     const std::type_identity_t<Params>& params) {
+  context.stream.LaunchDependent(KernelAddress(kernel), shape, params);
+}
+
+// The start of a dependent kernel that has nothing to do before its wait. It still saves the time
+// of a launch.
+TANDEM_DEVICE void FollowEarlierKernels() {
+  LetLaterKernelsStart();
+  AwaitEarlierKernels();
+}
+
 template <class T>
 TANDEM_HOST_DEVICE constexpr T Min(T a, T b) {
   return b < a ? b : a;
@@ -117,10 +131,20 @@ using Half = uint16_t;
 TANDEM_DEVICE void Put(float value, float* to) { *to = value; }
 TANDEM_DEVICE void Put(float value, Half* to) { *to = static_cast<Half>(PackBFloat16(value, 0)); }
 
-// These two take operands too.
+// These three take operands too.
 TANDEM_DEVICE void Put(float value, const Tensor& tensor, int row, int column) {
   if (tensor.operand) return Put(value, reinterpret_cast<Half*>(RowOf(tensor, row)) + column);
   Put(value, RowOf(tensor, row) + column);
+}
+// `column` is even.
+TANDEM_DEVICE void PutPair(float first, float second, const Tensor& tensor, int row, int column) {
+  float* values = RowOf(tensor, row);
+  if (tensor.operand) {
+    reinterpret_cast<uint32_t*>(values)[column / 2] = PackBFloat16(first, second);
+  } else {
+    values[column] = first;
+    values[column + 1] = second;
+  }
 }
 TANDEM_DEVICE float Get(const Tensor& tensor, int row, int column) {
   const float* values = RowOf(tensor, row);
@@ -140,7 +164,7 @@ TANDEM_DEVICE int LeftPlane(int term) { return term == 2 ? 1 : 0; }
 TANDEM_DEVICE int RightPlane(int term) { return term == 1 ? 1 : 0; }
 
 TANDEM_DEVICE float Exp(float x) { return Exp2(x * kLog2OfE); }
-TANDEM_DEVICE float Sigmoid(float x) { return 1 / (1 + Exp(-x)); }
+TANDEM_DEVICE float Sigmoid(float x) { return Reciprocal(1 + Exp(-x)); }
 
 // An integer that sorts as the float does, with the two zeros equal.
 TANDEM_DEVICE uint32_t OrderOf(float value) {

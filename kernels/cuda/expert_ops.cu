@@ -21,6 +21,7 @@ struct CombineParams {
 };
 
 TANDEM_KERNEL(kThreads) CombineKernel(CombineParams p) {
+  FollowEarlierKernels();
   const int column = BlockY() * kThreads + ThreadIndex();
   if (column >= p.out.columns) return;
   const int chosen = p.weights.columns;
@@ -37,6 +38,7 @@ struct GateParams {
 };
 
 TANDEM_KERNEL(kThreads) GateKernel(GateParams p) {
+  FollowEarlierKernels();
   const int column = BlockY() * kThreads + ThreadIndex();
   if (column < p.values.columns) RowOf(p.values, BlockX())[column] *= Sigmoid(p.gates[BlockX()]);
 }
@@ -70,11 +72,11 @@ class CudaExpertOps : public ExpertOps {
     MultiplyExperts(context_, inner, 1, static_cast<const DeviceMatrix&>(down.matrices),
                     down.biases, GroupingIn(order, choices.experts, down.matrices.shape().count),
                     out.rows, scratch);
-    Launch(context_, CombineKernel, ThreadForEach(out), {scratch, choices.weights, out});
+    LaunchDependent(context_, CombineKernel, ThreadForEach(out), {scratch, choices.weights, out});
   }
 
   void GateRows(Tensor gates, Tensor values) override {
-    Launch(context_, GateKernel, ThreadForEach(values), {gates.data, values});
+    LaunchDependent(context_, GateKernel, ThreadForEach(values), {gates.data, values});
   }
 
  private:

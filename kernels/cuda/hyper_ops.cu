@@ -59,6 +59,7 @@ TANDEM_DEVICE void WriteRoutes(const StreamMixing& mixing, const float* logits, 
 
 // A block for each row.
 TANDEM_KERNEL(kMaxCollapseThreads) CollapseKernel(CollapseParams p) {
+  FollowEarlierKernels();
   CollapseMemory& shared = *Shared<CollapseMemory>();
   const StreamMixing& mixing = p.mixing;
   const int n = mixing.streams;
@@ -106,6 +107,7 @@ struct ExpandParams {
 };
 
 TANDEM_KERNEL(kThreads) ExpandKernel(ExpandParams p) {
+  FollowEarlierKernels();
   const int n = p.count;
   const int width = p.y.columns;
   if (Column() >= width) return;
@@ -134,6 +136,7 @@ struct RememberParams {
 template <class Element>
 TANDEM_KERNEL(kThreads)
 RememberKernel(RememberParams p) {
+  FollowEarlierKernels();
   const DeviceRange range = p.pass.RangeOf(BlockX());
   const int position = p.pass.PositionOf(BlockX());
   const int end = range.first_position + range.rows - range.held_rows;
@@ -153,6 +156,7 @@ struct ListParams {
 template <class Element>
 TANDEM_KERNEL(kThreads)
 ListKernel(ListParams p) {
+  FollowEarlierKernels();
   const int row = BlockX();
   Element* own = static_cast<Element*>(p.copies) + static_cast<size_t>(row) * p.ring.width;
   if (Column() < p.ring.width) Put(RowOf(p.keys, row)[Column()], own + Column());
@@ -179,6 +183,7 @@ struct PoolParams {
 };
 
 TANDEM_KERNEL(kThreads) PoolKernel(PoolParams p) {
+  FollowEarlierKernels();
   if (Column() >= p.out.columns) return;
   const int row = BlockX();
   const int ratio = p.pooling.ratio;
@@ -220,33 +225,35 @@ class CudaHyperOps : public HyperOps {
                 Tensor out) override {
     const int warps =
         std::min(DivideUp(out.columns, 4 * kWarpLanes), kMaxCollapseThreads / kWarpLanes);
-    Launch(context_, CollapseKernel,
-           {.x = out.rows, .threads = warps * kWarpLanes, .shared_bytes = sizeof(CollapseMemory)},
-           {mixing, streams, products, routes, out});
+    LaunchDependent(
+        context_, CollapseKernel,
+        {.x = out.rows, .threads = warps * kWarpLanes, .shared_bytes = sizeof(CollapseMemory)},
+        {mixing, streams, products, routes, out});
   }
 
   void Expand(Tensor y, Tensor routes, Tensor streams) override {
-    Launch(context_, ExpandKernel, ThreadForEach(y.rows, y.columns),
-           {y, routes, streams, streams.columns / y.columns});
+    LaunchDependent(context_, ExpandKernel, ThreadForEach(y.rows, y.columns),
+                    {y, routes, streams, streams.columns / y.columns});
   }
 
   size_t BytesPerSlot(const Ring& ring) const override { return ring.Bytes(context_.precision); }
 
   void Remember(Tensor rows, const Ring& ring) override {
-    Launch(context_,
-           ring.IsFloat32(context_.precision) ? RememberKernel<float> : RememberKernel<Half>,
-           ThreadForEach(rows.rows, ring.width), {rows, ring, context_.pass});
+    LaunchDependent(
+        context_, ring.IsFloat32(context_.precision) ? RememberKernel<float> : RememberKernel<Half>,
+        ThreadForEach(rows.rows, ring.width), {rows, ring, context_.pass});
   }
 
   void ListWindow(Tensor keys, const Ring& ring, Tensor copies, const void** addresses) override {
-    Launch(context_, ring.IsFloat32(context_.precision) ? ListKernel<float> : ListKernel<Half>,
-           ThreadForEach(keys.rows, std::max(ring.width, ring.listed())),
-           {keys, ring, copies.data, addresses, context_.pass});
+    LaunchDependent(context_,
+                    ring.IsFloat32(context_.precision) ? ListKernel<float> : ListKernel<Half>,
+                    ThreadForEach(keys.rows, std::max(ring.width, ring.listed())),
+                    {keys, ring, copies.data, addresses, context_.pass});
   }
 
   void Pool(const Pooling& pooling, Tensor tokens, const Ring& ring, Tensor out) override {
-    Launch(context_, PoolKernel, ThreadForEach(out.rows, out.columns),
-           {pooling, tokens, ring, out, context_.pass});
+    LaunchDependent(context_, PoolKernel, ThreadForEach(out.rows, out.columns),
+                    {pooling, tokens, ring, out, context_.pass});
   }
 
  private:

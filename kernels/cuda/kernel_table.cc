@@ -13,41 +13,43 @@ namespace tandem::cuda {
 namespace {
 
 using Kind = Operation::Kind;
-
-struct FastKernel {
-  std::string_view name;
-  Kind kind;
-  LibraryCall call;
-  bool float8 = false;
-  bool experimental = false;
-};
+using enum FastKernel::Weights;
+using hopper::Multiply;
+using hopper::MultiplyByOwn;
 
 // A product's name gives a block's features and rows.
-constexpr std::array kHopperKernels = {
-    FastKernel{"cutlass_64x32", Kind::kProduct, hopper::Multiply<64, 32, false, false>},
-    FastKernel{"cutlass_64x64", Kind::kProduct, hopper::Multiply<64, 64, false, false>},
-    FastKernel{"cutlass_64x128", Kind::kProduct, hopper::Multiply<64, 128, false, false>},
-    FastKernel{"cutlass_128x128", Kind::kProduct, hopper::Multiply<128, 128, false, false>},
-    FastKernel{"cutlass_128x256", Kind::kProduct, hopper::Multiply<128, 256, false, false>},
-    FastKernel{"cutlass_experts_128x32", Kind::kExperts, hopper::Multiply<128, 32, true, false>},
-    FastKernel{"cutlass_experts_128x128", Kind::kExperts, hopper::Multiply<128, 128, true, false>},
-    FastKernel{"cutlass_fp8_128x32", Kind::kProduct, hopper::Multiply<128, 32, false, true>, true},
-    FastKernel{"cutlass_fp8_128x128", Kind::kProduct, hopper::Multiply<128, 128, false, true>,
-               true},
-    FastKernel{"cutlass_fp8_experts_128x32", Kind::kExperts, hopper::Multiply<128, 32, true, true>,
-               true},
-    FastKernel{"cutlass_fp8_experts_128x128", Kind::kExperts,
-               hopper::Multiply<128, 128, true, true>, true},
-    FastKernel{"wgmma_attention", Kind::kAttention, hopper::Attend, false, /*experimental=*/true},
-};
+constexpr auto kHopperKernels = std::to_array<FastKernel>({
+    {"cutlass_64x32", Kind::kProduct, Multiply<64, 32, false, false>},
+    {"cutlass_64x64", Kind::kProduct, Multiply<64, 64, false, false>},
+    {"cutlass_64x128", Kind::kProduct, Multiply<64, 128, false, false>},
+    {"cutlass_64x256", Kind::kProduct, Multiply<64, 256, false, false>},
+    {"cutlass_128x128", Kind::kProduct, Multiply<128, 128, false, false>},
+    {"cutlass_128x256", Kind::kProduct, Multiply<128, 256, false, false>},
+    {"cutlass_experts_128x32", Kind::kExperts, Multiply<128, 32, true, false>},
+    {"cutlass_experts_128x128", Kind::kExperts, Multiply<128, 128, true, false>},
+    {"cutlass_fp8_128x32", Kind::kProduct, Multiply<128, 32, false, true>, kFloat8Arithmetic},
+    {"cutlass_fp8_128x128", Kind::kProduct, Multiply<128, 128, false, true>, kFloat8Arithmetic},
+    {"cutlass_fp8_experts_128x32", Kind::kExperts, Multiply<128, 32, true, true>,
+     kFloat8Arithmetic},
+    {"cutlass_fp8_experts_128x128", Kind::kExperts, Multiply<128, 128, true, true>,
+     kFloat8Arithmetic},
+    {"wgmma_64x32", Kind::kProduct, MultiplyByOwn<64, 32>, kAnyButFloat8Arithmetic, true},
+    {"wgmma_64x64", Kind::kProduct, MultiplyByOwn<64, 64>, kAnyButFloat8Arithmetic, true},
+    {"wgmma_128x128", Kind::kProduct, MultiplyByOwn<128, 128>, kAnyButFloat8Arithmetic, true},
+    {"wgmma_128x256", Kind::kProduct, MultiplyByOwn<128, 256>, kWidened, true},
+    {"wgmma_experts", Kind::kExperts, hopper::MultiplyExpertsByOwn, kAnyButFloat8Arithmetic, true},
+    {.name = "wgmma_attention", .kind = Kind::kAttention, .call = hopper::Attend, .own = true},
+});
 
 bool Serves(const FastKernel& kernel, const Context& context, const Operation& operation) {
   if (kernel.kind != operation.kind) return false;
   if (operation.kind == Kind::kAttention) {
-    return KvLayout::For(operation.attention, context).dim == kWarpGroupHeadDim;
+    const KvLayout layout = KvLayout::For(operation.attention, context);
+    return HasWarpGroupKernel(layout.dim) && !layout.fp8;
   }
-  if (kernel.float8) return TakesFloat8Arithmetic(context, operation.matrix);
-  return !IsQuantized(operation.matrix.type);
+  if (TakesFloat8Arithmetic(context, operation.matrix)) return kernel.weights == kFloat8Arithmetic;
+  return kernel.weights == kAnyButFloat8Arithmetic ||
+         kernel.weights == (IsQuantized(operation.matrix.type) ? kWidened : kSixteenBits);
 }
 
 }  // namespace
@@ -68,7 +70,7 @@ std::vector<FastKernelInfo> KernelTable::For(const Operation& operation) const {
   std::vector<FastKernelInfo> found;
   for (const FastKernel& kernel : kHopperKernels) {
     if (empty() || !Serves(kernel, context_, operation)) continue;
-    found.push_back({std::string(kernel.name), kernel.experimental});
+    found.push_back({std::string(kernel.name), kernel.own, kernel.weights == kFloat8Arithmetic});
   }
   return found;
 }
@@ -81,7 +83,7 @@ int KernelTable::LeastRows(const Operation& operation) const {
   return TilingOf(Width::kNarrow).rows + 1;
 }
 
-LibraryCall KernelTable::Chosen(const Operation& operation, int rows) const {
+const FastKernel* KernelTable::Chosen(const Operation& operation, int rows) const {
   if (choices_.empty() || empty() || rows < LeastRows(operation)) return nullptr;
   const auto by_rows = choices_.find(operation.name());
   if (by_rows == choices_.end()) return nullptr;
@@ -89,7 +91,7 @@ LibraryCall KernelTable::Chosen(const Operation& operation, int rows) const {
   if (next == by_rows->second.begin()) return nullptr;
   for (const FastKernel& kernel : kHopperKernels) {
     if (kernel.name == std::prev(next)->second && Serves(kernel, context_, operation)) {
-      return kernel.call;
+      return &kernel;
     }
   }
   return nullptr;

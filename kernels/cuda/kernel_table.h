@@ -1,10 +1,22 @@
 #pragma once
 
+#include <string_view>
+
 #include "kernels/cuda/card.h"
 #include "kernels/cuda/context.h"
 #include "kernels/fast_kernels.h"
 
 namespace tandem::cuda {
+
+struct FastKernel {
+  enum class Weights { kSixteenBits, kFloat8Arithmetic, kWidened, kAnyButFloat8Arithmetic };
+
+  std::string_view name;
+  Operation::Kind kind;
+  LibraryCall call;
+  Weights weights = Weights::kSixteenBits;
+  bool own = false;  // Otherwise it is CUTLASS's.
+};
 
 // The fast kernels that a card has, and which of them have been chosen.
 class KernelTable : public FastKernels {
@@ -13,7 +25,7 @@ class KernelTable : public FastKernels {
 
   bool empty() const;
   // Null for the portable kernel. For attention, `rows` are those of the pass's longest range.
-  LibraryCall Chosen(const Operation& operation, int rows) const;
+  const FastKernel* Chosen(const Operation& operation, int rows) const;
 
   std::string platform() const override;
   std::vector<FastKernelInfo> For(const Operation& operation) const override;

@@ -188,7 +188,7 @@ class EntryBlock {
     const float scale = *reinterpret_cast<const float*>(codes + cache.scale_offset());
     for (int dim = 8 * part; dim < row_values_ - 8; dim += 8 * BlockWarps()) {
       Words words = {};
-      if (dim < cache.width) words = WidenEight(DType::kFloat8, codes + dim, scale, 0);
+      if (dim < cache.width) words = WidenEight(codes + dim, scale);
       *reinterpret_cast<Words*>(to + dim) = words;
       for (int past = Max(dim, cache.width); past < dim + 8; ++past) to[past] = 0;
     }
@@ -347,10 +347,14 @@ class EntryBlock {
 };
 
 // A block for each row, group of heads and, if they are split, strand.
-TANDEM_KERNEL(kMaxWarps* kWarpLanes) AttendToEntriesKernel(AttendParams p) { EntryBlock(p).Run(); }
+TANDEM_KERNEL(kMaxWarps* kWarpLanes) AttendToEntriesKernel(AttendParams p) {
+  FollowEarlierKernels();
+  EntryBlock(p).Run();
+}
 
 // A block for each row and head, and a thread for each value.
 TANDEM_KERNEL(kMergeThreads) MergeStrandsKernel(AttendParams p) {
+  FollowEarlierKernels();
   const int row = p.first_row + BlockX();
   const int values = p.args.out.width;
   const int dim = BlockZ() * BlockThreads() + ThreadIndex();
@@ -386,10 +390,11 @@ void AttendToEntries(Context& context, const LatentAttendArgs& args) {
   const int merging = std::min(kMergeThreads, DivideUp(args.out.width, kWarpLanes) * kWarpLanes);
   for (int count = 0; params.first_row < rows; params.first_row += count) {
     count = split ? std::min(fitting, rows - params.first_row) : rows;
-    Launch(context, AttendToEntriesKernel, {count, groups, params.strands, threads, bytes}, params);
+    LaunchDependent(context, AttendToEntriesKernel, {count, groups, params.strands, threads, bytes},
+                    params);
     if (!split) continue;
-    Launch(context, MergeStrandsKernel,
-           {count, args.out.count, DivideUp(args.out.width, merging), merging}, params);
+    LaunchDependent(context, MergeStrandsKernel,
+                    {count, args.out.count, DivideUp(args.out.width, merging), merging}, params);
   }
 }
 

@@ -13,6 +13,7 @@ struct GateParams {
 
 // A warp for each head of each row.
 TANDEM_KERNEL(kWarps* kWarpLanes) GateHeadsKernel(GateParams p) {
+  FollowEarlierKernels();
   const int index = BlockX() * kWarps + Warp();
   const int row = index / p.gates.count;
   const int head = index % p.gates.count;
@@ -31,6 +32,7 @@ struct LoadPreviousParams {
 
 // A block for each row.
 TANDEM_KERNEL(kWarps* kWarpLanes) LoadPreviousKernel(LoadPreviousParams p) {
+  FollowEarlierKernels();
   const int row = BlockX();
   const int previous = p.pass.PositionOf(row) - 1;
   const int32_t* pages = PageTableOf(p.pass, row);
@@ -59,9 +61,10 @@ class CudaLatentOps : public LatentOps {
   }
 
   void Gate(Heads gates, Heads values) override {
-    Launch(context_, GateHeadsKernel,
-           {.x = DivideUp(gates.tensor.rows * gates.count, kWarps), .threads = kWarps * kWarpLanes},
-           {gates, values});
+    LaunchDependent(
+        context_, GateHeadsKernel,
+        {.x = DivideUp(gates.tensor.rows * gates.count, kWarps), .threads = kWarps * kWarpLanes},
+        {gates, values});
   }
 
   size_t BytesPerPage(const EntryCache& cache) const override {
@@ -73,8 +76,8 @@ class CudaLatentOps : public LatentOps {
   }
 
   void LoadPrevious(const EntryCache& cache, Tensor out) override {
-    Launch(context_, LoadPreviousKernel, {.x = out.rows, .threads = kWarps * kWarpLanes},
-           {cache, out, context_.pass, context_.planes()});
+    LaunchDependent(context_, LoadPreviousKernel, {.x = out.rows, .threads = kWarps * kWarpLanes},
+                    {cache, out, context_.pass, context_.planes()});
   }
 
   void Select(Heads queries, Heads weights, const EntryCache& keys, Selection out) override {

@@ -78,6 +78,7 @@ TANDEM_DEVICE void Multiply(const SelectParams& p, const void* const (&entries)[
 
 // A block for each row and span of keys.
 TANDEM_KERNEL(kScoreWarps* kWarpLanes) ScoreKeysKernel(SelectParams p) {
+  FollowEarlierKernels();
   const int row = p.first_row + BlockX();
   const int visible = p.keys.Visible(p.pass.PositionOf(row));
   const int begin = BlockY() * kSpanKeys;
@@ -171,6 +172,7 @@ TANDEM_DEVICE Threshold FindThreshold(const float* scores, int count, int wanted
 
 // A block for each row. An entry's place in the selection is counted, so timing cannot move it.
 TANDEM_KERNEL(kMaxKeepThreads) KeepLargestKernel(SelectParams p) {
+  FollowEarlierKernels();
   const int row = p.first_row + BlockX();
   const int visible = p.keys.Visible(p.pass.PositionOf(row));
   int32_t* out = p.out.row(row);
@@ -234,18 +236,19 @@ void SelectEntries(Context& context, Heads queries, Heads weights, const EntryCa
     const SelectParams params = {queries,      weights,          keys,  out,
                                  context.pass, context.planes(), first, scores};
     if (visible > out.most) {
-      Launch(context, ScoreKeysKernel,
-             {.x = rows,
-              .y = DivideUp(room, kSpanKeys),
-              .threads = kScoreWarps * kWarpLanes,
-              .shared_bytes = 2 * context.planes() * kGroupHeads * SharedRowValues(keys.width)},
-             params);
+      LaunchDependent(
+          context, ScoreKeysKernel,
+          {.x = rows,
+           .y = DivideUp(room, kSpanKeys),
+           .threads = kScoreWarps * kWarpLanes,
+           .shared_bytes = 2 * context.planes() * kGroupHeads * SharedRowValues(keys.width)},
+          params);
     }
-    Launch(context, KeepLargestKernel,
-           {.x = rows,
-            .threads = std::clamp(room / 16, kWarpLanes, kMaxKeepThreads),
-            .shared_bytes = static_cast<int>(sizeof(KeepMemory))},
-           params);
+    LaunchDependent(context, KeepLargestKernel,
+                    {.x = rows,
+                     .threads = std::clamp(room / 16, kWarpLanes, kMaxKeepThreads),
+                     .shared_bytes = static_cast<int>(sizeof(KeepMemory))},
+                    params);
   }
 }
 

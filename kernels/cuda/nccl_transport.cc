@@ -75,9 +75,9 @@ class NcclTransport : public Transport {
       return status;
     }
     stream_.Call(
-        [](const void* params, cudaStream_t stream) {
+        [](const void* params, CallPlace place) {
           const auto& recorded = *static_cast<const Call*>(params);
-          return recorded.transport->Enqueue(recorded, stream);
+          return recorded.transport->Enqueue(recorded, place.stream);
         },
         call);
     return absl::OkStatus();

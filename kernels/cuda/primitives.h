@@ -19,6 +19,11 @@ struct alignas(16) Quad {
 using Words = Quad<uint32_t>;
 using Floats = Quad<float>;
 
+struct alignas(8) Pair {
+  float first;
+  float second;
+};
+
 }  // namespace tandem::cuda
 
 #ifdef TANDEM_EMULATED_PRIMITIVES
@@ -26,7 +31,9 @@ using Floats = Quad<float>;
 #else
 
 #define TANDEM_KERNEL(max_threads) __global__ void __launch_bounds__(max_threads, 1)
-#define TANDEM_PAIRED_KERNEL(max_threads) __global__ void __launch_bounds__(max_threads, 2)
+// One that leaves registers for so many blocks on a multiprocessor.
+#define TANDEM_SHARING_KERNEL(max_threads, blocks) \
+  __global__ void __launch_bounds__(max_threads, blocks)
 #define TANDEM_DEVICE __device__ __forceinline__
 #define TANDEM_UNROLL _Pragma("unroll")
 #define TANDEM_KEEP_LOOP _Pragma("unroll 1")
@@ -73,7 +80,8 @@ TANDEM_DEVICE int AtomicAdd(int* sum, int addend) { return atomicAdd(sum, addend
 TANDEM_DEVICE void Fence() { __threadfence(); }
 
 // A kernel that is launched as a dependent may start once all blocks of the one before have called
-// this, or ended. Until it has called AwaitEarlierKernels, it may read only weights.
+// this, or ended. Until it has called AwaitEarlierKernels, it may read only weights
+// and what the pass has staged.
 TANDEM_DEVICE void LetLaterKernelsStart() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -139,6 +147,26 @@ TANDEM_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Asks for these bytes to be brought into the L2 cache, on cards that have an instruction for it.
+// It reads no value, so another kernel may be writing them.
+TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const auto address = reinterpret_cast<uintptr_t>(from);
+  const uint32_t whole_pieces = (bytes + address % 16) / 16 * 16;
+  if (whole_pieces == 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address / 16 * 16),
+               "r"(whole_pieces));
+#endif
+}
+
+// Byte i of the result is the byte that nibble i of `choices` names: 0 to 3 are those of `low`, and
+// 4 to 7 those of `high`.
+TANDEM_DEVICE uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(choices));
+  return bytes;
+}
+
 // Rounds two values to bfloat16, to nearest even. `first` goes in the low half.
 TANDEM_DEVICE uint32_t PackBFloat16(float first, float second) {
   uint32_t pair;
@@ -152,6 +180,20 @@ TANDEM_DEVICE float WidenFloat16(uint16_t bits) {
   return value;
 }
 
+// Two E4M3 codes, of which neither is NaN. The first is in the low byte.
+TANDEM_DEVICE Pair WidenFloat8Pair(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return {WidenFloat16(halves), WidenFloat16(halves >> 16)};
+#else
+  // With its exponent at the low end of a float16's, a code is 256 times too small.
+  const uint32_t spread = PickBytes(codes, 0, 0x1404);
+  const uint32_t halves = (spread & 0x80008000) | (spread >> 1 & 0x3F803F80);
+  return {256 * WidenFloat16(halves), 256 * WidenFloat16(halves >> 16)};
+#endif
+}
+
 TANDEM_DEVICE uint32_t BitsOf(float value) { return __float_as_uint(value); }
 TANDEM_DEVICE float FloatOf(uint32_t bits) { return __uint_as_float(bits); }
 
@@ -159,6 +201,13 @@ TANDEM_DEVICE float FloatOf(uint32_t bits) { return __uint_as_float(bits); }
 TANDEM_DEVICE float Exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// 1 / x within one unit in the last place. Subnormal results are 0.
+TANDEM_DEVICE float Reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

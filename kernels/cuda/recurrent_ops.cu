@@ -92,6 +92,7 @@ TANDEM_DEVICE float Decay(const DeltaArgs& args, int row, int head, int key) {
 template <class Element>
 TANDEM_KERNEL(kThreads)
 PrepareKernel(DeltaParams p) {
+  FollowEarlierKernels();
   const DeltaShape& shape = p.args.shape;
   const int row = BlockX();
   const int vector = BlockY() * kWarps + Warp();
@@ -224,6 +225,7 @@ TANDEM_DEVICE void Remember(const DeltaArgs& args, const DeviceRange& range) {
 template <class Element>
 TANDEM_KERNEL(kThreads)
 RecurKernel(DeltaParams p) {
+  FollowEarlierKernels();
   const DeltaArgs& args = p.args;
   const DeviceRange range = p.pass.ranges[BlockX()];
   const int head = BlockY();
@@ -270,6 +272,7 @@ RecurKernel(DeltaParams p) {
 
 // A warp normalises and gates one head of one row of `out`.
 TANDEM_KERNEL(kThreads) GateKernel(DeltaArgs args) {
+  FollowEarlierKernels();
   const int head = BlockY() * kWarps + Warp();
   if (head >= args.shape.value_heads) return;
   const int dim = args.shape.value_dim;
@@ -301,6 +304,7 @@ struct MixMemory {
 
 // A block for each row, with a thread for each depth at least.
 TANDEM_KERNEL(kMaxMixWarps* kWarpLanes) MixKernel(MixParams p) {
+  FollowEarlierKernels();
   MixMemory& shared = *Shared<MixMemory>();
   const int width = p.out.columns;
   const int depths = p.stack.rows / p.out.rows;
@@ -354,6 +358,7 @@ struct ClearParams {
 };
 
 TANDEM_KERNEL(kThreads) ClearKernel(ClearParams p) {
+  FollowEarlierKernels();
   if (GlobalThread() < p.size) p.out[GlobalThread()] = 0;
 }
 
@@ -373,30 +378,32 @@ class CudaRecurrentOps : public RecurrentOps {
       return LaunchShape{
           .x = args.scratch.rows, .y = DivideUp(vectors, kWarps), .threads = kThreads};
     };
-    Launch(context_, float32() ? PrepareKernel<float> : PrepareKernel<Half>,
-           warp_for_each(2 * shape.key_heads + shape.value_heads), {args, context_.pass});
-    Launch(context_, float32() ? RecurKernel<float> : RecurKernel<Half>,
-           {.x = context_.pass.range_count,
-            .y = shape.value_heads,
-            .z = Strips(shape),
-            .threads = kThreads,
-            .shared_bytes = kStagedRows * sizeof(Update)},
-           {args, context_.pass});
+    LaunchDependent(context_, float32() ? PrepareKernel<float> : PrepareKernel<Half>,
+                    warp_for_each(2 * shape.key_heads + shape.value_heads), {args, context_.pass});
+    LaunchDependent(context_, float32() ? RecurKernel<float> : RecurKernel<Half>,
+                    {.x = context_.pass.range_count,
+                     .y = shape.value_heads,
+                     .z = Strips(shape),
+                     .threads = kThreads,
+                     .shared_bytes = kStagedRows * sizeof(Update)},
+                    {args, context_.pass});
     if (args.out.data == nullptr) return;
-    Launch(context_, GateKernel, warp_for_each(shape.value_heads), args);
+    LaunchDependent(context_, GateKernel, warp_for_each(shape.value_heads), args);
   }
 
   void MixDepths(Tensor stack, Tensor query, float epsilon, Tensor out) override {
     const int warps =
         std::clamp(DivideUp(out.columns, 4 * kWarpLanes), kMaxDepths / kWarpLanes, kMaxMixWarps);
-    Launch(context_, MixKernel,
-           {.x = out.rows, .threads = warps * kWarpLanes, .shared_bytes = sizeof(MixMemory)},
-           {stack, query.data, out, epsilon});
+    LaunchDependent(
+        context_, MixKernel,
+        {.x = out.rows, .threads = warps * kWarpLanes, .shared_bytes = sizeof(MixMemory)},
+        {stack, query.data, out, epsilon});
   }
 
   void Clear(Tensor out) override {
-    Launch(context_, ClearKernel, {.x = DivideUp(out.size(), kThreads), .threads = kThreads},
-           {out.data, out.size()});
+    LaunchDependent(context_, ClearKernel,
+                    {.x = DivideUp(out.size(), kThreads), .threads = kThreads},
+                    {out.data, out.size()});
   }
 
  private:

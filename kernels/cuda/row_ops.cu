@@ -19,6 +19,7 @@ struct CopyParams {
 };
 
 TANDEM_KERNEL(kThreads) CopyKernel(CopyParams p) {
+  FollowEarlierKernels();
   const size_t at = GlobalThread();
   const int row = at / p.count;
   const int column = at % p.count;
@@ -32,6 +33,7 @@ struct PartsParams {
 };
 
 TANDEM_KERNEL(kThreads) JoinKernel(PartsParams p) {
+  FollowEarlierKernels();
   const size_t row = GlobalThread() / p.out.columns;
   const int column = GlobalThread() % p.out.columns;
   if (row >= p.out.rows) return;
@@ -42,6 +44,7 @@ TANDEM_KERNEL(kThreads) JoinKernel(PartsParams p) {
 }
 
 TANDEM_KERNEL(kThreads) MergeKernel(PartsParams p) {
+  FollowEarlierKernels();
   const size_t at = GlobalThread();
   if (at >= p.parts.columns) return;
   uint32_t bits = 0;
@@ -56,6 +59,7 @@ struct RescaleParams {
 };
 
 TANDEM_KERNEL(kThreads) RescaleKernel(RescaleParams p) {
+  FollowEarlierKernels();
   const size_t at = GlobalThread();
   if (at / p.values.columns >= p.values.rows) return;
   p.values.data[at] = Bounded(p.values.data[at] * p.factor, p.bound);
@@ -68,6 +72,7 @@ struct ActivateParams {
 };
 
 TANDEM_KERNEL(kThreads) ActivateKernel(ActivateParams p) {
+  FollowEarlierKernels();
   const size_t at = GlobalThread();
   if (at / p.values.columns >= p.values.rows) return;
   p.values.data[at] = Activate(p.activation, p.gates[at], p.values.data[at]);
@@ -81,6 +86,7 @@ struct RotationParams {
 
 // A thread for each pair of each row.
 TANDEM_KERNEL(kThreads) RotationKernel(RotationParams p) {
+  FollowEarlierKernels();
   const int pairs = p.args.frequencies.columns;
   const int row = GlobalThread() / pairs;
   if (row >= p.out.rows) return;
@@ -90,34 +96,36 @@ TANDEM_KERNEL(kThreads) RotationKernel(RotationParams p) {
 }  // namespace
 
 void GatherRows(Context& context, Tensor in, const int* rows, Tensor out) {
-  Launch(context, CopyKernel, ThreadForEach(out.size()), {in, out, rows, out.columns});
+  LaunchDependent(context, CopyKernel, ThreadForEach(out.size()), {in, out, rows, out.columns});
 }
 
 void CopyColumns(Context& context, Tensor in, int in_first, Tensor out, int out_first, int count) {
   in.data += in_first;
   out.data += out_first;
-  Launch(context, CopyKernel, ThreadForEach(static_cast<size_t>(out.rows) * count),
-         {in, out, nullptr, count});
+  LaunchDependent(context, CopyKernel, ThreadForEach(static_cast<size_t>(out.rows) * count),
+                  {in, out, nullptr, count});
 }
 
 void JoinParts(Context& context, Tensor parts, Tensor out) {
-  Launch(context, JoinKernel, ThreadForEach(out.size()), {parts, out});
+  LaunchDependent(context, JoinKernel, ThreadForEach(out.size()), {parts, out});
 }
 
 void MergeParts(Context& context, Tensor parts, Tensor out) {
-  Launch(context, MergeKernel, ThreadForEach(out.size()), {parts, out});
+  LaunchDependent(context, MergeKernel, ThreadForEach(out.size()), {parts, out});
 }
 
 void Rescale(Context& context, Tensor values, float factor, float bound) {
-  Launch(context, RescaleKernel, ThreadForEach(values.size()), {values, factor, bound});
+  LaunchDependent(context, RescaleKernel, ThreadForEach(values.size()), {values, factor, bound});
 }
 
 void GateValues(Context& context, const Activation& activation, Tensor gates, Tensor values) {
-  Launch(context, ActivateKernel, ThreadForEach(values.size()), {activation, gates.data, values});
+  LaunchDependent(context, ActivateKernel, ThreadForEach(values.size()),
+                  {activation, gates.data, values});
 }
 
 void Rotation(Context& context, const RotationArgs& args, Tensor out) {
-  Launch(context, RotationKernel, ThreadForEach(out.size() / 2), {args, context.pass, out});
+  LaunchDependent(context, RotationKernel, ThreadForEach(out.size() / 2),
+                  {args, context.pass, out});
 }
 
 }  // namespace tandem::cuda

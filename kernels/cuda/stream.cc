@@ -89,6 +89,7 @@ void Stream::Append(const Command& command, const void* params) {
         "asking for " + std::to_string(shape.shared_bytes) + " bytes of shared memory");
   }
   last_ = command;
+  ends_in_kernel_ = true;
   commands_.append(reinterpret_cast<const char*>(&command), sizeof(command));
   commands_.append(static_cast<const char*>(params), command.params_bytes);
 }
@@ -117,6 +118,7 @@ void Stream::Submit(bool as_graph) {
   if (!in_pass_) parts_->staging.Recycle();
   commands_.clear();
   last_ = {};
+  ends_in_kernel_ = false;
   whole_repeating_pass_ = false;
 }
 

@@ -40,14 +40,18 @@ class Stream {
     return reinterpret_cast<const T*>(StageBytes(std::as_bytes(values), room * sizeof(T)));
   }
 
-  // A `dependent` kernel may start early. Outside a pass, where weights are written, none does, nor
-  // does one that follows anything but a kernel of the same pass.
   template <class Params>
-  void Launch(const void* kernel, const LaunchShape& shape, const Params& params,
-              bool dependent = false) {
-    const bool starts_early = dependent && in_pass_ && last_.kernel != nullptr;
-    Record({.kernel = kernel, .shape = shape, .dependent = starts_early}, params);
+  void Launch(const void* kernel, const LaunchShape& shape, const Params& params) {
+    Record({.kernel = kernel, .shape = shape}, params);
   }
+
+  // For a kernel that may start early, if that is allowed. Outside a pass, where weights are
+  // written, none does, nor does one that follows anything but a kernel of the same pass.
+  template <class Params>
+  void LaunchDependent(const void* kernel, const LaunchShape& shape, const Params& params) {
+    Record({.kernel = kernel, .shape = shape, .dependent = may_start_early()}, params);
+  }
+  void AllowDependentLaunches() { allows_dependents_ = true; }
 
   // If the last command launches this kernel and has yet to be handed over, add_work(params, shape)
   // may give it more to do, and returns whether it has.
@@ -67,6 +71,12 @@ class Stream {
   template <class Params>
   void Call(LibraryCall call, const Params& params) {
     Record({.call = call}, params);
+    ends_in_kernel_ = false;
+  }
+  // Likewise for a call that only launches kernels, which may be dependent.
+  template <class Params>
+  void CallKernel(LibraryCall call, const Params& params) {
+    Record({.call = call, .dependent = may_start_early()}, params);
   }
 
   // A pass that may `repeat` is worth a graph.
@@ -104,6 +114,7 @@ class Stream {
     Append(command, &params);
   }
 
+  bool may_start_early() const { return allows_dependents_ && in_pass_ && ends_in_kernel_; }
   void Append(const Command& command, const void* params);
   const std::byte* StageBytes(std::span<const std::byte> bytes, size_t room);
   void Submit(bool as_graph);
@@ -111,6 +122,8 @@ class Stream {
   std::unique_ptr<Parts> parts_;
   std::string commands_;
   Command last_;  // Of commands_, or an empty one.
+  bool ends_in_kernel_ = false;
+  bool allows_dependents_ = false;
   bool in_pass_ = false;
   bool uses_graphs_ = true;
   bool whole_repeating_pass_ = false;  // What commands_ holds.

@@ -15,10 +15,10 @@
 
 #include "absl/flags/parse.h"
 #include "absl/strings/str_split.h"
+#include "kernels/formats/random_codes.h"
 #include "kernels/ops/experts.h"
 #include "tests/bench/device_flags.h"
 #include "tests/kernels/qkv_columns.h"
-#include "tests/kernels/random_codes.h"
 
 ABSL_FLAG(std::string, weights, "bf16", "The type of the matrices, such as int8 or int4k");
 

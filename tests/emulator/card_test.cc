@@ -48,11 +48,11 @@ TEST(CudaCard, DecodeSplitsKeysWhenThePartialsOutgrowTheWorkspace) {
   Device device(OpenEmulator());
   KernelLog log;
   DecodeBesideALongSequence(device, {16, 1, 256}, kSequences, 2100);
-  int split_sequences = 0;
+  int split_blocks = 0;
   for (const emulator::KernelRun& run : log.runs()) {
-    if (run.blocks[2] == kSegments && run.shared_bytes > 0) split_sequences += run.blocks[0];
+    if (run.blocks[1] == kSegments && run.shared_bytes > 0) split_blocks += run.blocks[0];
   }
-  EXPECT_EQ(split_sequences, kSequences);
+  EXPECT_EQ(split_blocks, 2 * kSequences);  // One for each 128 value dimensions.
 }
 
 TEST(CudaCard, AutoRefusesAGpuWhoseDriverIsMissing) {

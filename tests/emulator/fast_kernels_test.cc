@@ -67,16 +67,26 @@ TEST_F(OnAnH100, EveryLibraryCallHasValidArgumentsAndThePortableBits) {
                               {Kind::kProduct, {48, 384, DType::kFloat8, true, {}, 1, 128}},
                               {Kind::kProduct, {9, 128, DType::kFloat8, false, {}, 2, 128}},
                               {Kind::kExperts, {20, 256, DType::kFloat8, false, {}, 4, 128}, 2},
+                              {Kind::kProduct, {40, 96, DType::kInt4Zero, true}},
+                              {Kind::kExperts, {20, 64, DType::kMxFloat4, false, {}, 4}, 2},
+                              {.kind = Kind::kAttention, .attention = {2, 2, 40}},
                               {.kind = Kind::kAttention, .attention = {2, 1, 128, 90}}}) {
     names.merge(CompareWithPortable(*backend, operation));
   }
-  EXPECT_EQ(names.size(), 12);
+  EXPECT_EQ(names.size(), 18);
 }
 
-TEST_F(OnAnH100, Float32AndWeightsThatAreWidenedHaveNoFastKernel) {
+TEST_F(OnAnH100, Float32AndAnFp8CacheHaveNoFastKernel) {
   EXPECT_EQ(Open({Precision::kFloat32})->fast_kernels(), nullptr);
-  const Operation fp8 = {Kind::kProduct, {32, 128, DType::kFloat8, false, {}, 1, 128}};
+  const Operation fp8 = {.kind = Kind::kAttention, .attention = {2, 1, 128, 0, false, true}};
   EXPECT_TRUE(Open()->fast_kernels()->For(fp8).empty());
+}
+
+TEST_F(OnAnH100, OnlyOurOwnKernelsWidenWeightsAndTheyAreExperimental) {
+  const Operation fp8 = {Kind::kProduct, {32, 128, DType::kFloat8, false, {}, 1, 128}};
+  const std::vector<FastKernelInfo> kernels = Open()->fast_kernels()->For(fp8);
+  EXPECT_EQ(kernels.size(), 4);
+  EXPECT_THAT(kernels, testing::Each(testing::Field(&FastKernelInfo::experimental, true)));
 }
 
 TEST_F(OnAnH100, Fp8ArithmeticIsNearTheExactProductInAnyChunks) {
@@ -126,8 +136,9 @@ TEST(DependentLaunches, AreOffByDefaultAndChangeNoBit) {
   emulator::counts() = {};
   CheckRandomMixes("llama", OpenEmulator(), 2);
   EXPECT_EQ(emulator::counts().early_starts, 0);
-  for (const char* config : {"llama", "glm"}) {
-    CheckRandomMixes(config, OpenEmulator({.dependent_launches = true}), 6);
+  for (const std::string& config : TinyConfigs()) {
+    const int mixes = config == "llama" || config == "glm" ? 6 : 1;
+    CheckRandomMixes(config, OpenEmulator({.dependent_launches = true}), mixes);
   }
   EXPECT_GT(emulator::counts().early_starts, 100);
 }

@@ -12,6 +12,7 @@
 #include "kernels/cuda/attention/attention_kernel.h"
 #include "kernels/cuda/hopper/calls.h"
 #include "kernels/cuda/products/tile_writer.h"
+#include "kernels/cuda/products/tiling.h"
 #include "kernels/ops/experts.h"
 #include "tests/emulator/card.h"
 #include "tests/emulator/tensor_core.h"
@@ -102,7 +103,8 @@ void MultiplyOneTile(const Product& p, int matrix, int feature, RowSpan rows) {
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     const float* upper = &sums[lane / 4][lane % 4 * 2];
     const float* lower = &sums[lane / 4 + 8][lane % 4 * 2];
-    TileWriter(p, matrix, feature, lane).Write(rows, {{upper[0], upper[1], lower[0], lower[1]}});
+    const Floats tile[1] = {{{upper[0], upper[1], lower[0], lower[1]}}};
+    TileWriter(p, matrix, feature, lane).Write(rows, tile);
   }
 }
 
@@ -133,44 +135,70 @@ const char* MultiplyAll(const ProductCall& call, const std::string& tile, CUstre
   });
 }
 
-}  // namespace
-
-template <int kFeatures, int kRows, bool kGrouped, bool kFloat8>
-const char* Multiply(const void* call, CUstream_st* stream) {
-  const auto& arguments = *static_cast<const ProductCall*>(call);
-  CheckArguments(arguments, kGrouped, kFloat8);
-  return MultiplyAll(arguments, std::to_string(kFeatures) + "x" + std::to_string(kRows), stream);
-}
-
-template const char* Multiply<64, 32, false, false>(const void*, CUstream_st*);
-template const char* Multiply<64, 64, false, false>(const void*, CUstream_st*);
-template const char* Multiply<64, 128, false, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, false, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 256, false, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 32, true, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, true, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 32, false, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, false, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 32, true, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, true, true>(const void*, CUstream_st*);
-
-const char* Attend(const void* params, CUstream_st* stream) {
-  AttentionParams p = *static_cast<const AttentionParams*>(params);
-  const LaunchShape shape = p.Shape(kMaxAttentionWarps);
+// Our own fast kernels are stood in for by their portable twins.
+const char* LaunchTwin(const void* twin, const LaunchShape& shape, void* params, CallPlace place) {
   Require(emulator::ChosenCard().architecture == 90, "the card is sm_90");
-  Require(p.layout.dim == kWarpGroupHeadDim && p.layout.planes == 1, "heads are 128 bfloat16");
-  Require(p.partials == nullptr && p.segments == 1, "keys are not split");
-  Require(p.queries <= kMaxAttentionWarps * kWarpQueries, "an item fits a block");
-  const void* twin = AttentionKernelAddress(p.layout.dim);
-  void* arguments = &p;
   cudaError_t result = cudaFuncSetAttribute(twin, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                             emulator::ChosenCard().max_shared_bytes);
   if (result == cudaSuccess) {
-    result = cudaLaunchKernel(twin, dim3(shape.x, shape.y, shape.z), dim3(shape.threads),
-                              &arguments, shape.shared_bytes, stream);
+    result = cudaLaunchKernel(twin, dim3(shape.x, shape.y, shape.z), dim3(shape.threads), &params,
+                              shape.shared_bytes, place.stream);
   }
   ++emulator::counts().library_calls;
   return result == cudaSuccess ? nullptr : cudaGetErrorString(result);
+}
+
+}  // namespace
+
+template <int kFeatures, int kRows, bool kGrouped, bool kFloat8>
+const char* Multiply(const void* call, CallPlace place) {
+  const auto& arguments = *static_cast<const ProductCall*>(call);
+  CheckArguments(arguments, kGrouped, kFloat8);
+  return MultiplyAll(arguments, std::to_string(kFeatures) + "x" + std::to_string(kRows),
+                     place.stream);
+}
+
+template const char* Multiply<64, 32, false, false>(const void*, CallPlace);
+template const char* Multiply<64, 64, false, false>(const void*, CallPlace);
+template const char* Multiply<64, 128, false, false>(const void*, CallPlace);
+template const char* Multiply<64, 256, false, false>(const void*, CallPlace);
+template const char* Multiply<128, 128, false, false>(const void*, CallPlace);
+template const char* Multiply<128, 256, false, false>(const void*, CallPlace);
+template const char* Multiply<128, 32, true, false>(const void*, CallPlace);
+template const char* Multiply<128, 128, true, false>(const void*, CallPlace);
+template const char* Multiply<128, 32, false, true>(const void*, CallPlace);
+template const char* Multiply<128, 128, false, true>(const void*, CallPlace);
+template const char* Multiply<128, 32, true, true>(const void*, CallPlace);
+template const char* Multiply<128, 128, true, true>(const void*, CallPlace);
+
+template <int kFeatures, int kRows>
+const char* MultiplyByOwn(const void* call, CallPlace place) {
+  Product p = static_cast<const ProductCall*>(call)->product;
+  const bool codes = IsQuantized(p.weights.type);
+  Require(p.in.planes == 1 && p.weights.planes == 1 && p.in.scales == nullptr,
+          "operands are bfloat16");
+  Require(codes || kRows < 256, "the largest tile widens");
+  Require(!p.grouped() || p.grouping.batch_size <= kRows, "a batch fits a tile");
+  const LaunchShape shape = {.x = TilingOf(Width::kWide).Blocks(p),
+                             .threads = kProductThreads,
+                             .shared_bytes = SharedBytes(Width::kWide, codes)};
+  return LaunchTwin(WideKernelAddress(), shape, &p, place);
+}
+
+template const char* MultiplyByOwn<64, 32>(const void*, CallPlace);
+template const char* MultiplyByOwn<64, 64>(const void*, CallPlace);
+template const char* MultiplyByOwn<128, 128>(const void*, CallPlace);
+template const char* MultiplyByOwn<128, 256>(const void*, CallPlace);
+
+const char* Attend(const void* params, CallPlace place) {
+  AttentionParams p = *static_cast<const AttentionParams*>(params);
+  Require(HasWarpGroupKernel(p.layout.dim) && p.layout.planes == 1 && !p.layout.fp8,
+          "heads are 64 or 128 bfloat16");
+  Require(Aligned(p.qkv.data, 8) && Aligned(p.qkv.columns, 2), "queries are aligned pairs");
+  Require(p.partials == nullptr && p.segments == 1, "keys are not split");
+  Require(p.queries <= kMaxAttentionWarps * kWarpQueries, "an item fits a block");
+  return LaunchTwin(AttentionKernelAddress(p.layout.dim, /*short_ranges=*/false),
+                    p.Shape(kMaxAttentionWarps), &p, place);
 }
 
 }  // namespace tandem::cuda::hopper

@@ -11,7 +11,7 @@
 #include "tests/emulator/machine.h"
 
 #define TANDEM_KERNEL(max_threads) void
-#define TANDEM_PAIRED_KERNEL(max_threads) void
+#define TANDEM_SHARING_KERNEL(max_threads, blocks) void
 #define TANDEM_DEVICE inline
 #define TANDEM_UNROLL
 #define TANDEM_KEEP_LOOP
@@ -102,6 +102,19 @@ void WaitForCopies() {
   emulator::WaitForCopies(kPending);
 }
 
+// It reads both ends, so that a stray range is caught.
+inline void PrefetchToL2(const void* from, int bytes) {
+  const auto* range = static_cast<const volatile char*>(from);
+  if (bytes > 0) static_cast<void>(range[0] + range[bytes - 1]);
+}
+
+inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t choices) {
+  if ((choices & 0x8888) != 0) emulator::Fault("a choice of a byte asks for its sign");
+  const uint64_t both = uint64_t{high} << 32 | low;
+  const auto pick = [&](int i) { return (both >> (choices >> 4 * i & 7) * 8 & 255) << 8 * i; };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
 inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
 inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }
 
@@ -115,6 +128,14 @@ inline uint32_t PackBFloat16(float first, float second) {
 
 inline float WidenFloat16(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
 
+inline Pair WidenFloat8Pair(uint16_t codes) {
+  const auto widen = [](int code) {
+    return FloatOf((code & 0x80U) << 24 | (code & 0x7F) << 20) * 0x1p120F;
+  };
+  return {widen(codes), widen(codes >> 8)};
+}
+
 inline float Exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float Reciprocal(float x) { return std::abs(x) > 0x1p126F ? std::copysign(0.0F, x) : 1 / x; }
 
 }  // namespace tandem::cuda

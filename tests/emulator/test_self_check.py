@@ -53,7 +53,7 @@ def test_a_wrong_a_faulting_and_a_hanging_kernel_are_dropped_and_the_answer_stay
     assert said.format("64x32", "it differs from the portable kernel at 17 rows of product") in log
     assert said.format("64x64", "GPU 0: waiting for the device failed: an illegal memory") in log
     assert said.format("128x256", "it did not end in 5 s") in log
-    assert "4 of 7 fast kernels have passed" in log
+    assert "5 of 8 fast kernels have passed" in log
 
     given, log, dropped = serve_once(folder, planted=planted)
     assert (given, dropped) == (portable, 3)
@@ -74,12 +74,21 @@ def test_kernels_that_pass_do_serve_with_the_same_answer(folder):
 
 
 def test_a_spoilt_verdict_or_another_model_is_checked_again(folder):
-    assert "checking 7 fast kernels" in serve_once(folder)[1]
+    assert "checking 8 fast kernels" in serve_once(folder)[1]
     (cached,) = (folder.parent / "home/tandem/kernels").iterdir()
     cached.write_text(cached.read_text()[:100])
-    assert "checking 7 fast kernels" in serve_once(folder)[1]
+    assert "checking 8 fast kernels" in serve_once(folder)[1]
     Case({**MODEL.config, "hidden_size": 64}).save(folder)
-    assert "checking 7 fast kernels" in serve_once(folder)[1]
+    assert "checking 8 fast kernels" in serve_once(folder)[1]
+
+
+def test_experimental_kernels_are_checked_only_where_they_are_used(folder):
+    usual, log, _ = serve_once(folder, "--quantize", "int4")
+    assert "checking 6 fast kernels" in log  # For the router, which stays in 16 bits
+    given, log, _ = serve_once(folder, "--quantize", "int4", "--experimental-kernels")
+    assert given == usual and "checking 11 fast kernels" in log
+    log = serve_once(folder, "--quantize", "int4")[1]
+    assert "checking" not in log and "6 of 6 fast kernels have passed" in log
 
 
 def test_a_verdict_that_cannot_be_kept_still_serves(folder):
@@ -99,7 +108,7 @@ def test_self_check_prints_the_table(folder):
     assert "| experts 8x44x70 bf16 gated | 32 | " in result.stdout
 
     result = self_check(*flags, planted="128x32=wrong")
-    assert result.returncode == 1 and "1 of 8 fast kernels failed" in result.stderr
+    assert result.returncode == 1 and "1 of 13 fast kernels failed" in result.stderr
     assert "| cutlass_experts_128x32 | dropped: it differs" in result.stdout
 
 
@@ -116,7 +125,7 @@ def test_fp8_arithmetic_is_a_class_of_its_own_whichever_kernel_computes_it(folde
     usual = serve_once(folder)[0]
     fast, log, dropped = serve_once(folder, *flags)
     assert fast["class"].startswith("cuda-emulated-bf16_fp8-") and fast["bits"] != usual["bits"]
-    assert "9 of 9 fast kernels have passed" in log and dropped == 0
+    assert "10 of 10 fast kernels have passed" in log and dropped == 0
 
     home = str(folder.parent / "another-home")
     twin, _, dropped = serve_once(
@@ -129,5 +138,8 @@ def test_fp8_arithmetic_is_a_class_of_its_own_whichever_kernel_computes_it(folde
 
 def test_fp8_arithmetic_is_refused_where_it_cannot_apply(folder):
     flags = ["--synthetic-weights", "--fp8-arithmetic"]
+    assert "this model has none" in refusal(folder, *flags, *cuda.FLAGS)
+    by_32 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+    Case({**MODEL.config, **by_32}).save(folder)
     assert "this model has none" in refusal(folder, *flags, *cuda.FLAGS)
     assert "this is the CPU" in refusal(folder, *flags, "--device", "cpu")

@@ -1,7 +1,11 @@
 # The operation tests without a sanitizer, for a real GPU.
-add_executable(gpu_kernels_test)
-target_link_libraries(gpu_kernels_test PRIVATE tandem_cuda_subjects tandem_operation_tests
-                      GTest::gmock_main)
+add_executable(gpu_kernels_test fast_kernels_test.cc)
+target_link_libraries(gpu_kernels_test PRIVATE tandem_cuda_subjects tandem_kernel_check
+                      tandem_operation_tests GTest::gmock_main)
+add_test(NAME emulated_fast_kernels_test
+         COMMAND gpu_kernels_test --gtest_brief=1 --gtest_filter=*.FastKernels*/cuda_bf16)
+set_tests_properties(emulated_fast_kernels_test PROPERTIES TIMEOUT 600
+  ENVIRONMENT "TANDEM_CUDA_MODULE=$<TARGET_FILE:tandem_cuda_emulated>;TANDEM_EMULATOR_CARD=h100")
 
 # Only sm_90a has wgmma. Other cards compile the PTX.
 add_executable(hardware_probe hardware_probe.cu)

@@ -64,7 +64,10 @@ def test_the_fast_kernels_hold_wgmma_and_spill_nothing(build):
             kernels[text.split()[0]] = set(re.findall(r"\b([A-Z]{3,})\b", text))
     kernels = {name: used for name, used in kernels.items() if "ListGroups" not in name}
     table = (ROOT / "kernels/cuda/kernel_table.cc").read_text()
-    assert len(kernels) == table.count("FastKernel{")
+    assert sum("cutlass" in name for name in kernels) == table.count('{"cutlass_')
+    # Three tiles for 16-bit weights and four for codes, and two widths of heads.
+    assert sum("GroupProductKernel" in name for name in kernels) == 7
+    assert sum("AttentionKernel" in name for name in kernels) == 2
     for name, used in kernels.items():
         # The instruction for FP8 operands has a name of its own.
         assert ("QGMMA" if "float_e4m3" in name else "HGMMA") in used, name

@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/formats/random_codes.h"
 #include "tests/kernels/device.h"
-#include "tests/kernels/random_codes.h"
 
 namespace tandem {
 

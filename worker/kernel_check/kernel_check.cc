@@ -29,6 +29,7 @@ Verdicts KernelsFor(const FastKernels& fast, const KernelCheckOptions& options) 
   for (const Operation& operation : options.operations) {
     if (options.most_rows < fast.LeastRows(operation)) continue;
     for (const FastKernelInfo& kernel : fast.For(operation)) {
+      if (kernel.experimental && !options.with_experimental) continue;
       kernels[kernel.name].experimental = kernel.experimental;
     }
   }
@@ -106,7 +107,11 @@ absl::StatusOr<KernelReport> CheckKernels(Backend& backend, const KernelCheckOpt
   if (options.use_cache) {
     // A file that is missing or half written is no JSON.
     absl::StatusOr<KernelReport> cached = KernelReport::FromJson(ReadTextFile(file).value_or(""));
-    if (cached.ok()) return cached;
+    if (cached.ok()) {
+      // It may be of a check with the experimental kernels, or of one without.
+      std::erase_if(cached->verdicts, [&](const auto& at) { return !kernels.contains(at.first); });
+      if (cached->verdicts.size() == kernels.size()) return cached;
+    }
   }
   LOG(INFO) << "checking " << kernels.size() << " fast kernels on this GPU, once for this model";
   ASSIGN_OR_RETURN(KernelReport report, CheckInChildren(options, kernels));
@@ -120,7 +125,7 @@ absl::StatusOr<KernelReport> CheckKernels(Backend& backend, const KernelCheckOpt
   return report;
 }
 
-int ChooseKernels(Backend& backend, const KernelCheckOptions& options, bool with_experimental) {
+int ChooseKernels(Backend& backend, const KernelCheckOptions& options) {
   const absl::StatusOr<KernelReport> report = CheckKernels(backend, options);
   if (!report.ok()) {
     LOG(WARNING) << "only the portable kernels are used, since the fast ones cannot be checked: "
@@ -134,7 +139,7 @@ int ChooseKernels(Backend& backend, const KernelCheckOptions& options, bool with
   }
   LOG(INFO) << std::ssize(report->verdicts) - report->dropped() << " of " << report->verdicts.size()
             << " fast kernels have passed on this GPU (see --self-check)";
-  backend.fast_kernels()->Use(report->Choose(with_experimental));
+  backend.fast_kernels()->Use(report->Choose(options.with_experimental));
   return report->dropped();
 }
 

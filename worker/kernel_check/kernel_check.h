@@ -25,6 +25,7 @@ struct KernelCheckOptions {
   std::vector<std::string> arguments;
   std::filesystem::path module;     // The backend's library.
   std::chrono::seconds deadline{};  // For any one run of a kernel.
+  bool with_experimental = false;   // Whether those kernels are checked too.
   bool use_cache = true;
 };
 
@@ -34,7 +35,7 @@ absl::StatusOr<KernelReport> CheckKernels(Backend& backend, const KernelCheckOpt
 
 // Has the backend use the fastest kernels that pass, and logs those that do not. Returns how many
 // were dropped.
-int ChooseKernels(Backend& backend, const KernelCheckOptions& options, bool with_experimental);
+int ChooseKernels(Backend& backend, const KernelCheckOptions& options);
 
 // In Prometheus's text format.
 std::string KernelMetrics(int dropped);

@@ -7,7 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/formats/convert.h"
-#include "kernels/formats/float8.h"
+#include "kernels/formats/random_codes.h"
 #include "kernels/ops/experts.h"
 
 namespace tandem {
@@ -70,32 +70,20 @@ absl::StatusOr<Tensor> KernelTrial::RandomTensor(int rows, int columns, int spre
 
 // Their size keeps sums near 1, where an activation hides no difference.
 std::vector<std::byte> KernelTrial::RandomWeightRows(int rows) {
-  const MatrixShape& shape = operation_.matrix;
+  MatrixShape shape = operation_.matrix;
+  shape.rows = rows;
+  shape.count = 1;
+  if (IsQuantized(shape.type)) return RandomCodes(shape, random_(), /*fine_scales=*/true);
   const float size = std::ldexp(1 / std::sqrt(1.0F * shape.columns), -2 * kExponentSpread + 3);
   std::vector<std::byte> bytes(rows * shape.row_bytes());
-  for (int row = 0; row < rows; ++row) {
-    std::byte* values = &bytes[row * shape.row_bytes()];
-    for (int i = 0; i < shape.columns; ++i) {
-      const float value = RandomValue(kExponentSpread);
-      if (shape.type == DType::kFloat8) {
-        values[i] = std::byte{ToFloat8(value)};
-      } else {
-        StoreValue(value * size, shape.type, values + i * SizeOf(shape.type));
-      }
-    }
-    for (int i = 0; i < shape.scales_per_row(); ++i) {
-      StoreValue(size * (1 + std::abs(RandomValue(0))), DType::kFloat32,
-                 values + shape.value_bytes() + i * sizeof(float));
-    }
+  for (size_t at = 0; at < bytes.size(); at += SizeOf(shape.type)) {
+    StoreValue(RandomValue(kExponentSpread) * size, shape.type, &bytes[at]);
   }
   return bytes;
 }
 
 absl::Status KernelTrial::PrepareWeights() {
   const MatrixShape& shape = operation_.matrix;
-  if (IsQuantized(shape.type) && shape.type != DType::kFloat8) {
-    return absl::UnimplementedError("there is no trial for " + operation_.name());
-  }
   const int rows = shape.count * shape.rows;
   const std::vector<std::byte> period = RandomWeightRows(std::min(rows, kPeriodRows));
   const size_t copies = kBeyondL2Bytes / (rows * shape.row_bytes()) + 1;

@@ -1,5 +1,8 @@
 #include "kernels/cuda/attention/attention.h"
 
+#include <cmath>
+#include <numbers>
+
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/kernel_table.h"
 
@@ -9,9 +12,12 @@ namespace {
 // With this many blocks for each multiprocessor, splitting the keys gains nothing.
 constexpr int kEnoughBlocks = 16;
 
-void LaunchAttention(Context& context, const AttentionParams& params) {
-  context.stream.Launch(AttentionKernelAddress(params.layout.dim),
-                        params.Shape(DivideUp(params.queries, kWarpQueries)), params);
+// Keys and values of up to so many bytes stay in the L2 cache until they are used.
+constexpr size_t kMostPrefetchedBytes = 16 << 20;
+
+void LaunchAttention(Context& context, const AttentionParams& params, bool short_ranges) {
+  context.stream.LaunchDependent(AttentionKernelAddress(params.layout.dim, short_ranges),
+                                 params.Shape(DivideUp(params.queries, kWarpQueries)), params);
 }
 
 }  // namespace
@@ -56,16 +62,22 @@ int Attention::SegmentsWorthSplitting(const AttentionParams& params) const {
 // partial results for.
 void Attention::LaunchShortRanges(AttentionParams params) {
   const int segments = SegmentsWorthSplitting(params);
-  const size_t item_bytes =
-      sizeof(float) * params.shape.kv_heads * params.queries * segments * params.partial_floats();
+  const size_t item_bytes = sizeof(float) * params.shape.kv_heads * params.queries * segments *
+                            PartialFloats(params.layout.dim);
   const int fitting = static_cast<int>(context_.workspace.size() / item_bytes);
-  if (segments == 1 || fitting == 0) return LaunchAttention(context_, params);
+  const size_t most_pages =
+      static_cast<size_t>(params.item_count) * segments * kSegmentKeys / kPageTokens;
+  params.prefetches =
+      most_pages * params.layout.bytes(params.shape.kv_heads) <= kMostPrefetchedBytes;
+  if (segments == 1 || fitting == 0) {
+    return LaunchAttention(context_, params, /*short_ranges=*/true);
+  }
   params.segments = segments;
   params.arrivals = context_.arrivals;
   params.partials = reinterpret_cast<float*>(context_.workspace.data());
   for (int left = params.item_count; left > 0; left -= params.item_count) {
     params.item_count = std::min(left, fitting);
-    LaunchAttention(context_, params);
+    LaunchAttention(context_, params, /*short_ranges=*/true);
     params.items += params.item_count;
   }
 }
@@ -73,10 +85,13 @@ void Attention::LaunchShortRanges(AttentionParams params) {
 void Attention::LaunchLongRanges(const AttentionParams& params) {
   const int longest = std::ranges::max(context_.ranges, {}, &RowRange::rows).rows;
   const Operation operation = {.kind = Operation::Kind::kAttention, .attention = params.shape};
-  if (const LibraryCall fast_kernel = context_.kernels->Chosen(operation, longest)) {
-    return context_.stream.Call(fast_kernel, params);
-  }
-  LaunchAttention(context_, params);
+  const FastKernel* fast_kernel = context_.kernels->Chosen(operation, longest);
+  // It loads two values of a query at once.
+  const bool aligned =
+      reinterpret_cast<uintptr_t>(params.qkv.data) % 8 == 0 && params.qkv.columns % 2 == 0;
+  if (fast_kernel != nullptr && aligned)
+    return context_.stream.CallKernel(fast_kernel->call, params);
+  LaunchAttention(context_, params, /*short_ranges=*/false);
 }
 
 void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Tensor sinks,
@@ -103,6 +118,7 @@ void Attention::Attend(const AttentionShape& shape, Tensor qkv, KvView cache, Te
     params.stages = stages;
     params.segments = 1;
     params.sinks = sinks.data;
+    params.scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(shape.head_dim));
     if (batch == &short_) {
       LaunchShortRanges(params);
     } else {

@@ -11,6 +11,9 @@ namespace tandem::cuda {
 // A query is one head of one row. Those that share a key head are numbered row by row.
 inline constexpr int kWarpQueries = 16;
 inline constexpr int kMaxAttentionWarps = 8;
+// The first warps of a block fetch its keys and values. One of a short range has no others.
+inline constexpr int kFetchWarps = 4;
+inline constexpr int kFetchThreads = 32 * kFetchWarps;
 // A range with no more queries than this is short: a decode step, or a check of drafts.
 inline constexpr int kMaxShortQueries = 4 * kWarpQueries;
 // Keys are split at multiples of this. Each segment gives a partial softmax, and a query's partials
@@ -18,8 +21,9 @@ inline constexpr int kMaxShortQueries = 4 * kWarpQueries;
 inline constexpr int kSegmentKeys = 256;
 // A block's share of the value dimensions. More would not fit in registers.
 inline constexpr int kMaxValueDims = 128;
-// The one size of KvLayout::dim that has a kernel on wgmma.
-inline constexpr int kWarpGroupHeadDim = 128;
+
+// The sizes of KvLayout::dim that have a kernel on wgmma.
+constexpr bool HasWarpGroupKernel(int dim) { return dim == 64 || dim == 128; }
 
 // The keys that a softmax takes in at once. Wider heads leave shared memory for fewer.
 TANDEM_HOST_DEVICE constexpr int TileKeys(int dim) { return 64 * 128 / std::max(dim, 128); }
@@ -43,6 +47,10 @@ constexpr int AttentionSharedBytes(const KvLayout& layout, int stages, int warps
   return KeyTileBytes(layout, stages) +
          warps * layout.planes * kWarpQueries * TileRowBytes(layout.dim);
 }
+
+// Of a segment's result: the weighted sum of values, the top score, the sum of weights, and
+// padding.
+TANDEM_HOST_DEVICE constexpr int PartialFloats(int dim) { return dim + 4; }
 
 // The queries of one block.
 struct AttentionItem {
@@ -81,27 +89,26 @@ struct AttentionParams {
   // Tiles of keys and values in shared memory: 2, to fetch one while the other is used, or else 1.
   int stages;
   // If not null, each segment has a block of its own, and the last to finish merges what they leave
-  // here: [items, kv_heads, queries, segments, partial_floats()].
+  // here: [items, kv_heads, queries, segments, PartialFloats].
   float* partials;
   int* arrivals;  // [items, kv_heads], for LastToArrive.
   int segments;
   const float* sinks;  // Null, or one for each head.
+  float scale;         // Turns a score into bits.
+  // Whether blocks ask for all their keys while they wait for the kernel before.
+  bool prefetches;
 
-  // The weighted sum of values, the largest score, the sum of weights, and padding.
-  TANDEM_HOST_DEVICE int partial_floats() const { return layout.dim + 4; }
-
-  // With room for the queries of so many warps. A few more help to fetch.
+  // With room for the queries of so many warps. An item's blocks are neighbours, so that the items
+  // start in their order.
   LaunchShape Shape(int warps) const {
-    constexpr int kLeastWarps = 4;
-    return {.x = item_count,
-            .y = shape.kv_heads * (layout.dim / ValueDims(layout.dim)),
-            .z = segments,
-            .threads = 32 * std::max(warps, kLeastWarps),
+    return {.x = item_count * shape.kv_heads * (layout.dim / ValueDims(layout.dim)),
+            .y = segments,
+            .threads = 32 * std::max(warps, kFetchWarps),
             .shared_bytes = AttentionSharedBytes(layout, stages, warps)};
   }
 };
 
 // For a KvLayout::dim. Its parameter is an AttentionParams.
-const void* AttentionKernelAddress(int dim);
+const void* AttentionKernelAddress(int dim, bool short_ranges);
 
 }  // namespace tandem::cuda

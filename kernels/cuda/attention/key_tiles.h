@@ -31,24 +31,47 @@ class KeyTiles {
 
   // Starts a group of copies.
   TANDEM_DEVICE void Fetch(int tile) const {
-    for (int first = 0; first < kTileKeys; first += kPageTokens) {
-      const int position = tile * kTileKeys + first;
-      const std::byte* page = p_.pass.Page(p_.cache, range_, Min(position, end_key_ - 1));
-      const std::byte* keys = page + p_.layout.Slab(kv_head_, 0);
-      const std::byte* values = page + p_.layout.Slab(kv_head_, 1);
-      if (p_.layout.fp8) {
-        FetchCodes<kDim>(keys, 0, KeyCodes(tile), first);
-        FetchCodes<kValueDims>(values, first_dim_, ValueCodes(tile), first);
-        continue;
+    if (ThreadIndex() >= kFetchThreads) return;
+    if (p_.layout.fp8) {
+      TANDEM_KEEP_LOOP
+      for (int first = 0; first < kTileKeys; first += kPageTokens) {
+        const std::byte* page = Page(tile * kTileKeys + first);
+        FetchCodes<kDim>(page + p_.layout.Slab(kv_head_, 0), 0, KeyCodes(tile), first);
+        FetchCodes<kValueDims>(page + p_.layout.Slab(kv_head_, 1), first_dim_, ValueCodes(tile),
+                               first);
       }
-      const int tokens = end_key_ - position;
+    } else {
+      TANDEM_KEEP_LOOP
       for (int plane = 0; plane < p_.layout.planes; ++plane) {
-        const int skipped = 2 * plane * kPageTokens * kDim;
-        FetchPage(keys + skipped, tokens, Keys(tile, plane), first);
-        FetchPage(values + skipped + 2 * first_dim_, tokens, Values(tile, plane), first);
+        FetchPlane(tile, plane, Keys(tile, plane).data);
       }
     }
     CommitCopies();
+  }
+
+  // Starts copying a tile of keys in bfloat16, and after it the tile of values.
+  TANDEM_DEVICE void FetchPlane(int tile, int plane, std::byte* to) const {
+    constexpr int kPages = kTileKeys / kPageTokens;
+    constexpr int kPlaneBytes = kPageTokens * kDim * sizeof(Half);
+    const std::byte* pages[kPages];
+    TANDEM_UNROLL
+    for (int i = 0; i < kPages; ++i) pages[i] = Page(tile * kTileKeys + i * kPageTokens);
+    const int slab_bytes = p_.layout.planes * kPlaneBytes;
+    TANDEM_UNROLL
+    for (int i = 0; i < kPages; ++i) {
+      const int first = i * kPageTokens;
+      const int tokens = end_key_ - tile * kTileKeys - first;
+      const std::byte* keys = pages[i] + (2 * kv_head_ * slab_bytes + plane * kPlaneBytes);
+      FetchPage(keys, tokens, KeyTile{to}, first);
+      FetchPage(keys + slab_bytes + 2 * first_dim_, tokens, ValueTile{to + KeyTile::kBytes}, first);
+    }
+  }
+
+  // Asks for the keys and values of these tiles to be brought into the L2 cache.
+  TANDEM_DEVICE void Prefetch(int first_tile, int end_tile) const {
+    const int position = first_tile * kTileKeys + ThreadIndex() * kPageTokens;
+    if (position >= Min(end_tile * kTileKeys, end_key_)) return;
+    PrefetchToL2(Page(position) + p_.layout.Slab(kv_head_, 0), 2 * p_.layout.slab_bytes());
   }
 
   // For an FP8 cache, once the tile's codes have come. Nothing is rounded.
@@ -58,6 +81,11 @@ class KeyTiles {
   }
 
  private:
+  // The last page stands in for those after it.
+  TANDEM_DEVICE const std::byte* Page(int position) const {
+    return p_.pass.Page(p_.cache, range_, Min(position, end_key_ - 1));
+  }
+
   // Each is [kTileKeys, its dimensions] codes, and then a scale for each key.
   TANDEM_DEVICE std::byte* KeyCodes(int tile) const {
     return Shared<std::byte>() + PlaneBytes(kDim) + (tile & 1) * CodeBytes(kDim);
@@ -70,10 +98,13 @@ class KeyTiles {
   TANDEM_DEVICE static void FetchPage(const std::byte* from, int tokens,
                                       SharedTile<kTileKeys, kColumns> to, int first_key) {
     constexpr unsigned kPieces = kColumns / 8;
-    for (unsigned at = ThreadIndex(); at < kPageTokens * kPieces; at += BlockThreads()) {
-      const int token = at / kPieces;
-      const int column = at % kPieces * 8;
-      CopyAsync(to.At(first_key + token, column), from + 2 * (token * kDim + column),
+    constexpr int kTokensAtOnce = kFetchThreads / kPieces;
+    const int column = ThreadIndex() % kPieces * 8;
+    TANDEM_UNROLL
+    for (int first = 0; first < kPageTokens; first += kTokensAtOnce) {
+      const int token = first + ThreadIndex() / kPieces;
+      if (kTokensAtOnce > kPageTokens && token >= kPageTokens) break;
+      CopyAsync(to.At(token, column, first_key, 0), from + 2 * (token * kDim + column),
                 token < tokens);
     }
   }
@@ -82,7 +113,7 @@ class KeyTiles {
   TANDEM_DEVICE static void FetchCodes(const std::byte* slab, int first_dim, std::byte* to,
                                        int first_key) {
     constexpr unsigned kPieces = kColumns / 16;
-    for (unsigned at = ThreadIndex(); at < kPageTokens * kPieces; at += BlockThreads()) {
+    for (unsigned at = ThreadIndex(); at < kPageTokens * kPieces; at += kFetchThreads) {
       const int token = at / kPieces;
       const int column = at % kPieces * 16;
       CopyAsync(to + (first_key + token) * kColumns + column,
@@ -102,7 +133,7 @@ class KeyTiles {
     for (unsigned at = ThreadIndex(); at < kTileKeys * kPieces; at += BlockThreads()) {
       const int key = at / kPieces;
       const float scale = key < keys ? scales[key] : 0;
-      *to.At(key, at % kPieces * 8) = WidenEight(DType::kFloat8, codes + 8 * at, scale, 0);
+      *to.At(key, at % kPieces * 8) = WidenEight(codes + 8 * at, scale);
     }
   }
 

@@ -7,6 +7,7 @@ namespace tandem::cuda {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kUsualHeadDim = 128;  // Wider heads take a kernel with more registers.
 
 struct StoreParams {
   AttentionShape shape;
@@ -17,6 +18,9 @@ struct StoreParams {
   KvLayout layout;
   PassView pass;
 };
+
+// Each warp's shared memory: the head's values, its norm's weights and the row's rotation.
+constexpr int kRunsOfAWarp = 3;
 
 TANDEM_DEVICE void Normalize(const float* weight, float epsilon, int dim, float* head) {
   float squares = 0;
@@ -36,30 +40,49 @@ TANDEM_DEVICE void Rotate(const float* rotation, int half, float* head) {
   SyncWarp();
 }
 
-// A warp for each head of each row. It works on a copy in shared memory.
-TANDEM_KERNEL(kWarps* kWarpLanes) StoreKernel(StoreParams p) {
+// A warp for each head of each row. It works on a copy in shared memory, and loads all that it
+// needs at once, so that it waits for memory only once.
+template <int kDim>
+TANDEM_KERNEL(kWarps* kWarpLanes)
+StoreKernel(TANDEM_IN_PLACE StoreParams p) {
+  LetLaterKernelsStart();
   const AttentionShape& shape = p.shape;
   const int row = BlockX();
   const int head = BlockY() * kWarps + Warp();
-  if (head >= shape.heads + 2 * shape.kv_heads) return;
+  const bool rotates = head < shape.heads + shape.kv_heads;
   const int dim = shape.head_dim;
   const DeviceRange range = p.pass.RangeOf(row);
   const int position = range.first_position + row - range.first_row;
   std::byte* page = p.pass.Page(p.cache, range, position);
+  const float* weight =
+      head < shape.heads ? p.norms.query.data : (rotates ? p.norms.key.data : p.norms.value.data);
+  float loaded[kRunsOfAWarp][kDim / kWarpLanes];
+  const auto load = [&](const float* from, int count, int run) {
+    TANDEM_UNROLL
+    for (int i = 0; i < kDim / kWarpLanes; ++i) {
+      const int at = i * kWarpLanes + Lane();
+      loaded[run][i] = at < count ? from[at] : 0;
+    }
+  };
+  load(weight, weight != nullptr ? dim : 0, 1);
+  AwaitEarlierKernels();
+  if (head >= shape.heads + 2 * shape.kv_heads) return;
   float* given = RowOf(p.qkv, row) + head * dim;
-  float* values = Shared<float>() + Warp() * p.layout.dim;
-  for (int i = Lane(); i < p.layout.dim; i += kWarpLanes) values[i] = i < dim ? given[i] : 0;
+  load(given, dim, 0);
+  load(RowOf(p.rotation, row), p.rotation.columns, 2);
+  float* values = Shared<float>() + Warp() * kRunsOfAWarp * kDim;
+  TANDEM_UNROLL
+  for (int i = 0; i < kRunsOfAWarp * kDim / kWarpLanes; ++i) {
+    values[i * kWarpLanes + Lane()] = loaded[i / (kDim / kWarpLanes)][i % (kDim / kWarpLanes)];
+  }
   SyncWarp();
 
-  if (head < shape.heads + shape.kv_heads) {
-    const float* weight = head < shape.heads ? p.norms.query.data : p.norms.key.data;
-    if (weight != nullptr) Normalize(weight, p.norms.epsilon, dim, values);
-    Rotate(RowOf(p.rotation, row), p.rotation.columns / 2, values);
+  if (weight != nullptr) Normalize(values + kDim, p.norms.epsilon, dim, values);
+  if (rotates) {
+    Rotate(values + 2 * kDim, p.rotation.columns / 2, values);
     const bool grows = head < shape.heads && p.norms.query_growth.ActsAt(position);
     const float factor = grows ? p.norms.query_growth.FactorAt(position) : 1;
     for (int i = Lane(); i < dim; i += kWarpLanes) given[i] = values[i] * factor;
-  } else if (p.norms.value.data != nullptr) {
-    Normalize(p.norms.value.data, p.norms.epsilon, dim, values);
   }
   if (head < shape.heads) return;
 
@@ -85,12 +108,14 @@ TANDEM_KERNEL(kWarps* kWarpLanes) StoreKernel(StoreParams p) {
 void RotateAndStore(Context& context, const AttentionShape& shape, const HeadNorms& norms,
                     Tensor rotation, Tensor qkv, KvView cache) {
   const KvLayout layout = KvLayout::For(shape, context);
-  Launch(context, StoreKernel,
-         {.x = qkv.rows,
-          .y = DivideUp(shape.heads + 2 * shape.kv_heads, kWarps),
-          .threads = kWarps * kWarpLanes,
-          .shared_bytes = kWarps * layout.dim * 4},
-         {shape, norms, rotation, qkv, cache, layout, context.pass});
+  const int room = layout.dim <= kUsualHeadDim ? kUsualHeadDim : kMaxHeadDim;
+  LaunchDependent(context,
+                  room == kUsualHeadDim ? StoreKernel<kUsualHeadDim> : StoreKernel<kMaxHeadDim>,
+                  {.x = qkv.rows,
+                   .y = DivideUp(shape.heads + 2 * shape.kv_heads, kWarps),
+                   .threads = kWarps * kWarpLanes,
+                   .shared_bytes = kWarps * kRunsOfAWarp * room * 4},
+                  {shape, norms, rotation, qkv, cache, layout, context.pass});
 }
 
 }  // namespace tandem::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// The running softmax of flash attention. Scores are in bits.
+// The running softmax of flash attention. Top scores are in bits.
 
 #include "kernels/cuda/device.h"
 
@@ -23,36 +23,49 @@ struct SoftmaxMerge {
   float other;
 };
 
-// Of the two queries that a lane shares with three others.
-template <int kValueDims>
-struct Softmax {
-  // Value j of the lane's query i, among result tiles of Mma.
-  TANDEM_DEVICE static float& At(Floats* tiles, int i, int j) {
-    return tiles[j / 2].at[2 * i + j % 2];
-  }
-  // The key or the dimension that value j stands for.
-  TANDEM_DEVICE static int ColumnOf(int j) { return j / 2 * 8 + Lane() % 4 * 2 + j % 2; }
+// A lane shares two queries with three other lanes. This is value j of its query i, among result
+// tiles of Mma,
+TANDEM_DEVICE float& ValueOf(Floats* tiles, int i, int j) { return tiles[j / 2].at[2 * i + j % 2]; }
+// and the key or the dimension that it stands for.
+TANDEM_DEVICE int ColumnOfValue(int j) { return j / 2 * 8 + Lane() % 4 * 2 + j % 2; }
 
-  // Turns a tile's scores into weights. A tile that a query cannot see changes nothing.
+// The top score and the sum of weights of a lane's two queries.
+struct Normalizer {
+  // Turns a tile's scores into weights; `scale` turns a score into bits. The earlier sums must then
+  // be multiplied by `shrink`. A tile that a query cannot see changes nothing.
   template <int kTiles>
-  TANDEM_DEVICE void Weigh(Floats (&scores)[kTiles]) {
+  TANDEM_DEVICE void Weigh(Floats (&scores)[kTiles], float scale, float (&shrink)[2]) {
     TANDEM_UNROLL
     for (int i = 0; i < 2; ++i) {
-      float new_top = top[i];
+      float largest = ValueOf(scores, i, 0);
       TANDEM_UNROLL
-      for (int j = 0; j < 2 * kTiles; ++j) new_top = fmaxf(new_top, At(scores, i, j));
-      new_top = WarpReduce<4>(new_top, Larger());
-      const float shrink = Exp2(top[i] - new_top);
+      for (int j = 1; j < 2 * kTiles; ++j) largest = fmaxf(largest, ValueOf(scores, i, j));
+      largest = WarpReduce<4>(largest, [](float a, float b) { return fmaxf(a, b); });
+      const float new_top = fmaxf(top[i], largest * scale);
+      shrink[i] = Exp2(top[i] - new_top);
       top[i] = new_top;
-      weight[i] *= shrink;
-      TANDEM_UNROLL
-      for (int j = 0; j < kValueDims / 4; ++j) At(sums, i, j) *= shrink;
+    }
+    TANDEM_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      weight[i] *= shrink[i];
       TANDEM_UNROLL
       for (int j = 0; j < 2 * kTiles; ++j) {
-        At(scores, i, j) = Exp2(At(scores, i, j) - new_top);
-        weight[i] += At(scores, i, j);
+        ValueOf(scores, i, j) = Exp2(fmaf(ValueOf(scores, i, j), scale, -top[i]));
+        weight[i] += ValueOf(scores, i, j);
       }
     }
+  }
+
+  float top[2] = {kNoTopScore, kNoTopScore};
+  float weight[2] = {};
+};
+
+// A Normalizer, and the weighted sums of so many value dimensions.
+template <int kValueDims>
+struct Softmax : Normalizer {
+  TANDEM_DEVICE void Shrink(const float (&shrink)[2]) {
+    TANDEM_UNROLL
+    for (int j = 0; j < kValueDims / 2; ++j) ValueOf(sums, j % 2, j / 2) *= shrink[j % 2];
   }
 
   // Takes in a segment, whose weights are still spread over four lanes. Merging into nothing gives
@@ -64,14 +77,23 @@ struct Softmax {
       weight[i] = merge(weight[i], WarpReduce<4>(segment.weight[i], Plus()));
       TANDEM_UNROLL
       for (int j = 0; j < kValueDims / 4; ++j) {
-        At(sums, i, j) = merge(At(sums, i, j), At(segment.sums, i, j));
+        ValueOf(sums, i, j) = merge(ValueOf(sums, i, j), ValueOf(segment.sums, i, j));
       }
     }
   }
 
-  float top[2] = {kNoTopScore, kNoTopScore};
-  float weight[2] = {};
   Floats sums[kValueDims / 8] = {};
 };
+
+// One plane of a tile's weights, as left operands: two result tiles side by side are laid out so.
+template <int kTiles>
+TANDEM_DEVICE void PackWeights(const Floats (&weights)[kTiles], int plane,
+                               Words (&operands)[kTiles / 2]) {
+  TANDEM_UNROLL
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    const float* pair = weights[i / 2].at + i % 2 * 2;
+    operands[i / 4].at[i % 4] = PackPlane(pair[0], pair[1], plane);
+  }
+}
 
 }  // namespace tandem::cuda

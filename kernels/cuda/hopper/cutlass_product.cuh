@@ -73,13 +73,11 @@ class WriterEpilogue : public PlainEpilogue<kGrouped>::Type {
     const int first_feature = cute::get<0>(place) * kFeatures + thread / kWarpLanes * kTileFeatures;
     const RowSpan rows = product_.RowsOf(matrix);
     const int first_row = rows.first + cute::get<1>(place) * kRows;
-    const TileWriter writer(product_, matrix, first_feature, thread % kWarpLanes);
+    Floats tiles[kRows / kTileRows];
     TANDEM_UNROLL
-    for (int tile = 0; tile < kRows / kTileRows; ++tile) {
-      const int at = 4 * tile;
-      writer.Write({first_row + tile * kTileRows, rows.end},
-                   {{sums(at), sums(at + 1), sums(at + 2), sums(at + 3)}});
-    }
+    for (int i = 0; i < kRows / 2; ++i) tiles[i / 4].at[i % 4] = sums(i);
+    TileWriter(product_, matrix, first_feature, thread % kWarpLanes)
+        .Write({first_row, rows.end}, tiles);
   }
 
  private:
@@ -209,7 +207,7 @@ __global__ void ListGroupsKernel(const __grid_constant__ Product product,
 }
 
 template <int kFeatures, int kRows, bool kGrouped, bool kFloat8>
-const char* Multiply(const void* params, CUstream_st* stream) {
+const char* Multiply(const void* params, CallPlace place) {
   using Types = Gemm<kFeatures, kRows, kGrouped, kFloat8>;
   using Groups = typename Types::Groups;
   const auto& call = *static_cast<const ProductCall*>(params);
@@ -222,7 +220,7 @@ const char* Multiply(const void* params, CUstream_st* stream) {
     constexpr int kThreads = 128;
     auto* groups = reinterpret_cast<Groups*>(call.scratch);
     ListGroupsKernel<Types>
-        <<<DivideUp(product.matrices, kThreads), kThreads, 0, stream>>>(product, groups);
+        <<<DivideUp(product.matrices, kThreads), kThreads, 0, place.stream>>>(product, groups);
     arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
     arguments.problem_shape = {product.matrices, groups->sizes, nullptr};
     arguments.mainloop = {groups->data[0], groups->strides[0], groups->data[1], groups->strides[1]};
@@ -253,7 +251,8 @@ const char* Multiply(const void* params, CUstream_st* stream) {
   }
   cutlass::Status status = gemm.can_implement(arguments);
   if (status == cutlass::Status::kSuccess) {
-    status = gemm.run(arguments, call.scratch + sizeof(Groups), stream);
+    status = gemm.run(arguments, call.scratch + sizeof(Groups), place.stream, nullptr,
+                      /*launch_with_pdl=*/place.dependent && !kGrouped && !kFloat8);
   }
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
 }

@@ -4,7 +4,7 @@
 
 namespace tandem::cuda::hopper {
 
-template const char* Multiply<128, 32, true, false>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, true, false>(const void*, CUstream_st*);
+template const char* Multiply<128, 32, true, false>(const void*, CallPlace);
+template const char* Multiply<128, 128, true, false>(const void*, CallPlace);
 
 }  // namespace tandem::cuda::hopper

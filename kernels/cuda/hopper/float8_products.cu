@@ -4,9 +4,9 @@
 
 namespace tandem::cuda::hopper {
 
-template const char* Multiply<128, 32, false, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, false, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 32, true, true>(const void*, CUstream_st*);
-template const char* Multiply<128, 128, true, true>(const void*, CUstream_st*);
+template const char* Multiply<128, 32, false, true>(const void*, CallPlace);
+template const char* Multiply<128, 128, false, true>(const void*, CallPlace);
+template const char* Multiply<128, 32, true, true>(const void*, CallPlace);
+template const char* Multiply<128, 128, true, true>(const void*, CallPlace);
 
 }  // namespace tandem::cuda::hopper

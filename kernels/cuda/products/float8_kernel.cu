@@ -44,11 +44,12 @@ TANDEM_KERNEL(kProductThreads) Float8Kernel(TANDEM_IN_PLACE Product p) {
   const TileWriter writer(p, matrix, first_feature, Lane());
   for (int first = rows.first + Warp() * kTileRows; first < rows.end;
        first += BlockWarps() * kTileRows) {
-    Floats sums = {};
+    Floats sums[1] = {};
     TANDEM_KEEP_LOOP
     for (int i = 0; i < 4; ++i) {
       const int row = first + Lane() % 4 * 2 + i % 2;
-      if (row < rows.end) sums.at[i] = Sum(p, matrix, first_feature + Lane() / 4 + i / 2 * 8, row);
+      if (row < rows.end)
+        sums[0].at[i] = Sum(p, matrix, first_feature + Lane() / 4 + i / 2 * 8, row);
     }
     writer.Write({first, rows.end}, sums);
   }

@@ -17,7 +17,7 @@ constexpr int kPieceBytes = 16;  // What one copy moves, and where it must start
 // blocks fill the card.
 Width WidthFor(const Context& context, const Product& product) {
   const int rows = product.grouped() ? product.grouping.batch_size : product.rows;
-  if (rows <= TilingOf(Width::kNarrow).rows) return Width::kNarrow;
+  if (rows <= TilingOf(Width::kNarrow).rows && context.planes() == 1) return Width::kNarrow;
   if (rows <= TilingOf(Width::kMedium).rows) return Width::kMedium;
   if (product.grouped()) return Width::kWide;
   const int wide_blocks = TilingOf(Width::kWide).Blocks(product);
@@ -29,7 +29,7 @@ void LaunchProduct(Context& context, const Product& product, LibraryCall fast_ke
     hopper::ProductCall call = {product, context.library_scratch, context.multiprocessors};
     // CUTLASS takes whole pieces, and both sides are padded to them with zeros.
     call.product.weights.columns = DivideUp(product.weights.columns, 8) * 8;
-    return context.stream.Call(fast_kernel, call);
+    return context.stream.CallKernel(fast_kernel, call);
   }
   if (product.in.scales != nullptr) {
     const int feature_tiles = product.weights.stored_rows() / kTileFeatures;
@@ -40,12 +40,12 @@ void LaunchProduct(Context& context, const Product& product, LibraryCall fast_ke
   }
   const Width width = WidthFor(context, product);
   if (width == Width::kNarrow) return LaunchNarrow(context, product);
-  const Tiling tiling = TilingOf(width);
-  context.stream.Launch(width == Width::kWide ? WideKernelAddress() : MediumKernelAddress(),
-                        {.x = tiling.Blocks(product),
-                         .threads = kProductThreads,
-                         .shared_bytes = tiling.shared_bytes(IsQuantized(product.weights.type))},
-                        product);
+  context.stream.LaunchDependent(
+      width == Width::kWide ? WideKernelAddress() : MediumKernelAddress(),
+      {.x = TilingOf(width).Blocks(product),
+       .threads = kProductThreads,
+       .shared_bytes = SharedBytes(width, IsQuantized(product.weights.type))},
+      product);
 }
 
 // Packs as many rows at a time as the workspace holds, and multiplies them.
@@ -89,11 +89,12 @@ void Multiply(Context& context, Tensor in, const MatrixShape& shape, Product pro
               int pass_rows) {
   if (product.rows == 0) return;
   const auto kind = product.grouped() ? Operation::Kind::kExperts : Operation::Kind::kProduct;
-  const LibraryCall fast_kernel = context.kernels->Chosen({kind, shape}, pass_rows);
+  const FastKernel* chosen = context.kernels->Chosen({kind, shape}, pass_rows);
+  const LibraryCall fast_kernel = chosen != nullptr ? chosen->call : nullptr;
   const bool float8 = TakesFloat8Arithmetic(context, shape);
   const int run_bytes = 2 * shape.columns;
-  // A library cannot gather rows.
-  const bool must_gather = product.grouped() && fast_kernel != nullptr;
+  // CUTLASS cannot gather rows.
+  const bool must_gather = product.grouped() && chosen != nullptr && !chosen->own;
   if (!in.operand || run_bytes % kPieceBytes != 0 || float8 || must_gather) {
     return PackAndMultiply(context, in, product, float8, fast_kernel);
   }

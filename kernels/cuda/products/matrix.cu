@@ -35,16 +35,15 @@ class StoredRow {
       }
       return value;
     }
-    const auto [scale, offset] =
-        ScalingOf(stack_, [&](int factor) { return Scale(column, factor); });
-    if (HasIntegerLevels(stack_.type)) {
-      const std::byte* high = bytes() + HighPlaneStart(stack_.columns);
-      const uint32_t levels = QuadOfLevels(stack_.coding, bytes(), high, column / 4);
-      return ByteLess(levels, column % 4, stack_.coding.zero) * scale + offset;
-    }
-    const auto byte = static_cast<uint32_t>(bytes()[column * stack_.coding.bits / 8]);
-    return (stack_.type == DType::kMxFloat4 ? Float4At(byte, column % 2) : Float8At(byte, 0)) *
-           scale;
+    const auto* low = reinterpret_cast<const uint32_t*>(bytes());
+    const uint32_t* high = low + HighPlaneStart(stack_.columns) / sizeof(uint32_t);
+    float value = 0;
+    WithQuantizedType(stack_.type, [&]<DType kType> {
+      const Scaling<kType> scaling(stack_,
+                                   [&](int factor, int /*size*/) { return Scale(column, factor); });
+      value = scaling(LevelAt<kType>(low, high, column));
+    });
+    return value;
   }
 
  private:

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "kernels/cuda/context.h"
-#include "kernels/cuda/products/level_coding.h"
 #include "kernels/token_map.h"
 
 namespace tandem::cuda {
@@ -34,7 +33,7 @@ struct MatrixView {
   std::byte* data;
   size_t bytes;  // Of one matrix of the stack.
   FactorView factors[kFactorCount];
-  LevelCoding coding;
+  int bits;  // Of a code.
   int outputs;
   int columns;
   int pitch;
@@ -42,7 +41,6 @@ struct MatrixView {
   DType type;
   Activation activation;
   bool gated;
-  bool offset_in_steps;  // As in TypeTraits.
 
   TANDEM_HOST_DEVICE int stored_rows() const {
     return DivideUp(gated ? 2 * outputs : outputs, kPanelRows) * kPanelRows;

@@ -28,7 +28,7 @@ bool CanRunBeside(const NarrowLaunch& launch, const Product& product) {
 void AddProduct(const Product& product, NarrowLaunch& launch, LaunchShape& shape) {
   shape.x += kNarrowTiling.Blocks(product);
   shape.shared_bytes =
-      std::max(shape.shared_bytes, kNarrowTiling.shared_bytes(IsQuantized(product.weights.type)));
+      std::max(shape.shared_bytes, SharedBytes(Width::kNarrow, IsQuantized(product.weights.type)));
   launch.end_blocks[launch.product_count] = shape.x;
   launch.products[launch.product_count++] = product;
 }
@@ -45,8 +45,7 @@ void LaunchNarrow(Context& context, const Product& product) {
   NarrowLaunch launch = {.arrivals = context.arrivals};
   LaunchShape shape = {.x = 0, .threads = kProductThreads};
   AddProduct(product, launch, shape);
-  context.stream.Launch(NarrowKernelAddress(), shape, launch,
-                        /*dependent=*/context.dependent_launches);
+  context.stream.LaunchDependent(NarrowKernelAddress(), shape, launch);
 }
 
 bool JoinNarrowLaunch(Context& context, const AnyStep& step) {

@@ -25,23 +25,53 @@ class TileWriter {
     if (has_second_output()) biases_[1] = bias[8];
   }
 
-  // The tile holds the first kTileRows of `rows`, or as many as there are.
-  TANDEM_DEVICE void Write(RowSpan rows, const Floats& sums) const {
+  // The tiles hold the first of `rows`, or as many as there are. A tensor core waits while its sums
+  // are written, so the two usual cases have code without choices.
+  template <int kTiles>
+  TANDEM_DEVICE void Write(RowSpan rows, const Floats (&sums)[kTiles]) const {
     if (feature_ >= p_.weights.outputs) return;
-    TANDEM_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      int row = rows.first + own_row_ + i;
-      if (row >= rows.end) continue;
-      if (p_.grouped()) row = p_.grouping.order[p_.first_choice + row];
-      float first = sums.at[i] + biases_[0];
-      const float second = sums.at[2 + i] + biases_[1];
-      if (p_.weights.gated) first = Activate(p_.weights.activation, first, second);
-      Put(first, p_.out, row, column_);
-      if (has_second_output()) Put(second, p_.out, row, column_ + 8);
+    if (!p_.weights.gated && !p_.out.operand) {
+      const bool has_second = has_second_output();
+      ForEachRow(rows, sums, [&](int row, float first, float second) {
+        float* to = RowOf(p_.out, row) + column_;
+        to[0] = first;
+        if (has_second) to[8] = second;
+      });
+    } else if (p_.weights.gated && p_.out.operand && IsSilu(p_.weights.activation)) {
+      ForEachRow(rows, sums, [&](int row, float gate, float value) {
+        Put(Activate({}, gate, value), reinterpret_cast<Half*>(RowOf(p_.out, row)) + column_);
+      });
+    } else {
+      ForEachRow(rows, sums, [&](int row, float first, float second) {
+        if (p_.weights.gated) first = Activate(p_.weights.activation, first, second);
+        Put(first, p_.out, row, column_);
+        if (has_second_output()) Put(second, p_.out, row, column_ + 8);
+      });
     }
   }
 
  private:
+  // Calls write(row of `out`, sum, sum of the feature 8 further on), with the biases added.
+  template <int kTiles, class WriteRow>
+  TANDEM_DEVICE void ForEachRow(RowSpan rows, const Floats (&sums)[kTiles], WriteRow write) const {
+    constexpr int kBatch = Min(2 * kTiles, 8);  // Rows that are looked up before any is written.
+    TANDEM_UNROLL
+    for (int first = 0; first < 2 * kTiles; first += kBatch) {
+      int places[kBatch];
+      TANDEM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = rows.first + own_row_ + (first + i) / 2 * kTileRows + i % 2;
+        places[i] = row < rows.end ? row : -1;
+        if (p_.grouped() && row < rows.end) places[i] = p_.grouping.order[p_.first_choice + row];
+      }
+      TANDEM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const float* own = sums[(first + i) / 2].at + i % 2;
+        if (places[i] >= 0) write(places[i], own[0] + biases_[0], own[2] + biases_[1]);
+      }
+    }
+  }
+
   TANDEM_DEVICE bool has_second_output() const {
     return !p_.weights.gated && feature_ + 8 < p_.weights.outputs;
   }

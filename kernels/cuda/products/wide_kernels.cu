@@ -1,6 +1,6 @@
 // The portable products of many rows.
 
-#include "kernels/cuda/products/product_block.h"
+#include "kernels/cuda/products/wide_block.h"
 
 namespace tandem::cuda {
 namespace {
@@ -8,7 +8,13 @@ namespace {
 template <Width kWidth>
 TANDEM_KERNEL(kProductThreads)
 ProductKernel(TANDEM_IN_PLACE Product product) {
-  MultiplyBlock<kWidth>(product, BlockX());
+  LetLaterKernelsStart();
+  if (product.grouped()) AwaitEarlierKernels();
+  if (IsQuantized(product.weights.type)) {
+    WideBlock<kWidth, true>(product, BlockX()).Run();
+  } else {
+    WideBlock<kWidth, false>(product, BlockX()).Run();
+  }
 }
 
 }  // namespace

@@ -8,20 +8,21 @@
 
 namespace tandem::cuda {
 
-// Calls use(i, load(i)) for each i below `count`. A thread loads a batch before it uses any of it,
-// so that it waits for memory only once.
+inline constexpr int kBatchValues = 16;  // Of a thread.
+
+// Calls use(i, load(i)) for each i in [begin, count). A thread loads a batch before it uses any of
+// it, so that it waits for memory only once.
 template <class Load, class Use>
-TANDEM_DEVICE void ForEachInBatches(int count, Load load, Use use) {
-  constexpr int kBatch = 16;
-  for (int first = ThreadIndex(); first < count; first += kBatch * kStepThreads) {
-    float values[kBatch];
+TANDEM_DEVICE void ForEachInBatches(int begin, int count, Load load, Use use) {
+  for (int first = begin + ThreadIndex(); first < count; first += kBatchValues * kStepThreads) {
+    float values[kBatchValues];
     TANDEM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kBatchValues; ++i) {
       const int at = first + i * kStepThreads;
       values[i] = at < count ? load(at) : 0;
     }
     TANDEM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kBatchValues; ++i) {
       const int at = first + i * kStepThreads;
       if (at < count) use(at, values[i]);
     }
@@ -33,26 +34,44 @@ TANDEM_DEVICE void RunItem(const AddStep& step, int item) {
   const int count = Min<size_t>(step.size - first, AddStep::kItemValues);
   float* sum = step.sum + first;
   ForEachInBatches(
-      count, [&](int at) { return sum[at] + step.addend[first + at]; },
+      0, count, [&](int at) { return sum[at] + step.addend[first + at]; },
       [&](int at, float value) { sum[at] = value; });
 }
 
+// The first batch, which is the whole of most rows, stays in registers with its weights.
 TANDEM_DEVICE void RunItem(const NormStep& step, int row) {
+  constexpr int kHeldColumns = kBatchValues * kStepThreads;
   const int columns = step.in.columns;
   float* values = RowOf(step.in, row);
   const bool adds = step.addend != nullptr;
-  const size_t start = static_cast<size_t>(row) * columns;
+  const float* addends = step.addend + (adds ? static_cast<size_t>(row) * columns : 0);
+  const auto load = [&](int at) { return adds ? values[at] + addends[at] : values[at]; };
   float squares = 0;
-  ForEachInBatches(
-      columns, [&](int at) { return adds ? values[at] + step.addend[start + at] : values[at]; },
-      [&](int at, float value) {
-        if (adds) values[at] = value;
-        squares += value * value;
-      });
+  const auto take = [&](int at, float value) {
+    if (adds) values[at] = value;
+    squares += value * value;
+  };
+  const auto for_each_held = [&](auto use) {
+    TANDEM_UNROLL
+    for (int i = 0; i < kBatchValues; ++i) {
+      const int at = i * kStepThreads + ThreadIndex();
+      if (at < columns) use(i, at);
+    }
+  };
+  float held[kBatchValues] = {};
+  float held_addends[kBatchValues] = {};
+  float weights[kBatchValues] = {};
+  for_each_held([&](int i, int at) { held[i] = values[at]; });
+  if (adds) for_each_held([&](int i, int at) { held_addends[i] = addends[at]; });
+  for_each_held([&](int i, int at) { weights[i] = step.weight[at]; });
+  for_each_held([&](int i, int at) { take(at, adds ? held[i] += held_addends[i] : held[i]); });
+  ForEachInBatches(kHeldColumns, columns, load, take);
+
   squares = BlockReduce(squares, Plus(), Shared<float>());
   const float scale = 1 / sqrtf(squares / static_cast<float>(columns) + step.epsilon);
+  for_each_held([&](int i, int at) { Put(held[i] * scale * weights[i], step.out, row, at); });
   ForEachInBatches(
-      columns, [&](int at) { return values[at] * scale * step.weight[at]; },
+      kHeldColumns, columns, [&](int at) { return values[at] * scale * step.weight[at]; },
       [&](int at, float value) { Put(value, step.out, row, at); });
 }
 

@@ -6,6 +6,13 @@
 
 namespace tandem::cuda {
 
+// For the time before a dependent launch's wait, since a step's weights come from far.
+TANDEM_DEVICE void PrefetchWeights(const AnyStep& step) {
+  if (step.kind != StepKind::kNorm || ThreadIndex() != 0) return;
+  const auto& norm = step.As<NormStep>();
+  PrefetchToL2(norm.weight, norm.in.columns * static_cast<int>(sizeof(float)));
+}
+
 // By a block of kStepThreads.
 TANDEM_DEVICE void RunItem(const AnyStep& step, int item) {
   switch (step.kind) {

@@ -3,8 +3,10 @@
 namespace tandem::cuda {
 namespace {
 
-TANDEM_KERNEL(kStepThreads) StepKernel(TANDEM_IN_PLACE AnyStep step) {
+TANDEM_SHARING_KERNEL(kStepThreads, 2) StepKernel(TANDEM_IN_PLACE AnyStep step) {
   LetLaterKernelsStart();
+  if (BlockX() == 0) PrefetchWeights(step);
+  AwaitEarlierKernels();
   RunItem(step, BlockX());
 }
 

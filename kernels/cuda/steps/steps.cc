@@ -15,9 +15,9 @@ void RunStep(Context& context, Step step) {
   ClearPadding(step);
   std::memcpy(any.bytes, &step, sizeof(step));
   if (JoinNarrowLaunch(context, any)) return;
-  context.stream.Launch(StepKernelAddress(),
-                        {.x = any.items, .threads = kStepThreads, .shared_bytes = any.shared_bytes},
-                        any);
+  context.stream.LaunchDependent(
+      StepKernelAddress(),
+      {.x = any.items, .threads = kStepThreads, .shared_bytes = any.shared_bytes}, any);
 }
 
 template void RunStep(Context&, AddStep);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Quantised weights for checks and benchmarks.
+
 #include <cmath>
 #include <random>
 #include <vector>
