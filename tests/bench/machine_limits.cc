@@ -49,8 +49,8 @@ double Repeat(Step step) {
 }  // namespace
 
 // Each of these returns the work that it did.
-double ReadBytes(const float* data, size_t count) {
-  constexpr size_t kStreams = 4;  // One stream alone leaves some bandwidth unused.
+template <size_t kStreams>
+double ReadInStreams(const float* data, size_t count) {
   Vector sums[kStreams];
   for (Vector& sum : sums) sum = hn::Zero(kFloats);
   for (size_t i = 0; i < count / kStreams; i += kLanes) {
@@ -63,6 +63,10 @@ double ReadBytes(const float* data, size_t count) {
   }
   for (const Vector& sum : sums) Keep(sum);
   return count * sizeof(float);
+}
+
+double ReadBytes(const float* data, size_t count, bool one_stream) {
+  return one_stream ? ReadInStreams<1>(data, count) : ReadInStreams<4>(data, count);
 }
 
 double FmaFlops() {
@@ -114,11 +118,15 @@ void Report(int threads) {
   const std::unique_ptr<Buffer> buffer = Must(Arena().Allocate(kBytes));
   std::memset(buffer->data(), 1, kBytes);
   const Tensor shares = buffer->View(threads, kBytes / sizeof(float) / threads / 64 * 64);
+  // Some processors read one stream faster, and some several.
+  const auto read_rate = [&](bool one_stream) {
+    return BestRate(pool, [&](int i) {
+      return HWY_DYNAMIC_DISPATCH(ReadBytes)(shares.row(i), shares.columns, one_stream);
+    });
+  };
   std::cout << absl::StrFormat(
       "{\"read_bytes\": %.0f, \"fma_flops\": %.0f, \"dot_flops\": %.0f}\n",
-      BestRate(
-          pool,
-          [&](int i) { return HWY_DYNAMIC_DISPATCH(ReadBytes)(shares.row(i), shares.columns); }),
+      std::max(read_rate(/*one_stream=*/true), read_rate(/*one_stream=*/false)),
       BestRate(pool, [](int) { return HWY_DYNAMIC_DISPATCH(FmaFlops)(); }),
       BestRate(pool, [](int) { return HWY_DYNAMIC_DISPATCH(DotFlops)(); }));
 }

@@ -18,19 +18,30 @@ constexpr bool kIsScaled<Arithmetic> = true;
 // A task of several rows covers one RowBlock of features.
 template <class Arithmetic>
 constexpr int kTaskPanels = RowBlock(kIsScaled<Arithmetic>) / (2 * kLanes);
-// A lone row reads several panels side by side: one stream leaves a quarter of the bandwidth
-// unused. Eight-lane vectors have too few registers for more than two panels' scales.
+// A lone row reads several panels side by side: on a Xeon, one stream leaves a quarter of the
+// bandwidth unused. Eight-lane vectors have too few registers for more than two panels' scales.
 template <class Arithmetic>
 constexpr int kLoneRowPanels = kLanes == 8 && kIsScaled<Arithmetic> ? 2 : 4;
+#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
+// A Zen 5 reads one stream faster than four, and this instruction keeps up with it in one panel.
+template <>
+constexpr int kLoneRowPanels<PairedBFloat16> = 1;
+#endif
 // The inputs of one task should stay in the L2 cache while the panels stream past.
 constexpr size_t kRowBlockBytes = 256 << 10;
-constexpr Lookahead kStreamAhead = {.distance = 1024, .gap = kLineBytes, .slowness = 1};
+// How many bytes ahead a lone row fetches, in each of several panels or in its only one.
+constexpr size_t kStreamsAhead = 1024;
+constexpr size_t kOneStreamAhead = 4096;
 
 template <class Arithmetic, int kPanels = kLoneRowPanels<Arithmetic>>
 void MultiplyLoneRow(const MatMulArgs& args, const typename Arithmetic::Input* in, const Tile& tile,
                      int panel, int end_panel) {
+  constexpr Lookahead kAhead = {
+      .distance = kLoneRowPanels<Arithmetic> == 1 ? kOneStreamAhead : kStreamsAhead,
+      .gap = kLineBytes,
+      .slowness = 1};
   for (; panel + kPanels <= end_panel; panel += kPanels) {
-    MultiplyTile<1, kPanels>(Arithmetic(), args, in, tile, panel, kStreamAhead);
+    MultiplyTile<1, kPanels>(Arithmetic(), args, in, tile, panel, kAhead);
   }
   if constexpr (kPanels > 1)
     MultiplyLoneRow<Arithmetic, kPanels - 1>(args, in, tile, panel, end_panel);
