@@ -137,8 +137,7 @@ TEST(DependentLaunches, AreOffByDefaultAndChangeNoBit) {
   CheckRandomMixes("llama", OpenEmulator(), 2);
   EXPECT_EQ(emulator::counts().early_starts, 0);
   for (const std::string& config : TinyConfigs()) {
-    const int mixes = config == "llama" || config == "glm" ? 6 : 1;
-    CheckRandomMixes(config, OpenEmulator({.dependent_launches = true}), mixes);
+    CheckRandomMixes(config, OpenEmulator({.dependent_launches = true}), 6);
   }
   EXPECT_GT(emulator::counts().early_starts, 100);
 }
