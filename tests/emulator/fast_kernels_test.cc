@@ -136,7 +136,8 @@ TEST(DependentLaunches, AreOffByDefaultAndChangeNoBit) {
   emulator::counts() = {};
   CheckRandomMixes("llama", OpenEmulator(), 2);
   EXPECT_EQ(emulator::counts().early_starts, 0);
-  for (const std::string& config : TinyConfigs()) {
+  // Together they have every kind of layer.
+  for (const char* config : {"llama", "glm", "kimi_k3", "deepseek_v4", "gemma4", "qwen3_5"}) {
     CheckRandomMixes(config, OpenEmulator({.dependent_launches = true}), 6);
   }
   EXPECT_GT(emulator::counts().early_starts, 100);
