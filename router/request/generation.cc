@@ -269,7 +269,7 @@ absl::StatusOr<bool> Generation::Commit(const ProcessedRow& row, const v1::Row& 
 }
 
 absl::Status Generation::AskForMoreCandidates(bool for_mask) {
-  if (candidates_ >= model_.vocab_size) return BadRow("too few candidates");
+  if (candidates_ >= model_.vocab_size) return BadRow("no winner among all tokens");
   if (for_mask && candidates_ >= Readouts::kMaxSamplingMask) {
     return absl::InvalidArgumentError(
         absl::StrCat("logprobs.sampling_masks allows ", Readouts::kMaxSamplingMask,

@@ -98,6 +98,11 @@ def test_every_grpc_method_needs_a_good_key(guarded):
         "GetStatus": pb.GetStatusRequest(),
         "Post": pb.PostRequest(path="/v1/completions", body_json=b'{"prompt": "a"}'),
     }
+    updates = {
+        name: getattr(pb, f"{name}Request")()
+        for name in ("LoadAdapter", "UnloadAdapter", "UpdateWeights", "Pause", "Resume")
+    }
+    messages |= updates
     assert set(messages) == set(pb.DESCRIPTOR.services_by_name["InferenceService"].methods_by_name)
     wrong = [
         [],
@@ -110,8 +115,10 @@ def test_every_grpc_method_needs_a_good_key(guarded):
         call = getattr(guarded.stub, name)
         for metadata in wrong:
             assert code_of(call, message, metadata=metadata) == grpc.StatusCode.UNAUTHENTICATED
+        # This server has no --updates-dir.
+        code = grpc.StatusCode.FAILED_PRECONDITION if name in updates else grpc.StatusCode.OK
         for key in KEYS:
-            assert code_of(call, message, metadata=bearer(key)) == grpc.StatusCode.OK
+            assert code_of(call, message, metadata=bearer(key)) == code
 
 
 @pytest.mark.parametrize(
