@@ -83,7 +83,7 @@ const char* FindCertificateFault(SSL_CTX* context, bool of_cluster) {
     return "certificate does not name DNS:tandem";
   }
   STACK_OF(X509)* chain = nullptr;
-  SSL_CTX_get0_chain_certs(context, &chain);
+  SSL_CTX_get0_chain_certs(context, static_cast<void*>(&chain));
   const std::unique_ptr<X509_STORE_CTX, void (*)(X509_STORE_CTX*)> check(X509_STORE_CTX_new(),
                                                                          X509_STORE_CTX_free);
   CHECK_EQ(X509_STORE_CTX_init(check.get(), SSL_CTX_get_cert_store(context), certificate, chain),

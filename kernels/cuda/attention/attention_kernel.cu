@@ -190,7 +190,7 @@ LongRangeKernel(TANDEM_IN_PLACE AttentionParams p) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
 constexpr int kShortRangeBlocks = 2;
 #else
-constexpr int kShortRangeBlocks = 3;
+[[maybe_unused]] constexpr int kShortRangeBlocks = 3;
 #endif
 
 template <int kDim>

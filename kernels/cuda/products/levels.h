@@ -25,7 +25,7 @@ TANDEM_DEVICE void WithQuantizedType(DType type, const Use& use) {
 }
 
 template <DType kType>
-inline constexpr int kBitsOf = TraitsOf(kType).bits;
+inline constexpr int kBitsOf = TraitsOf(kType).bits;  // NOLINT(google-readability-casting)
 
 // Byte `index` of a word, less `zero`. It is put in the low bits of 2^23, since a conversion is
 // several times slower.

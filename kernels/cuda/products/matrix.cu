@@ -36,7 +36,7 @@ class StoredRow {
       return value;
     }
     const auto* low = reinterpret_cast<const uint32_t*>(bytes());
-    const uint32_t* high = low + HighPlaneStart(stack_.columns) / sizeof(uint32_t);
+    const auto* high = reinterpret_cast<const uint32_t*>(bytes() + HighPlaneStart(stack_.columns));
     float value = 0;
     WithQuantizedType(stack_.type, [&]<DType kType> {
       const Scaling<kType> scaling(stack_,
