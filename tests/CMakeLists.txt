@@ -17,6 +17,7 @@ function(tandem_test name)
   add_dependencies(unit_tests ${name})
   if(TANDEM_SANITIZE)
     target_link_libraries(${name} PRIVATE sanitizer_options)
+    set_tests_properties(${name} PROPERTIES TIMEOUT 1800)  # They run up to twenty times slower.
   endif()
 endfunction()
 
