@@ -13,10 +13,10 @@ def environment(rank, **settings):
     return {**os.environ, **SETTINGS, "NCCL_HOSTID": f"tandem-{rank}", **settings}
 
 
-def group(model, ranks, *flags, settings=lambda rank: {}, **popen):
-    """`settings` gives each rank's own environment variables."""
+def group(model, ranks, *flags, stages=1, settings=lambda rank: {}, **popen):
+    """`stages` stages of `ranks` ranks. `settings` gives each rank's own environment variables."""
 
     def launch(rank):
         return {"env": environment(rank, **settings(rank)), **popen}
 
-    return Worker(model, *cuda.FLAGS, *flags, ranks=ranks, launch=launch)
+    return Worker(model, *cuda.FLAGS, *flags, ranks=ranks, stages=stages, launch=launch)

@@ -127,8 +127,10 @@ class Program:
                 self.channel.close()
 
 
-def rank_flags(rank, ranks, leader):
-    return ["--tensor-parallel", ranks, "--rank", rank, "--leader", leader]
+def rank_flags(rank, ranks, leader, stages=1):
+    """The flags that place one process in a group of `stages` stages of `ranks` ranks each."""
+    pipeline = ["--pipeline-parallel", stages] if stages > 1 else []
+    return ["--tensor-parallel", ranks, *pipeline, "--rank", rank, "--leader", leader]
 
 
 @dataclass
@@ -145,12 +147,15 @@ class Load:
 
 
 class Worker(Program):
-    """A replica. `ranks` lists its processes in order, from this one on.
+    """A replica of `stages` pipeline stages, each of `ranks` tensor-parallel ranks.
 
-    Each gets the `flags`, and the arguments of Program that `launch` returns for its rank.
+    The attribute `ranks` lists all its processes in order, from this one on. Each gets the `flags`,
+    and the arguments of Program that `launch` returns for its rank.
     """
 
-    def __init__(self, model, *flags, port=0, ranks=1, leader="127.0.0.1:0", launch=lambda _: {}):
+    def __init__(
+        self, model, *flags, port=0, ranks=1, stages=1, leader="127.0.0.1:0", launch=lambda _: {}
+    ):
         flags = ["tandem-worker", "--model", model, "--port", port, *flags]
         if "--device" not in flags:
             flags += ["--device", "cpu"]
@@ -158,16 +163,16 @@ class Worker(Program):
             flags += ["--admin-port", 0]
         self.ranks = [self]
         self.admin_socket = None  # A Unix socket that leads to an admin port out of our reach.
-        if ranks == 1:
+        if ranks * stages == 1:
             super().__init__(*flags, **launch(0))
             return
         if "--threads" not in flags:
             flags += ["--threads", 1]
-        super().__init__(*flags, *rank_flags(0, ranks, leader), wait=False, **launch(0))
+        super().__init__(*flags, *rank_flags(0, ranks, leader, stages), wait=False, **launch(0))
         try:
             leader = self.await_line("leading on ")
-            for rank in range(1, ranks):
-                own = rank_flags(rank, ranks, leader)
+            for rank in range(1, ranks * stages):
+                own = rank_flags(rank, ranks, leader, stages)
                 self.ranks.append(Program(*flags, *own, wait=False, **launch(rank)))
             for follower in self.ranks[1:]:
                 follower.await_line("following ")
@@ -275,7 +280,7 @@ def route(model, workers, *flags):
 
 @contextmanager
 def serve(model, *worker_flags, router_flags=(), **group):
-    """A ready router with one replica. `group` goes to Worker, as in `ranks=2`."""
+    """A ready router with one replica. `group` goes to Worker, as in `ranks=2, stages=3`."""
     with ExitStack() as stack:
         worker = stack.enter_context(Worker(model, *worker_flags, **group))
         yield stack.enter_context(route(model, [worker], *router_flags))
