@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/status_macros.h"
+#include "engine/parallel/planned_group.h"
 #include "kernels/idle_backend.h"
 
 namespace tandem {
@@ -63,6 +64,7 @@ class RoutingBackend : public IdleBackend {
 absl::Status ProposeDry(const EngineDrafter& drafter, Pass pass, Tensor logits) {
   const std::vector<TokenId> block = drafter.Block(0);
   const RowRange range = {.rows = drafter.block_size(), .first_position = 1};
+  pass.stage = {};
   pass.tokens = block;
   pass.ranges = {&range, 1};
   pass.scratch.rows = range.rows;
@@ -72,39 +74,59 @@ absl::Status ProposeDry(const EngineDrafter& drafter, Pass pass, Tensor logits) 
   return drafter.Propose(pass, logits, {&job, 1}, DraftCapture()).status();
 }
 
-// Runs every kind of pass for one sequence, and returns the columns of scratch that they took.
-absl::StatusOr<int> RunDry(const LoadedModel& model, IdleBackend& backend,
-                           const Pass::Tap* tap = nullptr) {
-  Communicator alone;
+struct DryRun {
+  Stage stage;
+  int ranks = 1;
+  const Pass::Tap* tap = nullptr;
+};
+
+struct ColumnsTaken {
+  int scratch;
+  int incoming;
+  int outgoing;
+};
+
+// Runs every kind of pass for one sequence.
+absl::StatusOr<ColumnsTaken> RunDry(const LoadedModel& model, IdleBackend& backend,
+                                    const DryRun& run = {}) {
+  PlannedGroup group(run.ranks);
   float nowhere = 0;  // Every address is counted from here, and none is followed.
   auto* bytes = reinterpret_cast<std::byte*>(&nowhere);
   const std::array<TokenId, 1> tokens = {0};
   const std::array<RowRange, 1> ranges = {{{.rows = 1}}};
   int least_free_columns = INT_MAX;
+  Handoff handoff(backend, group, /*rows=*/1, &nowhere, &nowhere);
   const Pass pass = {.backend = backend,
-                     .ranks = alone,
+                     .ranks = group,
                      .tokens = tokens,
                      .ranges = ranges,
                      .cache = {bytes, &model.sizes.cache},
                      .scratch = {&nowhere, 1, INT_MAX},
                      .slots = {bytes},
                      .journal = {&nowhere},
-                     .tap = tap,
-                     .least_free_columns = &least_free_columns};
+                     .tap = run.tap,
+                     .least_free_columns = &least_free_columns,
+                     .stage = run.stage,
+                     .handoff = &handoff};
   const Tensor logits = {&nowhere, 1, model.sizes.shape.vocab_size};
   RETURN_IF_ERROR(model.Forward(pass, std::array{0}, logits, DraftCapture()));
   model.Replay(pass);
-  if (model.drafter != nullptr) {
+  if (model.drafter != nullptr && run.stage.is_last()) {
     RETURN_IF_ERROR(ProposeDry(*model.drafter, pass, logits));
   }
-  return INT_MAX - least_free_columns;
+  return ColumnsTaken{INT_MAX - least_free_columns, handoff.incoming_columns(),
+                      handoff.outgoing_columns()};
 }
 
 }  // namespace
 
-absl::StatusOr<int> MeasureScratch(const LoadedModel& model) {
+absl::Status MeasureColumns(const LoadedModel& model, int ranks, ModelSizes& sizes) {
   IdleBackend backend;
-  return RunDry(model, backend);
+  ASSIGN_OR_RETURN(const ColumnsTaken taken, RunDry(model, backend, {sizes.stage, ranks}));
+  sizes.scratch_columns = taken.scratch;
+  sizes.incoming_columns = taken.incoming;
+  sizes.outgoing_columns = taken.outgoing;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model) {
@@ -116,7 +138,7 @@ absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model) 
 absl::StatusOr<ExpertLayout> FindExpertLayout(const LoadedModel& model) {
   RoutingBackend backend(model.sizes.shape.layers);
   const Pass::Tap tap = [&](int /*layer*/, Tensor /*output*/) { backend.CountLayer(); };
-  RETURN_IF_ERROR(RunDry(model, backend, &tap).status());
+  RETURN_IF_ERROR(RunDry(model, backend, {.tap = &tap}).status());
   return backend.layout();
 }
 

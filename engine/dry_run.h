@@ -12,10 +12,11 @@
 
 namespace tandem {
 
-// The most columns of scratch that any pass of the model or its drafter takes at once.
-absl::StatusOr<int> MeasureScratch(const LoadedModel& model);
+// Fills in the columns of scratch and of the Handoff, for a rank of the stage that `sizes` names.
+// A stage has so many `ranks`.
+absl::Status MeasureColumns(const LoadedModel& model, int ranks, ModelSizes& sizes);
 
-// Its products, experts and attention, one of each name.
+// The products, experts and attention of all stages, one of each name.
 absl::StatusOr<std::vector<Operation>> ListOperations(const LoadedModel& model);
 
 absl::StatusOr<ExpertLayout> FindExpertLayout(const LoadedModel& model);

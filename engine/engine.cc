@@ -14,39 +14,57 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Backend> 
                                                        std::shared_ptr<Communicator> ranks,
                                                        std::shared_ptr<const LoadedModel> model,
                                                        const EngineLimits& limits) {
-  // Ranks use the same pages for the same rows, so the one with the least memory decides.
   ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes, ranks->Exchange(backend->FreeMemory()));
-  ASSIGN_OR_RETURN(MemoryPlan plan,
-                   MemoryPlan::Make(model->sizes, limits, std::ranges::min(free_bytes)));
+  std::vector<StageRoom> rooms;
+  for (const StageShare& share : model->stages) rooms.push_back({&share.sizes, SIZE_MAX});
+  for (int rank = 0; rank < std::ssize(free_bytes); ++rank) {
+    size_t& least = rooms[StageOfRank(rank, ranks->size(), ranks->stages())].free_bytes;
+    least = std::min<size_t>(least, free_bytes[rank]);
+  }
+  ASSIGN_OR_RETURN(std::vector<MemoryPlan> plans, MemoryPlan::Make(rooms, limits));
+  MemoryPlan& plan = plans[ranks->stage()];
   plan.info.architecture = model->architecture;
   ASSIGN_OR_RETURN(plan.info.experts, FindExpertLayout(*model));
   ASSIGN_OR_RETURN(std::unique_ptr<Runner> runner,
                    Runner::Create(std::move(backend), std::move(ranks), std::move(model), plan));
-  std::unique_ptr<Engine> engine(new Engine(plan, std::move(runner)));
-  if (const size_t columns = plan.info.experts.columns(); columns > 0) {
-    ASSIGN_OR_RETURN(engine->experts_,
-                     engine->backend().Allocate(sizeof(float) * plan.info.max_rows * columns));
-  }
-  return engine;
+  return std::unique_ptr<Engine>(new Engine(plan, std::move(runner)));
 }
 
 Engine::Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner)
     : runner_(std::move(runner)), cache_(plan, runner_->model().sizes.cache) {}
 
 absl::StatusOr<StepOutputs> Engine::Forward(const StackedStep& step) {
+  RETURN_IF_ERROR(CheckNoneInFlight());
+  RETURN_IF_ERROR(Start(step));
+  return Finish();
+}
+
+absl::Status Engine::Start(const StackedStep& step) {
   for (const RowGroup& group : step.groups) {
     for (const SequenceState* state : group.states) {
       RETURN_IF_ERROR(runner_->CheckAdapter(state->adapter()));
     }
   }
-  ASSIGN_OR_RETURN(const Step placed, cache_.PlanForward(step, draws_));
+  // The winners lie in the last stage, and the first would need them.
+  ASSIGN_OR_RETURN(Step placed, cache_.PlanForward(step, info().stages == 1 ? draws_ : 0));
   RETURN_IF_ERROR(Relay(placed));
-  const Tensor experts = step.shows_experts && experts_ != nullptr
-                             ? experts_->View(placed.tokens.size(), info().experts.columns())
-                             : Tensor();
-  const absl::StatusOr<Tensor> logits = runner_->Submit(placed, experts);
-  if (!logits.ok()) return Abandon(logits.status());
-  return StepOutputs{*logits, experts};
+  in_flight_.push_back(std::move(placed));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepOutputs> Engine::Finish() {
+  if (in_flight_.empty()) return absl::FailedPreconditionError("no pass is in flight");
+  const Step step = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  RETURN_IF_ERROR(FlushRelay());
+  absl::StatusOr<StepOutputs> outputs = runner_->Submit(step);
+  if (!outputs.ok()) return Abandon(outputs.status());
+  return outputs;
+}
+
+absl::Status Engine::CheckNoneInFlight() const {
+  if (in_flight_.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError("the passes in flight must be finished first");
 }
 
 PendingRows Engine::StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs) {
@@ -61,6 +79,7 @@ absl::StatusOr<std::vector<DraftBlock>> Engine::Draft(std::span<const DraftReque
     return absl::InvalidArgumentError(absl::StrCat(
         "cannot draft for ", requests.size(), " sequences; at most ", info().max_drafts(), " fit"));
   }
+  RETURN_IF_ERROR(CheckNoneInFlight());
   StackedStep blocks;
   std::vector<RowJob> jobs;
   for (const DraftRequest& request : requests) {
@@ -69,6 +88,7 @@ absl::StatusOr<std::vector<DraftBlock>> Engine::Draft(std::span<const DraftReque
   }
   ASSIGN_OR_RETURN(const Step placed, cache_.PlanDraft(blocks));
   RETURN_IF_ERROR(Relay(placed));
+  RETURN_IF_ERROR(FlushRelay());
   absl::StatusOr<std::vector<DraftBlock>> drafts = runner_->Draft(placed, jobs);
   if (!drafts.ok()) return Abandon(drafts.status());
   return drafts;
@@ -87,6 +107,7 @@ absl::StatusOr<std::vector<float>> Engine::ForwardToken(TokenId token, int posit
 }
 
 absl::StatusOr<AdapterId> Engine::LoadAdapter(const LoraAdapter& adapter) {
+  RETURN_IF_ERROR(CheckNoneInFlight());
   if (relay_) {
     RETURN_IF_ERROR(relay_->LoadAdapter(adapter));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -17,13 +18,6 @@ namespace tandem {
 
 struct LoadOptions;
 
-struct StepOutputs {
-  Tensor logits;  // [logit_rows, vocab_size] in the backend's memory, valid until the next pass.
-  // Likewise, with StackedStep::shows_experts: the experts that each row chose in each routed
-  // layer, as whole numbers. It is [rows, ExpertLayout::columns()].
-  Tensor experts;
-};
-
 struct DraftRequest {
   SequenceState* state = nullptr;  // Room for info().draft_block more positions must be reserved.
   TokenId anchor = 0;              // The token that follows the state's last position.
@@ -36,14 +30,19 @@ class StepRelay {
  public:
   virtual ~StepRelay() = default;
 
-  // These do not wait for them. The last three make them call the same method of their Engines.
+  // Send never waits, since an earlier pipeline stage may read on only once the leader has taken
+  // its last pass. Each is followed, in order, by a Flush, which waits until that step has left.
   virtual absl::Status Send(const Step& step) = 0;
+  virtual absl::Status Flush() = 0;
+  // These make the others call the same method of their Engines, and do not wait for them.
   virtual absl::Status LoadAdapter(const LoraAdapter& adapter) = 0;
   virtual absl::Status UnloadAdapter(AdapterId id) = 0;
   virtual absl::Status ReplaceWeights(const std::filesystem::path& folder) = 0;
   // For a step that was sent and then failed here, which leaves the ranks out of step. Ends the
   // group, and returns the first reason that any rank had.
   virtual absl::Status Abandon(const absl::Status& why) = 0;
+  // A count that moves, a little late, while any of the others works. Thread-safe.
+  virtual uint64_t progress() const = 0;
 };
 
 // A loaded model of any architecture: a CacheManager that turns each call into a Step, and a Runner
@@ -63,7 +62,7 @@ class Engine {
   Runner& runner() { return *runner_; }
   Backend& backend() { return runner_->backend(); }
   // A count that moves with every layer of a pass, or more often. Thread-safe.
-  uint64_t progress() const { return runner_->progress(); }
+  uint64_t progress() const { return runner_->progress() + (relay_ ? relay_->progress() : 0); }
 
   // Makes this the leader of a group: every later step also goes to `relay`.
   void Lead(std::unique_ptr<StepRelay> relay) { relay_ = std::move(relay); }
@@ -76,7 +75,15 @@ class Engine {
   // Queues all groups of the step as one pass, which reads each weight once, and does not wait for
   // it. It reserves what is not reserved yet. An invalid step advances no sequence.
   absl::StatusOr<StepOutputs> Forward(const StackedStep& step);
-  // Queues Backend::StartLogits. Later passes can take WinnerOf(i) as the token of job i.
+  // Forward in two halves, for a pipeline. Start advances the sequences and sets the earlier stages
+  // to work. Finish queues this rank's part of the oldest pass in flight, which may have to wait
+  // for them. If it fails, the cache holds garbage for that pass's rows. Forward, Draft,
+  // LoadAdapter and ReplaceWeights need no pass to be in flight, and an adapter must outlast its
+  // passes.
+  absl::Status Start(const StackedStep& step);
+  absl::StatusOr<StepOutputs> Finish();
+  // Queues Backend::StartLogits. Later passes can take WinnerOf(i) as the token of job i, unless
+  // there are several stages.
   PendingRows StartLogits(std::span<const Tensor> rows, std::span<const RowJob> jobs);
 
   // Guesses how the sequences go on, from the hidden states that their passes left with the
@@ -115,6 +122,8 @@ class Engine {
   Engine(const MemoryPlan& plan, std::unique_ptr<Runner> runner);
 
   absl::Status Relay(const Step& step) { return relay_ ? relay_->Send(step) : absl::OkStatus(); }
+  absl::Status FlushRelay() { return relay_ ? relay_->Flush() : absl::OkStatus(); }
+  absl::Status CheckNoneInFlight() const;
   absl::Status Abandon(const absl::Status& why) { return relay_ ? relay_->Abandon(why) : why; }
 
   // The bytes that this rank would hold of them.
@@ -126,7 +135,7 @@ class Engine {
 
   std::unique_ptr<Runner> runner_;
   CacheManager cache_;
-  std::unique_ptr<Buffer> experts_;  // [max_rows, ExpertLayout::columns()]; null for a dense model.
+  std::deque<Step> in_flight_;        // Oldest first.
   std::unique_ptr<StepRelay> relay_;  // Null unless it leads other ranks.
   int draws_ = 0;                     // The jobs of the last StartLogits.
   AdapterId last_adapter_ = kNoAdapter;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,12 @@ namespace tandem {
 struct ExpertLayout {
   // Of StepOutputs::experts.
   int columns() const { return static_cast<int>(routed_layers.size()) * chosen; }
+  // Those of the layers before this one.
+  int ColumnsBefore(int layer) const {
+    return static_cast<int>(std::ranges::lower_bound(routed_layers, layer) -
+                            routed_layers.begin()) *
+           chosen;
+  }
 
   int layers = 0;                  // All of the model's.
   std::vector<int> routed_layers;  // In ascending order. Empty for a dense model.
@@ -32,6 +39,7 @@ struct EngineInfo {
   int max_sequences = 0;       // States alive at one time. 0 means any number.
   int max_running = 0;         // What a scheduler should keep to, fixed state or not. 0 likewise.
   int draft_block = 0;         // The most tokens that Draft gives a sequence. 0 without a drafter.
+  int stages = 1;              // Of the pipeline. So many passes in flight keep all of them busy.
   ExpertLayout experts;
 };
 

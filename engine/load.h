@@ -30,6 +30,8 @@ struct LoadOptions {
   std::function<void(uint64_t values)> on_read;
   bool finite_only = false;  // Refuses a tensor of floats that holds a NaN or an infinity.
   std::shared_ptr<const Config> config;  // If set, it stands in for the model's config.json.
+  // The layers of each of the ranks' pipeline stages. Empty balances their bytes.
+  std::vector<Stage> stages;
 };
 
 struct LoadedEngine {
@@ -51,17 +53,19 @@ absl::StatusOr<LoadedModel> LoadWeights(const std::filesystem::path& folder, Bac
 absl::StatusOr<LoadedModel> CountWeights(const std::filesystem::path& folder, Backend& backend,
                                          const LoadOptions& options);
 
-// What one rank would hold of a model.
+// What the leader would hold of a model.
 struct ModelPlan {
   std::string architecture;
   WeightTotals weights;
   ModelSizes sizes;
   std::vector<Operation> operations;
+  std::vector<StageShare> stages;  // From the first layers to the leader's.
 };
 
-// Goes through loading as the first of `ranks` ranks, but reads no values and allocates
-// nothing on `backend`. It fails if the model cannot be split so. `options.ranks` is not used.
+// Goes through loading as the leader of `stages` stages of `ranks` ranks, but reads no values and
+// allocates nothing on `backend`. It fails if the model cannot be split so. The ranks and the
+// stages of `options` are not used.
 absl::StatusOr<ModelPlan> PlanModel(const std::filesystem::path& folder, Backend& backend,
-                                    const LoadOptions& options, int ranks);
+                                    const LoadOptions& options, int ranks, int stages = 1);
 
 }  // namespace tandem

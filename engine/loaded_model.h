@@ -14,6 +14,12 @@
 
 namespace tandem {
 
+// What each rank of one pipeline stage holds and needs.
+struct StageShare {
+  WeightTotals weights;
+  ModelSizes sizes;
+};
+
 // One rank's weights, and what running them takes. It holds nothing of any sequence.
 struct LoadedModel {
   // Model::Forward and Model::Replay, which also keep any drafter's state up to date.
@@ -25,7 +31,7 @@ struct LoadedModel {
 
   void Replay(const Pass& pass) const {
     model->Replay(pass);
-    if (drafter != nullptr) drafter->Replay(pass);
+    if (drafter != nullptr && pass.stage.is_last()) drafter->Replay(pass);
   }
 
   std::string architecture;
@@ -34,7 +40,8 @@ struct LoadedModel {
   DraftCapture capture;
   ModelSizes sizes;
   WeightTotals weights;
-  std::set<DType> matrix_types;  // Without those of the drafter, which changes no answer.
+  std::vector<StageShare> stages;  // The last two for every stage, this rank's included.
+  std::set<DType> matrix_types;    // Without those of the drafter, which changes no answer.
   std::vector<AdaptableProduct> adaptable;  // Likewise.
   std::shared_ptr<const Config> config;
 };

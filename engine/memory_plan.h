@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/engine_info.h"
@@ -18,21 +20,30 @@ struct EngineLimits {
   int max_sequences = 0;
 };
 
-// How an engine divides the memory that the weights leave.
+// A pipeline stage, and the memory that its weights leave on the fullest of its ranks.
+struct StageRoom {
+  const ModelSizes* sizes;
+  size_t free_bytes;
+};
+
+// How a rank divides the memory that the weights leave.
 struct MemoryPlan {
   // Slots of fixed state for each sequence that may run: its own, its last saved boundary, and one
   // boundary in the prefix cache.
   static constexpr int kSlotsPerSequence = 3;
   static constexpr size_t kSlotAlignment = 4096;
 
-  static absl::StatusOr<MemoryPlan> Make(const ModelSizes& sizes, const EngineLimits& limits,
-                                         size_t free_bytes);
+  // One for each stage. All ranks use the same pages and slots for the same rows, so the plans have
+  // one `info`, which the stage with the least room decides.
+  static absl::StatusOr<std::vector<MemoryPlan>> Make(std::span<const StageRoom> stages,
+                                                      const EngineLimits& limits);
 
   int slots() const { return kSlotsPerSequence * info.max_sequences; }
 
-  EngineInfo info;         // All but the architecture.
-  size_t pass_bytes = 0;   // Scratch, logits, the journal, and the state of rows of padding.
-  int blocks = 0;          // Of pages, for all cache groups.
+  EngineInfo info;  // All but the architecture.
+  size_t pass_bytes =
+      0;           // Scratch, logits, the Handoff, the journal, and the state of rows of padding.
+  int blocks = 0;  // Of pages, for all cache groups.
   size_t cache_bytes = 0;  // All pages.
   size_t slot_stride = 0;  // Bytes of each slot.
 };

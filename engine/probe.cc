@@ -56,6 +56,7 @@ absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& back
   RowGroup prompt = {RowState::kShared, {state.get()}};
   for (int at = 0; at < rows; ++at) prompt.tokens.push_back(ProbeToken(*engine, at));
   ASSIGN_OR_RETURN(const StepOutputs outputs, engine->Forward({{prompt}, {rows - 1}}));
+  if (!sizes.stage.is_last()) return hash;
 
   const SamplingSettings settings;
   const RowJob job = {.settings = &settings};

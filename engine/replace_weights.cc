@@ -38,6 +38,8 @@ void Engine::AllowReplacing(const LoadOptions& options) {
   origin->options.on_read = [runner = runner_.get()](uint64_t) { runner->CountProgress(); };
   origin->options.finite_only = true;
   origin->options.config = model.config;
+  origin->options.stages.clear();
+  for (const StageShare& share : model.stages) origin->options.stages.push_back(share.sizes.stage);
   origin_ = std::move(origin);
 }
 
@@ -69,7 +71,7 @@ absl::Status Engine::AgreeOnHash(const std::filesystem::path& folder, WeightsHas
   const absl::StatusOr<std::string> own = weights_hash();
   RETURN_IF_ERROR(ranks.Agree(own.status()));
   ASSIGN_OR_RETURN(const std::vector<std::string> hashes, ranks.ExchangeText(*own));
-  for (int rank = 1; rank < ranks.size() && !origin_->options.synthetic_weights; ++rank) {
+  for (int rank = 1; rank < std::ssize(hashes) && !origin_->options.synthetic_weights; ++rank) {
     if (hashes[rank] == hashes[0]) continue;
     return absl::AbortedError(absl::StrCat("rank ", rank, " has other weights in ", folder.string(),
                                            " than rank 0; write them whole on every host first"));
@@ -93,6 +95,7 @@ absl::StatusOr<std::string> Engine::TryWeights(const std::filesystem::path& fold
 
 absl::StatusOr<std::string> Engine::ReplaceWeights(const std::filesystem::path& folder,
                                                    WeightsHash weights_hash) {
+  RETURN_IF_ERROR(CheckNoneInFlight());
   if (!cache_.unused()) {
     return absl::FailedPreconditionError("weights cannot be replaced while the cache is in use");
   }

@@ -36,7 +36,11 @@ absl::Status Runner::TakeMemory() {
   };
   const size_t block_bytes = padding_pages_.size() * sizes.cache.page_bytes;
   ASSIGN_OR_RETURN(scratch_, allocate(info.max_rows, sizeof(float) * sizes.scratch_columns));
-  ASSIGN_OR_RETURN(logits_, allocate(info.max_logit_rows, sizeof(float) * info.vocab_size));
+  const int logit_rows = sizes.stage.is_last() ? info.max_logit_rows : 0;
+  ASSIGN_OR_RETURN(logits_, allocate(logit_rows, sizeof(float) * info.vocab_size));
+  ASSIGN_OR_RETURN(experts_, allocate(info.max_rows, sizeof(float) * info.experts.columns()));
+  ASSIGN_OR_RETURN(incoming_, allocate(info.max_rows, sizeof(float) * sizes.incoming_columns));
+  ASSIGN_OR_RETURN(outgoing_, allocate(info.max_rows, sizeof(float) * sizes.outgoing_columns));
   ASSIGN_OR_RETURN(winners_, allocate(info.max_logit_rows, sizeof(TokenId)));
   ASSIGN_OR_RETURN(journal_,
                    allocate(info.max_tentative_rows, sizeof(float) * sizes.record_columns));
@@ -46,7 +50,8 @@ absl::Status Runner::TakeMemory() {
 }
 
 void Runner::ReleaseMemory() {
-  for (auto* buffer : {&scratch_, &logits_, &winners_, &journal_, &pages_, &slots_}) {
+  for (auto* buffer : {&scratch_, &logits_, &experts_, &incoming_, &outgoing_, &winners_, &journal_,
+                       &pages_, &slots_}) {
     buffer->reset();
   }
 }
@@ -65,7 +70,7 @@ absl::Status Runner::CheckAdapter(AdapterId id) const {
   return absl::InvalidArgumentError(absl::StrCat("adapter ", id, " is not loaded"));
 }
 
-absl::StatusOr<Tensor> Runner::Submit(const Step& step, Tensor experts) {
+absl::StatusOr<StepOutputs> Runner::Submit(const Step& step) {
   if (slots_ == nullptr) {  // Something else took the memory while the weights were replaced.
     ReleaseMemory();
     RETURN_IF_ERROR(TakeMemory());
@@ -78,24 +83,50 @@ absl::StatusOr<Tensor> Runner::Submit(const Step& step, Tensor experts) {
     logit_rows.push_back(tokens.size());
     tokens.push_back(0);
   }
+  const ModelSizes& sizes = model_->sizes;
+  const int rows = tokens.size();
+  const Tensor incoming = incoming_->View(rows, sizes.incoming_columns);
+  const Tensor outgoing = outgoing_->View(rows, sizes.outgoing_columns);
+  const Tensor experts =
+      experts_->View(rows, step.shows_experts ? plan_.info.experts.columns() : 0);
+  Handoff handoff(*backend_, *ranks_, rows, incoming.data, outgoing.data);
   Pass pass = NewPass(step.rows, padding_rows, tokens);
+  pass.handoff = &handoff;
+
+  for (const Tensor message : {incoming, experts}) {
+    if (sizes.stage.is_first() || message.columns == 0) continue;
+    RETURN_IF_ERROR(ranks_->Receive(message));
+  }
+  RETURN_IF_ERROR(RunLayers(step, pass, logit_rows, experts));
+  if (sizes.stage.is_last()) {
+    return StepOutputs{logits_->View(step.logit_rows.size(), plan_.info.vocab_size),
+                       experts.Rows(0, step.tokens.size())};
+  }
+  for (const Tensor message : {outgoing, experts}) {
+    if (message.columns == 0) continue;
+    RETURN_IF_ERROR(ranks_->SendOn(message));
+  }
+  return StepOutputs();
+}
+
+absl::Status Runner::RunLayers(const Step& step, Pass pass, std::span<const int> logit_rows,
+                               Tensor experts) {
   const Pass::Tap count_layer = [this](int /*layer*/, Tensor /*output*/) { CountProgress(); };
   pass.tap = &count_layer;
-  ExpertRecord record = {{experts.data, static_cast<int>(tokens.size()), experts.columns}};
+  ExpertRecord record = {experts, plan_.info.experts.ColumnsBefore(pass.stage.first_layer)};
   if (experts.columns > 0) pass.expert_record = &record;
   const Tensor logits = logits_->View(logit_rows.size(), plan_.info.vocab_size);
 
   backend_->BeginPass(pass.ranges);
   UseAdapters(step.rows, pass);
   absl::Status status;
-  if (std::ranges::any_of(tokens, IsWinner)) {
+  if (std::ranges::any_of(pass.tokens, IsWinner)) {
     // Only the leader has logits, and so only it has drawn.
     status = ranks_->CopyFromLeader(*backend_, winners_->View(1, plan_.info.max_logit_rows));
   }
   if (status.ok()) status = model_->Forward(pass, logit_rows, logits, model_->capture);
   backend_->EndPass();
-  RETURN_IF_ERROR(status);
-  return logits.Rows(0, step.logit_rows.size());
+  return status;
 }
 
 void Runner::UseAdapters(const StepRows& rows, Pass& pass) {
@@ -112,7 +143,9 @@ void Runner::UseAdapters(const StepRows& rows, Pass& pass) {
 absl::StatusOr<std::vector<DraftBlock>> Runner::Draft(const Step& step,
                                                       std::span<const RowJob> jobs) {
   PrepareSlots(step);
-  const Pass pass = NewPass(step.rows, /*padding_rows=*/0, step.tokens);
+  if (!model_->sizes.stage.is_last()) return std::vector<DraftBlock>();
+  Pass pass = NewPass(step.rows, /*padding_rows=*/0, step.tokens);
+  pass.stage = {};  // All of the drafter's layers run.
   const Tensor logits = logits_->View(plan_.info.max_logit_rows, plan_.info.vocab_size);
   return model_->drafter->Propose(pass, logits, jobs, model_->capture);
 }
@@ -136,6 +169,7 @@ void Runner::PrepareSlots(const Step& step) {
 void Runner::CopySlots(std::span<const SlotCopy> copies) {
   constexpr int kColumns = MemoryPlan::kSlotAlignment / sizeof(float);
   const int rows = plan_.slot_stride / MemoryPlan::kSlotAlignment;
+  if (rows == 0) return;  // Only other stages have fixed state.
   const auto view = [&](int32_t slot) {
     return Tensor{reinterpret_cast<float*>(slots_->data() + slot * plan_.slot_stride), rows,
                   kColumns};
@@ -177,7 +211,8 @@ Pass Runner::NewPass(const StepRows& rows, int padding_rows, std::span<const Tok
           .scratch = scratch_->View(row_count, model_->sizes.scratch_columns),
           .slots = {slots_->data(), plan_.slot_stride},
           .journal = {reinterpret_cast<float*>(journal_->data()), plan_.info.max_tentative_rows,
-                      rows.journal_rows, rows.first_record}};
+                      rows.journal_rows, rows.first_record},
+          .stage = model_->sizes.stage};
 }
 
 }  // namespace tandem

@@ -68,6 +68,7 @@ struct Step {
   std::vector<TokenId> tokens;  // As RowGroup::tokens.
   std::vector<int> logit_rows;
   bool drafts = false;  // Each range is a block for the drafter, and the model itself does not run.
+  bool shows_experts = false;  // As StackedStep::shows_experts.
 };
 
 }  // namespace tandem

@@ -13,7 +13,7 @@
 namespace tandem {
 
 // Moves values between the backends of a group's ranks, in order with the backend's operations. It
-// does no arithmetic, so it cannot change a bit. Every rank makes the same calls with the same
+// does no arithmetic, so it cannot change a bit. Every rank makes the same gathers with the same
 // sizes, and `in` and `out` do not overlap. A failure is final, and is also reported to the group.
 class Transport {
  public:
@@ -23,6 +23,10 @@ class Transport {
   virtual absl::Status AllGather(Tensor in, Tensor out) = 0;
   // As AllGather, but only rank 0 gets `out`.
   virtual absl::Status Gather(Tensor in, Tensor out) = 0;
+  // Between two ranks, outside any pass. Each Send meets the other rank's next Receive, which has
+  // the same size, and may wait for it.
+  virtual absl::Status Send(Tensor /*values*/, int /*to_rank*/) { return OnlyGathers(); }
+  virtual absl::Status Receive(Tensor /*values*/, int /*from_rank*/) { return OnlyGathers(); }
 
   // Whether the first call of each kind and size may take long, and take memory, to connect ranks.
   virtual bool connects_on_first_use() const { return false; }
@@ -30,6 +34,11 @@ class Transport {
   // Ends every wait for another rank, now and later. What the backend computes from then on is
   // meaningless. Thread-safe.
   virtual void Abort() = 0;
+
+ private:
+  static absl::Status OnlyGathers() {
+    return absl::UnimplementedError("this transport only gathers");
+  }
 };
 
 // What a rank's group gives to Backend::Connect. Every rank makes the same calls in the same order.

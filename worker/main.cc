@@ -122,12 +122,16 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   app.add_option("--plan-gib", flags.plan_gib, "Plan for GPUs of this size, not for this machine")
       ->needs(plan)
       ->check(CLI::Range(0.001, 1e6));
-  app.add_option("--tensor-parallel", flags.ranks.size, "How many processes share the model")
+  app.add_option("--tensor-parallel", flags.ranks.stage_size, "How many processes share each layer")
       ->capture_default_str()
-      ->check(CLI::Range(1, 256));
-  app.add_option("--rank", flags.ranks.rank, "Which of them this is")
+      ->check(CLI::Range(1, RankOptions::kMaxRanks));
+  app.add_option("--pipeline-parallel", flags.ranks.stages,
+                 "How many stages, each of --tensor-parallel processes, hold a run of the layers")
       ->capture_default_str()
-      ->check(CLI::Range(0, 255));
+      ->check(CLI::Range(1, RankOptions::kMaxRanks));
+  app.add_option("--rank", flags.ranks.rank, "Which of all those processes this is")
+      ->capture_default_str()
+      ->check(CLI::Range(0, RankOptions::kMaxRanks - 1));
   app.add_option("--leader", flags.ranks.leader, "Where rank 0 waits for the other ranks")
       ->type_name("HOST:PORT");
   app.add_option("--rank-timeout-seconds", flags.ranks.timeout_seconds,
@@ -212,9 +216,10 @@ absl::Status Run(const Flags& flags) {
       planned_bytes > 0 ? static_cast<size_t>(planned_bytes) : device.backend->FreeMemory();
   ASSIGN_OR_RETURN(LoadOptions options,
                    LoadOptionsFor(flags, folder, device.is_gpu || planned_bytes > 0, memory));
+  const Split split = {flags.ranks.stage_size, flags.ranks.stages};
   if (flags.plan) {
     ASSIGN_OR_RETURN(const std::string text,
-                     DescribePlan(folder, *device.backend, options, flags.ranks.size, memory));
+                     DescribePlan(folder, *device.backend, options, split, memory));
     std::cout << text;
     return absl::OkStatus();
   }
@@ -222,7 +227,7 @@ absl::Status Run(const Flags& flags) {
   if (flags.synthetic_weights) LOG(WARNING) << "the weights are synthetic: answers mean nothing";
   ModelPlan plan;
   if (!folder.empty()) {
-    ASSIGN_OR_RETURN(plan, PlanSplit(folder, *device.backend, options, flags.ranks.size));
+    ASSIGN_OR_RETURN(plan, PlanSplit(folder, *device.backend, options, split));
   }
   ASSIGN_OR_RETURN(const KernelCheckOptions check,
                    flags.kernels.CheckOptions(wanted, *device.backend, plan.operations, options));
@@ -235,7 +240,8 @@ absl::Status Run(const Flags& flags) {
                      VersionOptions::Locate(folder, flags.lora_modules, flags.updates_dir));
   }
   ranks.dropped_kernels = ChooseKernels(*device.backend, check);
-  ranks.parameters = plan.weights.parameters;
+  ranks.parameters =
+      plan.stages[StageOfRank(ranks.rank, split.ranks, split.stages)].weights.parameters;
   ranks.admin_port = flags.serving.admin_port;
   ranks.drain_limit = flags.serving.drain_limit;
   ASSIGN_OR_RETURN(ranks.tls, TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));

@@ -11,12 +11,18 @@
 
 namespace tandem {
 
-// PlanModel, whose error also gives the sizes of group that would work.
+// The shape of a group.
+struct Split {
+  int ranks = 1;  // In each stage.
+  int stages = 1;
+};
+
+// PlanModel, whose error also gives the sizes of stage that would work.
 absl::StatusOr<ModelPlan> PlanSplit(const std::filesystem::path& folder, Backend& backend,
-                                    const LoadOptions& options, int ranks);
+                                    const LoadOptions& options, Split split);
 
 // The text of --plan, for ranks that each have `memory` bytes to use.
 absl::StatusOr<std::string> DescribePlan(const std::filesystem::path& folder, Backend& backend,
-                                         const LoadOptions& options, int ranks, size_t memory);
+                                         const LoadOptions& options, Split split, size_t memory);
 
 }  // namespace tandem

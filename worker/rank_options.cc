@@ -8,12 +8,18 @@
 namespace tandem {
 
 absl::Status RankOptions::Check() const {
-  if (rank >= size) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--rank is ", rank, "; it must be less than --tensor-parallel, which is ", size));
+  const char* flags =
+      stages > 1 ? "--tensor-parallel times --pipeline-parallel" : "--tensor-parallel";
+  if (size() > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(flags, " is ", size(), "; a group has at most ", kMaxRanks, " ranks"));
+  }
+  if (rank >= size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--rank is ", rank, "; it must be less than ", flags, ", which is ", size()));
   }
   if (rank == 0 && port < 0) return absl::InvalidArgumentError("--port is required");
-  if (size == 1) return absl::OkStatus();
+  if (size() == 1) return absl::OkStatus();
   const std::optional<HostPort> address = HostPort::Parse(leader);
   // Only the leader can make use of port 0, which picks a free one.
   if (address && (rank == 0 || address->port > 0)) return absl::OkStatus();

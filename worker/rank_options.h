@@ -12,9 +12,14 @@
 
 namespace tandem {
 
-// How one worker process runs. A worker without tensor parallelism is rank 0 of a group of one.
+// How one worker process runs. A worker on its own is rank 0 of a group of one.
 struct RankOptions {
-  int size = 1;
+  static constexpr int kMaxRanks = 256;
+
+  int size() const { return stage_size * stages; }
+
+  int stage_size = 1;  // Tensor-parallel ranks.
+  int stages = 1;      // Of the pipeline.
   int rank = 0;
   std::string leader;  // HOST:PORT, where rank 0 waits for the others.
   double timeout_seconds = 10;
@@ -26,7 +31,7 @@ struct RankOptions {
   std::chrono::seconds stall_limit{3};
   std::chrono::seconds drain_limit{300};
   int dropped_kernels = 0;  // By this rank's check, for its metrics.
-  uint64_t parameters = 1;  // That rank 0 will read, against which progress is shown.
+  uint64_t parameters = 1;  // That this rank will read, against which progress is shown.
   VersionOptions versions;  // Only rank 0 needs them.
   // If set, rank 0 does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;

@@ -36,7 +36,7 @@ absl::StatusOr<LoadedEngine> LoadWithProgress(const Startup& startup, LoadOption
   absl::Time announced_at = absl::Now();
   load.on_read = [&](uint64_t values) {
     values_read += values;
-    // The plan is of rank 0, and another rank may have a little more.
+    // The plan is of the first rank of its stage, and another rank may have a little more.
     const int percent = std::min<uint64_t>(100 * values_read / startup.options.parameters, 100);
     if (percent == announced || (percent < 100 && absl::Now() - announced_at < kInterval)) return;
     announced = percent;
@@ -61,7 +61,8 @@ absl::Status RunAlone(const Startup& startup, const LoadOptions& load) {
 // Adds to the flags in `terms` all else that must be equal on all ranks.
 absl::StatusOr<Terms> CompleteTerms(Terms terms, const Startup& startup, const LoadOptions& load,
                                     const ModelIdentity& identity) {
-  terms["--tensor-parallel"] = absl::StrCat(startup.options.size);
+  terms["--tensor-parallel"] = absl::StrCat(startup.options.stage_size);
+  terms["--pipeline-parallel"] = absl::StrCat(startup.options.stages);
   terms["--rank-timeout-seconds"] = absl::StrCat(startup.options.timeout_seconds);
   terms["the device's numeric class"] = startup.backend->numeric_class();
   terms["the protocol's version"] = absl::StrCat(kRankProtocolVersion);
@@ -80,7 +81,8 @@ absl::StatusOr<std::unique_ptr<RankGroup>> FormGroup(const RankOptions& options,
   };
   const std::chrono::milliseconds timeout(static_cast<int>(1000 * options.timeout_seconds));
   return RankGroup::Form({.rank = options.rank,
-                          .size = options.size,
+                          .size = options.size(),
+                          .stages = options.stages,
                           .leader = *HostPort::Parse(options.leader),
                           .terms = std::move(terms),
                           .timeout = timeout,
@@ -124,7 +126,7 @@ absl::Status RunRank(const RankOptions& options, const std::filesystem::path& fo
   ASSIGN_OR_RETURN(const std::unique_ptr<AdminServer> admin,
                    AdminServer::Start(options.host, options.admin_port));
   const Startup startup = {options, folder, backend, *admin, std::move(stamp)};
-  if (options.size == 1) return RunAlone(startup, load);
+  if (options.size() == 1) return RunAlone(startup, load);
   return RunInGroup(startup, std::move(load), std::move(flags));
 }
 

@@ -68,6 +68,7 @@ absl::StatusOr<AdapterUpdates> FitAdapter(const LoraAdapter& adapter,
       }
       for (const Slice& slice : source.rows) first_row += slice.count;
     }
+    if (!product.held) own.clear();
   }
   for (const LoraModule& module : adapter.modules) {
     if (used.contains(&module)) continue;

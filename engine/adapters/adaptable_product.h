@@ -30,10 +30,11 @@ struct AdaptableProduct {
 
   int columns = 0;
   std::vector<Source> sources;  // At most kMaxUpdates.
+  bool held = true;             // False in another pipeline stage.
 };
 
-// What the adapter does to each product. The result points into `adapter`. It refuses a module that
-// is in no product, or that has another shape there.
+// What the adapter does to each product that is held. The result points into `adapter`. It refuses
+// a module that is in no product, or that has another shape there.
 absl::StatusOr<AdapterUpdates> FitAdapter(const LoraAdapter& adapter,
                                           std::span<const AdaptableProduct> products);
 

@@ -20,6 +20,7 @@ namespace tandem {
 struct PagePart {
   size_t bytes = 0;  // For each page.
   int window = 0;    // The positions that the layer sees; 0 is all.
+  int stage = 0;     // Of the pipeline.
 };
 
 struct CacheGroups {
@@ -32,8 +33,10 @@ struct CacheGroups {
     size_t offset = 0;  // Within a page of that group.
   };
 
-  // Chooses the size of page that wastes least. Parts that are all of one kind make one group.
-  static CacheGroups Arrange(std::span<const PagePart> parts);
+  // The groups of each pipeline stage, with the sizes of page that waste least. All stages use the
+  // leader's page tables, so they differ only in that size and in their places. Parts that are all
+  // of one kind make one group.
+  static std::vector<CacheGroups> Arrange(std::span<const PagePart> parts, int stages);
 
   int count() const { return full + windowed; }
   // Of one page in every group.
@@ -45,7 +48,7 @@ struct CacheGroups {
   int windowed = 0;
   int window = 0;  // The longest of any layer.
   size_t page_bytes = 0;
-  std::vector<Place> places;  // For each part.
+  std::vector<Place> places;  // For each part. Those of other stages' parts mean nothing.
 };
 
 }  // namespace tandem

@@ -101,7 +101,7 @@ absl::StatusOr<Step> CacheManager::PlanDraft(const StackedStep& blocks) {
 absl::StatusOr<Step> CacheManager::Place(const StackedStep& step, int draws,
                                          std::vector<Extension>& extensions) {
   ASSIGN_OR_RETURN(extensions, ListExtensions(step));
-  Step placed = {.logit_rows = step.logit_rows};
+  Step placed = {.logit_rows = step.logit_rows, .shows_experts = step.shows_experts};
   for (const RowGroup& group : step.groups) {
     placed.tokens.insert(placed.tokens.end(), group.tokens.begin(), group.tokens.end());
   }

@@ -86,7 +86,7 @@ absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::LoadMatrix(const std::vect
   if (!options.exact) matrix_types_.insert(shape.type);
 
   ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
-  if (options_.count_only) return matrix;
+  if (only_counts()) return matrix;
   if (options.transposed) {
     RETURN_IF_ERROR(Transpose(stored, *matrix));
     return matrix;
@@ -143,23 +143,30 @@ absl::StatusOr<std::vector<float>> WeightLoader::ReadIndices(const std::string& 
 absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::MakeMatrix(const MatrixShape& shape,
                                                                  std::span<const float> values) {
   ASSIGN_OR_RETURN(std::unique_ptr<Matrix> matrix, NewMatrix(shape));
-  if (!options_.count_only) Write(values, *matrix, 0);
+  if (!only_counts()) Write(values, *matrix, 0);
   return matrix;
 }
 
 absl::StatusOr<Vector> WeightLoader::MakeVector(std::span<const float> values) {
   totals_.bytes += values.size_bytes();
   Vector vector = {.values = {nullptr, 1, static_cast<int>(values.size())}};
-  if (options_.count_only) return vector;
+  if (only_counts()) return vector;
   ASSIGN_OR_RETURN(vector.buffer, backend_.Allocate(values.size_bytes()));
   vector.values = vector.buffer->View(1, values.size());
   backend_.Upload(values, vector.values);
   return vector;
 }
 
+absl::StatusOr<Vector> WeightLoader::MakeCommonVector(std::span<const float> values) {
+  const bool held = std::exchange(holds_, true);
+  absl::StatusOr<Vector> vector = MakeVector(values);
+  holds_ = held;
+  return vector;
+}
+
 void WeightLoader::CountParameters(uint64_t values) {
   totals_.parameters += values;
-  if (options_.on_read && !options_.count_only) options_.on_read(values);
+  if (options_.on_read && !only_counts()) options_.on_read(values);
 }
 
 absl::StatusOr<StoredRows> WeightLoader::Open(const TensorWindow& window) {
@@ -180,7 +187,7 @@ StoredRows WeightLoader::Watched(StoredRows stored, const std::string& name) con
 
 absl::StatusOr<std::unique_ptr<Matrix>> WeightLoader::NewMatrix(const MatrixShape& shape) {
   totals_.bytes += shape.row_bytes() * shape.rows * shape.count;
-  if (options_.count_only) return std::make_unique<Matrix>(shape);
+  if (only_counts()) return std::make_unique<Matrix>(shape);
   return backend_.NewMatrix(shape);
 }
 
@@ -195,7 +202,7 @@ absl::StatusOr<std::span<const std::byte>> WeightLoader::ReadChunk(const StoredR
 }
 
 absl::Status WeightLoader::AppendWidened(const StoredRows& stored, std::vector<float>& values) {
-  if (options_.count_only) {
+  if (only_counts()) {
     values.resize(values.size() + static_cast<size_t>(stored.shape.rows) * stored.shape.columns);
     return absl::OkStatus();
   }

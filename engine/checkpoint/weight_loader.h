@@ -8,6 +8,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -37,6 +38,12 @@ struct Vector {
 
 // What has been loaded.
 struct WeightTotals {
+  WeightTotals& operator+=(const WeightTotals& other) {
+    parameters += other.parameters;
+    bytes += other.bytes;
+    return *this;
+  }
+
   uint64_t parameters = 0;  // Values asked of the source.
   uint64_t bytes = 0;       // In the backend, before any padding.
 };
@@ -58,6 +65,11 @@ class WeightLoader {
 
   WeightLoader(WeightSource& source, Backend& backend, const Options& options)
       : source_(source), backend_(backend), options_(options) {}
+
+  // Says whether this rank holds the weights that follow. It only counts those of another pipeline
+  // stage, as with `count_only`.
+  void Hold(bool holds) { holds_ = holds; }
+  bool holds() const { return holds_; }
 
   // Whether there is a tensor of this name, or any under the module of this name. Synthetic weights
   // have every name and every shape.
@@ -89,13 +101,17 @@ class WeightLoader {
   absl::StatusOr<std::unique_ptr<Matrix>> MakeMatrix(const MatrixShape& shape,
                                                      std::span<const float> values);
   absl::StatusOr<Vector> MakeVector(std::span<const float> values);
+  // One that every stage holds.
+  absl::StatusOr<Vector> MakeCommonVector(std::span<const float> values);
 
   std::vector<AdaptableProduct>* adaptable() const { return options_.adaptable; }
-  const WeightTotals& totals() const { return totals_; }
+  // What has been loaded or counted since the last call.
+  WeightTotals TakeTotals() { return std::exchange(totals_, {}); }
   // The types in which LoadMatrix has left matrices, but for the exact ones.
   const std::set<DType>& matrix_types() const { return matrix_types_; }
 
  private:
+  bool only_counts() const { return options_.count_only || !holds_; }
   void CountParameters(uint64_t values);
   // With `finite_only`, makes reading fail at a NaN or an infinity.
   StoredRows Watched(StoredRows stored, const std::string& name) const;
@@ -111,6 +127,7 @@ class WeightLoader {
   WeightSource& source_;
   Backend& backend_;
   Options options_;
+  bool holds_ = true;
   std::vector<std::byte> chunk_;
   WeightTotals totals_;
   std::set<DType> matrix_types_;

@@ -22,7 +22,8 @@ class EngineDrafter {
   // The block_size() tokens that it is given for a sequence whose last token is `anchor`.
   virtual std::vector<TokenId> Block(TokenId anchor) const = 0;
 
-  // Runs Model::Forward of the target, and stores its own context for the rows.
+  // Runs Model::Forward of the target, and stores its own context for the rows. The drafter lies in
+  // the last pipeline stage, and the others hand on the hidden states that it reads.
   virtual absl::Status Forward(const Model& target, Pass pass, std::span<const int> logit_rows,
                                Tensor logits, const DraftCapture& capture) const = 0;
   // As Model::Replay.

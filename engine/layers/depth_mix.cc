@@ -8,7 +8,7 @@
 namespace tandem {
 
 void Depths::StartBlock(Backend& backend) {
-  stack_.rows += rows_;
+  Deepen();
   backend.recurrent().Clear(sum());
 }
 

@@ -25,6 +25,8 @@ class Depths {
   Tensor sum() const { return stack_.Rows(stack_.rows - rows_, rows_); }
   // Finishes the running sum, and starts another at zero.
   void StartBlock(Backend& backend);
+  // Makes room for one more sum, which is left for the caller to fill.
+  void Deepen() { stack_.rows += rows_; }
 
  private:
   int rows_;

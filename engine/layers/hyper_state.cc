@@ -11,7 +11,7 @@ SlidingRows HyperLayout::AddRing(const Ring& ring) {
 // those pages become a block, and eight layers share the place, each in a page of its own.
 PagedEntries HyperLayout::AddEntries(int width, int ratio) {
   if (ratio == last_rare_.ratio && width == last_rare_.width &&
-      last_rare_.pages_back + 1 < ratio / kPageTokens) {
+      layout_.stage() == last_rare_stage_ && last_rare_.pages_back + 1 < ratio / kPageTokens) {
     ++last_rare_.pages_back;
     return last_rare_;
   }
@@ -20,6 +20,7 @@ PagedEntries HyperLayout::AddEntries(int width, int ratio) {
   if (ratio % layout_.block_tokens() == 0) {
     layout_.EnlargeBlocks(ratio);
     last_rare_ = entries;
+    last_rare_stage_ = layout_.stage();
   }
   return entries;
 }

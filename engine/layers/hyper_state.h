@@ -60,6 +60,7 @@ class HyperLayout {
   Backend& backend_;
   StateLayout& layout_;
   PagedEntries last_rare_;  // The last that were added with one entry to a block of pages.
+  int last_rare_stage_ = 0;
 };
 
 }  // namespace tandem

@@ -32,6 +32,7 @@ absl::StatusOr<Linear> Linear::Load(WeightLoader& loader, const std::vector<Part
     if (options.adaptable && loader.adaptable() != nullptr) {
       run.adaptable = std::ssize(*loader.adaptable());
       loader.adaptable()->push_back(AdaptableProduct::Of(modules, inputs));
+      loader.adaptable()->back().held = loader.holds();
     }
     linear.outputs_ += run.shape().count * run.shape().outputs();
   }

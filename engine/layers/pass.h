@@ -8,6 +8,8 @@
 #include "absl/log/check.h"
 #include "engine/cache/cache_groups.h"
 #include "engine/parallel/communicator.h"
+#include "engine/parallel/handoff.h"
+#include "engine/parallel/stage.h"
 #include "kernels/backend.h"
 
 namespace tandem {
@@ -57,6 +59,8 @@ struct Pass {
   int* least_free_columns = nullptr;      // If set, it follows how far the scratch has been used.
   AdapterOps* adapters = nullptr;         // Null unless some row has an adapter.
   ExpertRecord* expert_record = nullptr;  // May be null.
+  Stage stage;                            // The layers that run.
+  Handoff* handoff = nullptr;             // It may be null if those are all.
 
   void ShowOutput(int layer, Tensor output) const {
     if (tap != nullptr) (*tap)(layer, output);

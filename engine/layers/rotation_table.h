@@ -14,7 +14,7 @@ class RotationTable {
  public:
   static absl::StatusOr<RotationTable> Load(WeightLoader& loader, const Rotary& rotary) {
     RotationTable table;
-    ASSIGN_OR_RETURN(table.frequencies_, loader.MakeVector(rotary.frequencies()));
+    ASSIGN_OR_RETURN(table.frequencies_, loader.MakeCommonVector(rotary.frequencies()));
     table.amplitude_ = rotary.amplitude();
     return table;
   }

@@ -4,19 +4,32 @@
 
 namespace tandem {
 
-absl::StatusOr<Vocabulary> Vocabulary::Load(WeightLoader& loader, const Communicator& ranks,
-                                            const std::string& embedding, const std::string& head,
-                                            bool tied, int vocab_size, int hidden) {
+absl::StatusOr<Vocabulary> Vocabulary::Load(const ModelSource& source, const std::string& embedding,
+                                            const std::string& head, bool tied, int vocab_size,
+                                            int hidden) {
+  WeightLoader& loader = source.loader;
   // A tied matrix may have been saved under either name.
   const std::string input = tied ? loader.Spelling({embedding, head}) : embedding;
-  ASSIGN_OR_RETURN(Vocabulary vocabulary, LoadTable(loader, ranks, input, vocab_size, hidden));
-  vocabulary.head_ = vocabulary.embedding_;
   if (tied) {
     ASSIGN_OR_RETURN(const bool differ, loader.Differ(embedding + ".weight", head + ".weight"));
     tied = !differ;
   }
+  const auto load_table = [&] {
+    return LoadTable(loader, source.ranks, input, vocab_size, hidden);
+  };
+  source.Enter(0);
+  ASSIGN_OR_RETURN(Vocabulary vocabulary, load_table());
+  vocabulary.head_ = vocabulary.embedding_;
+
+  source.Enter(ModelSource::kHead);
+  // The last of several stages needs a copy of the embedding, as its head or for its drafter.
+  if (source.ranks.stages() > 1 && (tied || source.has_drafter)) {
+    ASSIGN_OR_RETURN(const Vocabulary copy, load_table());
+    vocabulary.head_ = copy.embedding_;
+    if (loader.holds()) vocabulary.embedding_ = copy.embedding_;
+  }
   if (!tied) {
-    RETURN_IF_ERROR(vocabulary.LoadHead(loader, ranks, head, vocab_size));
+    RETURN_IF_ERROR(vocabulary.LoadHead(loader, source.ranks, head, vocab_size));
   }
   return vocabulary;
 }

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "engine/layers/model_source.h"
 #include "engine/layers/rms_norm.h"
 
 namespace tandem {
@@ -14,9 +15,10 @@ class Vocabulary {
  public:
   // Names are those of modules. `tied` is tie_word_embeddings: one matrix serves as both, unless
   // the checkpoint stores two that differ, as fine-tuning tools may. transformers does the same.
-  static absl::StatusOr<Vocabulary> Load(WeightLoader& loader, const Communicator& ranks,
-                                         const std::string& embedding, const std::string& head,
-                                         bool tied, int vocab_size, int hidden);
+  // It leaves `source` in the head.
+  static absl::StatusOr<Vocabulary> Load(const ModelSource& source, const std::string& embedding,
+                                         const std::string& head, bool tied, int vocab_size,
+                                         int hidden);
 
   // One without a head.
   static absl::StatusOr<Vocabulary> LoadTable(WeightLoader& loader, const Communicator& ranks,

@@ -14,11 +14,11 @@ class Decoder : public Model {
               .layers = static_cast<int>(spec.layers.size()),
               .width = spec.hidden};
     spec_ = spec;
-    ASSIGN_OR_RETURN(
-        vocabulary_,
-        Vocabulary::Load(source.loader, source.ranks, spec.prefix + "embed_tokens", spec.head,
-                         spec.tied_embeddings, spec.vocab_size, spec.hidden));
+    ASSIGN_OR_RETURN(vocabulary_,
+                     Vocabulary::Load(source, spec.prefix + "embed_tokens", spec.head,
+                                      spec.tied_embeddings, spec.vocab_size, spec.hidden));
     ASSIGN_OR_RETURN(layers_, DecoderLayers::Load(source, spec));
+    source.Enter(ModelSource::kHead);
     ASSIGN_OR_RETURN(head_input_,
                      ResidualReader::Load(source.loader, spec, spec.prefix + "output_attn_res",
                                           spec.prefix + "norm"));
@@ -31,9 +31,11 @@ class Decoder : public Model {
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     Depths depths(pass, shape_.width, spec_.depths());
-    RETURN_IF_ERROR(vocabulary_.Embed(pass, depths.sum()));
+    if (pass.stage.is_first()) {
+      RETURN_IF_ERROR(vocabulary_.Embed(pass, depths.sum()));
+    }
     RETURN_IF_ERROR(layers_.Forward(depths, pass));
-    if (logit_rows.empty()) return absl::OkStatus();
+    if (!pass.stage.is_last() || logit_rows.empty()) return absl::OkStatus();
     const Tensor x = head_input_.Mixed(pass, depths);
     return vocabulary_.Logits(pass, x, logit_rows, head_input_.norm, logits);
   }

@@ -42,7 +42,14 @@ absl::StatusOr<DecoderLayers> DecoderLayers::Load(const ModelSource& source,
     ASSIGN_OR_RETURN(stack.rotation_, RotationTable::Load(source.loader, *spec.rotary));
   }
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
+    source.Enter(index);
     ASSIGN_OR_RETURN(stack.layers_.emplace_back(), LoadLayer(source, spec, index));
+  }
+  bool needs_selection = false;
+  for (int index = std::ssize(spec.layers) - 1; index >= 0 && spec.selected > 0; --index) {
+    const auto* latent = std::get_if<LatentAttentionConfig>(&spec.layers[index].attention);
+    if (latent != nullptr) needs_selection = !latent->indexer;
+    stack.layers_[index].needs_selection = needs_selection;
   }
   return stack;
 }
@@ -80,11 +87,22 @@ absl::StatusOr<DecoderLayers::Layer> DecoderLayers::LoadLayer(const ModelSource&
 absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
   Positions positions;
   if (rotation_) positions.rotation = rotation_->At(pass);
-  if (selected_ > 0) positions.selection = Selection::In(pass.Take(selected_));
+  const Tensor selection = selected_ > 0 ? pass.Take(selected_) : Tensor();
+  positions.selection = Selection::In(selection);
+  const int first = pass.stage.first_layer;
+  const int end = pass.stage.End(layers_.size());
+  if (!pass.stage.is_first()) {
+    for (int index = 0; index < first; ++index) {
+      if (layers_[index].starts_block) depths.Deepen();
+    }
+    for (const Tensor values : Carried(first, depths, selection)) {
+      RETURN_IF_ERROR(pass.handoff->Take(values));
+    }
+  }
   const Tensor x = pass.TakeOperand(depths.sum().columns);  // The input of the next sublayer.
-  layers_[0].attention_input.Read(pass, depths, x);
+  layers_[first].attention_input.Read(pass, depths, x);
 
-  for (int index = 0; index < std::ssize(layers_); ++index) {
+  for (int index = first; index < end; ++index) {
     const Layer& layer = layers_[index];
     if (layer.starts_block) depths.StartBlock(pass.backend);
     Pass attention_pass = pass;
@@ -93,14 +111,22 @@ absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
 
     Pass mlp_pass = pass;
     ASSIGN_OR_RETURN(const Tensor fed, FeedForward(layer, mlp_pass, x));
-    if (index + 1 < std::ssize(layers_)) {
+    if (index + 1 < end) {
       layers_[index + 1].attention_input.AddAndRead(mlp_pass, fed, depths, x);
     } else {
       pass.backend.Add(fed, depths.sum());
     }
     pass.ShowOutput(index, depths.sum());
   }
+  if (pass.stage.is_last()) return absl::OkStatus();
+  for (const Tensor values : Carried(end, depths, selection)) pass.handoff->Give(values);
   return absl::OkStatus();
+}
+
+std::vector<Tensor> DecoderLayers::Carried(int layer, const Depths& depths,
+                                           Tensor selection) const {
+  if (layers_[layer].needs_selection) return {depths.stack(), selection};
+  return {depths.stack()};
 }
 
 absl::StatusOr<Tensor> DecoderLayers::Attend(const Layer& layer, Pass& pass, Tensor x,
@@ -123,8 +149,9 @@ absl::StatusOr<Tensor> DecoderLayers::FeedForward(const Layer& layer, Pass& pass
 }
 
 void DecoderLayers::Replay(const Pass& pass) const {
-  for (const Layer& layer : layers_) {
-    if (const auto* delta = std::get_if<DeltaAttention>(&layer.attention)) delta->Replay(pass);
+  for (int index = pass.stage.first_layer; index < pass.stage.End(layers_.size()); ++index) {
+    const auto* delta = std::get_if<DeltaAttention>(&layers_[index].attention);
+    if (delta != nullptr) delta->Replay(pass);
   }
 }
 

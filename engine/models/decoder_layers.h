@@ -34,7 +34,8 @@ class DecoderLayers {
  public:
   static absl::StatusOr<DecoderLayers> Load(const ModelSource& source, const DecoderSpec& spec);
 
-  // Takes the residual through all layers, and shows each one's output to the pass's tap.
+  // Takes the residual through the layers of the pass's stage, and shows each one's output to the
+  // pass's tap. Only the first stage is given a residual: the others get theirs handed on.
   absl::Status Forward(Depths& depths, Pass pass) const;
   // As Model::Replay.
   void Replay(const Pass& pass) const;
@@ -44,6 +45,7 @@ class DecoderLayers {
  private:
   struct Layer {
     bool starts_block = false;
+    bool needs_selection = false;  // It, or a later layer, uses one that an earlier layer made.
     ResidualReader attention_input;
     std::variant<Attention, LatentAttention, DeltaAttention> attention;
     ResidualReader mlp_input;
@@ -58,6 +60,8 @@ class DecoderLayers {
 
   static absl::StatusOr<Layer> LoadLayer(const ModelSource& source, const DecoderSpec& spec,
                                          int index);
+  // What crosses from one pipeline stage to the next, which starts at `layer`.
+  std::vector<Tensor> Carried(int layer, const Depths& depths, Tensor selection) const;
   // These give the sublayer's whole result, joined from the ranks.
   static absl::StatusOr<Tensor> Attend(const Layer& layer, Pass& pass, Tensor x,
                                        const Positions& positions);

@@ -27,13 +27,14 @@ class DeepseekV4Model : public Model {
     HyperLayout layout(from.backend, from.layout);
     const HyperSource source = {loader, from.ranks, layout, module_names};
     for (const HyperBlockConfig& layer : config_.layers) {
+      from.Enter(blocks_.size());
       ASSIGN_OR_RETURN(
           HyperBlock block,
           HyperBlock::Load(source, absl::StrCat(root, "layers.", blocks_.size()), layer));
       blocks_.push_back(std::move(block));
       ratios_.insert(layer.attention.ratio);
     }
-    RETURN_IF_ERROR(LoadEnds(source, root));
+    RETURN_IF_ERROR(LoadEnds(from, root));
     ASSIGN_OR_RETURN(window_rotation_, RotationTable::Load(loader, config_.window_rotary));
     ASSIGN_OR_RETURN(compressed_rotation_, RotationTable::Load(loader, config_.compressed_rotary));
     shape_ = {.vocab_size = config_.vocab_size,
@@ -48,34 +49,36 @@ class DeepseekV4Model : public Model {
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor streams = pass.Take(shape_.width);
-    RETURN_IF_ERROR(Embed(pass, streams));
+    RETURN_IF_ERROR(pass.stage.is_first() ? Embed(pass, streams) : pass.handoff->Take(streams));
     std::map<int, Rotations> rotations;
     for (const int ratio : ratios_) rotations[ratio] = Rotate(pass, ratio);
-    for (int index = 0; index < shape_.layers; ++index) {
+    for (int index = pass.stage.first_layer; index < pass.stage.End(shape_.layers); ++index) {
       const int ratio = config_.layers[index].attention.ratio;
       RETURN_IF_ERROR(blocks_[index].Forward(streams, rotations[ratio], pass));
       pass.ShowOutput(index, streams);
     }
-    if (logit_rows.empty()) return absl::OkStatus();
+    if (!pass.stage.is_last()) pass.handoff->Give(streams);
+    if (!pass.stage.is_last() || logit_rows.empty()) return absl::OkStatus();
     const Tensor x = exit_.Collapse(pass, streams).x;
     return vocabulary_.Logits(pass, x, logit_rows, norm_, logits);
   }
 
   void Replay(const Pass& pass) const override {
-    for (const HyperBlock& block : blocks_) block.Replay(pass);
+    for (int index = pass.stage.first_layer; index < pass.stage.End(shape_.layers); ++index) {
+      blocks_[index].Replay(pass);
+    }
   }
 
  private:
   // save_pretrained gives these tensors their modules' names even beside released ones.
-  absl::Status LoadEnds(const HyperSource& source, const std::string& root) {
+  absl::Status LoadEnds(const ModelSource& source, const std::string& root) {
     WeightLoader& loader = source.loader;
     const StreamMixing& mixing = config_.layers[0].mixing;
     const std::string embedding = loader.Spelling({root + "embed", root + "embed_tokens"});
     const std::string head = loader.Spelling({"head", "lm_head"});
     const bool released_exit = loader.Has(root + "hc_head_fn") || !loader.Has(root + "hc_head");
-    ASSIGN_OR_RETURN(vocabulary_,
-                     Vocabulary::Load(loader, source.ranks, embedding, head,
-                                      config_.tied_embeddings, config_.vocab_size, hidden_));
+    ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(source, embedding, head, config_.tied_embeddings,
+                                                   config_.vocab_size, hidden_));
     ASSIGN_OR_RETURN(
         exit_, HyperConnection::Load(loader, root + (released_exit ? "hc_head_" : "hc_head.hc_"),
                                      mixing, hidden_, HyperConnection::Role::kExit));

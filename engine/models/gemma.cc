@@ -1,5 +1,6 @@
 // The text models of Gemma 3 and Gemma 4.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -20,17 +21,20 @@ class Gemma : public Model {
               .context_length = config.full_rotary.context_length(),
               .layers = static_cast<int>(config.layers.size()),
               .width = config.hidden};
-    ASSIGN_OR_RETURN(vocabulary_, Vocabulary::Load(loader, source.ranks, prefix + "embed_tokens",
-                                                   config.names.head, config.tied_embeddings,
-                                                   config.vocab_size, config.hidden));
+    ASSIGN_OR_RETURN(vocabulary_,
+                     Vocabulary::Load(source, prefix + "embed_tokens", config.names.head,
+                                      config.tied_embeddings, config.vocab_size, config.hidden));
     vocabulary_.ScaleEmbeddings(std::sqrt(static_cast<float>(config.hidden)));
     vocabulary_.BoundLogits(config.logit_bound);
     if (config.layer_inputs) {
+      source.Enter(0);
+      input_width_ = config.layer_inputs->width;
       ASSIGN_OR_RETURN(layer_inputs_, LayerInputs::Load(source, prefix, *config.layer_inputs));
     }
     ASSIGN_OR_RETURN(sliding_rotation_, RotationTable::Load(loader, config.sliding_rotary));
     ASSIGN_OR_RETURN(full_rotation_, RotationTable::Load(loader, config.full_rotary));
     RETURN_IF_ERROR(LoadLayers(source, config));
+    source.Enter(ModelSource::kHead);
     const GemmaLayerConfig& last = config.layers.back();
     ASSIGN_OR_RETURN(norm_, RmsNorm::Load(loader, prefix + "norm", config.hidden, last.norm_epsilon,
                                           last.norm_offset));
@@ -39,19 +43,15 @@ class Gemma : public Model {
 
   const ModelShape& shape() const override { return shape_; }
   const Vocabulary& vocabulary() const override { return vocabulary_; }
+  int last_cut() const override { return last_cut_; }
 
   absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const override {
     const Tensor residual = pass.Take(shape_.width);
-    RETURN_IF_ERROR(vocabulary_.Embed(pass, residual));
-    Tensor all_inputs;
-    Tensor own_input;
-    if (layer_inputs_) {
-      ASSIGN_OR_RETURN(all_inputs, (*layer_inputs_)(pass, residual));
-      own_input = pass.Take(all_inputs.columns / shape_.layers);
-    }
+    ASSIGN_OR_RETURN(const Tensor all_inputs, Begin(pass, residual));
+    const Tensor own_input = layer_inputs_ ? pass.Take(input_width_) : Tensor();
     const Tensor sliding_rotation = sliding_rotation_.At(pass);
     const Tensor full_rotation = full_rotation_.At(pass);
-    for (int index = 0; index < shape_.layers; ++index) {
+    for (int index = pass.stage.first_layer; index < pass.stage.End(shape_.layers); ++index) {
       if (const int width = own_input.columns; width > 0) {
         pass.backend.CopyColumns(all_inputs, index * width, own_input, 0, width);
       }
@@ -59,24 +59,44 @@ class Gemma : public Model {
       RETURN_IF_ERROR(layers_[index].Forward(pass, residual, rotation, own_input));
       pass.ShowOutput(index, residual);
     }
-    return vocabulary_.Logits(pass, residual, logit_rows, norm_, logits);
+    if (pass.stage.is_last()) return vocabulary_.Logits(pass, residual, logit_rows, norm_, logits);
+    pass.handoff->Give(residual);
+    if (layer_inputs_) pass.handoff->Give(all_inputs);
+    return absl::OkStatus();
   }
 
   void Replay(const Pass& /*pass*/) const override {}
 
  private:
+  // Fills in the residual, and returns the inputs of all layers if they have any.
+  absl::StatusOr<Tensor> Begin(Pass& pass, Tensor residual) const {
+    const bool embeds = pass.stage.is_first();
+    RETURN_IF_ERROR(embeds ? vocabulary_.Embed(pass, residual) : pass.handoff->Take(residual));
+    if (!layer_inputs_) return Tensor();
+    if (embeds) return (*layer_inputs_)(pass, residual);
+    const Tensor all_inputs = pass.Take(shape_.layers * input_width_);
+    RETURN_IF_ERROR(pass.handoff->Take(all_inputs));
+    return all_inputs;
+  }
+
   absl::Status LoadLayers(const ModelSource& source, const GemmaConfig& config) {
-    // Of the last layer of each type that has keys of its own.
-    int sliding_pages = 0;
-    int full_pages = 0;
+    // The last layer of each type that has keys of its own.
+    int sliding_owner = 0;
+    int full_owner = 0;
+    last_cut_ = shape_.layers - 1;
     for (int index = 0; index < shape_.layers; ++index) {
       GemmaLayerConfig layer = config.layers[index];
       slides_.push_back(layer.attention.shape.window > 0);
-      int& pages = slides_.back() ? sliding_pages : full_pages;
-      if (index >= config.first_sharing_layer) layer.attention.shared_page_part = pages;
+      int& owner = slides_.back() ? sliding_owner : full_owner;
+      if (index < config.first_sharing_layer) {
+        owner = index;
+      } else {
+        layer.attention.shared_page_part = layers_[owner].page_part();
+        last_cut_ = std::min(last_cut_, owner);  // Pages are read where they lie.
+      }
+      source.Enter(index);
       const std::string name = absl::StrCat(config.names.prefix, "layers.", index);
       ASSIGN_OR_RETURN(layers_.emplace_back(), GemmaLayer::Load(source, name, layer));
-      pages = layers_.back().page_part();
     }
     return absl::OkStatus();
   }
@@ -84,6 +104,8 @@ class Gemma : public Model {
   ModelShape shape_;
   Vocabulary vocabulary_;
   std::optional<LayerInputs> layer_inputs_;
+  int input_width_ = 0;
+  int last_cut_ = 0;
   RotationTable sliding_rotation_;
   RotationTable full_rotation_;
   std::vector<GemmaLayer> layers_;

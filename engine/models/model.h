@@ -20,7 +20,10 @@ class Model {
   virtual const Vocabulary& vocabulary() const = 0;
   // What it was loaded from, if it is a plain stack of decoder layers.
   virtual const DecoderSpec* spec() const { return nullptr; }
-  // Runs every row through the layers, and writes the logits of `logit_rows`.
+  // The last layer at which a pipeline stage may start.
+  virtual int last_cut() const { return shape().layers - 1; }
+  // Runs every row through the layers of the pass's stage. The last stage writes the logits of
+  // `logit_rows`, and any other gives its Handoff what the next needs.
   virtual absl::Status Forward(Pass pass, std::span<const int> logit_rows, Tensor logits) const = 0;
   // Advances the slots over rows that an earlier pass held back, from their records, exactly as if
   // it had not. The pass has no tokens and no held rows, and the pages need no change.

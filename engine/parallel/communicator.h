@@ -13,14 +13,28 @@
 
 namespace tandem {
 
+// A group has `stages` runs of `stage_size` ranks. The first run, which has the leader, holds the
+// last layers, so that logits arise where they are drawn from.
+constexpr int StageOfRank(int group_rank, int stage_size, int stages) {
+  return stages - 1 - group_rank / stage_size;
+}
+
 // One of the ranks that hold a model's shards. Ranks only copy values between them, and never add
-// them, so the size of a group cannot change a bit. This base class is a group of one.
+// them, so the shape of a group cannot change a bit. This base class is a group of one.
+//
+// All calls concern the ranks of this one's pipeline stage, unless they say otherwise.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
   virtual int rank() const { return 0; }
   virtual int size() const { return 1; }
+  virtual int stage() const { return 0; }  // Stage 0 holds the first layers.
+  virtual int stages() const { return 1; }
+
+  // Between passes: to the same rank of the next stage, and from that of the stage before.
+  virtual absl::Status SendOn(Tensor /*values*/) { return absl::OkStatus(); }
+  virtual absl::Status Receive(Tensor /*values*/) { return absl::OkStatus(); }
 
   // Fills `whole` on every rank. `own` is this rank's Cover of its columns.
   virtual absl::Status Join(Backend& /*backend*/, Tensor /*own*/, Tensor /*whole*/) {
@@ -41,7 +55,9 @@ class Communicator {
     return absl::OkStatus();
   }
 
-  // Every rank's `value`, in rank order. For agreeing between passes, not for use in one.
+  // The next three concern the ranks of all stages. They are for agreeing between passes.
+
+  // Every rank's `value`, in the group's order.
   virtual absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) {
     return std::vector{value};
   }

@@ -10,19 +10,87 @@
 namespace tandem {
 namespace {
 
-class GroupCommunicator : public Communicator {
+// A rank that has its stage to itself.
+class PipelineCommunicator : public Communicator {
  public:
-  GroupCommunicator(ProcessGroup& group, int buffer)
-      : group_(group), max_part_(buffer / group.size()) {}
+  explicit PipelineCommunicator(ProcessGroup& group) : group_(group) {}
 
-  absl::Status Connect(Backend& backend) {
-    ASSIGN_OR_RETURN(transport_, group_.Connect(backend));
+  virtual absl::Status Connect(Backend& backend, int buffer) {
+    if (stages() == 1) return absl::OkStatus();
+    ASSIGN_OR_RETURN(links_, group_.ConnectPipeline(backend));
+    return links_->connects_on_first_use() ? PassOnEverySize(backend, buffer) : absl::OkStatus();
+  }
+
+  int stage() const override { return StageOfRank(group_.rank(), size(), stages()); }
+  int stages() const override { return group_.stages(); }
+
+  absl::Status SendOn(Tensor values) override { return links_->Send(values, place() - 1); }
+  absl::Status Receive(Tensor values) override { return links_->Receive(values, place() + 1); }
+
+  absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) override {
+    ASSIGN_OR_RETURN(const std::vector<std::string> texts, group_.Exchange(absl::StrCat(value)));
+    std::vector<uint64_t> values(group_.size());
+    for (int from = 0; from < group_.size(); ++from) {
+      if (!absl::SimpleAtoi(texts[from], &values[from])) {
+        return absl::InternalError(absl::StrCat("rank ", from, " is out of step"));
+      }
+    }
+    return values;
+  }
+
+  absl::StatusOr<std::vector<std::string>> ExchangeText(const std::string& text) override {
+    return group_.Exchange(text);
+  }
+
+  absl::Status Agree(const absl::Status& own) override {
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> codes, Exchange(own.raw_code()));
+    const int failed = std::ranges::find_if(codes, std::identity()) - codes.begin();
+    if (failed == group_.size()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<std::string> messages, group_.Exchange(own.message()));
+    const std::string where = failed == 0 ? "" : absl::StrCat("rank ", failed, ": ");
+    return {static_cast<absl::StatusCode>(codes[failed]), where + messages[failed]};
+  }
+
+ protected:
+  ProcessGroup& group() const { return group_; }
+
+ private:
+  // Among the ranks of `links_`.
+  int place() const { return group_.rank() / size(); }
+
+  // As RunEveryCollective.
+  absl::Status PassOnEverySize(Backend& backend, int most) {
+    ASSIGN_OR_RETURN(const auto zeros, backend.Allocate(sizeof(float) * most));
+    for (int count = most; count > 0; count /= 4) {
+      if (stage() > 0) {
+        RETURN_IF_ERROR(Receive(zeros->View(1, count)));
+      }
+      if (place() > 0) {
+        RETURN_IF_ERROR(SendOn(zeros->View(1, count)));
+      }
+    }
+    return backend.Synchronize();
+  }
+
+  ProcessGroup& group_;
+  std::shared_ptr<Transport> links_;  // Null if there is one stage.
+};
+
+// A rank that shares its stage with others.
+class ShardCommunicator : public PipelineCommunicator {
+ public:
+  using PipelineCommunicator::PipelineCommunicator;
+
+  absl::Status Connect(Backend& backend, int buffer) override {
+    RETURN_IF_ERROR(PipelineCommunicator::Connect(backend, buffer));
+    max_part_ = buffer / size();
+    ASSIGN_OR_RETURN(transport_, group().ConnectStage(backend));
     ASSIGN_OR_RETURN(parts_, backend.Allocate(sizeof(float) * size() * max_part_));
     return transport_->connects_on_first_use() ? RunEveryCollective(backend) : absl::OkStatus();
   }
 
-  int rank() const override { return group_.rank(); }
-  int size() const override { return group_.size(); }
+  int rank() const override { return group().rank() % size(); }
+  int size() const override { return group().size() / stages(); }
 
   absl::Status Join(Backend& backend, Tensor own, Tensor whole) override {
     // The shares of a single row arrive side by side already.
@@ -59,30 +127,6 @@ class GroupCommunicator : public Communicator {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<uint64_t>> Exchange(uint64_t value) override {
-    ASSIGN_OR_RETURN(const std::vector<std::string> texts, group_.Exchange(absl::StrCat(value)));
-    std::vector<uint64_t> values(size());
-    for (int from = 0; from < size(); ++from) {
-      if (!absl::SimpleAtoi(texts[from], &values[from])) {
-        return absl::InternalError(absl::StrCat("rank ", from, " is out of step"));
-      }
-    }
-    return values;
-  }
-
-  absl::StatusOr<std::vector<std::string>> ExchangeText(const std::string& text) override {
-    return group_.Exchange(text);
-  }
-
-  absl::Status Agree(const absl::Status& own) override {
-    ASSIGN_OR_RETURN(const std::vector<uint64_t> codes, Exchange(own.raw_code()));
-    const int failed = std::ranges::find_if(codes, std::identity()) - codes.begin();
-    if (failed == size()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::vector<std::string> messages, group_.Exchange(own.message()));
-    const std::string where = failed == 0 ? "" : absl::StrCat("rank ", failed, ": ");
-    return {static_cast<absl::StatusCode>(codes[failed]), where + messages[failed]};
-  }
-
  private:
   // Makes all connections now, before the cache takes the memory and a request waits for them.
   // Many sizes are run, since NCCL picks its algorithm and its channels by a message's size.
@@ -115,8 +159,7 @@ class GroupCommunicator : public Communicator {
     return absl::OkStatus();
   }
 
-  ProcessGroup& group_;
-  const int max_part_;             // The most values that come from one rank at once.
+  int max_part_ = 0;               // The most values that come from one rank at once.
   std::unique_ptr<Buffer> parts_;  // [ranks, max_part_]
   std::shared_ptr<Transport> transport_;
 };
@@ -125,8 +168,10 @@ class GroupCommunicator : public Communicator {
 
 absl::StatusOr<std::shared_ptr<Communicator>> NewGroupCommunicator(ProcessGroup& group,
                                                                    Backend& backend, int buffer) {
-  auto communicator = std::make_shared<GroupCommunicator>(group, buffer);
-  RETURN_IF_ERROR(communicator->Connect(backend));
+  const std::shared_ptr<PipelineCommunicator> communicator =
+      group.size() > group.stages() ? std::make_shared<ShardCommunicator>(group)
+                                    : std::make_shared<PipelineCommunicator>(group);
+  RETURN_IF_ERROR(communicator->Connect(backend, buffer));
   return communicator;
 }
 

@@ -49,12 +49,23 @@ class NcclTransport : public Transport {
     return Record({this, Kind::kGather, in.data, out.data, in.size()});
   }
 
+  // Nothing may follow for a while that would hand the call to the device.
+  absl::Status Send(Tensor values, int to_rank) override {
+    RETURN_IF_ERROR(Record({this, Kind::kSend, values.data, nullptr, values.size(), to_rank}));
+    stream_.Flush();
+    return absl::OkStatus();
+  }
+
+  absl::Status Receive(Tensor values, int from_rank) override {
+    return Record({this, Kind::kReceive, nullptr, values.data, values.size(), from_rank});
+  }
+
   bool connects_on_first_use() const override { return true; }
 
   void Abort() override { End(); }
 
  private:
-  enum class Kind : uint8_t { kAllGather, kGather };
+  enum class Kind : uint8_t { kAllGather, kGather, kSend, kReceive };
 
   struct Call {
     NcclTransport* transport;
@@ -62,6 +73,7 @@ class NcclTransport : public Transport {
     const float* in;
     float* out;
     size_t count;  // Values from one rank to another.
+    int peer = 0;  // Of a send or a receive.
   };
 
   void End() {
@@ -87,18 +99,28 @@ class NcclTransport : public Transport {
     const std::lock_guard lock(mutex_);
     if (ended_.HasBeenNotified()) return kEnded;
     calling_ = true;
-    const ncclResult_t started =
-        call.kind == Kind::kAllGather
-            ? nccl_.all_gather(call.in, call.out, call.count, ncclFloat32, group_, stream)
-            : SendToLeader(call, stream);
     const ncclResult_t result =
-        nccl_.Finish(started, group_, [&] { return ended_.HasBeenNotified(); });
+        nccl_.Finish(Start(call, stream), group_, [&] { return ended_.HasBeenNotified(); });
     calling_ = false;
     ++calls_;
     if (result == ncclSuccess) return nullptr;
     if (result == ncclInProgress) return kEnded;
     Report(result);
     return nccl_.error_string(result);
+  }
+
+  ncclResult_t Start(const Call& call, cudaStream_t stream) const {
+    switch (call.kind) {
+      case Kind::kAllGather:
+        return nccl_.all_gather(call.in, call.out, call.count, ncclFloat32, group_, stream);
+      case Kind::kGather:
+        return SendToLeader(call, stream);
+      case Kind::kSend:
+        return nccl_.send(call.in, call.count, ncclFloat32, call.peer, group_, stream);
+      case Kind::kReceive:
+        return nccl_.receive(call.out, call.count, ncclFloat32, call.peer, group_, stream);
+    }
+    return ncclInvalidUsage;
   }
 
   ncclResult_t SendToLeader(const Call& call, cudaStream_t stream) const {

@@ -216,14 +216,16 @@ CASES = {
 
 
 @contextmanager
-def served(folder, device, *flags, ranks=1, prefix=()):
+def served(folder, device, *flags, prefix=(), router_flags=(), ranks=1, stages=1):
     """`device` is cpu or cuda, and `prefix` a command that runs the worker."""
     flags = ["--synthetic-weights", *flags]
     if device == "cuda":
-        worker = nccl.group(folder, ranks, *flags)
+        worker = nccl.group(folder, ranks, *flags, stages=stages)
     else:
-        worker = Worker(folder, *flags, ranks=ranks, launch=lambda _: {"prefix": prefix})
-    with worker, route(folder, [worker]) as router:
+        worker = Worker(
+            folder, *flags, ranks=ranks, stages=stages, launch=lambda _: {"prefix": prefix}
+        )
+    with worker, route(folder, [worker], *router_flags) as router:
         yield router
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -69,14 +70,17 @@ def same(reply, expected):
     return (bits(reply), reply.fingerprint) == (bits(expected), expected.fingerprint)
 
 
+SHAPES = [{}, {"ranks": 2}, {"stages": 2}]
+
+
 @contextmanager
-def cluster(model, root, replicas=1, *router_flags, ranks=1):
+def cluster(model, root, replicas=1, *router_flags, **shape):
     """A router that takes updates. `start_worker` starts one more, and `start_router` too."""
     with ExitStack() as stack:
 
         def start_worker(*flags, model=model, **options):
             flags = flags or ("--updates-dir", root)
-            worker = Worker(model, "--threads", 1, *flags, ranks=ranks, **options)
+            worker = Worker(model, "--threads", 1, *flags, **shape, **options)
             return stack.enter_context(worker)
 
         def start_router(*flags):
@@ -199,12 +203,12 @@ def test_a_worker_does_not_start_with_bad_lora_modules(module, reason, tiny_mode
     assert worker.returncode == 1 and reason in worker.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_stream_keeps_its_adapter_through_a_reload_an_unload_and_a_failover(
-    ranks, tiny_model, root, fresh
+    shape, tiny_model, root, fresh
 ):
-    with cluster(tiny_model, root, 2, ranks=ranks) as router:
-        folder = shutil.copytree(root / "a", root / f"deleted-{ranks}")
+    with cluster(tiny_model, root, 2, **shape) as router:
+        folder = shutil.copytree(root / "a", root / f"deleted-{SHAPES.index(shape)}")
         load(router, "policy", folder)
         rest = held(router, ask("policy", LONG))
         assert "is taken" in failure(load, router, "policy", root / "b")[1]
@@ -358,9 +362,9 @@ def test_with_keys_only_an_administrator_may_update(tiny_model, root, shared, tm
                 call(router, COMPLETIONS, {"prompt": "a", "max_tokens": 1}, headers=headers)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_an_update_waits_for_streams_and_new_requests_wait_for_it(ranks, tiny_model, root, fresh):
-    with cluster(tiny_model, root, 2, ranks=ranks) as router:
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_an_update_waits_for_streams_and_new_requests_wait_for_it(shape, tiny_model, root, fresh):
+    with cluster(tiny_model, root, 2, **shape) as router:
         load(router, "a", root / "a")
         old = router.generate(ask("a"))
         rest = held(router, ask("a", LONG, allow_other_class=True))
@@ -381,6 +385,26 @@ def test_an_update_waits_for_streams_and_new_requests_wait_for_it(ranks, tiny_mo
         assert "needs the fingerprint" in router.refusal(ask(**resumed))[1]
         code, _ = router.refusal(ask("a", fingerprint=old.fingerprint, **resumed))
         assert code == Code.FAILED_PRECONDITION
+
+
+def test_adapters_come_and_go_while_a_pipeline_is_full(tiny_model, root, fresh):
+    expected, done = fresh(ask("", 100)), threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            assert same(router.generate(ask("", 100)), expected)
+
+    with cluster(tiny_model, root, stages=2) as router, ThreadPoolExecutor(6) as pool:
+        clients = [pool.submit(keep_asking) for _ in range(6)]
+        try:
+            eventually(lambda: router.worker.load().running_sequences > 2)
+            for name in "abab":
+                load(router, "policy", root / name, replace=True)
+                assert bits(router.generate(ask("policy"))) == bits(fresh(ask(name)))
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
 
 
 def test_an_update_may_end_streams_and_every_api_names_it(tiny_model, root, fresh):

@@ -106,6 +106,19 @@ def test_in_chunks_among_others_and_after_preemption(mixture, device):
             assert_same(reply, server.generate(message))
 
 
+@pytest.mark.parametrize(
+    ("device", "shape"), [([], {"stages": 3}), (cuda.FLAGS, {"stages": 2, "ranks": 2})]
+)
+def test_across_pipeline_stages(mixture, device, shape):
+    """Passes that show experts alternate with those of a stream that wants none."""
+    requests = [asking(PROMPT[:9], 8), asking(PROMPT[:3], 16, routed_experts_from=None)]
+    with serve(mixture, *device) as server:
+        expected = server.generate_all(requests)
+    with serve(mixture, *device, **shape) as server:
+        for reply, alone in zip(server.generate_all(requests), expected, strict=True):
+            assert_same(reply, alone)
+
+
 def test_after_the_death_of_a_worker(mixture, server):
     long = asking(max_tokens=1900, logprobs={"top": 20})
     with ExitStack() as stack:

@@ -62,7 +62,7 @@ def synthetic(folder, architecture):
 
 
 @contextmanager
-def drafting(drafter, target, draft, *flags, draft_model=None, ranks=1):
+def drafting(drafter, target, draft, *flags, draft_model=None, ranks=1, stages=1):
     flags = ["--synthetic-weights", "--threads", 1, *flags]
     with ExitStack() as stack:
         router_flags = ["--draft", "ngram"] if drafter == "ngram" else []
@@ -71,7 +71,8 @@ def drafting(drafter, target, draft, *flags, draft_model=None, ranks=1):
             helper = stack.enter_context(Worker(draft_model, "--threads", 1))
             router_flags = ["--draft-workers", helper.address]
         own = {"dspark": ["--draft", draft], "mtp": ["--draft", "mtp"]}.get(drafter, [])
-        worker = stack.enter_context(Worker(target, *flags, *own, ranks=ranks))
+        launch = {"launch": lambda rank: {"env": nccl.environment(rank)}, "stages": stages}
+        worker = stack.enter_context(Worker(target, *flags, *own, ranks=ranks, **launch))
         router = stack.enter_context(route(target, [worker], *router_flags))
         router.helper = helper
         eventually(lambda: router.generate(make("greedy", True, 4)).usage.drafted_tokens)
@@ -100,14 +101,22 @@ def test_equal_bits(architecture, drafter, tiny_model, tmp_path):
         check_policies(server)
 
 
-@pytest.mark.parametrize("where", ["cuda", "two-ranks"])
+ELSEWHERE = {
+    "cuda": (cuda.FLAGS, {}),
+    "two-ranks": ([], {"ranks": 2}),
+    "two-stages": ([], {"stages": 2}),
+    "two-stages-of-two-gpus": (cuda.FLAGS, {"stages": 2, "ranks": 2}),
+}
+
+
+@pytest.mark.parametrize("where", ELSEWHERE)
 @pytest.mark.parametrize(
     ("architecture", "drafter"),
     [("llama", "dspark"), ("deepseek_v4", "dspark"), ("glm_mtp", "mtp")],
 )
 def test_a_workers_own_drafter_elsewhere(architecture, drafter, where, tmp_path):
-    flags, ranks = (cuda.FLAGS, 1) if where == "cuda" else ([], 2)
-    with drafting(drafter, *synthetic(tmp_path, architecture), *flags, ranks=ranks) as server:
+    flags, shape = ELSEWHERE[where]
+    with drafting(drafter, *synthetic(tmp_path, architecture), *flags, **shape) as server:
         check_policies(server, ["temperature", "mirostat in a grammar"], 12)
 
 

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <set>
+#include <tuple>
 #include <utility>
 
 namespace tandem {
@@ -13,7 +14,7 @@ constexpr size_t kLayerBytes = 64;
 CacheGroups ArrangeLayers(int full, int windowed) {
   std::vector<PagePart> parts(windowed, {kLayerBytes, 128});
   parts.resize(windowed + full, {kLayerBytes});
-  return CacheGroups::Arrange(parts);
+  return CacheGroups::Arrange(parts, /*stages=*/1)[0];
 }
 
 TEST(CacheGroups, LayersOfOneKindAreOneGroup) {
@@ -26,6 +27,20 @@ TEST(CacheGroups, CountsWithACommonFactorWasteNothing) {
   const CacheGroups groups = ArrangeLayers(8, 40);
   EXPECT_EQ(std::pair(groups.full, groups.windowed), std::pair(1, 5));
   EXPECT_EQ(groups.total_page_bytes(), 48 * kLayerBytes);
+}
+
+TEST(CacheGroups, StagesHaveTheSameGroupsAndPagesOfTheirOwnSize) {
+  std::vector<PagePart> parts(4, {kLayerBytes, 128, /*stage=*/0});
+  parts.resize(6, {kLayerBytes, 0, 0});
+  parts.resize(8, {kLayerBytes, 64, 1});
+  const std::vector<CacheGroups> stages = CacheGroups::Arrange(parts, 3);
+  for (const CacheGroups& groups : stages) {
+    EXPECT_EQ(std::tuple(groups.full, groups.windowed, groups.window), std::tuple(1, 2, 128));
+  }
+  EXPECT_EQ(stages[0].page_bytes, 2 * kLayerBytes);
+  EXPECT_EQ(stages[1].page_bytes, kLayerBytes);
+  EXPECT_EQ(stages[2].page_bytes, 0);
+  EXPECT_EQ(std::pair(stages[1].places[6].group, stages[1].places[7].group), std::pair(1, 2));
 }
 
 TEST(CacheGroups, AnyCountsGiveEachLayerItsOwnPlaceAndWasteLittle) {

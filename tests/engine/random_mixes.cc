@@ -10,7 +10,6 @@
 #include <random>
 
 #include "engine/checkpoint/config.h"
-#include "engine/load.h"
 #include "tests/engine/random_adapter.h"
 #include "tests/status_helpers.h"
 #include "tests/temporary_folder.h"
@@ -221,11 +220,17 @@ std::vector<std::string> TinyConfigs() {
 std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
                                        const std::shared_ptr<Backend>& backend,
                                        const EngineLimits& limits) {
+  return LoadTinyConfigWith(config, backend, {.limits = limits});
+}
+
+std::unique_ptr<Engine> LoadTinyConfigWith(const std::string& config,
+                                           const std::shared_ptr<Backend>& backend,
+                                           LoadOptions options) {
   const TemporaryFolder folder;
   const TemporaryFolder draft;
   const std::filesystem::path configs(TANDEM_TINY_CONFIGS);
   std::filesystem::copy(configs / (config + ".json"), folder.path() / "config.json");
-  LoadOptions options = {.limits = limits, .synthetic_weights = true};
+  options.synthetic_weights = true;
   if (const auto drafter = configs / "../drafters" / (config + ".json"); exists(drafter)) {
     std::filesystem::copy(drafter, draft.path() / "config.json");
     options.draft = draft.path();
@@ -242,21 +247,24 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
 
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
                       int passes, int adapters) {
-  const std::unique_ptr<Engine> engine = LoadTinyConfig(config, backend);
-  const std::unique_ptr<Engine> plain = LoadTinyConfig(config, backend);
+  CheckRandomMixes(*LoadTinyConfig(config, backend), *LoadTinyConfig(config, backend), passes,
+                   adapters);
+}
+
+void CheckRandomMixes(Engine& engine, Engine& plain, int passes, int adapters) {
   for (AdapterId id = 1; id <= adapters; ++id) {
-    const LoraAdapter adapter = RandomAdapter(*engine, /*rank=*/7 * id - 4, id, /*step=*/id);
-    for (Engine* one : {engine.get(), plain.get()}) ASSERT_EQ(Must(one->LoadAdapter(adapter)), id);
+    const LoraAdapter adapter = RandomAdapter(engine, /*rank=*/7 * id - 4, id, /*step=*/id);
+    for (Engine* one : {&engine, &plain}) ASSERT_EQ(Must(one->LoadAdapter(adapter)), id);
   }
   {
-    Mixer mixer(*engine, *plain, adapters);
+    Mixer mixer(engine, plain, adapters);
     for (int pass = 0; pass < 10 * passes && !testing::Test::HasFailure(); ++pass) {
       if (pass >= passes && mixer.covered()) break;
       mixer.RunPass();
     }
     mixer.Finish();
   }
-  EXPECT_EQ(engine->cache().free_tokens(), engine->info().cache_tokens);
+  EXPECT_EQ(engine.cache().free_tokens(), engine.info().cache_tokens);
 }
 
 }  // namespace tandem

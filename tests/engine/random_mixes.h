@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
+#include "engine/load.h"
 
 namespace tandem {
 
@@ -16,6 +16,10 @@ std::vector<std::string> TinyConfigs();
 std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
                                        const std::shared_ptr<Backend>& backend,
                                        const EngineLimits& limits = kTinyLimits);
+// Likewise with more options, to which it adds the weights and the config's drafter.
+std::unique_ptr<Engine> LoadTinyConfigWith(const std::string& config,
+                                           const std::shared_ptr<Backend>& backend,
+                                           LoadOptions options);
 
 // Runs seeded mixes of prefill, decode, partly kept drafts, prefix reuse and drops over several
 // sequences. Expects each row's logits to have the bits of plain decoding.
@@ -23,5 +27,7 @@ std::unique_ptr<Engine> LoadTinyConfig(const std::string& config,
 // sequence takes the base or one of so many `adapters`.
 void CheckRandomMixes(const std::string& config, const std::shared_ptr<Backend>& backend,
                       int passes, int adapters = 0);
+// Likewise on `engine`, against `plain`, which has the same model.
+void CheckRandomMixes(Engine& engine, Engine& plain, int passes, int adapters = 0);
 
 }  // namespace tandem

@@ -161,6 +161,8 @@ def test_equal_bits_alone_among_16_others_and_across_ranks(saved, crowd, where, 
         with serve(folder, *flags, *more, ranks=ranks) as server:
             assert list(map(bits, server.generate_all(requests))) == alone, ranks
             assert server.worker.load().passes < 5 * len(requests), "no pass was shared"
+    with serve(folder, *flags, stages=2) as server:
+        assert list(map(bits, server.generate_all(requests))) == alone
 
 
 @pytest.mark.parametrize(
@@ -190,8 +192,12 @@ def test_equal_bits_with_speculation_and_fixed_state(tmp_path, where):
     assert all(reply.usage.drafted_tokens > 0 for reply in drafted)
 
 
-@pytest.mark.parametrize(("device", "ranks"), [([], 1), (cuda.FLAGS, 2)], ids=["cpu", "cuda-ranks"])
-def test_an_adapter_on_replaced_weights_equals_a_start_with_both(tmp_path, device, ranks):
+@pytest.mark.parametrize(
+    ("device", "shape"),
+    [([], {}), (cuda.FLAGS, {"ranks": 2}), (cuda.FLAGS, {"stages": 2})],
+    ids=["cpu", "cuda-ranks", "cuda-stages"],
+)
+def test_an_adapter_on_replaced_weights_equals_a_start_with_both(tmp_path, device, shape):
     """With fixed state and a drafter, whose memory and weights are replaced too."""
     settings = delta.CHECKPOINTS["qwen-modules"] | {"released_names": True}
     old, adapter = tiny.save_model(tmp_path / "old", **settings), tmp_path / "adapter"
@@ -207,7 +213,7 @@ def test_an_adapter_on_replaced_weights_equals_a_start_with_both(tmp_path, devic
     flags, updates = [*device, *lora.flags(adapter), "--draft", "mtp"], ["--updates-dir", tmp_path]
     with serve(new, *flags) as server:
         expected = answer(server)
-    with serve(old, *flags, *updates, router_flags=updates, ranks=ranks) as server:
+    with serve(old, *flags, *updates, router_flags=updates, **shape) as server:
         assert not set(answer(server)) & set(expected)
         call(server, "/update_weights_from_disk", {"model_path": str(new)})
         assert answer(server) == expected

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 
 import pytest
 
@@ -31,6 +33,21 @@ def plan(folder, *flags):
     assert result.returncode == 0, result.stderr
     lines = (line.split(":", 1) for line in result.stdout.splitlines())
     return {k: int(v.split()[0]) if v.split()[0].isdigit() else v.strip() for k, v in lines}
+
+
+@dataclass
+class Stage:
+    layers: tuple
+    first_rank: int
+    weights: int
+    cache_per_token: int
+
+
+def stages_of(planned):
+    pattern = r"layers (\d+) to (\d+) on ranks? (\d+).*, with (\d+) bytes .* and (\d+) of cache"
+    lines = [text for name, text in planned.items() if name.startswith("stage ")]
+    numbers = [list(map(int, re.match(pattern, line).groups())) for line in lines]
+    return [Stage((first, last), *rest) for first, last, *rest in numbers]
 
 
 @pytest.fixture
@@ -97,6 +114,37 @@ def test_more_ranks_make_room_for_the_cache(released):
     assert group["memory per rank"] == pytest.approx(0.9 * 141 * 2**30)
     left = group["memory per rank"] - group["weights per rank"] - group["buffers of a pass"]
     assert group["tokens of cache"] == pytest.approx(left / group["cache per token"], abs=16)
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+@pytest.mark.parametrize("name", ["glm-5.2", "deepseek-v4-pro", "kimi-k3"])
+def test_stages_hold_even_shares(released, name, stages):
+    whole = released(name, "--tensor-parallel", 8)
+    parts = stages_of(released(name, "--tensor-parallel", 8, "--pipeline-parallel", stages))
+    assert [part.first_rank for part in parts] == [8 * i for i in reversed(range(stages))]
+    assert [part.layers[0] for part in parts] == [0, *(part.layers[1] + 1 for part in parts[:-1])]
+    assert sum(part.weights for part in parts) == whole["weights per rank"]
+    for part in parts:
+        assert part.weights == pytest.approx(whole["weights per rank"] / stages, rel=0.05)
+        with_cache = part.weights + 2**20 * part.cache_per_token
+        assert stages * with_cache == pytest.approx(
+            whole["weights per rank"] + 2**20 * whole["cache per token"], rel=0.15
+        )
+
+
+def test_the_plan_lists_the_fewest_stages_that_fit(released):
+    def tokens(ranks, stages):
+        split = ["--tensor-parallel", ranks, "--pipeline-parallel", stages]
+        return released("glm-5.2", "--plan-gib", 141, *split)["tokens of cache"]
+
+    lines = released("glm-5.2", "--plan-gib", 141)
+    fitting = {name: text for name, text in lines.items() if name.startswith("fits on")}
+    splits = [tuple(map(int, re.findall(r"\d+", text))) for text in fitting.values()]
+    assert [ranks for ranks, _, _ in splits] == [1, 2, 4, 8, 16] and "fits on 8 x 2" in fitting
+    for ranks, stages, cache_tokens in splits:
+        assert tokens(ranks, stages) == cache_tokens
+        assert stages == 1 or tokens(ranks, stages - 1).startswith("none")
+    assert not any(name.startswith("fits") for name in released("kimi-linear", "--plan-gib", 141))
 
 
 def test_an_impossible_plan_names_the_sizes_that_work(tmp_path):

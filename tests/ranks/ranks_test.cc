@@ -1,5 +1,3 @@
-// Groups whose ranks are threads of this process, joined by real sockets.
-
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -11,12 +9,11 @@
 #include <numeric>
 #include <thread>
 
-#include "engine/parallel/group_communicator.h"
-#include "kernels/cpu/cpu_backend.h"
 #include "proto/model_files/model_identity.h"
 #include "tandem/v1/ranks.pb.h"
 #include "tests/engine/random_adapter.h"
 #include "tests/engine/tiny_engine.h"
+#include "tests/ranks/thread_group.h"
 #include "tests/status_helpers.h"
 #include "worker/ranks/rank_group.h"
 #include "worker/ranks/step_relay.h"
@@ -24,43 +21,7 @@
 namespace tandem {
 namespace {
 
-using std::chrono_literals::operator""ms;
 using testing::HasSubstr;
-
-struct Rank {
-  RankGroup& group;
-  Backend& backend;
-  std::shared_ptr<Communicator> ranks;
-};
-
-struct GroupOptions {
-  int size = 2;
-  int buffer = 1 << 22;
-  std::chrono::milliseconds timeout = 60'000ms;
-  bool shares_memory = true;
-};
-
-void OnEachRank(const GroupOptions& options, const std::function<void(Rank&)>& body) {
-  std::promise<HostPort> listening;
-  const std::shared_future<HostPort> leader = listening.get_future();
-  const auto announce = [&](const HostPort& address) { listening.set_value(address); };
-  const auto run = [&, leader](int rank) {
-    const std::unique_ptr<Backend> backend = NewCpuBackend(Precision::kFloat32, 1);
-    const std::unique_ptr<RankGroup> formed =
-        Must(RankGroup::Form({.rank = rank,
-                              .size = options.size,
-                              .leader = rank == 0 ? HostPort{"127.0.0.1", 0} : leader.get(),
-                              .timeout = options.timeout,
-                              .shares_memory = options.shares_memory,
-                              .on_listening = announce}));
-    RankGroup& group = *formed;
-    Rank own = {group, *backend, Must(NewGroupCommunicator(group, *backend, options.buffer))};
-    body(own);
-    group.Exchange("done").IgnoreError();  // The first to leave ends the group.
-  };
-  std::vector<std::jthread> threads(options.size);
-  for (int rank = 0; rank < options.size; ++rank) threads[rank] = std::jthread(run, rank);
-}
 
 void OnEachTransport(GroupOptions options, const std::function<void(Rank&)>& body) {
   for (const bool shares_memory : {true, false}) {
@@ -180,6 +141,24 @@ TEST(RankGroupTest, WorkArrivesInOrderEvenIfSocketsCannotHoldIt) {
   });
 }
 
+TEST(RankGroupTest, PostedWorkHoldsUpOnlyThoseWhoAwaitIt) {
+  const std::string large(1 << 24, 'x');
+  std::promise<void> posted;
+  OnEachRank({}, [&](Rank& own) {
+    if (own.group.rank() == 1) {
+      posted.get_future().wait();
+      EXPECT_EQ(Must(own.group.ReceiveWork()), "first");
+      EXPECT_TRUE(Must(own.group.ReceiveWork()) == large);
+      return;
+    }
+    const uint64_t first = Must(own.group.PostWork("first"));
+    const uint64_t second = Must(own.group.PostWork(large));
+    EXPECT_EQ(ErrorOf(own.group.AwaitSent(first)), "");
+    posted.set_value();
+    EXPECT_EQ(ErrorOf(own.group.AwaitSent(second)), "");
+  });
+}
+
 TEST(RankGroupTest, AwaitWorkEndsWithWorkOrTheGroupOrItsLimit) {
   OnEachRank({}, [](Rank& own) {
     if (own.group.rank() == 0) {
@@ -226,22 +205,16 @@ TEST(RankGroupTest, TheLeaderIsNotIntactOnceAFollowerHasFailed) {
   });
 }
 
-// Gives `body` the leader's engine. Returns how the last rank ended.
-absl::Status OnLeader(int size, const std::function<void(Engine&, RankGroup&)>& body) {
-  absl::Status end;
-  OnEachRank({.size = size}, [&](Rank& own) {
-    const LoadedEngine loaded = Must(
-        LoadTinyEngine({.limits = {.cache_tokens = 512}, .ranks = own.ranks}, Precision::kFloat32));
-    if (own.ranks->rank() == 0) {
-      loaded.engine->Lead(NewStepRelay(own.group));
-      body(*loaded.engine, own.group);
-      own.group.Stop();
-      return;
-    }
-    const absl::Status own_end = FollowSteps(*loaded.engine, own.group);
-    if (own.ranks->rank() == size - 1) end = own_end;
-  });
-  return end;
+absl::Status OnTinyLeader(GroupOptions shape,
+                          const std::function<void(Engine&, RankGroup&)>& body) {
+  const auto load = [](const std::shared_ptr<Communicator>& ranks) {
+    return Must(LoadTinyEngine({.limits = {.cache_tokens = 512}, .ranks = ranks},
+                               Precision::kFloat32))
+        .engine;
+  };
+  return OnLeader(
+      shape, [&](Rank& own) { return load(own.ranks); },
+      [&](std::unique_ptr<Engine> engine, RankGroup& group) { body(*engine, group); });
 }
 
 std::vector<float> LastLogits(Engine& engine, SequenceState& state, std::vector<TokenId> tokens,
@@ -300,8 +273,8 @@ TEST(StepRelayTest, TheOtherRanksFollowEveryUseOfTheEngine) {
   const std::vector<float> logits =
       LastLogits(*alone.engine, *Must(alone.engine->NewState()), text);
   for (const int size : {2, 4}) {
-    const absl::Status end = OnLeader(
-        size, [&](Engine& leader, RankGroup& /*group*/) { CheckDetours(leader, logits, text); });
+    const absl::Status end = OnTinyLeader(
+        {size}, [&](Engine& leader, RankGroup& /*group*/) { CheckDetours(leader, logits, text); });
     EXPECT_EQ(end, absl::CancelledError("rank 0 was stopped"));
   }
 }
@@ -326,7 +299,7 @@ TEST(StepRelayTest, TheOtherRanksFollowAdaptersAndNewWeights) {
     note(first);
     EXPECT_EQ(ErrorOf(engine.UnloadAdapter(first)), "");
     EXPECT_NE(ErrorOf(engine.ReplaceWeights(empty.path(), hash)), "");
-    if (engine.runner().ranks()->size() > 1) {
+    if (engine.runner().ranks()->size() * engine.info().stages > 1) {
       EXPECT_THAT(
           ErrorOf(engine.ReplaceWeights(update.path(), [] { return std::string("other"); })),
           HasSubstr("rank 1 has other weights"));
@@ -338,9 +311,10 @@ TEST(StepRelayTest, TheOtherRanksFollowAdaptersAndNewWeights) {
     return std::pair(results, numeric_class);
   };
   const auto expected = use(*Must(LoadTinyEngine({}, Precision::kFloat32)).engine);
-  for (const int size : {2, 4}) {
-    const absl::Status end = OnLeader(
-        size, [&](Engine& leader, RankGroup& /*group*/) { EXPECT_EQ(use(leader), expected); });
+  for (const GroupOptions& shape :
+       std::vector<GroupOptions>{{2}, {4}, {.stages = 2}, {.size = 4, .stages = 2}}) {
+    const absl::Status end = OnTinyLeader(
+        shape, [&](Engine& leader, RankGroup& /*group*/) { EXPECT_EQ(use(leader), expected); });
     EXPECT_EQ(end, absl::CancelledError("rank 0 was stopped"));
   }
 }
@@ -352,7 +326,8 @@ TEST(StepRelayTest, AStepArrivesWhole) {
                      .rows = rows,
                      .tokens = {7, WinnerOf(2), 0},
                      .logit_rows = {2},
-                     .drafts = true};
+                     .drafts = true,
+                     .shows_experts = true};
   v1::RankWork work;
   ASSERT_TRUE(work.ParseFromString(EncodeStep(step)));
   EXPECT_TRUE(DecodeStep(work.step()) == step);
@@ -362,7 +337,7 @@ TEST(StepRelayTest, ARankRefusesAStepThatLeavesItsMemory) {
   const auto refusal = [](const std::function<void(Step&)>& spoil) {
     Step step = {.rows = {{{.rows = 1, .pages = {0}}}}, .tokens = {0}};
     spoil(step);
-    return ErrorOf(OnLeader(2, [&](Engine& /*leader*/, RankGroup& group) {
+    return ErrorOf(OnTinyLeader({}, [&](Engine& /*leader*/, RankGroup& group) {
       group.SendWork(EncodeStep(step)).IgnoreError();
       group.AwaitEnd().IgnoreError();
     }));

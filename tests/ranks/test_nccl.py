@@ -51,6 +51,27 @@ def test_nccl_ranks_connect_at_start_match_transformers_and_keep_equal_bits(tmp_
     assert list(map(bits, replies)) == list(map(bits, alone))
 
 
+def test_nccl_stages_connect_at_start_and_give_one_ranks_bits(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", num_hidden_layers=3)
+    requests = [request("ab" * n, 8, sampling={"seed": n}, **OPTIONS) for n in (1, 9, 100)]
+
+    def settings(rank):
+        return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(tmp_path / f"nccl-{rank}")}
+
+    def connections():
+        return sum(file.read_text().count(" via ") for file in tmp_path.glob("nccl-*"))
+
+    with nccl.group(folder, 1) as worker, route(folder, [worker]) as server:
+        expected = list(map(bits, server.generate_all(requests)))
+    with (
+        nccl.group(folder, 1, stages=3, settings=settings) as worker,
+        route(folder, [worker]) as server,
+    ):
+        at_start = connections()
+        assert list(map(bits, server.generate_all(requests))) == expected
+        assert connections() == at_start > 0
+
+
 def test_the_log_names_the_nccl_that_was_loaded_and_it_need_not_block(model, tmp_path):
     def settings(_):
         return {"NCCL_COMM_BLOCKING": "0"}
@@ -71,10 +92,12 @@ def test_the_log_names_the_nccl_that_was_loaded_and_it_need_not_block(model, tmp
         assert (version, path) == ("0.0.0", str(cuda.BUILD / "testlib/libnccl.so.2"))
 
 
+@pytest.mark.parametrize("stages", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_an_nccl_group_ends_when_it_loses_a_rank_in_mid_stream(model, number):
+def test_an_nccl_group_ends_when_it_loses_a_rank_in_mid_stream(model, number, stages):
     flags = ["--rank-timeout-seconds", 3]
-    with nccl.group(model, 2, *flags, stderr=subprocess.PIPE) as worker, ExitStack() as stack:
+    worker = nccl.group(model, 2 // stages, *flags, stages=stages, stderr=subprocess.PIPE)
+    with worker, ExitStack() as stack:
         stack.callback(worker.kill)
         server = stack.enter_context(route(model, [worker]))
         stream = server.stream(request("a", 2000, stopping={"ignore_eos": True}))

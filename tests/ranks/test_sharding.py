@@ -52,8 +52,8 @@ def test_one_request_one_answer(model, ranks, flags):
     assert [bits(reply) for reply in replies[12:]] == expected
 
 
-def usage(folder, ranks):
-    """The bytes that each rank has read, and that it keeps in memory, once it is ready."""
+def usage(folder, ranks, stages=1, flags=("--cache-tokens", 16, "--max-batch-tokens", 1), use=None):
+    """The bytes that each rank has read, and that it keeps in memory, after any `use`."""
 
     def field(rank, file, name):
         text = Path(f"/proc/{rank.process.pid}/{file}").read_text()
@@ -62,24 +62,30 @@ def usage(folder, ranks):
     # So small a file is hashed by every rank at every start, which is not counted.
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     hashed = size if size < 8 << 20 else 0
-    with Worker(folder, "--cache-tokens", 16, "--max-batch-tokens", 1, ranks=ranks) as worker:
+    with Worker(folder, *flags, ranks=ranks, stages=stages) as worker:
+        if use:
+            use(worker)
         return [
             (field(r, "io", "rchar") - hashed, field(r, "status", "RssAnon") << 10)
             for r in worker.ranks
         ]
 
 
-def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
-    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    config = transformers.LlamaConfig(vocab_size=32001, **heads, **shape)
-    config.save_pretrained(tmp_path)
+def save_large_model(folder, **sizes):
+    """A Llama whose weights dwarf the program. Returns the bytes of its file."""
+    config = transformers.LlamaConfig(hidden_size=1024, head_dim=128, **sizes)
+    config.save_pretrained(folder)
+    tiny.save_tokenizer(folder)
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     weights = {name: torch.full(w.shape, 0.01, dtype=torch.bfloat16) for name, w in shapes.items()}
-    file = tmp_path / "model.safetensors"
-    save_file(weights, file)
-    size = file.stat().st_size
+    save_file(weights, folder / "model.safetensors")
+    return (folder / "model.safetensors").stat().st_size
+
+
+def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
+    shape = {"vocab_size": 32001, "intermediate_size": 4096, "num_hidden_layers": 4}
+    size = save_large_model(tmp_path, num_attention_heads=32, num_key_value_heads=4, **shape)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     try:
         # At the first start the ranks together read the file once more, to hash it.
@@ -93,7 +99,7 @@ def test_a_rank_reads_and_holds_only_its_share(model, tmp_path, monkeypatch):
                 assert read == pytest.approx(1, abs=0.01)
                 assert held == pytest.approx(1, abs=0.15)
     finally:
-        file.unlink()
+        (tmp_path / "model.safetensors").unlink()
 
 
 def test_ranks_on_one_host_share_memory_that_has_no_name_left(model):

@@ -12,7 +12,7 @@ class FixedVersions final : public ServedVersions {
   bool paused() const override { return is_paused; }
   void OnWanted(SessionId /*session*/, const v1::Wanted& /*wanted*/) override {}
   void OnSessionEnded(SessionId /*session*/) override {}
-  void Poll() override {}
+  void Poll(absl::FunctionRef<void()> /*finish_passes*/) override {}
   bool MayReplaceWeights() const override { return false; }
   void ReplaceWeights() override {}
 

@@ -26,16 +26,16 @@ struct Outlet {
 
 class MemoryTransport : public Transport {
  public:
-  MemoryTransport(int rank, int ranks, std::unique_ptr<SharedMemory> memory, Watchdog& watchdog,
+  MemoryTransport(Members members, std::unique_ptr<SharedMemory> memory, Watchdog& watchdog,
                   std::chrono::milliseconds patience)
-      : rank_(rank),
+      : members_(std::move(members)),
         memory_(std::move(memory)),
-        outlets_(reinterpret_cast<Outlet*>(memory_->data()), ranks),
+        outlets_(reinterpret_cast<Outlet*>(memory_->data()), members_.size()),
         watchdog_(watchdog),
         patience_(patience) {}
 
   absl::Status AllGather(Tensor in, Tensor out) override { return Run(in, out, /*reads=*/true); }
-  absl::Status Gather(Tensor in, Tensor out) override { return Run(in, out, rank_ == 0); }
+  absl::Status Gather(Tensor in, Tensor out) override { return Run(in, out, members_.own == 0); }
   void Abort() override { aborted_ = true; }
 
  private:
@@ -44,11 +44,11 @@ class MemoryTransport : public Transport {
     for (size_t first = 0; first < in.size(); first += kPieceValues) {
       const size_t count = std::min(kPieceValues, in.size() - first);
       const size_t half = pieces_++ % 2;
-      std::copy_n(in.data + first, count, outlets_[rank_].halves[half]);
-      std::atomic_ref(outlets_[rank_].published).store(pieces_, std::memory_order_release);
+      std::copy_n(in.data + first, count, outlets_[members_.own].halves[half]);
+      std::atomic_ref(outlets_[members_.own].published).store(pieces_, std::memory_order_release);
       // Its own comes first, while the others' are on their way.
       for (size_t step = 0; step < outlets_.size(); ++step) {
-        const int peer = (rank_ + step) % outlets_.size();
+        const int peer = (members_.own + step) % outlets_.size();
         RETURN_IF_ERROR(AwaitPiece(peer));
         if (reads) std::copy_n(outlets_[peer].halves[half], count, out.row(peer) + first);
       }
@@ -69,8 +69,8 @@ class MemoryTransport : public Transport {
     while (!has_come()) {
       if (aborted_) return EndGroup("its transport was aborted");
       if (slept >= patience_) {
-        return EndGroup(
-            absl::StrCat("rank ", peer, " kept a pass waiting for ", patience_.count(), " ms"));
+        return EndGroup(absl::StrCat("rank ", members_.ranks[peer], " kept a pass waiting for ",
+                                     patience_.count(), " ms"));
       }
       const std::chrono::microseconds nap = std::clamp(slept / 8, kShortestNap, kLongestNap);
       std::this_thread::sleep_for(nap);
@@ -85,7 +85,7 @@ class MemoryTransport : public Transport {
     return watchdog_.status();
   }
 
-  const int rank_;
+  const Members members_;
   const std::unique_ptr<SharedMemory> memory_;
   const std::span<Outlet> outlets_;  // By rank.
   Watchdog& watchdog_;
@@ -98,11 +98,11 @@ class MemoryTransport : public Transport {
 
 size_t MemoryTransportBytes(int ranks) { return sizeof(Outlet) * ranks; }
 
-std::shared_ptr<Transport> NewMemoryTransport(int rank, int ranks,
-                                              std::unique_ptr<SharedMemory> memory,
+std::shared_ptr<Transport> NewMemoryTransport(Members members, std::unique_ptr<SharedMemory> memory,
                                               Watchdog& watchdog,
                                               std::chrono::milliseconds patience) {
-  return std::make_shared<MemoryTransport>(rank, ranks, std::move(memory), watchdog, patience);
+  return std::make_shared<MemoryTransport>(std::move(members), std::move(memory), watchdog,
+                                           patience);
 }
 
 }  // namespace tandem

@@ -23,4 +23,12 @@ struct Peers {
   std::vector<std::shared_ptr<RankConnection>> connections;
 };
 
+// Some of a group's ranks, which one transport joins.
+struct Members {
+  int size() const { return static_cast<int>(ranks.size()); }
+
+  std::vector<int> ranks;  // Their numbers in the group, which is how errors name them.
+  int own = 0;             // This one's place among them, which is its rank for the transport.
+};
+
 }  // namespace tandem

@@ -1,6 +1,7 @@
 #include "worker/ranks/rank_group.h"
 
 #include <algorithm>
+#include <climits>
 #include <random>
 #include <thread>
 #include <utility>
@@ -159,37 +160,66 @@ absl::StatusOr<std::vector<std::string>> RankGroup::Exchange(std::string_view va
   return std::vector<std::string>(all.exchange().values().begin(), all.exchange().values().end());
 }
 
-absl::StatusOr<std::shared_ptr<Transport>> RankGroup::Connect(Backend& backend) {
-  const TransportSetup setup = {
-      .rank = rank(),
-      .size = size(),
-      .patience = kTimeoutsPerPatience * options_.timeout,
-      .exchange = [this](std::string_view value) { return Exchange(value); },
-      .connect_host_transport = [this] { return ConnectHostTransport(); },
-      .fail = [this](const absl::Status& why) { Fail(why); }};
-  ASSIGN_OR_RETURN(transport_, backend.Connect(setup));
-  RETURN_IF_ERROR(watchdog_->OnEnd([this] { transport_->Abort(); }));
-  return transport_;
+absl::StatusOr<std::vector<std::string>> RankGroup::ExchangeAmong(const Members& members,
+                                                                  std::string_view value) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, Exchange(value));
+  std::vector<std::string> values(members.size());
+  std::ranges::transform(members.ranks, values.begin(), [&](int member) { return all[member]; });
+  return values;
 }
 
-absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectHostTransport() {
-  ASSIGN_OR_RETURN(std::unique_ptr<SharedMemory> memory, ShareMemory(MemoryTransportBytes(size())));
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectStage(Backend& backend) {
+  const int stage_size = size() / stages();
+  Members members = {.own = rank() % stage_size};
+  for (int i = 0; i < stage_size; ++i) members.ranks.push_back(rank() - members.own + i);
+  return Connect(backend, members, &RankGroup::ConnectByMemoryOrSockets);
+}
+
+// A pass crosses between stages once, so shared memory would gain nothing there.
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectPipeline(Backend& backend) {
+  const int stage_size = size() / stages();
+  Members members = {.own = rank() / stage_size};
+  for (int i = 0; i < stages(); ++i) members.ranks.push_back(i * stage_size + rank() % stage_size);
+  return Connect(backend, members, &RankGroup::ConnectBySockets);
+}
+
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::Connect(Backend& backend,
+                                                              const Members& members,
+                                                              ConnectHost connect_host) {
+  watchdog_->ReportProgress([&backend] { return backend.progress(); });
+  const TransportSetup setup = {
+      .rank = members.own,
+      .size = members.size(),
+      .patience = kTimeoutsPerPatience * options_.timeout,
+      .exchange = std::bind_front(&RankGroup::ExchangeAmong, this, members),
+      .connect_host_transport = std::bind_front(connect_host, this, members),
+      .fail = [this](const absl::Status& why) { Fail(why); }};
+  ASSIGN_OR_RETURN(std::shared_ptr<Transport> transport, backend.Connect(setup));
+  transports_.push_back(transport);
+  RETURN_IF_ERROR(watchdog_->OnEnd([held = transport.get()] { held->Abort(); }));
+  return transport;
+}
+
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectByMemoryOrSockets(
+    const Members& members) {
+  ASSIGN_OR_RETURN(std::unique_ptr<SharedMemory> memory, ShareMemory(members));
   LOG_IF(INFO, rank() == 0) << "the ranks exchange values through "
                             << (memory != nullptr ? "shared memory" : "TCP");
-  if (memory == nullptr) return ConnectSocketTransport();
-  return NewMemoryTransport(rank(), size(), std::move(memory), *watchdog_,
+  if (memory == nullptr) return ConnectBySockets(members);
+  return NewMemoryTransport(members, std::move(memory), *watchdog_,
                             kTimeoutsPerPatience * options_.timeout);
 }
 
-absl::StatusOr<std::unique_ptr<SharedMemory>> RankGroup::ShareMemory(size_t bytes) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> hosts, Exchange(own_host_));
+absl::StatusOr<std::unique_ptr<SharedMemory>> RankGroup::ShareMemory(const Members& members) {
+  const size_t bytes = MemoryTransportBytes(members.size());
+  ASSIGN_OR_RETURN(const std::vector<std::string> hosts, ExchangeAmong(members, own_host_));
   const bool wanted = options_.shares_memory && options_.tls == nullptr &&
-                      std::ranges::count(hosts, own_host_) == size();
+                      std::ranges::count(hosts, own_host_) == members.size();
   std::unique_ptr<SharedMemory> memory;
-  if (wanted && rank() == 0) memory = SharedMemory::Create(bytes);
+  if (wanted && members.own == 0) memory = SharedMemory::Create(bytes);
   ASSIGN_OR_RETURN(const std::vector<std::string> names,
-                   Exchange(memory != nullptr ? memory->name() : ""));
-  if (wanted && rank() > 0) memory = SharedMemory::Open(names[0], bytes);
+                   ExchangeAmong(members, memory != nullptr ? memory->name() : ""));
+  if (wanted && members.own > 0) memory = SharedMemory::Open(names[0], bytes);
   ASSIGN_OR_RETURN(const std::vector<std::string> mapped,
                    Exchange(memory != nullptr ? "yes" : "no"));
   if (std::ranges::count(mapped, "no") > 0) return nullptr;
@@ -197,32 +227,46 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> RankGroup::ShareMemory(size_t byte
   return memory;
 }
 
-// Each rank dials the ranks before it, in order, and then accepts those after it.
-absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectSocketTransport() {
-  auto peers = std::make_unique<Peers>(size());
+// Each member dials those before it, in order, and then accepts those after it.
+absl::StatusOr<std::shared_ptr<Transport>> RankGroup::ConnectBySockets(const Members& members) {
+  auto peers = std::make_unique<Peers>(members.size());
   ASSIGN_OR_RETURN(auto acceptor, ListenForRanks(*peers, {own_host_, 0}));
   ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
-                   Exchange(ToHostPort(acceptor.local_endpoint()).ToString()));
-  const RankIdentity self = MemberIdentity();
+                   ExchangeAmong(members, ToHostPort(acceptor.local_endpoint()).ToString()));
+  RankIdentity self = MemberIdentity();
+  self.rank = members.own;
   const auto keep_waiting = UntilTheEnd(*watchdog_);
-  for (int peer = 0; peer < rank(); ++peer) {
+  for (int peer = 0; peer < members.own; ++peer) {
     const std::optional<HostPort> address = HostPort::Parse(addresses[peer]);
-    if (!address) return OutOfStep(peer);
+    if (!address) return OutOfStep(members.ranks[peer]);
     RETURN_IF_ERROR(DialRank(*peers, peer, *address, self, keep_waiting).status()).SetPrepend()
-        << "cannot connect to rank " << peer << ": ";
+        << "cannot connect to rank " << members.ranks[peer] << ": ";
   }
   RETURN_IF_ERROR(AcceptRanks(*peers, std::move(acceptor), self, {}, keep_waiting));
-  return NewSocketTransport(rank(), std::move(peers), *watchdog_,
+  std::vector<std::shared_ptr<RankConnection>> by_rank(size());
+  for (int peer = 0; peer < members.size(); ++peer) {
+    by_rank[members.ranks[peer]] = peers->connections[peer];
+  }
+  peers->connections = std::move(by_rank);
+  return NewSocketTransport(members, std::move(peers), *watchdog_,
                             kTimeoutsPerPatience * options_.timeout);
 }
 
 absl::Status RankGroup::SendWork(std::string_view work) {
+  ASSIGN_OR_RETURN(const uint64_t number, PostWork(work));
+  return AwaitSent(number);
+}
+
+absl::StatusOr<uint64_t> RankGroup::PostWork(std::string_view work) {
   RETURN_IF_ERROR(watchdog_->status());
   v1::RankMessage message;
   message.set_work(work);
   for (int peer = 1; peer < size(); ++peer) work_->Send(peer, message);
-  return work_->Finish();
+  RETURN_IF_ERROR(work_->FinishAllBut(INT_MAX));
+  return ++posted_;
 }
+
+absl::Status RankGroup::AwaitSent(uint64_t number) { return work_->FinishAllBut(posted_ - number); }
 
 absl::StatusOr<std::string> RankGroup::ReceiveWork() {
   RETURN_IF_ERROR(watchdog_->status());
@@ -259,6 +303,7 @@ void RankGroup::Fail(const absl::Status& why) { watchdog_->Fail(why.message()); 
 void RankGroup::Stop() { watchdog_->Stop(); }
 void RankGroup::AskToDrain() { watchdog_->AskToDrain(); }
 bool RankGroup::drain_asked() const { return watchdog_->drain_asked(); }
+uint64_t RankGroup::progress() const { return watchdog_->progress(); }
 absl::Status RankGroup::AwaitEnd() { return watchdog_->AwaitEnd(); }
 bool RankGroup::Intact() { return watchdog_->Intact(); }
 

@@ -20,6 +20,7 @@ namespace tandem {
 class SharedMemory;
 class Transfers;
 class Watchdog;
+struct Members;
 struct RankIdentity;
 namespace v1 {
 class RankMessage;
@@ -32,12 +33,13 @@ class RankMessage;
 // |------------|--------------------------|------------------------------|---------------------|
 // | Heartbeat  | Leader and each follower | Heartbeats, drain, the end   | Watchdog's thread   |
 // | Work       | Leader and each follower | SendWork and Exchange        | The caller's thread |
-// | Data       | Each pair of CPU ranks   | The tensors of the transport | The caller's thread |
+// | Data       | Pairs of CPU ranks       | The tensors of a transport   | The caller's thread |
 class RankGroup final : public ProcessGroup {
  public:
   struct Options {
     int rank = 0;
     int size = 2;
+    int stages = 1;   // Of the pipeline. It divides the size.
     HostPort leader;  // Where the leader waits for the followers.
     Terms terms;
     // A rank that is silent for this long is lost.
@@ -57,15 +59,20 @@ class RankGroup final : public ProcessGroup {
 
   int rank() const override { return options_.rank; }
   int size() const override { return options_.size; }
+  int stages() const override { return options_.stages; }
 
-  // The next five are for one thread at a time, and fail once the group has ended.
+  // The next eight are for one thread at a time, and fail once the group has ended.
 
   absl::StatusOr<std::vector<std::string>> Exchange(std::string_view value) override;
-  // The result is aborted when the group ends.
-  absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend) override;
+  // Their results are aborted when the group ends.
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectStage(Backend& backend) override;
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectPipeline(Backend& backend) override;
   // Sends `work` from the leader to all followers. It waits for a follower only while that one's
   // socket is full.
   absl::Status SendWork(std::string_view work);
+  // SendWork in two halves. PostWork never waits, and gives the number that AwaitSent takes.
+  absl::StatusOr<uint64_t> PostWork(std::string_view work);
+  absl::Status AwaitSent(uint64_t number);
   absl::StatusOr<std::string> ReceiveWork();
   // Returns true once ReceiveWork would not wait, because work has come or the group has ended.
   // Returns false if that takes longer than `limit`.
@@ -80,6 +87,8 @@ class RankGroup final : public ProcessGroup {
   // Called on a follower. It makes `drain_asked` true on the leader.
   void AskToDrain();
   bool drain_asked() const;
+  // A count that moves, a heartbeat late, while the backend of another rank works.
+  uint64_t progress() const;
   // Waits for the group to end, and returns why it did.
   absl::Status AwaitEnd();
   // Whether no rank has left. A rank hangs up before it aborts its transport, so results that were
@@ -91,10 +100,16 @@ class RankGroup final : public ProcessGroup {
 
   absl::Status AcceptFollowers();
   absl::Status JoinLeader();
-  absl::StatusOr<std::shared_ptr<Transport>> ConnectHostTransport();
-  // Null on all ranks unless all could map it.
-  absl::StatusOr<std::unique_ptr<SharedMemory>> ShareMemory(size_t bytes);
-  absl::StatusOr<std::shared_ptr<Transport>> ConnectSocketTransport();
+  // All ranks call the next five at once, each with its own members.
+  using ConnectHost = absl::StatusOr<std::shared_ptr<Transport>> (RankGroup::*)(const Members&);
+  absl::StatusOr<std::shared_ptr<Transport>> Connect(Backend& backend, const Members& members,
+                                                     ConnectHost connect_host);
+  absl::StatusOr<std::vector<std::string>> ExchangeAmong(const Members& members,
+                                                         std::string_view value);
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectByMemoryOrSockets(const Members& members);
+  absl::StatusOr<std::shared_ptr<Transport>> ConnectBySockets(const Members& members);
+  // Null on all ranks of the group unless all could map theirs.
+  absl::StatusOr<std::unique_ptr<SharedMemory>> ShareMemory(const Members& members);
   // What this rank says on the connections that follow the first.
   RankIdentity MemberIdentity() const;
   // Begins to receive the leader's next message into `from_leader_`, unless that has begun.
@@ -109,8 +124,9 @@ class RankGroup final : public ProcessGroup {
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Transfers> work_;
   std::unique_ptr<v1::RankMessage> from_leader_;  // Null unless it is being received.
-  // Held here so that the watchdog can abort it at any time.
-  std::shared_ptr<Transport> transport_;
+  uint64_t posted_ = 0;                           // Messages of work.
+  // Held here so that the watchdog can abort them at any time.
+  std::vector<std::shared_ptr<Transport>> transports_;
 };
 
 }  // namespace tandem

@@ -1,6 +1,7 @@
 #include "worker/ranks/step_relay.h"
 
 #include <chrono>
+#include <deque>
 #include <utility>
 #include <vector>
 
@@ -57,7 +58,17 @@ class GroupStepRelay : public StepRelay {
  public:
   explicit GroupStepRelay(RankGroup& group) : group_(group) {}
 
-  absl::Status Send(const Step& step) override { return group_.SendWork(EncodeStep(step)); }
+  absl::Status Send(const Step& step) override {
+    ASSIGN_OR_RETURN(const uint64_t number, group_.PostWork(EncodeStep(step)));
+    unflushed_.push_back(number);
+    return absl::OkStatus();
+  }
+
+  absl::Status Flush() override {
+    const uint64_t number = unflushed_.front();
+    unflushed_.pop_front();
+    return group_.AwaitSent(number);
+  }
 
   // Module by module, since a message's size is limited.
   absl::Status LoadAdapter(const LoraAdapter& adapter) override {
@@ -79,7 +90,7 @@ class GroupStepRelay : public StepRelay {
   absl::Status UnloadAdapter(AdapterId id) override {
     v1::RankWork work;
     work.set_unload_adapter(id);
-    return group_.SendWork(work.SerializeAsString());
+    return group_.PostWork(work.SerializeAsString()).status();  // Passes may be in flight.
   }
 
   absl::Status ReplaceWeights(const std::filesystem::path& folder) override {
@@ -93,8 +104,11 @@ class GroupStepRelay : public StepRelay {
     return group_.AwaitEnd();
   }
 
+  uint64_t progress() const override { return group_.progress(); }
+
  private:
   RankGroup& group_;
+  std::deque<uint64_t> unflushed_;  // The numbers of steps.
 };
 
 absl::Status UnknownWork() {
@@ -178,13 +192,15 @@ std::string EncodeStep(const Step& step) {
   message.mutable_tokens()->Add(step.tokens.begin(), step.tokens.end());
   message.mutable_logit_rows()->Add(step.logit_rows.begin(), step.logit_rows.end());
   message.set_drafts(step.drafts);
+  message.set_shows_experts(step.shows_experts);
   return work.SerializeAsString();
 }
 
 Step DecodeStep(const v1::RankStep& message) {
   Step step = {.tokens = {message.tokens().begin(), message.tokens().end()},
                .logit_rows = {message.logit_rows().begin(), message.logit_rows().end()},
-               .drafts = message.drafts()};
+               .drafts = message.drafts(),
+               .shows_experts = message.shows_experts()};
   for (const v1::RankStep::Part& part : message.replays()) {
     StepReplay& replay = step.replays.emplace_back();
     ReadStepPart(part, replay.copies, replay.rows);

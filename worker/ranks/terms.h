@@ -10,6 +10,6 @@ namespace tandem {
 using Terms = std::map<std::string, std::string>;
 
 // One of the terms. Raise it whenever what ranks say to each other changes.
-inline constexpr int kRankProtocolVersion = 6;
+inline constexpr int kRankProtocolVersion = 7;
 
 }  // namespace tandem

@@ -60,6 +60,13 @@ RankConnection::Done Transfers::Track(int rank) {
   };
 }
 
+std::optional<int> Transfers::AwaitedRank() const {
+  for (const int rank : unfinished_) {
+    if (std::ranges::count(unfinished_, rank) > may_be_left_) return rank;
+  }
+  return std::nullopt;
+}
+
 void Transfers::Spin() {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while ((waiting() || !direct_reads_.empty()) && std::chrono::steady_clock::now() < deadline) {
@@ -82,10 +89,14 @@ absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience
 
   boost::asio::io_context& loop = peers_->loop;
   int idle_sleeps = 0;
+  uint64_t progress = watchdog_.progress();
   while (waiting() && idle_sleeps < kSleepsPerPatience) {
     const size_t events =
         patience ? loop.run_one_for(*patience / kSleepsPerPatience) : loop.run_one();
     if (events == 0) ++idle_sleeps;
+    // The rank that we wait for may be at work on a long stage of the pipeline, or wait for one.
+    const uint64_t earlier = std::exchange(progress, watchdog_.progress());
+    if (progress != earlier) idle_sleeps = 0;
   }
 
   if (aborted()) return EndGroup("its transport was aborted");
@@ -95,11 +106,19 @@ absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience
     watchdog_.AwaitEndFor(kWaitForCause).IgnoreError();
     return EndGroup(broken_);
   }
-  if (!unfinished_.empty()) {
-    return EndGroup(absl::StrCat("rank ", unfinished_.front(), " kept a pass waiting for ",
-                                 patience->count(), " ms"));
+  if (const std::optional<int> rank = AwaitedRank()) {
+    return EndGroup(
+        absl::StrCat("rank ", *rank, " kept a pass waiting for ", patience->count(), " ms"));
   }
   return absl::OkStatus();
+}
+
+absl::Status Transfers::FinishAllBut(int last_messages) {
+  peers_->loop.poll();  // Sends what the sockets take of those too.
+  may_be_left_ = last_messages;
+  absl::Status status = Finish();
+  may_be_left_ = 0;
+  return status;
 }
 
 bool Transfers::ReadyWithin(std::chrono::milliseconds time) {

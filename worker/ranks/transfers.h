@@ -19,8 +19,8 @@ namespace tandem {
 // has to wake, which matters since a pass waits for each transfer. Sending and receiving go on side
 // by side, so no size of message can deadlock.
 //
-// Start at most one send and one receive for each rank, and then call Finish. What is given to a
-// call must stay valid until Finish returns. One thread at a time, except for Abort.
+// Start at most one write and one read or receive for each rank, and then call Finish. What is
+// given to those must stay valid until Finish returns. One thread at a time, except for Abort.
 class Transfers {
  public:
   // Ranks do equal work, so most waits are short. A rank that sleeps through them wakes late and
@@ -35,9 +35,12 @@ class Transfers {
   void Send(int rank, const v1::RankMessage& message);
   void Receive(int rank, v1::RankMessage& message);
 
-  // Waits for all that was started, for at most `patience` if that is given. Any failure ends the
-  // group, and the result is then the cause of its end.
+  // Waits for all that was started. If `patience` is given, it gives up once no rank has made
+  // progress for that long. Any failure ends the group, and the result is then the cause of its
+  // end.
   absl::Status Finish(std::optional<std::chrono::milliseconds> patience = std::nullopt);
+  // Likewise, but each rank's last so many messages may still be being sent.
+  absl::Status FinishAllBut(int last_messages);
 
   // Whether the messages that were started are done or have failed, after at most `time`.
   bool ReadyWithin(std::chrono::milliseconds time);
@@ -52,7 +55,9 @@ class Transfers {
   };
 
   bool aborted() const { return peers_->loop.stopped(); }
-  bool waiting() const { return !unfinished_.empty() && broken_.empty() && !aborted(); }
+  // A rank with more unfinished transfers than may be left, if there is one.
+  std::optional<int> AwaitedRank() const;
+  bool waiting() const { return AwaitedRank() && broken_.empty() && !aborted(); }
   // Notes that a transfer with `rank` has started, and returns the callback for its end.
   RankConnection::Done Track(int rank);
   // Works on the transfers without sleeping, for a short time at most.
@@ -66,6 +71,7 @@ class Transfers {
   // left.
   std::vector<DirectRead> direct_reads_;
   std::vector<int> unfinished_;  // The rank of each transfer that the loop has in progress.
+  int may_be_left_ = 0;          // Of those, for each rank.
   std::string broken_;           // Says which connection broke, if one has.
 };
 

@@ -9,7 +9,9 @@
 namespace tandem {
 namespace {
 
-constexpr int kBeatsPerTimeout = 10;
+constexpr int kFewestBeatsPerTimeout = 10;
+// The leader must hear of a slow stage's progress well within --stall-seconds.
+constexpr std::chrono::milliseconds kLongestBeat(250);
 // The longest message on a heartbeat connection is the text of an error.
 constexpr size_t kMaxFailureBytes = 1 << 20;
 
@@ -18,9 +20,11 @@ constexpr size_t kMaxFailureBytes = 1 << 20;
 Watchdog::Watchdog(int rank, std::unique_ptr<Peers> peers, std::chrono::milliseconds timeout)
     : rank_(rank),
       timeout_(timeout),
+      beats_per_timeout_(std::max<int>(kFewestBeatsPerTimeout, timeout / kLongestBeat)),
       peers_(std::move(peers)),
       beat_timer_(peers_->loop),
       silent_beats_(peers_->size()),
+      heard_progress_(peers_->size()),
       thread_([this] { Run(); }) {}
 
 Watchdog::~Watchdog() { Join(); }
@@ -83,6 +87,10 @@ void Watchdog::AskToDrain() {
   });
 }
 
+void Watchdog::ReportProgress(std::function<uint64_t()> count) {
+  boost::asio::post(peers_->loop, [this, count = std::move(count)] { own_progress_ = count; });
+}
+
 void Watchdog::Run() {
   for (int rank = 0; rank < peers_->size(); ++rank) {
     if (peers_->connections[rank] != nullptr) ListenTo(rank);
@@ -106,17 +114,17 @@ void Watchdog::Run() {
 void Watchdog::Beat() {
   if (!cause_.ok()) return;
   v1::RankMessage heartbeat;
-  heartbeat.mutable_heartbeat();
+  heartbeat.mutable_heartbeat()->set_progress(own_progress_() + (rank_ == 0 ? progress() : 0));
   Broadcast(heartbeat);
   for (int rank = 0; rank < peers_->size(); ++rank) {
     if (peers_->connections[rank] == nullptr) continue;
-    if (silent_beats_[rank] >= kBeatsPerTimeout) {
+    if (silent_beats_[rank] >= beats_per_timeout_) {
       LoseRank(rank, absl::StrCat("it has been silent for ", timeout_.count() / 1e3,
                                   " s (see --rank-timeout-seconds)"));
     }
     ++silent_beats_[rank];
   }
-  beat_timer_.expires_after(timeout_ / kBeatsPerTimeout);
+  beat_timer_.expires_after(timeout_ / beats_per_timeout_);
   beat_timer_.async_wait([this](const boost::system::error_code& /*never cancelled*/) { Beat(); });
 }
 
@@ -126,6 +134,10 @@ void Watchdog::ListenTo(int rank) {
     if (message->has_failure()) return cause_.Update(absl::UnavailableError(message->failure()));
     if (message->has_stop()) return cause_.Update(absl::CancelledError(message->stop()));
     if (message->has_drain()) drain_asked_ = true;
+    if (message->has_heartbeat()) {
+      const uint64_t count = message->heartbeat().progress();
+      progress_ += count - std::exchange(heard_progress_[rank], count);
+    }
     silent_beats_[rank] = 0;
     if (cause_.ok()) ListenTo(rank);
   };

@@ -44,7 +44,11 @@ class Watchdog {
   absl::Status AwaitEnd() ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status AwaitEndFor(std::chrono::milliseconds time) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Has heartbeats carry this count, which must stay safe to call until Join.
+  void ReportProgress(std::function<uint64_t()> count);
+
   // See RankGroup.
+  uint64_t progress() const { return progress_; }
   bool Intact();
   void AskToDrain();
   bool drain_asked() const { return drain_asked_; }
@@ -62,13 +66,17 @@ class Watchdog {
 
   const int rank_;
   const std::chrono::milliseconds timeout_;
+  const int beats_per_timeout_;
   const std::unique_ptr<Peers> peers_;
+  std::atomic<uint64_t> progress_ = 0;  // The sum of `heard_progress_`.
   std::atomic<bool> drain_asked_ = false;
 
   // Only the watchdog's thread uses these.
   boost::asio::steady_timer beat_timer_;
   std::vector<int> silent_beats_;  // By rank: this rank's beats since that one's last message.
-  absl::Status cause_;             // The first reason to end. It becomes `end_` once it is sent.
+  std::vector<uint64_t> heard_progress_;  // By rank.
+  std::function<uint64_t()> own_progress_ = [] { return 0; };
+  absl::Status cause_;  // The first reason to end. It becomes `end_` once it is sent.
 
   Mutex mutex_;
   std::condition_variable_any ended_;

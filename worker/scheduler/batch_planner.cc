@@ -29,7 +29,8 @@ bool HasRoom(const PassPlan& plan) {
 
 }  // namespace
 
-PassPlan BatchPlanner::Plan(uint64_t step, TimePoint now) {
+PassPlan BatchPlanner::Plan(uint64_t step, TimePoint now, int depth) {
+  depth_ = depth;
   step_ = step;
   now_ = now;
   admission_.ReserveForRunning(now);
@@ -72,7 +73,8 @@ void BatchPlanner::AddOthers(PassPlan& plan) {
   if (paces_prompts_ && tasks_.tenants().shared(now_)) {
     plan.rows_left = std::min(plan.rows_left, row_budget_.rows());
   }
-  const std::vector<Task*> decoders = tasks_.tenants().OrderDecoders(tasks_.running(), now_);
+  std::vector<Task*> decoders = tasks_.tenants().OrderDecoders(tasks_.running(), now_);
+  const int usual_streams = depth_ > 1 ? ShareOutStreams(decoders) : 0;
   const std::vector<Tenant*> with_prompts = tasks_.tenants().WithPrompts();
   // One key's streams must leave rows for another key to start with.
   const bool keeps_rows = tasks_.tenants().size() > 1 && !with_prompts.empty();
@@ -80,10 +82,13 @@ void BatchPlanner::AddOthers(PassPlan& plan) {
   AddDecoders(decoders, plan, keeps_rows ? room - std::max(1, room / 4) : room);
 
   const int decoding_rows = plan.chunks.size();
-  const int held_back =
-      paces_prompts_ ? std::max(0, plan.rows_left -
-                                       pacer_.PromptRows(decoding_rows, CountPrompts(with_prompts)))
-                     : 0;
+  int prompt_rows = depth_ > 1 ? ShareOutPrompts(with_prompts) : plan.rows_left;
+  if (paces_prompts_) {
+    // In a pipeline, a pass also holds up the streams of the passes behind it.
+    const int streams = std::max(decoding_rows, usual_streams);
+    prompt_rows = std::min(prompt_rows, pacer_.PromptRows(streams, CountPrompts(with_prompts)));
+  }
+  const int held_back = std::max(0, plan.rows_left - prompt_rows);
   plan.rows_left -= held_back;
   for (Tenant* tenant : with_prompts) {
     // One that has more streams than rows has had its share.
@@ -97,6 +102,32 @@ void BatchPlanner::AddOthers(PassPlan& plan) {
   }
   plan.rows_left += held_back;  // For the other decoders, and for drafts.
   if (keeps_rows) AddDecoders(decoders, plan, plan.rows_left);
+}
+
+int BatchPlanner::ShareOutStreams(std::vector<Task*>& decoders) const {
+  const int streams = std::ranges::count_if(tasks_.running(), &Task::decodes);
+  const int share = (streams + depth_ - 1) / depth_;
+  for (; std::ssize(decoders) > std::max(share, 1); decoders.pop_back()) {
+    --decoders.back()->tenant->decoders_left;
+  }
+  return share;
+}
+
+// The stages stand idle for one chunk's time as a prompt enters and leaves, so a prompt is cut into
+// two chunks for each. Chunks get shorter towards its end, where their rows are dearer.
+int BatchPlanner::ShareOutPrompts(std::span<Tenant* const> tenants) const {
+  const int64_t chunks = 2 * depth_;
+  const int64_t enough = chunks * engine_.max_rows;
+  int64_t rows = 0;
+  for (const Tenant* tenant : tenants) {
+    for (const Task* task : tenant->prompts) rows += RowsLeft(task);
+    for (auto next = tenant->waiting.begin(); next != tenant->waiting.end() && rows < enough;
+         ++next) {
+      rows += RowsLeft(*next);
+    }
+  }
+  // Every pass reads all weights, which fewer rows would not repay.
+  return std::clamp<int64_t>(rows / chunks, (engine_.max_rows + 3) / 4, engine_.max_rows);
 }
 
 void BatchPlanner::AddDecoders(std::span<Task* const> decoders, PassPlan& plan,

@@ -25,13 +25,19 @@ class BatchPlanner {
         paces_prompts_(paces_prompts),
         pacer_(costs) {}
 
-  // Admits the tasks that it gives their first rows, and sets `planned_in` of all that get any.
-  PassPlan Plan(uint64_t step, TimePoint now);
+  // Admits the tasks that it gives their first rows, and sets `planned_in` of all that get any. The
+  // work is shared out so that a pipeline can have `depth` passes in flight.
+  PassPlan Plan(uint64_t step, TimePoint now, int depth = 1);
   void Observe(const PassFacts& pass, Seconds time);
 
  private:
   bool AddSuspects(PassPlan& plan);
   void AddOthers(PassPlan& plan);
+  // Leaves the last of `decoders` for the next passes, if they are more than this one's share of
+  // all streams. Returns that share.
+  int ShareOutStreams(std::vector<Task*>& decoders) const;
+  // The most rows of prompts that leave some for the next passes.
+  int ShareOutPrompts(std::span<Tenant* const> tenants) const;
   void AddDecoders(std::span<Task* const> decoders, PassPlan& plan, int most_rows) const;
   void AddPrompts(Tenant& tenant, PassPlan& plan);
   void LetShortPromptsPass(Tenant& tenant, bool admits, PassPlan& plan);
@@ -47,6 +53,7 @@ class BatchPlanner {
   // Of the pass that is being planned.
   uint64_t step_ = 0;
   TimePoint now_;
+  int depth_ = 1;
 };
 
 }  // namespace tandem

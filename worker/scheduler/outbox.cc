@@ -34,7 +34,7 @@ void Outbox::AddCacheChanges(const std::map<uint64_t, bool>& changes) {
 void Outbox::AddPassMembers(const PassPlan& plan, const TaskTable& tasks, uint64_t step) {
   const bool of_suspects = plan.chunks[0].task->sequence->alone();
   const auto add_if_changed = [&](Task* task) {
-    const bool in_pass = task->planned_in == step;
+    const bool in_pass = task->planned_in == step || task->passes_in_flight > 0;
     if (task->ended || in_pass == task->said_in_passes) return;
     const bool must_be_exact = of_suspects || task->sequence->alone();
     if (!in_pass && !must_be_exact && step - task->planned_in <= kStepsToLeavePasses) return;

@@ -35,6 +35,9 @@ struct PassFacts {
   int rows = 0;
   int prompt_rows = 0;  // In chunks of more than one row.
   int plain_rows = 0;   // All but those of drafts.
+  int load = 0;         // Those, and the streams that are in other passes of the pipeline.
+  bool follows_prompt =
+      false;  // It was started behind a prompt's rows, and so has waited for them.
   double expected_draft_tokens = 0;
   Seconds drafter_time{0};
   bool has_forced_drafts = false;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "worker/scheduler/queue_pass.h"
-
 namespace tandem {
 namespace {
 
@@ -17,7 +15,8 @@ Scheduler::Scheduler(Engine& engine, Inbox& inbox, Outbox::Send send, SchedulerO
     : engine_(engine),
       inbox_(inbox),
       clock_(std::move(options.clock)),
-      overlaps_(options.overlaps.value_or(engine.backend().asynchronous())),
+      overlaps_(engine.info().stages == 1 &&
+                options.overlaps.value_or(engine.backend().asynchronous())),
       versions_(options.versions),
       outbox_(std::move(send)),
       prefixes_(engine.cache()),
@@ -25,7 +24,9 @@ Scheduler::Scheduler(Engine& engine, Inbox& inbox, Outbox::Send send, SchedulerO
       admission_(engine.cache(), prefixes_, tasks_),
       speculator_(engine, prefixes_, clock_),
       planner_(engine.info(), tasks_, admission_, speculator_.costs(), options.paces_prompts),
-      reporter_(engine, /*whole_drafts=*/overlaps_) {
+      reporter_(engine,
+                /*whole_drafts=*/options.overlaps.value_or(engine.backend().asynchronous())),
+      in_flight_(engine, prefixes_) {
   PublishLoad();
 }
 
@@ -42,6 +43,13 @@ void Scheduler::Run() {
 bool Scheduler::Step() {
   ++steps_;
   const bool received = Receive();
+  const bool worked = engine_.info().stages == 1 ? RunOneStage() : RunPipeline();
+  const bool frees_memory = std::ranges::any_of(tasks_.running(), &Task::ended);
+  Report();
+  return received || worked || frees_memory;
+}
+
+bool Scheduler::RunOneStage() {
   AwaitMasks();
   // With overlap these are the last pass's rows. Otherwise they are parked ones whose masks came.
   const bool has_rows = reporter_.Start(tasks_.running());
@@ -66,9 +74,33 @@ bool Scheduler::Step() {
     reporter_.Finish(tasks_.running());
     Time(std::exchange(untimed_pass_, {}), /*had_rows=*/true);
   }
-  const bool frees_memory = std::ranges::any_of(tasks_.running(), &Task::ended);
+  return has_rows || queued;
+}
+
+bool Scheduler::RunPipeline() {
+  const bool has_rows = reporter_.Start(tasks_.running());  // Parked ones, whose masks came.
+  reporter_.Finish(tasks_.running());
   Report();
-  return received || has_rows || queued || frees_memory;
+  // A suspect's pass must be the only one, and the engine drafts only while none is in flight.
+  const bool one_by_one = tasks_.has_suspects() || speculator_.WantsDrafter(tasks_.running());
+  const int depth = one_by_one ? 1 : engine_.info().stages;
+  const bool started = in_flight_.size() < depth && PlanAndStartPass(depth);
+  if (in_flight_.empty()) return has_rows || started;
+  if (!started || in_flight_.size() >= depth) FinishPass();
+  return true;
+}
+
+void Scheduler::FinishPass() {
+  reporter_.Park(tasks_.running());
+  const PassFacts pass = in_flight_.Finish();
+  const bool has_rows = reporter_.Start(tasks_.running());
+  reporter_.Finish(tasks_.running());
+  // Without rows to wait for, a device may only have queued the pass.
+  if (!has_rows && engine_.backend().asynchronous()) return;
+  if (pass.follows_prompt && pass.prompt_rows == 0) return;
+  const Seconds time = clock_() - pass.queued;
+  speculator_.Observe(pass, time);
+  planner_.Observe(pass, time);
 }
 
 SchedulerLoad Scheduler::load() const {
@@ -98,7 +130,9 @@ bool Scheduler::Receive() {
 
 bool Scheduler::UpdateVersions() {
   if (versions_ == nullptr) return false;
-  versions_->Poll();
+  versions_->Poll([&] {
+    while (!in_flight_.empty()) FinishPass();
+  });
   if (!tasks_.empty() || !versions_->MayReplaceWeights()) return false;
   prefixes_.Clear();
   Report();
@@ -142,20 +176,24 @@ bool Scheduler::CanPlanAhead() {
 }
 
 bool Scheduler::PlanAndQueuePass() {
+  if (!PlanAndStartPass(/*depth=*/1)) return false;
+  if (!in_flight_.empty()) untimed_pass_ = in_flight_.Finish();
+  return true;
+}
+
+bool Scheduler::PlanAndStartPass(int depth) {
   reporter_.Park(tasks_.running());
   if (versions_ != nullptr && versions_->paused()) return false;
-  PassPlan plan = planner_.Plan(steps_, clock_());
+  PassPlan plan = planner_.Plan(steps_, clock_(), depth);
   if (plan.chunks.empty()) return false;
-  PassFacts facts =
-      speculator_.AddDrafts(plan, std::ranges::count_if(tasks_.running(), &Task::awaits_commit));
+  PassFacts facts = speculator_.AddDrafts(plan, tasks_.running(), /*may_draft=*/in_flight_.empty());
   facts.rows = plan.rows();
   for (const Chunk& chunk : plan.chunks) facts.prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
   outbox_.AddPassMembers(plan, tasks_, steps_);
   outbox_.Flush();
 
   facts.queued = clock_();
-  QueuePass(plan, engine_, prefixes_);
-  untimed_pass_ = facts;
+  in_flight_.Start(std::move(plan), facts);
   ++passes_;
   return true;
 }
@@ -196,7 +234,9 @@ void Scheduler::PublishLoad() {
                         .preemptions = admission_.preemptions()};
   tasks_.Count(load);
   int64_t lengths = 0;
-  for (const Task* task : tasks_.running()) lengths += task->state->length();
+  for (const Task* task : tasks_.running()) {
+    if (task->state != nullptr) lengths += task->state->length();
+  }
   // Shared prefixes were counted for each of their sequences, and windows in full.
   load.held_tokens = std::min<int64_t>(lengths, load.cache_tokens - load.free_tokens);
 

@@ -8,6 +8,7 @@
 #include "worker/scheduler/batch_planner.h"
 #include "worker/scheduler/inbox.h"
 #include "worker/scheduler/outbox.h"
+#include "worker/scheduler/pass_queue.h"
 #include "worker/scheduler/row_reporter.h"
 #include "worker/scheduler/speculation/speculator.h"
 
@@ -16,7 +17,8 @@ namespace tandem {
 struct SchedulerOptions {
   bool paces_prompts = false;  // See BatchPlanner.
   // Whether the next pass is queued before the last one's rows are read. Unset, it is on a backend
-  // that runs apart from the host. On any other that would only delay the rows.
+  // that runs apart from the host. On any other that would only delay the rows. With pipeline
+  // stages it never is.
   std::optional<bool> overlaps;
   SchedulerClock clock = std::chrono::steady_clock::now;
   ServedVersions* versions = nullptr;  // It must outlive the scheduler. Null has the base alone.
@@ -30,6 +32,12 @@ struct SchedulerOptions {
 //
 // Pass N+1 takes its tokens from draws N on the device. Draws N+1 are queued only once the host has
 // seen draws N, so penalties, Mirostat and masks work as they do without overlap.
+//
+// With pipeline stages it instead keeps a pass in flight for each, and gives each pass a share of
+// the streams. The last stage is its own:
+//
+//   first stage   ... pass N+1 ......... | pass N+2 ...
+//   last stage    pass N, draws, plan N+2 | pass N+1 ...
 class Scheduler {
  public:
   // `send` is called on the thread that steps.
@@ -45,6 +53,9 @@ class Scheduler {
   bool in_step() const { return in_step_; }
 
  private:
+  // The rest of a Step. These return whether there was anything to do.
+  bool RunOneStage();
+  bool RunPipeline();
   // Returns whether there were any messages.
   bool Receive();
   // Does the loading that is due between two steps. Returns whether it replaced the weights.
@@ -52,8 +63,11 @@ class Scheduler {
   void AwaitMasks();
   // Whether the next pass can be planned while the rows in flight are unknown.
   bool CanPlanAhead();
-  // Returns whether there was anything to run.
+  // These return whether there was anything to run. The pipeline is to hold `depth` passes.
   bool PlanAndQueuePass();
+  bool PlanAndStartPass(int depth);
+  // Waits for the oldest pass of the pipeline, and takes its rows.
+  void FinishPass();
   // Learns from the time of a pass whose rows have just been collected, if it `had_rows`.
   void Time(const std::optional<PassFacts>& pass, bool had_rows);
   // Forgets the sequences that have ended, and sends what is to be reported.
@@ -72,6 +86,7 @@ class Scheduler {
   Speculator speculator_;
   BatchPlanner planner_;
   RowReporter reporter_;
+  PassQueue in_flight_;
 
   std::optional<PassFacts> untimed_pass_;  // The last that was queued.
   TimePoint last_collected_;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "engine/step.h"
 #include "worker/scheduler/inbox.h"
 
@@ -27,7 +28,8 @@ class ServedVersions {
   virtual void OnSessionEnded(SessionId session) = 0;
 
   // Between steps: loads the adapters that have been read, and tells the routers what has changed.
-  virtual void Poll() = 0;
+  // It calls `finish_passes` before it loads one.
+  virtual void Poll(absl::FunctionRef<void()> finish_passes) = 0;
   // Whether other weights are wanted, and no router needs the present ones any more.
   virtual bool MayReplaceWeights() const = 0;
   // There must be no sequence and no cached block. It takes about as long as a start.

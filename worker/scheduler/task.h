@@ -39,14 +39,26 @@ struct Task {
   int last_job = 0;         // The place of the last of those among all that the backend was given.
   bool awaits_commit = false;  // The rows verify a draft.
 
+  // Passes with its rows that have been started, and not finished: only with pipeline stages do any
+  // outlast a step.
+  int passes_in_flight = 0;
+  bool awaits_logits = false;  // From the last of those.
+
   uint64_t planned_in = 0;           // The last step that gave it a chunk.
   bool said_in_passes = false;       // What its router was last told.
   std::optional<v1::Report> report;  // Not sent yet.
-  bool ended = false;                // It is forgotten at the end of the step.
+  bool ended = false;                // It is forgotten at the end of the step, or of its passes.
 
   // For one that runs: the rows that the next pass could compute.
   int rows_wanted() const {
-    return ended || logits.rows > 0 ? 0 : sequence->wanted_length() - state->length();
+    if (ended || awaits_logits || logits.rows > 0) return 0;
+    return sequence->wanted_length() - state->length();
+  }
+
+  // For one that runs: whether it is past its prompt, and has credit for another token.
+  bool decodes() const {
+    if (ended || state->length() + 1 < sequence->tokens().size()) return false;
+    return awaits_logits || logits.rows > 0 || rows_wanted() == 1;
   }
 
   v1::Report& Report() {

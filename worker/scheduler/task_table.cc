@@ -88,7 +88,7 @@ void TaskTable::StartRunning(Task& task) {
 
 void TaskTable::Sweep(absl::FunctionRef<void(Task&, bool)> visit) {
   const auto visit_and_forget = [&](Task* task) {
-    const bool over = task->ended || task->sequence->finished();
+    const bool over = task->passes_in_flight == 0 && (task->ended || task->sequence->finished());
     visit(*task, over);
     if (!over) return false;
     tenants_.Leave(*task);

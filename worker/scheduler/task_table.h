@@ -25,7 +25,7 @@ class TaskTable {
   void Apply(SessionId session, const v1::Order& order, TimePoint now);
   void EndSession(SessionId session);
 
-  // Oldest first. Those that have ended stay until Sweep.
+  // Oldest first. Those that have ended stay until Sweep, and while they are in a pass in flight.
   std::span<Task* const> running() const { return running_; }
   // The other waiting tasks are listed by their tenants.
   const std::set<Task*, Older>& waiting_suspects() const { return waiting_suspects_; }

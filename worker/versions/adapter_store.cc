@@ -20,10 +20,12 @@ void AdapterStore::Want(Versions wanted) {
   all_loaded_ = false;
 }
 
-bool AdapterStore::Poll(const std::function<void()>& wake) {
+bool AdapterStore::Poll(const std::function<void()>& wake,
+                        absl::FunctionRef<void()> finish_passes) {
   const bool was_reading = files_.valid();
   if (was_reading) {
     if (files_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    finish_passes();
     FinishReading();
   }
   if (all_loaded_) return was_reading;

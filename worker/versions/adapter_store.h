@@ -31,8 +31,8 @@ class AdapterStore {
   // All others are let go, though sequences keep their own.
   void Want(Versions wanted);
   // Takes the next step towards that, and returns whether a load has ended. `wake` is called from
-  // another thread when there is more to do.
-  bool Poll(const std::function<void()>& wake);
+  // another thread when there is more to do, and `finish_passes` before the engine loads one.
+  bool Poll(const std::function<void()>& wake, absl::FunctionRef<void()> finish_passes);
 
   // Null if it is not loaded.
   SharedAdapter Find(const std::string& hash) const;

@@ -52,10 +52,10 @@ void VersionKeeper::OnSessionEnded(SessionId session) {
   wishes_changed_ |= wanted_.erase(session) > 0;
 }
 
-void VersionKeeper::Poll() {
+void VersionKeeper::Poll(absl::FunctionRef<void()> finish_passes) {
   const bool wishes_changed = std::exchange(wishes_changed_, false);
   if (wishes_changed) MergeWishes();
-  const bool loaded = adapters_.Poll(hooks_.wake);
+  const bool loaded = adapters_.Poll(hooks_.wake, finish_passes);
   if (wishes_changed || loaded) Broadcast(/*with_replica=*/false);
 }
 

@@ -37,7 +37,7 @@ class VersionKeeper final : public ServedVersions {
   bool paused() const override;
   void OnWanted(SessionId session, const v1::Wanted& wanted) override;
   void OnSessionEnded(SessionId session) override;
-  void Poll() override;
+  void Poll(absl::FunctionRef<void()> finish_passes) override;
   bool MayReplaceWeights() const override;
   void ReplaceWeights() override;
 

@@ -27,6 +27,8 @@ class Dspark : public EngineDrafter {
   absl::Status LoadMean(WeightLoader& loader, int streams);
   // Copies the output of a layer to its places in `taps`.
   void Tap(int layer, Tensor output, Tensor mean, Tensor taps, Backend& backend) const;
+  // Takes the taps of earlier pipeline stages, and hands on all so far, each by way of `spare`.
+  absl::Status PassOnTaps(const Pass& pass, Tensor spare, Tensor taps) const;
   // The results lie in the pass's scratch and in `logits`.
   absl::StatusOr<MarkovHead::Blocks> RunBlocks(Pass& pass, Tensor logits,
                                                const DraftCapture& capture) const;
@@ -74,7 +76,7 @@ absl::Status Dspark::LoadEnds(const ModelSource& source) {
 // stream by a sigmoid plus epsilon, so it gives the mean with these logits, whose sigmoid is 0.
 absl::Status Dspark::LoadMean(WeightLoader& loader, int streams) {
   if (streams == 1) return absl::OkStatus();
-  ASSIGN_OR_RETURN(mean_logits_, loader.MakeVector(std::vector<float>(streams, -80)));
+  ASSIGN_OR_RETURN(mean_logits_, loader.MakeCommonVector(std::vector<float>(streams, -80)));
   return absl::OkStatus();
 }
 
@@ -95,11 +97,27 @@ void Dspark::Tap(int layer, Tensor output, Tensor mean, Tensor taps, Backend& ba
   }
 }
 
+absl::Status Dspark::PassOnTaps(const Pass& pass, Tensor spare, Tensor taps) const {
+  const int width = spare.columns;
+  for (int i = 0; i < config_.taps.size(); ++i) {
+    const int layer = config_.taps[i];
+    if (layer == DsparkConfig::kEmbeddingTap || layer >= pass.stage.end_layer) continue;
+    if (layer < pass.stage.first_layer) {
+      RETURN_IF_ERROR(pass.handoff->Take(spare));
+      pass.backend.CopyColumns(spare, 0, taps, i * width, width);
+    }
+    if (pass.stage.is_last()) continue;
+    pass.backend.CopyColumns(taps, i * width, spare, 0, width);
+    pass.handoff->Give(spare);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Dspark::Forward(const Model& target, Pass pass, std::span<const int> logit_rows,
                              Tensor logits, const DraftCapture& capture) const {
   const Tensor taps = pass.Take(config_.hidden * config_.taps.size());
   const Tensor spare = pass.Take(config_.hidden);
-  if (std::ranges::count(config_.taps, DsparkConfig::kEmbeddingTap) > 0) {
+  if (pass.stage.is_last() && std::ranges::count(config_.taps, DsparkConfig::kEmbeddingTap) > 0) {
     RETURN_IF_ERROR(target.vocabulary().Embed(pass, spare));
     Tap(DsparkConfig::kEmbeddingTap, spare, spare, taps, pass.backend);
   }
@@ -110,6 +128,8 @@ absl::Status Dspark::Forward(const Model& target, Pass pass, std::span<const int
   Pass tapped = pass;
   tapped.tap = &tap;
   RETURN_IF_ERROR(target.Forward(tapped, logit_rows, logits));
+  RETURN_IF_ERROR(PassOnTaps(pass, spare, taps));
+  if (!pass.stage.is_last()) return absl::OkStatus();
   const Tensor context = projection_(pass, taps);
   context_norm_.Into(pass, context, context);
   capture("main_hidden", taps);

@@ -157,6 +157,7 @@ absl::StatusOr<Tensor> Mtp::Project(Pass& pass, Tensor hidden) const {
 
 absl::Status Mtp::Forward(const Model& target, Pass pass, std::span<const int> logit_rows,
                           Tensor logits, const DraftCapture& capture) const {
+  if (!pass.stage.is_last()) return target.Forward(pass, logit_rows, logits);
   const Tensor hidden = pass.Take(own_columns_.whole);
   const Pass::Tap tap = [&](int layer, Tensor output) {
     pass.ShowOutput(layer, output);

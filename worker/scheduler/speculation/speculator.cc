@@ -70,17 +70,38 @@ bool Speculator::WouldDraftAfterDraws(std::span<Task* const> tasks) const {
   return ChooseLengths(survivals, plain_rows, info.max_logit_rows - plain_rows, costs_).rows > 0;
 }
 
-PassFacts Speculator::AddDrafts(PassPlan& plan, int pending) {
+bool Speculator::WantsDrafter(std::span<Task* const> running) const {
+  if (engine_.info().draft_block == 0) return false;
+  int streams = 0;
+  bool may_speculate = false;
+  bool has_prompt = false;
+  for (const Task* task : running) {
+    if (!task->decodes()) {
+      has_prompt |= task->rows_wanted() > 1;
+      continue;
+    }
+    ++streams;
+    if (task->sequence->draft_room() == 0) continue;
+    if (task->sequence->speculation() == v1::SPECULATION_ALWAYS) return true;
+    may_speculate = true;
+  }
+  return may_speculate && !has_prompt && balances_[LoadLevel(streams)] > 0;
+}
+
+PassFacts Speculator::AddDrafts(PassPlan& plan, std::span<Task* const> running, bool may_draft) {
   const EngineInfo& info = engine_.info();
-  PassFacts facts = {.plain_rows = plan.rows(),
-                     .has_forced_drafts = std::ranges::any_of(plan.chunks, Insists)};
+  PassFacts facts = {
+      .plain_rows = plan.rows(),
+      .load = plan.rows() + static_cast<int>(std::ranges::count_if(running, &Task::awaits_logits)),
+      .has_forced_drafts = std::ranges::any_of(plan.chunks, Insists)};
   // Rounds that await Commit break up the journal of fixed state. Its largest gap is at least this.
-  const int held = info.max_sequences > 0 ? pending : 0;
+  const int held =
+      info.max_sequences > 0 ? std::ranges::count_if(running, &Task::awaits_commit) : 0;
   const int gap = (info.max_tentative_rows - held * (kMaxDraftTokens + 1)) / (held + 1);
   int spare_rows = std::min({plan.rows_left, plan.logit_rows_left, gap});
   std::vector<Round> rounds = Rounds(plan);
   if (rounds.empty() || spare_rows <= 0) return facts;
-  if (info.draft_block > 0) facts.drafter_time = RunDrafter(rounds, facts.plain_rows);
+  if (info.draft_block > 0 && may_draft) facts.drafter_time = RunDrafter(rounds, facts.load);
 
   std::vector<std::vector<float>> survivals;
   std::erase_if(rounds, [&](const Round& round) {
@@ -101,9 +122,9 @@ PassFacts Speculator::AddDrafts(PassPlan& plan, int pending) {
   return facts;
 }
 
-Seconds Speculator::RunDrafter(std::span<const Round> rounds, int plain_rows) {
+Seconds Speculator::RunDrafter(std::span<const Round> rounds, int load) {
   const EngineInfo& info = engine_.info();
-  const bool pays = balances_[LoadLevel(plain_rows)] > 0;
+  const bool pays = balances_[LoadLevel(load)] > 0;
   std::vector<DraftRequest> requests;
   std::vector<Sequence*> owners;
   for (const Round& round : rounds) {
@@ -154,18 +175,20 @@ void Speculator::Observe(const PassFacts& pass, Seconds time) {
   double gain = kAllowance;
   // A request that insists pays for its own drafts.
   if (pass.drafter_time.count() > 0 && !pass.has_forced_drafts) {
-    // Both as multiples of what the pass would have been without drafts.
+    // Both as multiples of what the pass would have been without drafts. A pipeline would then have
+    // run its rows as one pass for each stage, side by side.
+    const int stages = engine_.info().stages;
     const double tokens = 1 + pass.expected_draft_tokens / pass.plain_rows;
-    const double cost =
-        costs_.Of(pass.rows) / costs_.Of(pass.plain_rows) * (1 + pass.drafter_time / time);
+    const double cost = costs_.Of(pass.rows) / costs_.Of((pass.plain_rows + stages - 1) / stages) *
+                        (1 + pass.drafter_time / time);
     gain = std::max(tokens - cost, -1.0);
   }
-  double& balance = balances_[LoadLevel(pass.plain_rows)];
+  double& balance = balances_[LoadLevel(pass.load)];
   balance = std::min(balance + gain, kMostCredit);
 }
 
-size_t Speculator::LoadLevel(int plain_rows) const {
-  return std::min<size_t>(std::bit_width<unsigned>(plain_rows), balances_.size() - 1);
+size_t Speculator::LoadLevel(int load) const {
+  return std::min<size_t>(std::bit_width<unsigned>(load), balances_.size() - 1);
 }
 
 }  // namespace tandem

@@ -23,9 +23,11 @@ class Speculator {
   // Whether AddDrafts is likely to have a draft for a task whose next token is being drawn. The
   // host must then wait for that token.
   bool WouldDraftAfterDraws(std::span<Task* const> tasks) const;
-  // Adds drafts to the plan's decoding rows. `pending` sequences still await Commit. Returns the
-  // facts of the pass that concern drafts.
-  PassFacts AddDrafts(PassPlan& plan, int pending);
+  // Whether the engine's drafter is worth leaving all but one pipeline stage idle for.
+  bool WantsDrafter(std::span<Task* const> running) const;
+  // Adds drafts to the plan's decoding rows, and returns the facts of the pass that concern them.
+  // It runs the engine's drafter only if it `may_draft`.
+  PassFacts AddDrafts(PassPlan& plan, std::span<Task* const> running, bool may_draft);
   // `time` is that of the pass and of its logits.
   void Observe(const PassFacts& pass, Seconds time);
 
@@ -38,11 +40,11 @@ class Speculator {
 
   std::vector<Round> Rounds(PassPlan& plan) const;
   // Returns the time that it took.
-  Seconds RunDrafter(std::span<const Round> rounds, int plain_rows);
+  Seconds RunDrafter(std::span<const Round> rounds, int load);
   // Returns the tokens that it added.
   int Attach(const Round& round, const Guess& guess, int length);
-  // The place in balances_ for passes of this size.
-  size_t LoadLevel(int plain_rows) const;
+  // The place in balances_ for this PassFacts::load.
+  size_t LoadLevel(int load) const;
 
   Engine& engine_;
   PrefixCache& prefixes_;

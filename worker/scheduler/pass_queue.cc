@@ -1,4 +1,6 @@
-#include "worker/scheduler/queue_pass.h"
+#include "worker/scheduler/pass_queue.h"
+
+#include <utility>
 
 namespace tandem {
 namespace {
@@ -61,33 +63,53 @@ void RecordExperts(const PassPlan& plan, std::span<const int> starts, Tensor exp
 
 }  // namespace
 
-void QueuePass(const PassPlan& plan, Engine& engine, PrefixCache& prefixes) {
-  const StackedStep step = StackChunks(plan);
+void PassQueue::Start(PassPlan plan, PassFacts facts) {
   std::vector<int> starts;
-  if (step.shows_experts) {
-    for (const Chunk& chunk : plan.chunks) starts.push_back(chunk.task->state->length());
+  starts.reserve(plan.chunks.size());
+  for (const Chunk& chunk : plan.chunks) starts.push_back(chunk.task->state->length());
+  if (const absl::Status started = engine_.Start(StackChunks(plan)); !started.ok()) {
+    for (const Chunk& chunk : plan.chunks) chunk.task->Fail(started);
+    return;
   }
-  const absl::StatusOr<StepOutputs> outputs = engine.Forward(step);
-  if (outputs.ok() && step.shows_experts) {
-    RecordExperts(plan, starts, outputs->experts, engine.backend());
-  }
-  int first_row = 0;
   for (const Chunk& chunk : plan.chunks) {
     Task& task = *chunk.task;
-    if (!outputs.ok()) {
-      task.Fail(outputs.status());
-      continue;
-    }
     Sequence& sequence = *task.sequence;
-    task.logits = outputs->logits.Rows(first_row, chunk.logit_rows + chunk.draft.size());
-    first_row += task.logits.rows;
+    ++task.passes_in_flight;
+    task.awaits_logits = chunk.logit_rows > 0;
     task.awaits_commit = !chunk.draft.empty();
     sequence.Verify(chunk.draft);
     if (chunk.rows > 1 || sequence.IsPromptRow(task.state->length() - 1)) {
       task.bookmark =
-          prefixes.Insert(sequence.cache_scope(), sequence.tokens(), *task.state, task.bookmark);
+          prefixes_.Insert(sequence.cache_scope(), sequence.tokens(), *task.state, task.bookmark);
     }
   }
+  facts.follows_prompt = !empty() && passes_.back().facts.prompt_rows > 0;
+  passes_.push_back({std::move(plan), facts, std::move(starts)});
+}
+
+PassFacts PassQueue::Finish() {
+  const InFlight pass = std::move(passes_.front());
+  passes_.pop_front();
+  const absl::StatusOr<StepOutputs> outputs = engine_.Finish();
+  if (!outputs.ok()) {
+    prefixes_.Clear();  // It has blocks that were never computed.
+  } else if (outputs->experts.columns > 0) {
+    RecordExperts(pass.plan, pass.starts, outputs->experts, engine_.backend());
+  }
+  int first_row = 0;
+  for (const Chunk& chunk : pass.plan.chunks) {
+    Task& task = *chunk.task;
+    --task.passes_in_flight;
+    if (!outputs.ok()) {
+      task.state = nullptr;
+      task.Fail(outputs.status());
+    } else if (chunk.logit_rows > 0) {
+      task.awaits_logits = false;
+      task.logits = outputs->logits.Rows(first_row, chunk.logit_rows + chunk.draft.size());
+      first_row += task.logits.rows;
+    }
+  }
+  return pass.facts;
 }
 
 }  // namespace tandem
