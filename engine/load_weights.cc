@@ -100,11 +100,12 @@ class ModelReader {
 
   // After Read: the bytes of each layer before `last_cut`, and then those of all the rest. They are
   // its weights and its cache of so many tokens.
-  std::vector<uint64_t> LayerBytes(int last_cut, uint64_t cache_tokens) const {
-    std::vector<uint64_t> bytes(last_cut + 1);
+  ModelBytes Bytes(int last_cut, uint64_t cache_tokens) const {
+    ModelBytes bytes = {.layers = std::vector<uint64_t>(last_cut + 1)};
     for (const auto& [layer, size] : by_layer_) {
-      bytes[std::min(layer, last_cut)] +=
-          size.weights.bytes + size.page_bytes * cache_tokens / kPageTokens;
+      uint64_t& sum = layer == ModelSource::kEmbedding ? bytes.embedding
+                                                       : bytes.layers[std::min(layer, last_cut)];
+      sum += size.weights.bytes + size.page_bytes * cache_tokens / kPageTokens;
     }
     return bytes;
   }
@@ -225,7 +226,7 @@ absl::StatusOr<std::vector<Stage>> ChooseStages(const std::filesystem::path& fol
   ASSIGN_OR_RETURN(const LoadedModel whole, reader.Read(folder));
   const int most = whole.model->last_cut() + 1;
   const int cache_tokens = ExpectedCacheTokens(options.limits, whole.sizes.shape);
-  if (count <= most) return BalanceStages(reader.LayerBytes(most - 1, cache_tokens), count);
+  if (count <= most) return BalanceStages(reader.Bytes(most - 1, cache_tokens), count);
   const int layers = whole.sizes.shape.layers;
   return absl::InvalidArgumentError(
       absl::StrCat("--pipeline-parallel is ", count, "; the model's ", layers,
