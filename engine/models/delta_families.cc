@@ -8,11 +8,18 @@
 #include "engine/models/architecture.h"
 #include "engine/models/decoder.h"
 #include "engine/models/size_limits.h"
+#include "engine/models/text_model.h"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxHidden = 1 << 22;  // Keeps a row of all depths within an int.
+
+void AllowForVisionTower(const ModelSource& source, const char* published, DecoderSpec& spec) {
+  const TextModelNames names = FindTextModel(source.loader, published);
+  spec.prefix = names.prefix;
+  spec.head = names.head;
+}
 
 int ReadConvolutionTaps(const Config& config, std::string_view key) {
   return config.IntUpTo(key, kMaxConvolutionTaps, 4, /*min=*/2);
@@ -151,10 +158,7 @@ DecoderSpec KimiSpec(const ModelSource& source) {
   const ExpertsConfig experts = ExpertsConfig::Read(config, {});
   const MlpConfig mlp = {
       .hidden = spec.hidden, .width = mlp_width, .activation = experts.activation};
-  if (source.loader.Has("language_model")) {  // There is a vision tower beside it.
-    spec.prefix = "language_model.model.";
-    spec.head = "language_model.lm_head";
-  }
+  AllowForVisionTower(source, kOlderTextPrefix, spec);
 
   const int count = spec.layers.size();
   const std::vector<bool> is_delta = config.Has("layer_types")
@@ -190,8 +194,7 @@ DecoderSpec Qwen35AttentionSpec(const ModelSource& source) {
   const AttentionConfig full = ReadQwenAttention(config, spec);
   spec.rotary.emplace(config, full.shape.head_dim, /*partial_factor=*/0.25);
   spec.context_length = spec.rotary->context_length();
-  // There may be a vision tower beside it.
-  if (source.loader.Has("model.language_model")) spec.prefix = "model.language_model.";
+  AllowForVisionTower(source, kNewerTextPrefix, spec);
 
   const int count = spec.layers.size();
   const int period = config.Int("full_attention_interval", 4);
