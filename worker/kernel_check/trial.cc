@@ -58,11 +58,11 @@ float KernelTrial::RandomValue(int spread) {
   return std::ldexp(std::normal_distribution<float>()(random_), exponent);
 }
 
-absl::StatusOr<Tensor> KernelTrial::RandomTensor(int rows, int columns, int spread) {
+absl::StatusOr<Tensor> KernelTrial::RandomTensor(int rows, int columns, int spread, float size) {
   ASSIGN_OR_RETURN(const Tensor tensor, Allocate(rows, columns));
   std::vector<float> values(tensor.size());
   for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = i < kPeriodValues ? RandomValue(spread) : values[i - kPeriodValues];
+    values[i] = i < kPeriodValues ? RandomValue(spread) * size : values[i - kPeriodValues];
   }
   backend_.Upload(values, tensor);
   return tensor;
@@ -102,7 +102,9 @@ absl::Status KernelTrial::PrepareProduct() {
   const bool of_experts = operation_.kind == Operation::Kind::kExperts;
   const int columns = shape.columns * (of_experts ? 1 : shape.count);
   RETURN_IF_ERROR(PrepareWeights());
-  ASSIGN_OR_RETURN(const Tensor values, RandomTensor(most_rows_, columns, kExponentSpread));
+  // Random codes keep their inputs' size, so there the inputs must keep the sums near 1.
+  const float size = IsQuantized(shape.type) ? std::ldexp(1.0F, 2 - kExponentSpread) : 1;
+  ASSIGN_OR_RETURN(const Tensor values, RandomTensor(most_rows_, columns, kExponentSpread, size));
   ASSIGN_OR_RETURN(in_, Allocate(most_rows_, columns));
   in_ = backend_.AsOperand(in_);
   backend_.JoinParts({values.data, 1, most_rows_ * columns}, in_);

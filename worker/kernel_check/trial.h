@@ -35,7 +35,7 @@ class KernelTrial {
   int output_columns() const;
 
   absl::StatusOr<Tensor> Allocate(int rows, int columns);
-  absl::StatusOr<Tensor> RandomTensor(int rows, int columns, int spread);
+  absl::StatusOr<Tensor> RandomTensor(int rows, int columns, int spread, float size = 1);
   float RandomValue(int spread);
   std::vector<std::byte> RandomWeightRows(int rows);
   absl::Status PrepareWeights();
