@@ -87,7 +87,14 @@ void AddServingFlags(CLI::App& command, ServerOptions& options) {
       ->transform([](const std::string& path) { return ExpandHome(path).string(); });
   command.add_flag("--allow-special-tokens", options.allow_special_tokens,
                    "Read special tokens in messages as such, not as text");
-  command.add_option("--tensor-parallel", options.ranks, "Workers that share each replica's model")
+  command
+      .add_option("--tensor-parallel", options.ranks_per_stage,
+                  "Workers that share each layer of a replica")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command
+      .add_option("--pipeline-parallel", options.stages,
+                  "Stages that each hold a run of the layers, on --tensor-parallel workers")
       ->check(Between(1, 256))
       ->capture_default_str();
   command

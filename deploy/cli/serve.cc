@@ -56,19 +56,25 @@ Command ChildCommand(const char* program, const ChildFlags& flags, const ServerO
   return command;
 }
 
+int RanksPerReplica(const ServerOptions& options) {
+  return options.stages * options.ranks_per_stage;
+}
+
 Command WorkerCommand(const ServerOptions& options, const std::string& folder, int replica,
                       int rank, const std::string& leader) {
   ChildFlags flags = options.worker_flags;
   flags["--model"] = folder;
   flags["--host"] = "127.0.0.1";
   flags["--port"] = "0";
-  const int workers = options.replicas * options.ranks;
+  const int ranks = RanksPerReplica(options);
+  const int workers = options.replicas * ranks;
   if (workers > 1 && !flags["--threads"]) {
     flags["--threads"] = absl::StrCat(std::max(1, cpu::AvailableCores() / workers));
   }
-  if (options.replicas > 1) flags["--first-gpu"] = absl::StrCat(replica * options.ranks);
-  if (options.ranks > 1) {
-    flags["--tensor-parallel"] = absl::StrCat(options.ranks);
+  if (options.replicas > 1) flags["--first-gpu"] = absl::StrCat(replica * ranks);
+  if (options.stages > 1) flags["--pipeline-parallel"] = absl::StrCat(options.stages);
+  if (ranks > 1) {
+    flags["--tensor-parallel"] = absl::StrCat(options.ranks_per_stage);
     flags["--rank"] = absl::StrCat(rank);
     flags["--leader"] = leader;
   }
@@ -305,7 +311,7 @@ std::string LocalServer::StampFolders() const {
   return stamp;
 }
 
-// A tensor-parallel group cannot take in a new rank, so all of the replica's workers restart.
+// A group of ranks cannot take in a new rank, so all of the replica's workers restart.
 void LocalServer::PlanRestart(int replica, const absl::Status& why) {
   PrintWarning(absl::StrCat(why.message(), "; starting its replica again"));
   for (Child& child : children_) {
@@ -339,11 +345,12 @@ absl::StatusOr<std::vector<std::string>> LocalServer::LaunchWorkers(const Server
     RETURN_IF_ERROR(
         Launch(Role::kLeader, replica, WorkerCommand(options, folder, replica, 0, "127.0.0.1:0")));
   }
-  if (options.ranks > 1) {
+  const int ranks = RanksPerReplica(options);
+  if (ranks > 1) {
     RETURN_IF_ERROR(AwaitAddresses(&Child::rank_address));
   }
   for (int replica = 0; replica < options.replicas; ++replica) {
-    for (int rank = 1; rank < options.ranks; ++rank) {
+    for (int rank = 1; rank < ranks; ++rank) {
       RETURN_IF_ERROR(
           Launch(Role::kFollower, replica,
                  WorkerCommand(options, folder, replica, rank, children_[replica].rank_address)));

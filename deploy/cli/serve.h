@@ -27,8 +27,9 @@ struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 50051;
   int replicas = 1;
-  int ranks = 1;      // Workers in each replica.
-  std::string draft;  // kNgram, kMtp, a model, or empty.
+  int stages = 1;           // Pipeline stages in each replica.
+  int ranks_per_stage = 1;  // Tensor-parallel workers in each stage.
+  std::string draft;        // kNgram, kMtp, a model, or empty.
   DraftChoice located_draft;
   std::vector<std::string> lora_modules;  // NAME=PATH
   bool allow_special_tokens = false;

@@ -33,6 +33,7 @@ struct VllmFlag {
 constexpr VllmFlag kVllmFlags[] = {
     {"--max-model-len", Treatment::kRename, "--context"},
     {"--tensor-parallel-size -tp", Treatment::kRename, "--tensor-parallel"},
+    {"--pipeline-parallel-size -pp", Treatment::kRename, "--pipeline-parallel"},
     {"--data-parallel-size -dp", Treatment::kRename, "--replicas"},
     {"--gpu-memory-utilization", Treatment::kRename, "--gpu-memory-fraction"},
     {"--max-num-seqs", Treatment::kRename, "--max-sequences"},
@@ -79,8 +80,6 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--quantization -q", Treatment::kRefuse,
      "a quantised checkpoint needs no flag, and --quantize int8 or int4 rounds any other as it "
      "loads"},
-    {"--pipeline-parallel-size -pp", Treatment::kRefuse,
-     "use --tensor-parallel, which may span hosts", "1"},
     {"--default-chat-template-kwargs", Treatment::kRefuse,
      "send chat_template_kwargs in each request, or set them in a --chat-template of your own"},
     {"--generation-config --override-generation-config", Treatment::kRefuse,
@@ -94,7 +93,7 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--seed", Treatment::kRefuse, "send a seed in each request"},
     {"--limit-mm-per-prompt", Treatment::kRefuse, "only text is served, so leave it out"},
     {"--cpu-offload-gb", Treatment::kRefuse,
-     "use more GPUs with --tensor-parallel, or --device cpu", "0"},
+     "use more GPUs with --tensor-parallel or --pipeline-parallel, or --device cpu", "0"},
     {"--download-dir", Treatment::kRefuse, "set the variable HF_HUB_CACHE"},
     {"--hf-token", Treatment::kRefuse, "set the variable HF_TOKEN"},
 };

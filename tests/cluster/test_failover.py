@@ -28,11 +28,16 @@ def probe(program, path):
         return False
 
 
-def held(router, message=LONG):
-    """A stream that has begun and, unread, will not end: flow control holds it up."""
+def paced(router, message=LONG):
+    """A stream that flow control keeps from running far ahead of its reader."""
     options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
     stub = pb_grpc.InferenceServiceStub(grpc.insecure_channel(router.address, options))
-    stream = stub.StreamGenerate(message, timeout=120)
+    return stub.StreamGenerate(message, timeout=120)
+
+
+def held(router, message=LONG):
+    """A stream that has begun and, unread, will not end."""
+    stream = paced(router, message)
     first = next(stream)
     return lambda: join([first, *stream])
 
@@ -141,9 +146,10 @@ def workers_of(serve):
     return [pid for pid in pids if "tandem-worker" in Path(f"/proc/{pid}/cmdline").read_text()]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_serve_restarts_its_workers_and_drains_on_sigterm(ranks, tiny_model):
-    flags = ["--port", 0, "--http-port", 0, "--tensor-parallel", ranks]
+@pytest.mark.parametrize(("stages", "ranks"), [(1, 1), (1, 2), (2, 1)])
+def test_serve_restarts_its_workers_and_drains_on_sigterm(stages, ranks, tiny_model):
+    flags = ["--port", 0, "--http-port", 0]
+    flags += ["--pipeline-parallel", stages, "--tensor-parallel", ranks]
     with Program("tandem", "serve", tiny_model, *flags) as server:
         expected = held(server)()
         for _ in range(2):

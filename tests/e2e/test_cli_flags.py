@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.server import BIN, Program, request, serve
+from harness.protos import pb_grpc
+from harness.server import BIN, TIMEOUT, Program, bits, request, serve
 from harness.web import call
 
 FREE_PORTS = ["--port", 0, "--http-port", 0]
@@ -33,6 +34,42 @@ def test_a_vllm_command_line_is_served(install):
     notes = [line.split()[0] for line in server.stderr if " is not needed: " in line]
     dropped = "--trust-remote-code --tool-call-parser --enable-auto-tool-choice --reasoning-parser"
     assert notes == dropped.split()
+
+
+@pytest.mark.parametrize(
+    ("shape", "replicas", "ranks"),
+    [(["--pipeline-parallel", 2], 1, 1), (["-pp", 2, "-tp", 2, "-dp", 2], 2, 2)],
+)
+def test_serve_starts_every_rank_of_every_stage(shape, replicas, ranks, tiny_model, tiny_server):
+    def place(words):
+        names = ["--pipeline-parallel", "--tensor-parallel", "--first-gpu", "--rank"]
+        return tuple(int(words[words.index(name) + 1]) if name in words else 0 for name in names)
+
+    message = request("Hello", sampling={"seed": 1}, logprobs={"top": 3})
+    with Program("tandem", "serve", tiny_model, *FREE_PORTS, "--device", "cpu", *shape) as server:
+        commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in server.children()]
+        reply = pb_grpc.InferenceServiceStub(server.channel).Generate(message, timeout=TIMEOUT)
+    places = [place(line.split("\0")) for line in commands if "tandem-worker" in line]
+    assert sorted(places) == [
+        (2, ranks, replica * 2 * ranks, rank)
+        for replica in range(replicas)
+        for rank in range(2 * ranks)
+    ]
+    expected = tiny_server.generate(message)
+    assert bits(reply) == bits(expected)
+    assert reply.fingerprint == expected.fingerprint
+
+
+def test_a_private_server_has_stages_too(tiny_model):
+    def generate(*flags):
+        command = [BIN / "tandem", "generate", "--model", tiny_model, "--device=cpu", *flags]
+        command += ["--seed=1", "--max-tokens=8", "Hello"]
+        return subprocess.run(command, capture_output=True, timeout=TIMEOUT)
+
+    alone, staged = generate(), generate("--pipeline-parallel=3")
+    assert (staged.returncode, staged.stdout) == (0, alone.stdout)
+    refused = generate("--pipeline-parallel=4")  # The model has three layers.
+    assert refused.returncode == 1 and b"--pipeline-parallel" in refused.stderr
 
 
 @pytest.mark.parametrize("value", ["auto", "-1"])
@@ -67,7 +104,7 @@ def test_an_automatic_context_is_the_default(install, value):
         ("tandem serve m --speculative_config.method ngram", "use --draft ngram"),
         ("tandem serve m --quantization awq", "--quantize int8"),
         ("tandem serve m --default-chat-template-kwargs {}", "send chat_template_kwargs"),
-        ("tandem serve m -pp 2", "-pp is not supported; use --tensor-parallel"),
+        ("tandem serve m -pp 0", "-pp: Value 0 not in range"),
         ("tandem serve --model m", "tandem serve MODEL"),
         ("tandem serve m --apikey=sesame", "did you mean --api-key?"),
         ("tandem serve --apikey sesame m", "did you mean --api-key?"),
