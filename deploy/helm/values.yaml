@@ -51,6 +51,9 @@ workers:
   # A replica is hosts * ranksPerHost ranks, with a pod for each host.
   hosts: 1
   ranksPerHost: 1
+  # Pipeline stages, which each hold a run of the layers on an equal share of those ranks. With as
+  # many as hosts, tensor parallelism stays inside each host.
+  stages: 1
   # cuda or cpu. With cuda, a pod asks for one gpuResource for each of its ranks.
   device: cuda
   gpuResource: nvidia.com/gpu

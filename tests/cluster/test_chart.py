@@ -106,11 +106,27 @@ def test_a_pod_asks_for_what_its_ranks_need(workers, limits, locks_memory):
     assert ("IPC_LOCK" in capabilities.get("add", [])) == locks_memory
 
 
+@pytest.mark.parametrize(
+    ("workers", "stages", "ranks_per_stage"),
+    [
+        ({}, 1, 1),
+        ({"hosts": 2, "ranksPerHost": 8}, 1, 16),
+        ({"hosts": 4, "ranksPerHost": 8, "stages": 2}, 2, 16),
+        ({"ranksPerHost": 6, "stages": 3}, 3, 2),
+    ],
+)
+def test_stages_share_a_replicas_ranks(workers, stages, ranks_per_stage):
+    arguments = Release({**PINNED, "workers": workers}).container("workers")["args"]
+    assert f"--pipeline-parallel={stages}" in arguments
+    assert f"--tensor-parallel={ranks_per_stage}" in arguments
+
+
 def test_the_two_host_example_is_one_group_that_routers_wait_for():
     release = Release(PINNED, CHART / "examples/glm-5.2-two-hosts.yaml")
     container = release.container("workers")
     assert release.group()["size"] == 2
-    assert {"--tensor-parallel=16", "--device=cuda"} <= set(container["args"])
+    assert {"--pipeline-parallel=2", "--tensor-parallel=8"} <= set(container["args"])
+    assert "--device=cuda" in container["args"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 8}
     assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
     probe = container["startupProbe"]
@@ -159,6 +175,13 @@ def test_one_claim_takes_the_place_of_each_pods_own():
             {"workers": {"ranksPerHost": 8, "resources": {"limits": {"nvidia.com/gpu": 1}}}},
             "has 1 of nvidia.com/gpu, but each of a pod's 8 ranks needs one",
         ),
+        ({"workers": {"flags": ["--pipeline-parallel=2"]}}, "set workers.stages instead"),
+        (
+            {"workers": {"hosts": 2, "ranksPerHost": 8, "stages": 3}},
+            "workers.stages is 3, but must divide workers.hosts * workers.ranksPerHost",
+        ),
+        ({"workers": {"stages": 2}}, "which is 1; for a stage on each host, set it to 1"),
+        ({"workers": {"stages": 0}}, "/workers/stages"),
         ({"secrets": {"adminKeys": "a"}}, "without --updates-dir"),
         ({"secrets": {"apiKeys": "a"}, "router": {"flags": ["--updates-dir=/a"]}}, "adminKeys too"),
         ({"worker": {"hosts": 2}}, "'worker' not allowed"),

@@ -78,8 +78,11 @@ def test_the_compose_files_commands_serve(installed, tiny_model):
 
 @pytest.fixture(scope="module")
 def hub_files(tmp_path_factory):
-    """A tiny model that splits over 16 ranks, and allows the examples' contexts."""
-    sizes = {"hidden_size": 128, "num_attention_heads": 16, "head_dim": 16, "num_hidden_layers": 1}
+    """A tiny model that splits into 2 stages of 8 ranks, and allows the examples' contexts.
+
+    Its heads do not split over 16 ranks, so the two-host example serves only if it has stages.
+    """
+    sizes = {"hidden_size": 128, "num_attention_heads": 8, "head_dim": 16, "num_hidden_layers": 2}
     folder = tmp_path_factory.mktemp("hub")
     tiny.save_model(folder, **sizes, max_position_embeddings=1 << 17)
     return {file.name: file.read_bytes() for file in folder.iterdir()}

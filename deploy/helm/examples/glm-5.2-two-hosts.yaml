@@ -1,4 +1,4 @@
-# GLM-5.2 in FP8 on two hosts of eight 80 GB GPUs, as 16 tensor-parallel ranks.
+# GLM-5.2 in FP8 on two hosts of eight 80 GB GPUs: a pipeline stage of 8 ranks on each host.
 # Add `revision`, the images, and your cluster's RDMA devices.
 model: zai-org/GLM-5.2-FP8
 
@@ -6,6 +6,7 @@ workers:
   replicas: 1
   hosts: 2
   ranksPerHost: 8
+  stages: 2
   # Without it the context is cut to each replica's own cache, and replicas could differ in it.
   flags: [--context=131072]
   # Enough to download 750 GB at 70 MB/s, and then to load it.

@@ -21,12 +21,20 @@
   "--revision" (print $prefix "revision")
   "--device" (print $key ".device")
   "--tensor-parallel" "workers.hosts and workers.ranksPerHost"
+  "--pipeline-parallel" "workers.stages"
   "--drain-seconds" "drainSeconds" }}
 {{- range (get $.Values $key).flags }}
 {{- $flag := splitList "=" . | first }}
 {{- with get $settings $flag }}
 {{- fail (printf "%s.flags has %s, which the chart gives; set %s instead" $key $flag .) }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.workers }}
+{{- $ranks := mul .hosts .ranksPerHost }}
+{{- if mod $ranks .stages }}
+{{- fail (printf "workers.stages is %d, but must divide workers.hosts * workers.ranksPerHost, which is %d; for a stage on each host, set it to %d" (int .stages) $ranks (int .hosts)) }}
 {{- end }}
 {{- end }}
 

@@ -36,7 +36,8 @@ spec:
               - $(LWS_LEADER_ADDRESS)
               - "50070"
               - --port=50061
-              - --tensor-parallel={{ mul $workers.hosts $workers.ranksPerHost }}
+              - --pipeline-parallel={{ $workers.stages }}
+              - --tensor-parallel={{ div (mul $workers.hosts $workers.ranksPerHost) $workers.stages }}
               {{- include "tandem.flags" $pod | nindent 14 }}
             ports:
               - {name: worker, containerPort: 50061, protocol: TCP}
