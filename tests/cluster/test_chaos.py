@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 
 import grpc
 import pytest
@@ -50,11 +51,29 @@ def mixed_requests(count, rng):
     return requests
 
 
+@dataclass(frozen=True)
+class Shape:
+    stages: int = 1
+    ranks: int = 1  # In each stage.
+
+    @property
+    def processes(self):
+        return self.stages * self.ranks
+
+
+LONE = Shape()
+FLEETS = {
+    "lone": [LONE] * 3,
+    "ranks": [Shape(ranks=2)] * 3,
+    "stages": [Shape(stages=2), Shape(stages=3), Shape(stages=2, ranks=2)],
+}
+
+
 class Replica:
     """A group that comes back at the same address. `hosts` has one for each rank, or is None."""
 
-    def __init__(self, model, ranks, hosts, *flags):
-        self.model, self.ranks, self.hosts, self.flags = model, ranks, hosts, flags
+    def __init__(self, model, shape, hosts, *flags):
+        self.model, self.shape, self.hosts, self.flags = model, shape, hosts, flags
         self.port = WORKER_PORT if hosts else 0
         self.start()
         self.port = self.worker.address.rsplit(":", 1)[1]
@@ -62,27 +81,32 @@ class Replica:
         self.address = f"{hosts[0].address}:{self.port}" if hosts else self.cables[0].address
 
     def start(self):
-        flags, options = [*WORKER_FLAGS, *self.flags], {}
+        flags, options = [*WORKER_FLAGS, *self.flags], asdict(self.shape)
         if hosts := self.hosts:
             flags = [*flags, "--host", "0.0.0.0", "--admin-port", ADMIN_PORT]
             options["leader"] = f"{hosts[0].address}:0"
             options["launch"] = lambda rank: {"prefix": hosts[rank].prefix}
-        self.worker = Worker(self.model, *flags, port=self.port, ranks=self.ranks, **options)
+        self.worker = Worker(self.model, *flags, port=self.port, **options)
+
+    def cable(self, rank):
+        """On loopback the only one that can be cut is the routers' way to the leader."""
+        return self.cables[rank if self.hosts else 0]
 
     def strike(self, fault, rank):
         if fault == "partition":
-            return self.cables[rank].cut_off()
+            return self.cable(rank).cut_off()
         number = {"kill": signal.SIGKILL, "pause": signal.SIGSTOP, "drain": signal.SIGTERM}[fault]
         self.worker.ranks[rank].process.send_signal(number)
 
     def mend(self, fault, rank):
         if fault == "partition":
-            self.cables[rank].cut_off(False)
+            self.cable(rank).cut_off(False)
         if fault == "drain":
-            assert [rank.process.wait(60) for rank in self.worker.ranks] == [0] * self.ranks
+            codes = [rank.process.wait(60) for rank in self.worker.ranks]
+            assert codes == [0] * self.shape.processes
         self.worker.ranks[rank].process.send_signal(signal.SIGCONT)
         # A lone rank outlives these, and must then let go of the sequences that it had.
-        if self.ranks > 1 or fault not in ("pause", "partition"):
+        if self.shape != LONE or fault not in ("pause", "partition"):
             self.worker.kill()
             self.start()
 
@@ -111,9 +135,8 @@ def run_batch(stubs, requests, strike):
 def check_chaos(model, replicas, stubs, direct, workers, batches, batch_size):
     """`direct` has a stub for each router, and `workers` gives a client of each replica."""
     rng = random.Random(7)
-    ranks = replicas[0].ranks
     requests = mixed_requests(batches * batch_size, rng)
-    with serve(model, "--threads", 1, ranks=ranks) as calm:
+    with serve(model, "--threads", 1) as calm:
         expected = calm.generate_all(requests)
 
     def ready(stub):
@@ -123,7 +146,8 @@ def check_chaos(model, replicas, stubs, direct, workers, batches, batch_size):
     for batch in range(batches):
         eventually(lambda: all(ready(stub) == len(replicas) for stub in direct))
         fault = FAULTS[batch % len(FAULTS)]
-        victim, rank = rng.choice(replicas), rng.randrange(ranks)
+        victim = rng.choice(replicas)
+        rank = rng.randrange(victim.shape.processes)
         some = slice(batch * batch_size, (batch + 1) * batch_size)
         replies = run_batch(stubs, requests[some], lambda: victim.strike(fault, rank))  # noqa: B023
         for reply, calm_reply in zip(replies, expected[some], strict=True):
@@ -139,16 +163,18 @@ def check_chaos(model, replicas, stubs, direct, workers, batches, batch_size):
     return moves
 
 
-def start_replicas(stack, model, ranks, hosts):
-    replicas = [Replica(model, ranks, hosts()) for _ in range(3)]
+def start_replicas(stack, model, fleet, hosts):
+    """`hosts` gives those for a number of processes."""
+    replicas = [Replica(model, shape, hosts(shape.processes)) for shape in FLEETS[fleet]]
     for replica in replicas:
         stack.callback(lambda replica=replica: replica.worker.kill())
     return replicas
 
 
-def test_chaos_on_loopback(tiny_model):
+@pytest.mark.parametrize("fleet", ["lone", "stages"])
+def test_chaos_on_loopback(fleet, tiny_model):
     with ExitStack() as stack:
-        replicas = start_replicas(stack, tiny_model, 1, lambda: None)
+        replicas = start_replicas(stack, tiny_model, fleet, lambda _: None)
         flags = ["--worker-timeout-seconds", 2, "--draft", "ngram"]
         stubs = [stack.enter_context(Router(tiny_model, replicas, *flags)).stub for _ in range(2)]
         check_chaos(tiny_model, replicas, stubs, stubs, lambda: [r.worker for r in replicas], 4, 32)
@@ -170,8 +196,8 @@ def test_chaos_with_other_weights_and_another_precision(tiny_model, tmp_path):
     assert len(set(map(tuple, expected.values()))) == 2
 
     with ExitStack() as stack:
-        usual, twin = (Replica(tiny_model, 1, None) for _ in range(2))
-        rounded, stranger = Replica(tiny_model, 1, None, *int8), Replica(tuned, 1, None)
+        usual, twin = (Replica(tiny_model, LONE, None) for _ in range(2))
+        rounded, stranger = Replica(tiny_model, LONE, None, *int8), Replica(tuned, LONE, None)
         fleet = [usual, twin, rounded, stranger]
         for replica in fleet:
             stack.callback(lambda replica=replica: replica.worker.kill())
@@ -228,12 +254,12 @@ def haproxy_config(folder, routers, replicas):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_chaos_across_namespaces(ranks, tiny_model, tmp_path_factory, record_property):
+@pytest.mark.parametrize("fleet", FLEETS)
+def test_chaos_across_namespaces(fleet, tiny_model, tmp_path_factory, record_property):
     haproxy, folder = need("haproxy", "haproxy"), tmp_path_factory.mktemp("proxy")
     with Namespaces() as network, ExitStack() as stack:
-        hosts = lambda: [network.add_host() for _ in range(ranks)]  # noqa: E731
-        replicas = start_replicas(stack, tiny_model, ranks, hosts)
+        hosts = lambda count: [network.add_host() for _ in range(count)]  # noqa: E731
+        replicas = start_replicas(stack, tiny_model, fleet, hosts)
         routers = []
         for host in (network.add_host(), network.add_host()):
             flags = ["--host", host.address, "--draft", "ngram"]

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
-from cluster.test_failover import LONG, held
+from cluster.test_failover import LONG, held, paced
 from cluster.test_operations import scrape
 from e2e.scripted_worker import ScriptedWorker
 from harness import tiny
 from harness.protos import pb
-from harness.server import BIN, Router, Worker, bits, eventually, request, route, serve
+from harness.server import BIN, Router, Worker, bits, eventually, join, request, route, serve
 from harness.web import COMPLETIONS, call
 
 INT8 = ["--quantize", "int8"]
@@ -49,6 +49,25 @@ def test_a_stream_waits_for_its_class_to_come_back(tiny_model, tiny_server):
         doomed.kill()
         with Worker(tiny_model, port=doomed.address.rsplit(":", 1)[1]):
             assert bits(rest()) == bits(tiny_server.generate(LONG))
+
+
+def test_a_stream_moves_between_replicas_of_any_shape(tiny_model, tiny_server):
+    """Each replica serves a part of it, and then the next takes that replica's address."""
+    shapes = [{"stages": 2}, {"ranks": 2}, {"stages": 3}, {"stages": 2, "ranks": 2}, {}]
+    with ExitStack() as stack:
+        worker = stack.enter_context(Worker(tiny_model))
+        port = worker.address.rsplit(":", 1)[1]
+        stream = paced(stack.enter_context(route(tiny_model, [worker])))
+        pieces = []
+        for shape in shapes:
+            while worker.load().passes < 50:
+                pieces.append(next(stream))
+            worker.kill()
+            worker = stack.enter_context(Worker(tiny_model, port=port, **shape))
+        reply = join([*pieces, *stream])
+    expected = tiny_server.generate(LONG)
+    assert reply.usage.migrations == len(shapes)
+    assert (bits(reply), reply.fingerprint) == (bits(expected), expected.fingerprint)
 
 
 def test_a_client_that_allows_another_class_is_told_both(tiny_model):
