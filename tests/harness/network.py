@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -14,7 +15,7 @@ def free_port():
         return taken.getsockname()[1]
 
 
-def need(program, package):
+def need(program: str, package: str) -> str:
     found = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     if not found:
         pytest.skip(f"conda-forge lacks `{program}`, and it is not installed (Debian's {package})")
@@ -22,13 +23,13 @@ def need(program, package):
 
 
 class Host:
-    def __init__(self, network, name, address):
+    def __init__(self, network: "Namespaces", name: str, address: str) -> None:
         self.network, self.name, self.address = network, name, address
         self.prefix = [network.ip, "netns", "exec", name]  # Runs a command there.
 
     @contextmanager
-    def entered(self):
-        """Sockets that this thread makes in the block are this host's, and stay so."""
+    def entered(self) -> Iterator[None]:
+        """Sockets and processes that this thread makes in the block stay this host's."""
         with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as there:
             os.setns(there, os.CLONE_NEWNET)
             try:
@@ -45,7 +46,7 @@ class Host:
 class Namespaces(ExitStack):
     """Skips the test without the privilege to make them."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.ip = need("ip", "iproute2")
         self.count = 0
@@ -63,10 +64,10 @@ class Namespaces(ExitStack):
         self.callback(subprocess.run, [self.ip, "netns", "delete", name], check=True)
         return name
 
-    def configure(self, name, command):
+    def configure(self, name: str, command: str) -> None:
         subprocess.run([self.ip, "-netns", name, *command.split()], check=True)
 
-    def add_host(self):
+    def add_host(self) -> Host:
         host = Host(self, self._namespace(), f"10.77.0.{self.count}")
         host.cable = f"cable{self.count}"
         self.configure(self.hub, f"link add {host.cable} type veth peer name net netns {host.name}")
