@@ -23,6 +23,12 @@ from bench.updates import post
 
 STREAMS = 16
 PROMPT_TOKENS = 16
+TITLES = {
+    "each": "16 streams, each with its own adapter",
+    "shared": "16 streams with one adapter",
+    "base": "16 streams of the base",
+    "alone": "One stream with an adapter",
+}
 
 
 def matrix_shapes(model: Path) -> dict[str, list[int]]:
@@ -75,6 +81,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=128, help="in each answer")
+    parser.add_argument("--cases", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--pairs", type=int, default=15)
     options = parser.parse_args()
     model, threads = model_folder(options.model), len(os.sched_getaffinity(0))
@@ -96,20 +103,16 @@ def main() -> None:
             print(f"One loads in {statistics.median(loads):.3f} s, at most {max(loads):.3f} s.\n")
 
             names: list[str | None] = [folder.name for folder in folders]
-            cases = {
-                "16 streams, each with its own adapter": names,
-                "16 streams with one adapter": names[:1] * STREAMS,
-                "16 streams of the base": base,
-                "One stream with an adapter": names[:1],
-            }
+            cases = {"each": names, "shared": names[:1] * STREAMS, "base": base, "alone": names[:1]}
             print("| Tokens/s | Adapters loaded | The base alone | Ratio |\n|---|---|---|---|")
-            for title, models in cases.items():
+            for case in options.cases:
+                models = cases[case]
                 (rates,) = alternate(
                     partial(tokens_per_second, server.url, models, options.tokens),
                     partial(tokens_per_second, plain.url, base[: len(models)], options.tokens),
                     options.pairs,
                 )
-                print(f"| {title} | {rates.summary()} |", flush=True)
+                print(f"| {TITLES[case]} | {rates.summary()} |", flush=True)
 
 
 if __name__ == "__main__":
