@@ -100,12 +100,11 @@ class ModelReader {
 
   // After Read: the bytes of each layer before `last_cut`, and then those of all the rest. They are
   // its weights and its cache of so many tokens.
-  ModelBytes Bytes(int last_cut, uint64_t cache_tokens) const {
-    ModelBytes bytes = {.layers = std::vector<uint64_t>(last_cut + 1)};
+  std::vector<uint64_t> LayerBytes(int last_cut, uint64_t cache_tokens) const {
+    std::vector<uint64_t> bytes(last_cut + 1);
     for (const auto& [layer, size] : by_layer_) {
-      uint64_t& sum = layer == ModelSource::kEmbedding ? bytes.embedding
-                                                       : bytes.layers[std::min(layer, last_cut)];
-      sum += size.weights.bytes + size.page_bytes * cache_tokens / kPageTokens;
+      bytes[std::min(layer, last_cut)] +=
+          size.weights.bytes + size.page_bytes * cache_tokens / kPageTokens;
     }
     return bytes;
   }
@@ -226,7 +225,7 @@ absl::StatusOr<std::vector<Stage>> ChooseStages(const std::filesystem::path& fol
   ASSIGN_OR_RETURN(const LoadedModel whole, reader.Read(folder));
   const int most = whole.model->last_cut() + 1;
   const int cache_tokens = ExpectedCacheTokens(options.limits, whole.sizes.shape);
-  if (count <= most) return BalanceStages(reader.Bytes(most - 1, cache_tokens), count);
+  if (count <= most) return BalanceStages(reader.LayerBytes(most - 1, cache_tokens), count);
   const int layers = whole.sizes.shape.layers;
   return absl::InvalidArgumentError(
       absl::StrCat("--pipeline-parallel is ", count, "; the model's ", layers,

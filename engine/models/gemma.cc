@@ -27,7 +27,7 @@ class Gemma : public Model {
     vocabulary_.ScaleEmbeddings(std::sqrt(static_cast<float>(config.hidden)));
     vocabulary_.BoundLogits(config.logit_bound);
     if (config.layer_inputs) {
-      source.Enter(ModelSource::kEmbedding);
+      source.Enter(0);
       input_width_ = config.layer_inputs->width;
       ASSIGN_OR_RETURN(layer_inputs_, LayerInputs::Load(source, prefix, *config.layer_inputs));
     }

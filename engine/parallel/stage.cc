@@ -1,20 +1,13 @@
 #include "engine/parallel/stage.h"
 
-#include <algorithm>
-#include <cmath>
 #include <limits>
-#include <numeric>
-#include <span>
 
 #include "absl/log/check.h"
 
 namespace tandem {
-namespace {
-
-constexpr double kMostImbalance = 0.125;
 
 // Finds the least sum of the squares of the stages' bytes.
-std::vector<Stage> EvenOut(std::span<const uint64_t> layer_bytes, int count) {
+std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, int count) {
   const int layers = layer_bytes.size();
   CHECK_LE(count, layers);
   std::vector<double> before = {0};  // The bytes before each layer, and then all.
@@ -43,26 +36,6 @@ std::vector<Stage> EvenOut(std::span<const uint64_t> layer_bytes, int count) {
     stages[index].first_layer = stages[index - 1].end_layer = end;
   }
   return stages;
-}
-
-}  // namespace
-
-std::vector<Stage> BalanceStages(const ModelBytes& bytes, int count) {
-  std::vector<uint64_t> held = bytes.layers;
-  held[0] += bytes.embedding;
-  const auto sum = [&](const Stage& stage) {
-    return std::accumulate(held.begin() + stage.first_layer, held.begin() + stage.End(held.size()),
-                           0.0);
-  };
-  const double share = sum(Stage()) / count;
-  const auto near_share = [&](const Stage& stage) {
-    return std::abs(sum(stage) - share) <= kMostImbalance * share;
-  };
-  if (bytes.embedding > sum(Stage()) / held.size()) {
-    std::vector<Stage> by_time = EvenOut(bytes.layers, count);
-    if (std::ranges::all_of(by_time, near_share)) return by_time;
-  }
-  return EvenOut(held, count);
 }
 
 }  // namespace tandem

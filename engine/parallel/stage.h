@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace tandem {
@@ -22,14 +23,8 @@ struct Stage {
   int end_layer = kToTheEnd;
 };
 
-struct ModelBytes {
-  uint64_t embedding = 0;
-  std::vector<uint64_t> layers;  // The last one's include the head's.
-};
-
-// Cuts at least `count` layers into so many stages, of about equal bytes. A pass spends next to no
-// time on the embedding, so one that outweighs a layer is not counted, if every stage then still
-// holds its share to within an eighth.
-std::vector<Stage> BalanceStages(const ModelBytes& bytes, int count);
+// Cuts layers of these sizes into `count` stages that are as equal as can be. There must be at
+// least `count` sizes.
+std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, int count);
 
 }  // namespace tandem

@@ -18,11 +18,9 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-std::vector<int> Cuts(const std::vector<uint64_t>& layer_bytes, int stages,
-                      uint64_t embedding = 0) {
+std::vector<int> Cuts(const std::vector<uint64_t>& layer_bytes, int stages) {
   std::vector<int> cuts;
-  for (const Stage& stage : BalanceStages({embedding, layer_bytes}, stages))
-    cuts.push_back(stage.first_layer);
+  for (const Stage& stage : BalanceStages(layer_bytes, stages)) cuts.push_back(stage.first_layer);
   return cuts;
 }
 
@@ -31,14 +29,6 @@ TEST(BalanceStages, EvensOutBytesAndNotLayers) {
   EXPECT_THAT(Cuts({1, 1, 1, 9, 6, 6}, 2), ElementsAre(0, 4));
   EXPECT_THAT(Cuts({1, 1, 1, 1, 100}, 3), ElementsAre(0, 2, 4));
   EXPECT_THAT(Cuts({100, 1, 1}, 3), ElementsAre(0, 1, 2));
-}
-
-TEST(BalanceStages, LeavesALargeEmbeddingOutIfMemoryStaysEven) {
-  const std::vector<uint64_t> layers(20, 1);
-  EXPECT_THAT(Cuts(layers, 2, /*embedding=*/2), ElementsAre(0, 10));  // 12 and 10.
-  EXPECT_THAT(Cuts(layers, 2, /*embedding=*/4), ElementsAre(0, 8));   // Not 14 and 10.
-  // It is smaller than a layer, so no layer moves for it.
-  EXPECT_THAT(Cuts(std::vector<uint64_t>(21, 2), 2, /*embedding=*/1), ElementsAre(0, 10));
 }
 
 std::unique_ptr<Engine> LoadAlone(const std::string& config,
