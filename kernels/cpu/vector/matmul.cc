@@ -18,15 +18,11 @@ constexpr bool kIsScaled<Arithmetic> = true;
 // A task of several rows covers one RowBlock of features.
 template <class Arithmetic>
 constexpr int kTaskPanels = RowBlock(kIsScaled<Arithmetic>) / (2 * kLanes);
-// A lone row reads several panels side by side: on a Xeon, one stream leaves a quarter of the
-// bandwidth unused. Eight-lane vectors have too few registers for more than two panels' scales.
+// How many panels a lone row reads side by side. Eight-lane vectors have too few registers for more
+// than two panels' scales.
 template <class Arithmetic>
-constexpr int kLoneRowPanels = kLanes == 8 && kIsScaled<Arithmetic> ? 2 : 4;
-#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
-// A Zen 5 reads one stream faster than four, and this instruction keeps up with it in one panel.
-template <>
-constexpr int kLoneRowPanels<PairedBFloat16> = 1;
-#endif
+constexpr int kLoneRowPanels =
+    kReadsOneStream<Arithmetic> ? 1 : (kLanes == 8 && kIsScaled<Arithmetic> ? 2 : 4);
 // The inputs of one task should stay in the L2 cache while the panels stream past.
 constexpr size_t kRowBlockBytes = 256 << 10;
 // How many bytes ahead a lone row fetches, in each of several panels or in its only one.
@@ -37,7 +33,7 @@ template <class Arithmetic, int kPanels = kLoneRowPanels<Arithmetic>>
 void MultiplyLoneRow(const MatMulArgs& args, const typename Arithmetic::Input* in, const Tile& tile,
                      int panel, int end_panel) {
   constexpr Lookahead kAhead = {
-      .distance = kLoneRowPanels<Arithmetic> == 1 ? kOneStreamAhead : kStreamsAhead,
+      .distance = kReadsOneStream<Arithmetic> ? kOneStreamAhead : kStreamsAhead,
       .gap = kLineBytes,
       .slowness = 1};
   for (; panel + kPanels <= end_panel; panel += kPanels) {
@@ -72,12 +68,15 @@ void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
   }
   const size_t panel_bytes = args.weights.panel_bytes();
   const size_t tile_inputs = TileInputs(Arithmetic(), args.weights);
-  const size_t streams = hwy::DivCeil(Arithmetic::kStepBytes, kLineBytes);
-  const size_t gap = panel_bytes / streams;
+  const size_t streams =
+      kReadsOneStream<Arithmetic> ? 1 : hwy::DivCeil(Arithmetic::kStepBytes, kLineBytes);
+  const size_t stream_bytes = panel_bytes / streams;
+  const size_t gap = streams == 1 ? kLineBytes / tiles.size() : stream_bytes;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     for (size_t i = 0; i < tiles.size(); ++i) {
       // The tiles share the fetching of the next panel, so memory works for as long as they do.
-      const Lookahead share = {panel_bytes + gap * i / tiles.size(), gap, streams * tiles.size()};
+      const Lookahead share = {panel_bytes + stream_bytes * i / tiles.size(), gap,
+                               streams * tiles.size()};
       PrefetchOutputs(args, tiles[i], panel);
       MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel, share);
     }

@@ -21,6 +21,13 @@ inline constexpr int kTileRows = kRegisters * 3 / 8;  // Their sums fill 3/4 of 
 inline constexpr int kShortTileRows = HWY_MIN(kTileRows - 1, 8);
 inline constexpr size_t kLineBytes = 64;
 
+// Whether weights are fetched as one stream, into the nearest cache. A Zen 5 reads that faster than
+// several, and its bfloat16 product keeps up. On a Xeon it leaves a quarter of the bandwidth
+// unused.
+template <class Arithmetic>
+inline constexpr bool kReadsOneStream =
+    HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86 && std::is_same_v<Arithmetic, PairedBFloat16>;
+
 // The weights that a tile fetches for later use while it computes.
 struct Lookahead {
   size_t distance;  // From the start of the tile's panel.
@@ -70,12 +77,11 @@ HWY_INLINE void PrefetchOutputs(const MatMulArgs& args, const Tile& tile, int pa
   }
 }
 
-// A lone row uses what it fetches at once, so that goes into the nearest cache.
-template <int kRows, size_t kBytes>
+template <bool kIntoNearest, size_t kBytes>
 HWY_INLINE void Prefetch(const std::byte* from, const Lookahead& lookahead) {
   TANDEM_UNROLL
   for (size_t line = 0; line * kLineBytes < kBytes; ++line) {
-    __builtin_prefetch(from + line * lookahead.gap, 0, kRows == 1 ? 3 : 2);
+    __builtin_prefetch(from + line * lookahead.gap, 0, kIntoNearest ? 3 : 2);
   }
 }
 
@@ -89,6 +95,8 @@ template <int kRows, int kPanels, class Arithmetic>
 HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
                                const typename Arithmetic::Input* in, const Tile& tile,
                                int first_panel, Lookahead lookahead) {
+  // A lone row uses what it fetches at once.
+  constexpr bool kIntoNearest = kRows == 1 || kReadsOneStream<Arithmetic>;
   Vector sums[kPanels][kRows][2];
   TANDEM_UNROLL
   for (int i = 0; i < kPanels * kRows; ++i) {
@@ -107,7 +115,7 @@ HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
       if (scaled_blocks-- == 0) {
         TANDEM_UNROLL
         for (int panel = 0; panel < kPanels; ++panel) {
-          Prefetch<kRows, Arithmetic::kScaleBytes>(ahead + panel * panel_bytes, lookahead);
+          Prefetch<kIntoNearest, Arithmetic::kScaleBytes>(ahead + panel * panel_bytes, lookahead);
           scales[panel][0] = Arithmetic::Scale(step + panel * panel_bytes, 0);
           scales[panel][1] = Arithmetic::Scale(step + panel * panel_bytes, 1);
         }
@@ -120,7 +128,7 @@ HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
     for (int column = 0; column < kMatrixBlock; column += Arithmetic::kStepColumns) {
       TANDEM_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        Prefetch<kRows, Arithmetic::kStepBytes>(ahead + panel * panel_bytes, lookahead);
+        Prefetch<kIntoNearest, Arithmetic::kStepBytes>(ahead + panel * panel_bytes, lookahead);
         Arithmetic::Step(in + column, step + panel * panel_bytes, scales[panel], sums[panel]);
       }
       step += Arithmetic::kStepBytes;
