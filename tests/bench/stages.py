@@ -38,11 +38,15 @@ def pinned(core: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def start_replica(stack: ExitStack, link: DelayLine, model: Path, split: str | None) -> str:
+def start_replica(
+    stack: ExitStack, link: DelayLine, model: Path, split: str | None, quantize: str | None
+) -> str:
     """Gives the address of a router for one worker, or for one at each end of the link."""
     flags: list[object] = ["--model", model, "--device", "cpu", "--threads", 1]
     if not any(model.glob("*.safetensors")):
         flags.append("--synthetic-weights")
+    if quantize:
+        flags += ["--quantize", quantize]
     cores = sorted(os.sched_getaffinity(0))
     own: list[object] = []
     if split:
@@ -95,14 +99,18 @@ class Runs:
         return (report[f"{counted}_tokens_per_second"],)
 
 
-def compare(link: DelayLine, model: Path, split: str, cases: list[Case], pairs: int) -> None:
+def compare(
+    link: DelayLine, model: Path, split: str, cases: list[Case], options: argparse.Namespace
+) -> None:
     with ExitStack() as stack:
-        routers = [start_replica(stack, link, model, one) for one in (split, None)]
+        routers = [
+            start_replica(stack, link, model, one, options.quantize) for one in (split, None)
+        ]
         for case in cases:
             for router in routers:
                 run_bench(router, case.streams, STREAM_PROMPT_TOKENS, 2)  # Warms it up.
             two, one = (Runs(link, router, case) for router in routers)
-            (rates,) = alternate(two, one, pairs)
+            (rates,) = alternate(two, one, options.pairs)
             cost = two.link_seconds / two.seconds
             print(f"| {case.name} | Two {split} | {rates.summary()} | {cost:.1%} |", flush=True)
 
@@ -110,6 +118,7 @@ def compare(link: DelayLine, model: Path, split: str, cases: list[Case], pairs: 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tests/bench/run stages", description=__doc__)
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--only", choices=SPLITS)
     parser.add_argument("--pairs", type=int, default=7)
     parser.add_argument("--delay-ms", type=float, default=1, help="each way")
@@ -152,7 +161,7 @@ def main() -> None:
         print("\n| Case | Replica | Tokens/s | One worker | Ratio | The link's use of a core |")
         print("|---|---|---|---|---|---|", flush=True)
         for split, model in models.items():
-            compare(link, model, split, cases, options.pairs)
+            compare(link, model, split, cases, options)
 
 
 if __name__ == "__main__":
