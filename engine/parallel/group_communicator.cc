@@ -168,7 +168,7 @@ class ShardCommunicator : public PipelineCommunicator {
 
 absl::StatusOr<std::shared_ptr<Communicator>> NewGroupCommunicator(ProcessGroup& group,
                                                                    Backend& backend, int buffer) {
-  const std::shared_ptr<PipelineCommunicator> communicator =
+  std::shared_ptr<PipelineCommunicator> communicator =
       group.size() > group.stages() ? std::make_shared<ShardCommunicator>(group)
                                     : std::make_shared<PipelineCommunicator>(group);
   RETURN_IF_ERROR(communicator->Connect(backend, buffer));
