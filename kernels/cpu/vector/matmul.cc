@@ -71,7 +71,7 @@ void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
   const size_t streams =
       kReadsOneStream<Arithmetic> ? 1 : hwy::DivCeil(Arithmetic::kStepBytes, kLineBytes);
   const size_t stream_bytes = panel_bytes / streams;
-  const size_t gap = streams == 1 ? kLineBytes / tiles.size() : stream_bytes;
+  const size_t gap = kReadsOneStream<Arithmetic> ? kLineBytes / tiles.size() : stream_bytes;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     for (size_t i = 0; i < tiles.size(); ++i) {
       // The tiles share the fetching of the next panel, so memory works for as long as they do.
