@@ -9,8 +9,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from cluster.live import cluster, same
 from cluster.test_identity import port_of
-from cluster.test_live_weights import cluster, same
 from cluster.versions import ask, load, save_adapter, save_weights, start_update
 from harness import tiny
 from harness.server import eventually, join, serve
