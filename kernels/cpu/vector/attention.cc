@@ -36,6 +36,13 @@ struct Task {
 };
 constexpr int kAllBlocks = -1;
 
+// The keys of one block that any query of a tile sees.
+struct Keys {
+  const QueryTile* tile = nullptr;
+  int begin = 0;
+  int end = 0;
+};
+
 // A partial softmax is value_dim weighted sums, the largest score and the sum of the weights. The
 // weights of a query that sees no key of the block sum to 0.
 template <class Element>
@@ -86,6 +93,16 @@ class Attention {
   const Element* Page(const QueryTile& tile, int key) const {
     return layout_.template Keys<Element>(args_.cache, tile.range->pages[key / kPageTokens],
                                           tile.kv_head);
+  }
+  Keys KeysOf(const QueryTile& tile, int block) const {
+    return {&tile, std::max(block * kBlockKeys, FirstKey(tile, 0)),
+            std::min((block + 1) * kBlockKeys, EndKey(tile, tile.queries - 1))};
+  }
+  // Those that the same thread is likely to score next.
+  Keys KeysAfter(const QueryTile& tile, int block) const {
+    if (block + 1 < tile.end_block) return KeysOf(tile, block + 1);
+    const QueryTile* next = &tile + 1;
+    return &tile == &tiles_.back() ? Keys() : KeysOf(*next, next->first_block);
   }
   float* StoredPartials(const QueryTile& tile, int block) const {
     return &args_
@@ -166,29 +183,30 @@ class Attention {
       if (tile.queries < kQueries) return Block<kQueries - 1>(tile, block, partials);
     }
     const int base = block * kBlockKeys;
-    const int begin = std::max(base, FirstKey(tile, 0));
-    const int end = std::min(base + kBlockKeys, EndKey(tile, kQueries - 1));
-    const int aligned = begin / kTileKeys * kTileKeys;
+    const Keys keys = KeysOf(tile, block);
+    const int aligned = keys.begin / kTileKeys * kTileKeys;
     HWY_ALIGN float weights[kQueries * kBlockKeys];  // [kQueries, kBlockKeys]
     const float* queries[kQueries];
     for (int q = 0; q < kQueries; ++q) queries[q] = Head(args_.qkv, tile, q);
-    for (int key = aligned; key < end; key += kTileKeys) {
-      Score<kQueries>(tile, queries, key, end, weights + (key - base));
+    for (int key = aligned; key < keys.end; key += kTileKeys) {
+      Score<kQueries>(tile, queries, key, keys.end, weights + (key - base));
     }
     for (int query = 0; query < kQueries; ++query) {
-      Soften(weights + query * kBlockKeys, aligned - base, end - base, FirstKey(tile, query) - base,
-             EndKey(tile, query) - base, partials + query * partial_size_ + layout_.value_dim);
+      Soften(weights + query * kBlockKeys, aligned - base, keys.end - base,
+             FirstKey(tile, query) - base, EndKey(tile, query) - base,
+             partials + query * partial_size_ + layout_.value_dim);
     }
-    for (int key = begin; kCodes && key < end; ++key) {
+    for (int key = keys.begin; kCodes && key < keys.end; ++key) {
       const float value_scale = Scales(tile, key)[kPageTokens];
       for (int q = 0; q < kQueries; ++q) weights[q * kBlockKeys + key - base] *= value_scale;
     }
+    const Keys next = tile.range->rows <= kFewRows ? KeysAfter(tile, block) : Keys();
     int dim = 0;
     for (; dim + kTileKeys <= layout_.value_dim; dim += kTileKeys) {
-      Weigh<kQueries, kTileVectors>(tile, begin, end, weights + (begin - base), dim, partials);
+      Weigh<kQueries, kTileVectors>(keys, next, weights + (keys.begin - base), dim, partials);
     }
     for (; dim < layout_.value_dim; dim += kLanes) {
-      Weigh<kQueries, 1>(tile, begin, end, weights + (begin - base), dim, partials);
+      Weigh<kQueries, 1>(keys, next, weights + (keys.begin - base), dim, partials);
     }
   }
 
@@ -269,9 +287,10 @@ class Attention {
     });
   }
 
-  // Sums kVectors vectors of the values of keys [begin, end), from dimension `dim` on.
+  // Sums kVectors vectors of the values of `keys`, from dimension `dim` on. Score has fetched them,
+  // so memory would stand idle: it fetches as much of the `next` keys, page for page.
   template <int kQueries, int kVectors>
-  HWY_NOINLINE void Weigh(const QueryTile& tile, int begin, int end, const float* weights, int dim,
+  HWY_NOINLINE void Weigh(Keys keys, Keys next, const float* weights, int dim,
                           float* partials) const {
     Vector sums[kQueries][kVectors];
     TANDEM_UNROLL
@@ -280,11 +299,20 @@ class Attention {
       for (int v = 0; v < kVectors; ++v) sums[q][v] = hn::Zero(kFloats);
     }
     const int stride = layout_.value_dim;
-    for (int key = begin; key < end;) {
+    for (int key = keys.begin; key < keys.end; next.begin += kPageTokens) {
       const Element* values =
-          Page(tile, key) + layout_.key_elements + key % kPageTokens * stride + dim;
-      const int page_end = std::min(end, (key / kPageTokens + 1) * kPageTokens);
+          Page(*keys.tile, key) + layout_.key_elements + key % kPageTokens * stride + dim;
+      const Element* ahead =
+          next.begin < next.end ? Page(*next.tile, next.begin) + dim * kPageTokens : nullptr;
+      const int page_end = std::min(keys.end, (key / kPageTokens + 1) * kPageTokens);
       for (; key < page_end; ++key, ++weights, values += stride) {
+        if (ahead != nullptr) {
+          TANDEM_UNROLL
+          for (size_t i = 0; i < kVectors * kLanes; i += 64 / sizeof(Element)) {
+            __builtin_prefetch(ahead + i, 0, 2);
+          }
+          ahead += kVectors * kLanes;
+        }
         Vector loaded[kVectors];
         TANDEM_UNROLL
         for (int v = 0; v < kVectors; ++v) loaded[v] = Widen(values + v * kLanes);

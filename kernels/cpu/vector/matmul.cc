@@ -125,7 +125,8 @@ void Multiply(const MatMulArgs& args, MatMulScratch& scratch, ThreadPool& pool) 
   const size_t floats = scratch.tiles.size() * tile_inputs * sizeof(Input) / sizeof(float);
   if (scratch.packed.size() < floats) scratch.packed.resize(floats);
   auto* packed = reinterpret_cast<Input*>(scratch.packed.data());
-  pool.RunGrouped(scratch.tiles.size(), 2, [&](int tile) HWY_ATTR {
+  // Rounding a tile to integers is worth a task of its own.
+  pool.RunGrouped(scratch.tiles.size(), ReadsBlocks<Arithmetic> ? 1 : 2, [&](int tile) HWY_ATTR {
     PackTile(Arithmetic(), args, scratch.tiles[tile], packed + tile * tile_inputs);
   });
 

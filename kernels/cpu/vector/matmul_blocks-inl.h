@@ -36,6 +36,10 @@ class CodeReader {
   static constexpr int kBits = kCodeBits;
   static constexpr size_t kRunBytes = kBits * kPanelWordBytes;  // Of kMatrixBlock columns.
 
+  HWY_INLINE CodeReader()
+    requires(!kLooksUp)
+      : table_(hn::Zero(kBytes)) {}
+
   HWY_INLINE explicit CodeReader(DType type) : table_(hn::Zero(kBytes)) {
     if constexpr (kLooksUp) {
       const auto* levels = reinterpret_cast<const uint8_t*>(TraitsOf(type).table->data());
@@ -135,15 +139,14 @@ inline HWY_NOINLINE void ReadFactors(const PackedMatrix& weights, const std::byt
   }
 }
 
-// Calls use(reader) with the CodeReader of a type.
+// Calls use(reader) with the CodeReader of a type that has under 8 bits.
 template <class Use>
 HWY_INLINE void WithCodeReader(DType type, Use use) {
   const TypeTraits& traits = TraitsOf(type);
   if (traits.table != nullptr) return use(CodeReader<4, true>(type));
   if (traits.bits == 4) return use(CodeReader<4>(type));
   if (traits.bits == 5) return use(CodeReader<5>(type));
-  if (traits.bits == 6) return use(CodeReader<6>(type));
-  use(CodeReader<8>(type));
+  use(CodeReader<6>(type));
 }
 
 // Fetches weights into the L1 cache, evenly, while a panel is multiplied. It keeps over a block
@@ -171,34 +174,40 @@ class PanelFetcher {
   size_t stride_;
 };
 
-// One block of a panel in the same form whatever its type, so that one kernel multiplies them all.
+// One block of a panel in the same form whatever its type, so that few kernels multiply them all.
 // It stays in the L1 cache while several tiles of rows use it.
 struct UnpackedBlock {
-  // It tells `fetcher` of its columns, unless the codes are bytes already.
-  HWY_NOINLINE void Unpack(const PackedMatrix& weights, const std::byte* panel, int block,
-                           PanelFetcher& fetcher) {
+  // Reads the factors, and leaves the codes in the panel.
+  void Open(const PackedMatrix& weights, const std::byte* panel, int block) {
     ReadFactors(weights, panel, block, factors);
     columns = weights.block_layout(block).columns;
-    const std::byte* run = panel + weights.block_start(block) + weights.block_layout(block).codes;
-    WithCodeReader(weights.shape().type, [&]<class Reader>(const Reader& reader) HWY_ATTR {
-      if constexpr (Reader::kBits == 8) {
-        quads = reinterpret_cast<const uint32_t*>(run);
-      } else {
-        uint32_t* HWY_RESTRICT to = room;
-        quads = room;
-        for (int left = columns; left > 0; left -= kMatrixBlock, run += Reader::kRunBytes) {
-          fetcher.Advance(kMatrixBlock);
-          TANDEM_UNROLL
-          for (int i = 0; i < 16; ++i, to += kLanes) {
-            hn::Store(reader.Read(run, i / 2, i % 2), kWords, to);
-          }
+    bits = TraitsOf(weights.shape().type).bits;
+    codes = panel + weights.block_start(block) + weights.block_layout(block).codes;
+  }
+
+  // Turns codes of under 8 bits into bytes, and tells `fetcher` of the block's columns.
+  HWY_NOINLINE void WidenCodes(DType type, PanelFetcher& fetcher) {
+    WithCodeReader(type, [&]<class Reader>(const Reader& reader) HWY_ATTR {
+      const std::byte* run = codes;
+      uint32_t* HWY_RESTRICT to = room;
+      for (int left = columns; left > 0; left -= kMatrixBlock, run += Reader::kRunBytes) {
+        fetcher.Advance(kMatrixBlock);
+        TANDEM_UNROLL
+        for (int i = 0; i < 16; ++i, to += kLanes) {
+          hn::Store(reader.Read(run, i / 2, i % 2), kWords, to);
         }
       }
     });
+    bits = 8;
+    codes = reinterpret_cast<const std::byte*>(room);
   }
 
+  // Codes of 8 bits, as [columns / 4, kPanelFeatures].
+  const uint32_t* quads() const { return reinterpret_cast<const uint32_t*>(codes); }
+
   int columns;
-  const uint32_t* quads;  // [columns / 4, kPanelFeatures]
+  int bits;  // Of a code.
+  const std::byte* codes;
   BlockFactors factors;
   HWY_ALIGN uint32_t room[kBlockColumns / 4 * kPanelFeatures];
 };

@@ -49,13 +49,10 @@ HWY_INLINE void AddGroup(IntegerSum sum, InputGroup inputs, Vector scales, float
   hn::Store(AddGroup<Dot>(sum, inputs, scales, Widen(total)), kFloats, total);
 }
 
-// Adds what the offsets of a block of `columns` give. `totals` is [kRows, kPanelFeatures].
+// Adds what the offsets of a block of `columns` give to kRows of a tile's `tile_rows`.
 template <int kRows>
 HWY_INLINE void AddOffsets(const BlockFactors& factors, int columns, GroupSizes sizes,
-                           const InputGroup* groups, float* totals) {
-  Vector sums[2 * kRows];
-  TANDEM_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) sums[i] = Widen(totals + i * kLanes);
+                           const InputGroup* groups, int tile_rows, Vector (&sums)[2 * kRows]) {
   int group = 0;
   do {
     const float* offsets = factors.offsets[group >> sizes.shift];
@@ -63,8 +60,18 @@ HWY_INLINE void AddOffsets(const BlockFactors& factors, int columns, GroupSizes 
     for (int i = 0; i < 2 * kRows; ++i) {
       sums[i] = hn::MulAdd(Widen(offsets + i % 2 * kLanes), Splat(groups[i / 2].total), sums[i]);
     }
-    groups += kRows;
+    groups += tile_rows;
   } while (++group * sizes.columns < columns);
+}
+
+// The same for a whole tile, whose `totals` are [kRows, kPanelFeatures].
+template <int kRows>
+HWY_INLINE void AddOffsets(const BlockFactors& factors, int columns, GroupSizes sizes,
+                           const InputGroup* groups, float* totals) {
+  Vector sums[2 * kRows];
+  TANDEM_UNROLL
+  for (int i = 0; i < 2 * kRows; ++i) sums[i] = Widen(totals + i * kLanes);
+  AddOffsets<kRows>(factors, columns, sizes, groups, kRows, sums);
   TANDEM_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) hn::Store(sums[i], kFloats, totals + i * kLanes);
 }
@@ -75,7 +82,7 @@ TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlock(
     const UnpackedBlock& block, GroupSizes sizes, const typename Dot::Input* in,
     const InputGroup* groups, PanelFetcher& shared_fetcher, float* HWY_RESTRICT totals) {
   PanelFetcher fetcher = shared_fetcher;
-  const uint32_t* quads = block.quads;
+  const uint32_t* quads = block.quads();
   const InputGroup* const first_groups = groups;
   for (int group = 0; group * sizes.columns < block.columns; ++group, groups += kRows) {
     IntegerSum sums[kRows][2];
@@ -116,8 +123,9 @@ TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlock(
 // group is then straight code without stores, whose end overlaps the start of the next.
 inline constexpr int kHeldRows = kHasByteDotInstruction ? kTileRows / 2 : 0;
 
-// AddBlock for all or half of a tile's `tile_rows`, in groups of kGroup columns.
-template <class Dot, int kRows, int kGroup>
+// AddBlock for all or half of a tile's `tile_rows`, in groups of kGroup columns, with codes of
+// kBits.
+template <class Dot, int kRows, int kGroup, int kBits>
 TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlockToHeldRows(
     const UnpackedBlock& block, GroupSizes sizes, const typename Dot::Input* in,
     const InputGroup* groups, int tile_rows, PanelFetcher& shared_fetcher,
@@ -126,7 +134,8 @@ TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlockToHeldRows(
   Vector held[2 * kRows];
   TANDEM_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) held[i] = Widen(totals + i * kLanes);
-  const uint32_t* quads = block.quads;
+  const CodeReader<kBits> reader;
+  const std::byte* codes = block.codes;
   const int group_count = block.columns / kGroup;
   for (int group = 0; group < group_count; ++group) {
     fetcher.Advance(tile_rows == kRows ? kGroup : kGroup / 2);
@@ -135,27 +144,23 @@ TANDEM_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void AddBlockToHeldRows(
     TANDEM_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) sums[i] = Dot::Start(inputs[i / 2].start);
     TANDEM_UNROLL
-    for (int quad = 0; quad < kGroup / 4; ++quad, quads += kPanelFeatures) {
-      const Quads weights[2] = {hn::LoadU(kWords, quads), hn::LoadU(kWords, quads + kLanes)};
+    for (int quad = 0; quad < kGroup / 4; ++quad) {
+      const Quads weights[2] = {reader.Read(codes, quad, 0), reader.Read(codes, quad, 1)};
       TANDEM_UNROLL
       for (int i = 0; i < 2 * kRows; ++i) {
         sums[i] = Dot::Add(weights[i % 2], in + i / 2 * kLeastGroup + quad % 4 * 4, sums[i]);
       }
       if (quad % 4 == 3) in += tile_rows * kLeastGroup;
     }
+    codes += reader.kRunBytes * kGroup / kMatrixBlock;
     const float* scales = block.factors.scales[group >> sizes.shift];
     TANDEM_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
       held[i] = AddGroup<Dot>(sums[i], inputs[i / 2], Widen(scales + i % 2 * kLanes), held[i]);
     }
   }
-  for (int group = 0; sizes.has_offsets && group < group_count; ++group) {
-    const float* offsets = block.factors.offsets[group >> sizes.shift];
-    const InputGroup* inputs = groups + group * tile_rows;
-    TANDEM_UNROLL
-    for (int i = 0; i < 2 * kRows; ++i) {
-      held[i] = hn::MulAdd(Widen(offsets + i % 2 * kLanes), Splat(inputs[i / 2].total), held[i]);
-    }
+  if (sizes.has_offsets) {
+    AddOffsets<kRows>(block.factors, block.columns, sizes, groups, tile_rows, held);
   }
   TANDEM_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) hn::Store(held[i], kFloats, totals + i * kLanes);
@@ -167,14 +172,16 @@ HWY_INLINE void AddBlockInHalves(const UnpackedBlock& block, GroupSizes sizes,
                                  const typename Dot::Input* in, const InputGroup* groups,
                                  PanelFetcher& fetcher, float* totals) {
   constexpr int kFirst = kRows <= kHeldRows ? kRows : kRows / 2;
-  const auto add = [&]<int kGroup>() HWY_ATTR {
-    AddBlockToHeldRows<Dot, kFirst, kGroup>(block, sizes, in, groups, kRows, fetcher, totals);
+  const auto add = [&]<int kGroup, int kBits = 8>() HWY_ATTR {
+    AddBlockToHeldRows<Dot, kFirst, kGroup, kBits>(block, sizes, in, groups, kRows, fetcher,
+                                                   totals);
     if constexpr (kFirst < kRows) {
-      AddBlockToHeldRows<Dot, kRows - kFirst, kGroup>(block, sizes, in + kFirst * kLeastGroup,
-                                                      groups + kFirst, kRows, fetcher,
-                                                      totals + kFirst * kPanelFeatures);
+      AddBlockToHeldRows<Dot, kRows - kFirst, kGroup, kBits>(
+          block, sizes, in + kFirst * kLeastGroup, groups + kFirst, kRows, fetcher,
+          totals + kFirst * kPanelFeatures);
     }
   };
+  if (block.bits == 4) return add.template operator()<32, 4>();
   if (sizes.columns == 16) return add.template operator()<16>();
   if (sizes.columns == 32) return add.template operator()<32>();
   add.template operator()<64>();

@@ -45,7 +45,7 @@ inline HWY_NOINLINE void AddBlockOfTile(UnroundedInputs /*kind*/, const PackedMa
     for (int i = 0; i < 2 * kLeastGroup; ++i) {
       const int column = first + i / 2;
       const int lane = i % 2 * kLanes;
-      const Quads quads = hn::LoadU(kWords, block.quads + column / 4 * kPanelFeatures + lane);
+      const Quads quads = hn::LoadU(kWords, block.quads() + column / 4 * kPanelFeatures + lane);
       const Quads byte = hn::And(hn::ShiftRightSame(quads, column % 4 * 8), hn::Set(kWords, 0xFF));
       const Vector level = hn::Sub(hn::ConvertTo(kFloats, hn::BitCast(kIntegers, byte)), zero);
       Vector& weight = widened[i / 2][i % 2];
@@ -75,7 +75,11 @@ void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
   const PackedMatrix& weights = args.weights;
   const std::byte* panel = weights.panel(tiles[0].matrix, panel_index);
   const size_t tile_inputs = TileInputs(kind, weights);
-  const size_t readers = tiles.size() + (TraitsOf(weights.shape().type).bits < 8 ? 1 : 0);
+  const DType type = weights.shape().type;
+  // AddBlockToHeldRows splits nibbles as it goes, on ports that its products leave idle.
+  const bool takes_nibbles = kHeldRows > 0 && !std::is_same_v<Arithmetic, UnroundedInputs>;
+  const bool widens = TraitsOf(type).bits < 8 && !(takes_nibbles && AreNibbles(type));
+  const size_t readers = tiles.size() + (widens ? 1 : 0);
   PanelFetcher fetcher(panel, weights.panel_bytes(), readers * weights.padded_columns());
   HWY_ALIGN float totals[kMostIntegerTiles][kTileRows * kPanelFeatures];
   for (size_t i = 0; i < tiles.size(); ++i) {
@@ -83,7 +87,8 @@ void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
   }
   UnpackedBlock unpacked;
   for (int block = 0; block < weights.blocks(); ++block) {
-    unpacked.Unpack(weights, panel, block, fetcher);
+    unpacked.Open(weights, panel, block);
+    if (widens) unpacked.WidenCodes(type, fetcher);
     for (size_t i = 0; i < tiles.size(); ++i) {
       if (block + 1 == weights.blocks()) PrefetchOutputs(args, tiles[i], panel_index);
       AddBlockOfTile(kind, weights, unpacked, block * kBlockColumns, packed + i * tile_inputs,
