@@ -9,6 +9,11 @@ add_executable(kernel_speed kernel_speed.cc)
 target_link_libraries(kernel_speed PRIVATE tandem_device tandem_kernel_check
                       absl::flags absl::flags_parse)
 
+if(NOT TANDEM_SANITIZE)
+  add_test(NAME kernel_speed_runs
+           COMMAND kernel_speed product,1,1,2,64,64,0 norm,1,1,2,64 attention,1,1,2,1,20,2,1,16)
+endif()
+
 add_executable(layer_speed layer_speed.cc)
 target_link_libraries(layer_speed PRIVATE tandem_cpu tandem_engine absl::flags absl::flags_parse)
 

@@ -209,8 +209,8 @@ class Case {
   const int copies_;
   const std::vector<int> sizes_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
-  std::vector<int32_t> pages_;
-  std::vector<RowRange> ranges_ = {{.rows = 1}};
+  std::vector<int32_t> pages_ = {0};
+  std::vector<RowRange> ranges_ = {{.rows = 1, .pages = pages_}};
 };
 
 double Measure(Backend& backend, std::string_view argument) {
