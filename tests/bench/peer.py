@@ -47,8 +47,11 @@ PRECISIONS = {
 }
 CASES = {"decode": DECODE, "prefill": PREFILL, "streams": BATCH, "long": LONG}
 
-# Twice the largest case. By default, old prompts would stay until they filled half of the memory.
-CACHE_FLAGS = ("--context", 8192, "--cache-tokens", 8192)
+
+def cache_flags(case: Case) -> tuple[object, ...]:
+    """Room for two runs. By default, old prompts would stay until they took half of the memory."""
+    tokens = 2 * case.tokens()
+    return ("--context", min(tokens, 8192), "--cache-tokens", tokens)
 
 
 def run_tandem(server: Server, case: Case) -> tuple[float]:
@@ -97,10 +100,11 @@ class Table:
         files, source = precision.files(model), precision.source(model)
         work = Work(model, source, precision.flags)
         peer, absent = fastest(self.peers(model, files[0]), files, case)
-        with served(source, self.options.threads, *precision.flags, *CACHE_FLAGS) as server:
-            # This run warms the worker. Later ones would add cached prompts to its peak.
+        with served(source, self.options.threads, *precision.flags, *cache_flags(case)) as server:
             run_tandem(server, case)
-            peak = peak_bytes(server.worker_pid)
+            peak = peak_bytes(server.worker_pid)  # Later runs would add cached prompts to it.
+            # After this one the whole cache has been touched, as the peers' have before they count.
+            run_tandem(server, case)
             (rates,) = alternate(
                 partial(run_tandem, server, case), partial(run_peer, peer, case), self.options.pairs
             )
