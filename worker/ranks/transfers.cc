@@ -67,21 +67,22 @@ std::optional<int> Transfers::AwaitedRank() const {
   return std::nullopt;
 }
 
-void Transfers::Spin() {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while ((waiting() || !direct_reads_.empty()) && std::chrono::steady_clock::now() < deadline) {
+bool Transfers::SpinUntil(std::chrono::steady_clock::time_point deadline) {
+  for (bool first = true;; first = false) {
     for (DirectRead& read : direct_reads_) {
       read.left = peers_->connections[read.rank]->TryRead(read.left);
     }
     std::erase_if(direct_reads_, [](const DirectRead& read) { return read.left.empty(); });
     if (waiting()) peers_->loop.poll_one();
-    // The rank that we wait for may need this very core.
-    if (waiting() || !direct_reads_.empty()) std::this_thread::yield();
+    if (!waiting() && direct_reads_.empty()) return first;
+    if (std::chrono::steady_clock::now() >= deadline) return false;
+    std::this_thread::yield();  // The rank that we wait for may need this very core.
   }
 }
 
 absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience) {
-  Spin();
+  const auto start = std::chrono::steady_clock::now();
+  const bool had_no_wait = SpinUntil(last_wait_was_long_ ? start : start + kSpinTime);
   for (const DirectRead& read : direct_reads_) {
     peers_->connections[read.rank]->Read(read.left, Track(read.rank));
   }
@@ -98,6 +99,7 @@ absl::Status Transfers::Finish(std::optional<std::chrono::milliseconds> patience
     const uint64_t earlier = std::exchange(progress, watchdog_.progress());
     if (progress != earlier) idle_sleeps = 0;
   }
+  if (!had_no_wait) last_wait_was_long_ = std::chrono::steady_clock::now() > start + kSpinTime;
 
   if (aborted()) return EndGroup("its transport was aborted");
   if (!broken_.empty()) {

@@ -25,6 +25,8 @@ class Transfers {
  public:
   // Ranks do equal work, so most waits are short. A rank that sleeps through them wakes late and
   // then keeps the others waiting, which costs single-stream decoding over a tenth of its speed.
+  // After a longer wait, such as a pipeline stage's, the next is slept through: other processes
+  // would take a spinning core for busy, and interrupt the stage that has the work.
   static constexpr std::chrono::microseconds kSpinTime{2000};
 
   // `watchdog` must outlive this.
@@ -60,8 +62,9 @@ class Transfers {
   bool waiting() const { return AwaitedRank() && broken_.empty() && !aborted(); }
   // Notes that a transfer with `rank` has started, and returns the callback for its end.
   RankConnection::Done Track(int rank);
-  // Works on the transfers without sleeping, for a short time at most.
-  void Spin();
+  // Works on the transfers without sleeping: once, and then until `deadline`. Says whether the
+  // first try finished them.
+  bool SpinUntil(std::chrono::steady_clock::time_point deadline);
   absl::Status EndGroup(std::string_view why);
 
   const std::unique_ptr<Peers> peers_;
@@ -72,7 +75,8 @@ class Transfers {
   std::vector<DirectRead> direct_reads_;
   std::vector<int> unfinished_;  // The rank of each transfer that the loop has in progress.
   int may_be_left_ = 0;          // Of those, for each rank.
-  std::string broken_;           // Says which connection broke, if one has.
+  bool last_wait_was_long_ = false;
+  std::string broken_;  // Says which connection broke, if one has.
 };
 
 }  // namespace tandem
