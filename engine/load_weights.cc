@@ -98,15 +98,16 @@ class ModelReader {
     return loaded;
   }
 
-  // After Read: the bytes of each layer before `last_cut`, and then those of all the rest. They are
-  // its weights and its cache of so many tokens.
-  std::vector<uint64_t> LayerBytes(int last_cut, uint64_t cache_tokens) const {
+  // After Read: the cuts into `count` stages, none after `last_cut`, for a cache of so many tokens.
+  std::vector<Stage> BalancedStages(int count, int last_cut, uint64_t cache_tokens) const {
     std::vector<uint64_t> bytes(last_cut + 1);
+    uint64_t embedding_bytes = 0;
     for (const auto& [layer, size] : by_layer_) {
-      bytes[std::min(layer, last_cut)] +=
+      bytes[std::clamp(layer, 0, last_cut)] +=
           size.weights.bytes + size.page_bytes * cache_tokens / kPageTokens;
+      if (layer == ModelSource::kEmbedding) embedding_bytes = size.weights.bytes;
     }
-    return bytes;
+    return BalanceStages(bytes, embedding_bytes, count);
   }
 
  private:
@@ -225,7 +226,7 @@ absl::StatusOr<std::vector<Stage>> ChooseStages(const std::filesystem::path& fol
   ASSIGN_OR_RETURN(const LoadedModel whole, reader.Read(folder));
   const int most = whole.model->last_cut() + 1;
   const int cache_tokens = ExpectedCacheTokens(options.limits, whole.sizes.shape);
-  if (count <= most) return BalanceStages(reader.LayerBytes(most - 1, cache_tokens), count);
+  if (count <= most) return reader.BalancedStages(count, most - 1, cache_tokens);
   const int layers = whole.sizes.shape.layers;
   return absl::InvalidArgumentError(
       absl::StrCat("--pipeline-parallel is ", count, "; the model's ", layers,

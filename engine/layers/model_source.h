@@ -12,10 +12,11 @@ namespace tandem {
 // What a model is loaded from, and onto. Every rank goes through loading all of it, and so learns
 // what each pipeline stage needs, but `loader` reads only the weights of the rank's own.
 struct ModelSource {
+  static constexpr int kEmbedding = -1;
   static constexpr int kHead = Stage::kToTheEnd - 1;
 
-  // Says what the weights and the state that follow go with: a layer, or kHead for all that comes
-  // after the last. Loading starts in layer 0.
+  // Says what the weights and the state that follow go with: a layer, kEmbedding, or kHead for
+  // all that comes after the last layer. Loading starts in layer 0.
   void Enter(int layer) const {
     if (on_enter) on_enter(layer);
   }

@@ -17,7 +17,7 @@ absl::StatusOr<Vocabulary> Vocabulary::Load(const ModelSource& source, const std
   const auto load_table = [&] {
     return LoadTable(loader, source.ranks, input, vocab_size, hidden);
   };
-  source.Enter(0);
+  source.Enter(ModelSource::kEmbedding);
   ASSIGN_OR_RETURN(Vocabulary vocabulary, load_table());
   vocabulary.head_ = vocabulary.embedding_;
 

@@ -1,5 +1,6 @@
 #include "engine/parallel/stage.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "absl/log/check.h"
@@ -7,11 +8,13 @@
 namespace tandem {
 
 // Finds the least sum of the squares of the stages' bytes.
-std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, int count) {
+std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, uint64_t embedding_bytes,
+                                 int count) {
   const int layers = layer_bytes.size();
   CHECK_LE(count, layers);
   std::vector<double> before = {0};  // The bytes before each layer, and then all.
   for (const uint64_t bytes : layer_bytes) before.push_back(before.back() + bytes);
+  before[0] = std::min(embedding_bytes / 2.0, before.back() / count / 10);  // Not counted.
 
   struct Split {
     double cost = std::numeric_limits<double>::infinity();

@@ -24,7 +24,9 @@ struct Stage {
 };
 
 // Cuts layers of these sizes into `count` stages that are as equal as can be. There must be at
-// least `count` sizes.
-std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, int count);
+// least `count` sizes. The first includes `embedding_bytes`, which take memory but no time. So half
+// of them are not counted, up to a tenth of a stage's share.
+std::vector<Stage> BalanceStages(std::span<const uint64_t> layer_bytes, uint64_t embedding_bytes,
+                                 int count);
 
 }  // namespace tandem

@@ -18,9 +18,12 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-std::vector<int> Cuts(const std::vector<uint64_t>& layer_bytes, int stages) {
+std::vector<int> Cuts(const std::vector<uint64_t>& layer_bytes, int stages,
+                      uint64_t embedding_bytes = 0) {
   std::vector<int> cuts;
-  for (const Stage& stage : BalanceStages(layer_bytes, stages)) cuts.push_back(stage.first_layer);
+  for (const Stage& stage : BalanceStages(layer_bytes, embedding_bytes, stages)) {
+    cuts.push_back(stage.first_layer);
+  }
   return cuts;
 }
 
@@ -29,6 +32,19 @@ TEST(BalanceStages, EvensOutBytesAndNotLayers) {
   EXPECT_THAT(Cuts({1, 1, 1, 9, 6, 6}, 2), ElementsAre(0, 4));
   EXPECT_THAT(Cuts({1, 1, 1, 1, 100}, 3), ElementsAre(0, 2, 4));
   EXPECT_THAT(Cuts({100, 1, 1}, 3), ElementsAre(0, 1, 2));
+}
+
+TEST(BalanceStages, GivesTheHeadsStageFewerLayersThanTheEmbeddings) {
+  const auto cuts = [](uint64_t table) {
+    std::vector<uint64_t> bytes(32, 10);
+    bytes.front() += table;
+    bytes.back() += table;
+    return Cuts(bytes, 2, table);
+  };
+  EXPECT_THAT(cuts(10), ElementsAre(0, 16));
+  EXPECT_THAT(cuts(40), ElementsAre(0, 17));
+  // Half of this table is 16 layers, but a tenth of a stage's share is under 5.
+  EXPECT_THAT(cuts(320), ElementsAre(0, 18));
 }
 
 std::unique_ptr<Engine> LoadAlone(const std::string& config,
