@@ -39,14 +39,12 @@ def pinned(core: int) -> Iterator[None]:
 
 
 def start_replica(
-    stack: ExitStack, link: DelayLine, model: Path, split: str | None, quantize: str | None
+    stack: ExitStack, link: DelayLine, model: Path, split: str | None, common: list[object]
 ) -> str:
     """Gives the address of a router for one worker, or for one at each end of the link."""
-    flags: list[object] = ["--model", model, "--device", "cpu", "--threads", 1]
+    flags: list[object] = ["--model", model, "--device", "cpu", "--threads", 1, *common]
     if not any(model.glob("*.safetensors")):
         flags.append("--synthetic-weights")
-    if quantize:
-        flags += ["--quantize", quantize]
     cores = sorted(os.sched_getaffinity(0))
     own: list[object] = []
     if split:
@@ -102,10 +100,12 @@ class Runs:
 def compare(
     link: DelayLine, model: Path, split: str, cases: list[Case], options: argparse.Namespace
 ) -> None:
+    # By default each of the two replicas would fill half of the memory with old prompts.
+    flags: list[object] = ["--cache-tokens", 2 * max(case.tokens() for case in cases)]
+    if options.quantize:
+        flags += ["--quantize", options.quantize]
     with ExitStack() as stack:
-        routers = [
-            start_replica(stack, link, model, one, options.quantize) for one in (split, None)
-        ]
+        routers = [start_replica(stack, link, model, one, flags) for one in (split, None)]
         for case in cases:
             for router in routers:
                 run_bench(router, case.streams, STREAM_PROMPT_TOKENS, 2)  # Warms it up.
