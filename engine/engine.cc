@@ -14,7 +14,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Backend> 
                                                        std::shared_ptr<Communicator> ranks,
                                                        std::shared_ptr<const LoadedModel> model,
                                                        const EngineLimits& limits) {
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes, ranks->Exchange(backend->FreeMemory()));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> free_bytes,
+                   ranks->Exchange(backend->FreeMemory() / limits.memory_sharers));
   std::vector<StageRoom> rooms;
   for (const StageShare& share : model->stages) rooms.push_back({&share.sizes, SIZE_MAX});
   for (int rank = 0; rank < std::ssize(free_bytes); ++rank) {

@@ -18,6 +18,7 @@ struct EngineLimits {
   // Running at once. 0 is any number, but for a model with fixed state 64 or what a quarter of the
   // free memory holds, whichever is less; with fill_memory, 256 or half.
   int max_sequences = 0;
+  int memory_sharers = 1;  // The ranks that draw on this one's free memory, itself included.
 };
 
 // A pipeline stage, and the memory that its weights leave on the fullest of its ranks.

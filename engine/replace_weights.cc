@@ -55,7 +55,8 @@ absl::StatusOr<size_t> Engine::MeasureWeights(const std::filesystem::path& folde
 
 absl::StatusOr<LoadedModel> Engine::ReadWeights(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const size_t bytes, MeasureWeights(folder));
-  if (const size_t free_bytes = backend().FreeMemory(); bytes > free_bytes) {
+  const size_t free_bytes = backend().FreeMemory() / origin_->options.limits.memory_sharers;
+  if (bytes > free_bytes) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "new weights load beside the old ones, and take ", bytes >> 20, " MiB, but only ",
         free_bytes >> 20, " are free without the cache; restart with them instead"));

@@ -75,7 +75,8 @@ absl::StatusOr<OpenedDevice> OpenDevice(const DeviceOptions& options) {
   const int threads = options.threads > 0 ? options.threads : cpu::AvailableCores();
   return OpenedDevice{NewCpuBackend(options.precision, threads), /*is_gpu=*/false,
                       absl::StrCat("CPU (", cpu::TargetName(), " kernels, ", threads,
-                                   threads == 1 ? " thread)" : " threads)")};
+                                   threads == 1 ? " thread)" : " threads)"),
+                      cpu::MemoryPool()};
 }
 
 }  // namespace tandem

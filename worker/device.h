@@ -26,6 +26,7 @@ struct OpenedDevice {
   std::shared_ptr<Backend> backend;
   bool is_gpu = false;
   std::string description;  // For people, such as "CPU (avx2 kernels, 4 threads)".
+  std::string memory_pool;  // On the CPU, cpu::MemoryPool.
 };
 
 // Opens the backend that the options ask for, and logs which it is and why. "auto" takes the CPU

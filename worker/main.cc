@@ -242,6 +242,7 @@ absl::Status Run(const Flags& flags) {
   ranks.dropped_kernels = ChooseKernels(*device.backend, check);
   ranks.parameters =
       plan.stages[StageOfRank(ranks.rank, split.ranks, split.stages)].weights.parameters;
+  ranks.memory_pool = device.memory_pool;
   ranks.admin_port = flags.serving.admin_port;
   ranks.drain_limit = flags.serving.drain_limit;
   ASSIGN_OR_RETURN(ranks.tls, TlsIdentity::Load(flags.serving.cluster_tls, "--cluster-"));

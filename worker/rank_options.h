@@ -32,6 +32,8 @@ struct RankOptions {
   std::chrono::seconds drain_limit{300};
   int dropped_kernels = 0;  // By this rank's check, for its metrics.
   uint64_t parameters = 1;  // That this rank will read, against which progress is shown.
+  // Ranks with the same one draw on the same free memory. It is empty if this rank has a GPU.
+  std::string memory_pool;
   VersionOptions versions;  // Only rank 0 needs them.
   // If set, rank 0 does this and ends, in place of serving.
   std::function<absl::Status(Engine&)> task;

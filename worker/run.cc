@@ -94,6 +94,9 @@ absl::Status LoadShardAndRun(const Startup& startup, LoadOptions load,
                              const ModelIdentity& identity, Supervisor& supervisor) {
   RankGroup& group = supervisor.group();
   ASSIGN_OR_RETURN(load.ranks, NewGroupCommunicator(group, *startup.backend));
+  const std::string& pool = startup.options.memory_pool;
+  ASSIGN_OR_RETURN(const std::vector<std::string> pools, group.Exchange(pool));
+  if (!pool.empty()) load.limits.memory_sharers = std::ranges::count(pools, pool);
   ASSIGN_OR_RETURN(const LoadedEngine loaded, LoadWithProgress(startup, load));
   RETURN_IF_ERROR(CheckUnchanged(startup.folder, startup.stamp, identity));
   if (group.rank() > 0) {

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -94,6 +95,18 @@ size_t AvailableMemory(const std::filesystem::path& root) {
     }
   }
   return std::min(room, AvailableAddressSpace(root));
+}
+
+std::string MemoryPool(const std::filesystem::path& root) {
+  std::string boot;
+  std::ifstream(root / "proc/sys/kernel/random/boot_id") >> boot;
+  struct stat limited = {};  // A group's inode is the same in every mount.
+  for (const std::filesystem::path& group : ControlGroups(root)) {
+    if (NumberAt(group / "memory.max") || NumberAt(group / "memory.high")) {
+      stat(group.c_str(), &limited);
+    }
+  }
+  return absl::StrCat(boot, "/", limited.st_ino);
 }
 
 int AvailableCores(const std::filesystem::path& root) {

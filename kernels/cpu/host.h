@@ -4,12 +4,17 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <string>
 
 namespace tandem::cpu {
 
 // The least that is left of the machine's memory, of the limit of each control group that holds
 // this process, and of its address space. `root` is where proc/ and sys/ are found.
 size_t AvailableMemory(const std::filesystem::path& root = "/");
+
+// Names the memory that this process draws on: that of the nearest control group with a limit, or
+// else the machine's. Processes that share it get the same name, whatever their namespaces.
+std::string MemoryPool(const std::filesystem::path& root = "/");
 
 // What `ulimit -v` and `ulimit -d` leave, or SIZE_MAX. They count memory that is reserved and never
 // touched, such as most of a thread's stack.

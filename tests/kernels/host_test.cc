@@ -47,6 +47,25 @@ TEST(Host, FindsItsGroupWhereOnlyAPartOfTheTreeIsMounted) {
   EXPECT_EQ(AvailableMemory(root.path()), 2000);
 }
 
+TEST(Host, NamesThePoolByTheMachineAndTheNearestLimit) {
+  const TemporaryFolder root;
+  const auto pool_of = [&](const std::string& job) {
+    root.Write("proc/self/cgroup", "0::/pod/" + job + "\n");
+    return MemoryPool(root.path());
+  };
+  root.Write("proc/sys/kernel/random/boot_id", "one\n");
+  root.Write("sys/fs/cgroup/pod/a/memory.max", "max\n");
+  root.Write("sys/fs/cgroup/pod/b/memory.max", "max\n");
+  const std::string machine = pool_of("a");
+  EXPECT_EQ(pool_of("b"), machine);
+  root.Write("proc/sys/kernel/random/boot_id", "another\n");
+  EXPECT_NE(pool_of("a"), machine);
+  root.Write("sys/fs/cgroup/pod/memory.max", "9000\n");
+  EXPECT_EQ(pool_of("a"), pool_of("b"));
+  root.Write("sys/fs/cgroup/pod/b/memory.max", "4000\n");
+  EXPECT_NE(pool_of("a"), pool_of("b"));
+}
+
 TEST(Host, ObeysUlimit) {
   constexpr rlim_t kLimit = rlim_t{1} << 50;  // Too high to disturb a sanitizer.
   const TemporaryFolder root;

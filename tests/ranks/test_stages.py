@@ -90,6 +90,16 @@ def test_a_stage_reads_and_holds_only_its_share(deep, tmp_path, monkeypatch):
         (tmp_path / "model.safetensors").unlink()
 
 
+@pytest.mark.parametrize("shape", [{"stages": 2}, {"ranks": 2}], ids=str)
+def test_ranks_on_one_host_take_no_more_cache_than_one_worker(tmp_path, shape):
+    """The context is so long that the free memory bounds the cache."""
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
+    folder = tiny.save_model(tmp_path, max_position_embeddings=1 << 20, **heads)
+    with Worker(folder) as alone, Worker(folder, **shape) as group:
+        assert alone.load().cache_tokens < 16 << 20
+        assert group.load().cache_tokens == pytest.approx(alone.load().cache_tokens, rel=0.4)
+
+
 def test_the_plan_is_what_the_stages_do(tmp_path):
     folder = CASES["deepseek-v4"].save(tmp_path)
     planned = plan(folder, "--pipeline-parallel", 3)
