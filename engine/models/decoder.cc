@@ -1,10 +1,20 @@
 #include "engine/models/decoder.h"
 
+#include <algorithm>
+#include <optional>
+
 #include "engine/layers/vocabulary.h"
 #include "engine/models/decoder_layers.h"
 
 namespace tandem {
 namespace {
+
+// From the first to the last of `rows`, in a pass of `whole` rows.
+Slice Spanning(std::span<const int> rows, int whole) {
+  if (rows.empty()) return {whole, 0, 0};
+  const auto [first, last] = std::ranges::minmax(rows);
+  return {whole, first, last - first + 1};
+}
 
 class Decoder : public Model {
  public:
@@ -14,6 +24,7 @@ class Decoder : public Model {
               .layers = static_cast<int>(spec.layers.size()),
               .width = spec.hidden};
     spec_ = spec;
+    has_drafter_ = source.has_drafter;
     ASSIGN_OR_RETURN(vocabulary_,
                      Vocabulary::Load(source, spec.prefix + "embed_tokens", spec.head,
                                       spec.tied_embeddings, spec.vocab_size, spec.hidden));
@@ -34,7 +45,10 @@ class Decoder : public Model {
     if (pass.stage.is_first()) {
       RETURN_IF_ERROR(vocabulary_.Embed(pass, depths.sum()));
     }
-    RETURN_IF_ERROR(layers_.Forward(depths, pass));
+    // Most of a prompt's rows have no logits, and only a drafter reads their last layer's output.
+    std::optional<Slice> wanted;
+    if (pass.stage.is_last() && !has_drafter_) wanted = Spanning(logit_rows, pass.scratch.rows);
+    RETURN_IF_ERROR(layers_.Forward(depths, pass, wanted));
     if (!pass.stage.is_last() || logit_rows.empty()) return absl::OkStatus();
     const Tensor x = head_input_.Mixed(pass, depths);
     return vocabulary_.Logits(pass, x, logit_rows, head_input_.norm, logits);
@@ -45,6 +59,7 @@ class Decoder : public Model {
  private:
   ModelShape shape_;
   DecoderSpec spec_;
+  bool has_drafter_ = false;
   Vocabulary vocabulary_;
   DecoderLayers layers_;
   ResidualReader head_input_;

@@ -84,7 +84,7 @@ absl::StatusOr<DecoderLayers::Layer> DecoderLayers::LoadLayer(const ModelSource&
   return layer;
 }
 
-absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
+absl::Status DecoderLayers::Forward(Depths& depths, Pass pass, std::optional<Slice> wanted) const {
   Positions positions;
   if (rotation_) positions.rotation = rotation_->At(pass);
   const Tensor selection = selected_ > 0 ? pass.Take(selected_) : Tensor();
@@ -109,12 +109,13 @@ absl::Status DecoderLayers::Forward(Depths& depths, Pass pass) const {
     ASSIGN_OR_RETURN(const Tensor attended, Attend(layer, attention_pass, x, positions));
     layer.mlp_input.AddAndRead(attention_pass, attended, depths, x);
 
-    Pass mlp_pass = pass;
-    ASSIGN_OR_RETURN(const Tensor fed, FeedForward(layer, mlp_pass, x));
     if (index + 1 < end) {
+      Pass mlp_pass = pass;
+      ASSIGN_OR_RETURN(const Tensor fed, FeedForward(layer, mlp_pass, x));
       layers_[index + 1].attention_input.AddAndRead(mlp_pass, fed, depths, x);
     } else {
-      pass.backend.Add(fed, depths.sum());
+      RETURN_IF_ERROR(
+          AddLastMlp(layer, pass, x, depths.sum(), wanted.value_or(Slice::All(x.rows))));
     }
     pass.ShowOutput(index, depths.sum());
   }
@@ -146,6 +147,19 @@ absl::StatusOr<Tensor> DecoderLayers::FeedForward(const Layer& layer, Pass& pass
   const auto own_columns = [&](const auto& mlp) { return mlp.OwnColumns(pass, x); };
   ASSIGN_OR_RETURN(const Tensor own, std::visit(own_columns, layer.mlp));
   return pass.Join(own, x.columns);
+}
+
+absl::Status DecoderLayers::AddLastMlp(const Layer& layer, Pass pass, Tensor x, Tensor sum,
+                                       Slice wanted) {
+  // Adapters go by a row's place in the pass, and every row's experts may be reported.
+  if (pass.adapters != nullptr || std::holds_alternative<Experts>(layer.mlp)) {
+    wanted = Slice::All(x.rows);
+  }
+  if (wanted.count == 0) return absl::OkStatus();
+  pass.scratch.rows = wanted.count;
+  ASSIGN_OR_RETURN(const Tensor fed, FeedForward(layer, pass, x.Rows(wanted.first, wanted.count)));
+  pass.backend.Add(fed, sum.Rows(wanted.first, wanted.count));
+  return absl::OkStatus();
 }
 
 void DecoderLayers::Replay(const Pass& pass) const {

@@ -35,8 +35,9 @@ class DecoderLayers {
   static absl::StatusOr<DecoderLayers> Load(const ModelSource& source, const DecoderSpec& spec);
 
   // Takes the residual through the layers of the pass's stage, and shows each one's output to the
-  // pass's tap. Only the first stage is given a residual: the others get theirs handed on.
-  absl::Status Forward(Depths& depths, Pass pass) const;
+  // pass's tap. Only the first stage is given a residual: the others get theirs handed on. If
+  // `wanted` is set, the stage's last layer may leave the output of all other rows unfinished.
+  absl::Status Forward(Depths& depths, Pass pass, std::optional<Slice> wanted = {}) const;
   // As Model::Replay.
   void Replay(const Pass& pass) const;
   // For a drafter, whose layers are all of the plain Attention: Attention::StoreContext in each.
@@ -66,6 +67,8 @@ class DecoderLayers {
   static absl::StatusOr<Tensor> Attend(const Layer& layer, Pass& pass, Tensor x,
                                        const Positions& positions);
   static absl::StatusOr<Tensor> FeedForward(const Layer& layer, Pass& pass, Tensor x);
+  // Adds FeedForward to `sum`, for the `wanted` rows at least.
+  static absl::Status AddLastMlp(const Layer& layer, Pass pass, Tensor x, Tensor sum, Slice wanted);
 
   int selected_ = 0;
   std::optional<RotationTable> rotation_;

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/idle_backend.h"
 #include "tests/engine/random_mixes.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/status_helpers.h"
@@ -8,6 +9,7 @@
 namespace tandem {
 namespace {
 
+using testing::ElementsAre;
 using testing::HasSubstr;
 
 class EachArchitecture : public testing::TestWithParam<std::string> {};
@@ -47,6 +49,44 @@ TEST(Engine, RefusesBadStepsAndAdvancesNothing) {
   EXPECT_EQ(error({RowState::kShared, {one}, {1, 2}, 1}), "");
   EXPECT_THAT(error({RowState::kShared, {one}, {3}}), HasSubstr("awaits Commit"));
   EXPECT_THAT(ErrorOf(engine->cache().Commit(*one, 2)), HasSubstr("cannot keep 2 of 1"));
+}
+
+// Lists how many rows go through each MLP.
+class MlpRows : public IdleBackend {
+ public:
+  void MatMul(Tensor in, const Matrix& weights, Tensor /*bias*/, Tensor /*out*/) override {
+    if (weights.shape().gated) rows.push_back(in.rows);
+  }
+
+  std::vector<int> rows;
+};
+
+TEST(Engine, LastMlpSpansOnlyTheRowsWithLogits) {
+  constexpr int kRows = 9;
+  const TemporaryFolder folder;
+  WriteTinyModel(folder);
+  const auto cpu = NewCpuBackend(Precision::kBFloat16, 1);
+  const LoadOptions options;
+  const LoadedModel model = Must(LoadWeights(folder.path(), *cpu, options));
+  const int columns = model.sizes.scratch_columns;
+  const auto memory = Must(cpu->Allocate(sizeof(float) * kRows * columns));
+  const auto mlp_rows = [&](const std::vector<int>& logit_rows) {
+    MlpRows backend;
+    const std::vector<TokenId> tokens(kRows);
+    const RowRange range = {.rows = kRows};
+    const Pass pass = {.backend = backend,
+                       .ranks = *options.ranks,
+                       .tokens = tokens,
+                       .ranges = {&range, 1},
+                       .cache = {memory->data(), &model.sizes.cache},
+                       .scratch = memory->View(kRows, columns)};
+    const Tensor logits = memory->View(logit_rows.size(), kTinyVocabulary);
+    CHECK_OK(model.model->Forward(pass, logit_rows, logits));
+    return backend.rows;
+  };
+  EXPECT_THAT(mlp_rows({}), ElementsAre(kRows));
+  EXPECT_THAT(mlp_rows({8}), ElementsAre(kRows, 1));
+  EXPECT_THAT(mlp_rows({5, 2}), ElementsAre(kRows, 4));
 }
 
 TEST(Engine, BoundsTheCacheByFreeMemory) {
