@@ -114,6 +114,10 @@ class CpuBackend : public Backend {
     NormalizeRows(in, weight, epsilon, out, pool_);
   }
 
+  void AddAndNorm(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out) override {
+    AddAndNormalizeRows(addend, sum, weight, epsilon, out, pool_);
+  }
+
   void MatMul(Tensor in, const Matrix& weights, Tensor bias, Tensor out) override {
     cpu::MatMul({in, static_cast<const PackedMatrix&>(weights), bias, out, precision_}, products_,
                 pool_);

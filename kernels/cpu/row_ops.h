@@ -32,6 +32,8 @@ void AddRows(Tensor addend, Tensor sum, ThreadPool& pool);
 void RescaleRows(Tensor values, float factor, float bound, ThreadPool& pool);
 void ActivateRows(const Activation& activation, Tensor gates, Tensor values, ThreadPool& pool);
 void NormalizeRows(Tensor in, Tensor weight, float epsilon, Tensor out, ThreadPool& pool);
+void AddAndNormalizeRows(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out,
+                         ThreadPool& pool);
 void RotateAndStoreRows(const RotateArgs& args, ThreadPool& pool);
 
 }  // namespace tandem::cpu

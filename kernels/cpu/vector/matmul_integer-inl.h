@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <span>
 #include <type_traits>
 
@@ -101,22 +102,23 @@ void MultiplyUnpacked(Arithmetic kind, const MatMulArgs& args,
 // In bytes. With half as many, a core gets a tenth less of the bandwidth.
 inline constexpr size_t kLoneRowLookahead = 8192;
 
-template <size_t kCount>
+// The fence keeps the compiler from gathering fetches into bursts. With those of 16 lines, a Zen 5
+// reads a tenth slower.
 HWY_INLINE void FetchAhead(const std::byte* from) {
-  TANDEM_UNROLL
-  for (size_t line = 0; line < kCount; line += kLineBytes) {
-    __builtin_prefetch(from + kLoneRowLookahead + line);
-  }
+  __builtin_prefetch(from + kLoneRowLookahead);
+  std::atomic_signal_fence(std::memory_order_acq_rel);
 }
 
-// Multiplies kQuads of a run's eight quads, and fetches as much of the weights to come.
+// Multiplies kQuads of a run's eight quads, and meanwhile fetches as much of the weights to come.
 template <class Dot, int kQuads, class Reader>
 HWY_INLINE void AddQuads(const Reader& reader, const std::byte* run, int first,
                          const typename Dot::Input* in, IntegerSum (&sums)[2]) {
-  FetchAhead<Reader::kRunBytes * kQuads / 8>(run + Reader::kRunBytes * first / 8);
+  constexpr size_t kDotBytes = Reader::kRunBytes / 16;
   TANDEM_UNROLL
   for (int i = 0; i < 2 * kQuads; ++i) {
     const int quad = first + i / 2;
+    const size_t at = (2 * first + i) * kDotBytes;
+    if (at % kLineBytes < kDotBytes) FetchAhead(run + at);
     sums[i % 2] = Dot::Add(reader.Read(run, quad, i % 2), in + 4 * quad, sums[i % 2]);
   }
 }
@@ -139,7 +141,7 @@ HWY_NOINLINE void MultiplyLoneRowByCodes(const MatMulArgs& args, const typename 
   for (int block = 0; block < weights.blocks(); ++block) {
     const BlockLayout& layout = weights.block_layout(block);
     const std::byte* start = panel + weights.block_start(block);
-    for (size_t at = 0; at < layout.codes; at += kLineBytes) FetchAhead<1>(start + at);
+    for (size_t at = 0; at < layout.codes; at += kLineBytes) FetchAhead(start + at);
     ReadFactors(weights, panel, block, factors);
     int group = 0;
     for (const std::byte* step = start + layout.codes; step < start + layout.bytes;
@@ -148,7 +150,6 @@ HWY_NOINLINE void MultiplyLoneRowByCodes(const MatMulArgs& args, const typename 
       for (int first = 0; first < kMatrixBlock / 4; first += kQuads, ++group) {
         const InputGroup inputs = groups[group];
         IntegerSum sums[2] = {Dot::Start(inputs.start), Dot::Start(inputs.start)};
-        // Unrolled, this would send its fetches in bursts, and be a fifth slower.
         for (int run = 0; run < runs; ++run) {
           AddQuads<Dot, kQuads>(reader, step + run * Reader::kRunBytes, first,
                                 in + run * kMatrixBlock, sums);

@@ -35,34 +35,47 @@ struct Lookahead {
   size_t slowness;  // It moves on this many times slower than the tile.
 };
 
-HWY_INLINE void StorePanel(const MatMulArgs& args, int matrix, int row, int panel, Vector first,
-                           Vector second) {
+// Adds the bias and then the rows' addends to a tile's `sums`, whose outputs start at `feature`.
+inline HWY_NOINLINE void AddToSums(const MatMulArgs& args, const Tile& tile, int feature,
+                                   float* sums) {
   const MatrixShape& shape = args.weights.shape();
-  const int feature = panel * (shape.gated ? kLanes : 2 * kLanes);
   const int count = shape.outputs() - feature;
   const auto add = [&](const float* addend) HWY_ATTR {
-    first = hn::Add(first, LoadUpTo(addend, count));
-    second = hn::Add(second, shape.gated ? LoadUpTo(addend + shape.outputs(), count)
-                                         : LoadUpTo(addend + kLanes, count - kLanes));
+    const Vector second = shape.gated ? LoadUpTo(addend + shape.outputs(), count)
+                                      : LoadUpTo(addend + kLanes, count - kLanes);
+    StoreAs(hn::Add(Widen(sums), LoadUpTo(addend, count)), sums);
+    StoreAs(hn::Add(Widen(sums + kLanes), second), sums + kLanes);
   };
-  if (args.bias.data != nullptr) {
-    add(args.bias.data + static_cast<size_t>(matrix) * shape.rows + feature);
-  }
-  if (args.addends != nullptr && args.addends[row] != nullptr) add(args.addends[row] + feature);
-  float* out = args.out.row(row) + feature;
-  if (shape.gated) {
-    StoreUpTo(Activate(shape.activation, first, second), out, count);
-  } else {
-    StoreUpTo(first, out, count);
-    StoreUpTo(second, out + kLanes, count - kLanes);
+  for (const int row : tile.rows) {
+    if (args.bias.data != nullptr) {
+      add(args.bias.data + static_cast<size_t>(tile.matrix) * shape.rows + feature);
+    }
+    if (args.addends != nullptr && args.addends[row] != nullptr) add(args.addends[row] + feature);
+    sums += 2 * kLanes;
   }
 }
 
 // Kept out of line so that its constants take no registers from the loop that feeds it.
 inline HWY_NOINLINE void StoreTile(const MatMulArgs& args, const Tile& tile, int panel,
-                                   const float* sums) {
+                                   float* sums) {
+  const MatrixShape& shape = args.weights.shape();
+  const int feature = panel * (shape.gated ? kLanes : 2 * kLanes);
+  const int count = shape.outputs() - feature;
+  if (args.bias.data != nullptr || args.addends != nullptr) AddToSums(args, tile, feature, sums);
+  // These are copies, or they would be read again after every store.
+  const Tensor out = args.out;
+  if (shape.gated) {
+    const Activation activation = shape.activation;
+    for (const int row : tile.rows) {
+      const Vector activated = Activate(activation, Widen(sums), Widen(sums + kLanes));
+      StoreUpTo(activated, out.row(row) + feature, count);
+      sums += 2 * kLanes;
+    }
+    return;
+  }
   for (const int row : tile.rows) {
-    StorePanel(args, tile.matrix, row, panel, Widen(sums), Widen(sums + kLanes));
+    StoreUpTo(Widen(sums), out.row(row) + feature, count);
+    StoreUpTo(Widen(sums + kLanes), out.row(row) + feature + kLanes, count - kLanes);
     sums += 2 * kLanes;
   }
 }
@@ -149,12 +162,16 @@ HWY_NOINLINE void MultiplyTile(Arithmetic /*kind*/, const MatMulArgs& args,
 template <class Arithmetic>
 void PackTile(Arithmetic /*kind*/, const MatMulArgs& args, const Tile& tile,
               typename Arithmetic::Input* to) {
+  const int columns = args.in.columns;
+  const int padded = args.weights.padded_columns();
   for (const int row : tile.rows) {
     const float* from = args.in.row(row / args.groups.fan_out);
-    for (int column = 0; column < args.weights.padded_columns(); column += kLanes) {
-      Arithmetic::Pack(
-          LoadUpTo(from + column, args.in.columns - column),
-          to + column / kMatrixBlock * kTileRows * kMatrixBlock + column % kMatrixBlock);
+    typename Arithmetic::Input* block = to;
+    for (int first = 0; first < padded; first += kMatrixBlock, block += kTileRows * kMatrixBlock) {
+      TANDEM_UNROLL
+      for (int i = 0; i < kMatrixBlock; i += kLanes) {
+        Arithmetic::Pack(LoadUpTo(from + first + i, columns - first - i), block + i);
+      }
     }
     to += kMatrixBlock;
   }

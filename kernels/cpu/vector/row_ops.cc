@@ -9,6 +9,13 @@ HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu::HWY_NAMESPACE {
 namespace {
 
+void AddRow(const float* addend, int count, float* sum) {
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    StoreUpTo(hn::Add(LoadUpTo(sum + i, left), LoadUpTo(addend + i, left)), sum + i, left);
+  }
+}
+
 void Rotate(const float* rotation, int half, float* head) {
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
@@ -74,13 +81,8 @@ void RotateAndStoreRow(const RotateArgs& args, int row) {
 }  // namespace
 
 void AddForTarget(Tensor addend, Tensor sum, ThreadPool& pool) {
-  pool.RunGrouped(sum.rows, kRowGrain, [&](int row) HWY_ATTR {
-    for (int i = 0; i < sum.columns; i += kLanes) {
-      const int count = sum.columns - i;
-      float* to = sum.row(row) + i;
-      StoreUpTo(hn::Add(LoadUpTo(to, count), LoadUpTo(addend.row(row) + i, count)), to, count);
-    }
-  });
+  pool.RunGrouped(sum.rows, kRowGrain,
+                  [&](int row) HWY_ATTR { AddRow(addend.row(row), sum.columns, sum.row(row)); });
 }
 
 void RescaleForTarget(Tensor values, float factor, float bound, ThreadPool& pool) {
@@ -110,6 +112,14 @@ void NormalizeForTarget(Tensor in, Tensor weight, float epsilon, Tensor out, Thr
   });
 }
 
+void AddAndNormalizeForTarget(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out,
+                              ThreadPool& pool) {
+  pool.RunGrouped(sum.rows, kRowGrain, [&](int row) HWY_ATTR {
+    AddRow(addend.row(row), sum.columns, sum.row(row));
+    Normalize(sum.row(row), weight.data, sum.columns, epsilon, out.row(row));
+  });
+}
+
 void RotateForTarget(const RotateArgs& args, ThreadPool& pool) {
   auto* rotate = RotateAndStoreRow<hwy::bfloat16_t>;
   if (args.precision == Precision::kFloat32) rotate = RotateAndStoreRow<float>;
@@ -127,6 +137,7 @@ HWY_EXPORT(AddForTarget);
 HWY_EXPORT(RescaleForTarget);
 HWY_EXPORT(GateForTarget);
 HWY_EXPORT(NormalizeForTarget);
+HWY_EXPORT(AddAndNormalizeForTarget);
 HWY_EXPORT(RotateForTarget);
 
 void AddRows(Tensor addend, Tensor sum, ThreadPool& pool) {
@@ -143,6 +154,11 @@ void ActivateRows(const Activation& activation, Tensor gates, Tensor values, Thr
 
 void NormalizeRows(Tensor in, Tensor weight, float epsilon, Tensor out, ThreadPool& pool) {
   HWY_DYNAMIC_DISPATCH(NormalizeForTarget)(in, weight, epsilon, out, pool);
+}
+
+void AddAndNormalizeRows(Tensor addend, Tensor sum, Tensor weight, float epsilon, Tensor out,
+                         ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(AddAndNormalizeForTarget)(addend, sum, weight, epsilon, out, pool);
 }
 
 void RotateAndStoreRows(const RotateArgs& args, ThreadPool& pool) {
