@@ -19,6 +19,10 @@ class Case:
     def tokens(self) -> int:
         return self.streams * (self.prompt + self.output)
 
+    def cache_tokens(self) -> int:
+        """Room for two runs. By default, old prompts would stay until they took half of memory."""
+        return 2 * self.tokens()
+
 
 DECODE = Case("Decode, one stream", 1, 16, 128)
 PREFILL = Case("Prefill, 512 tokens", 1, 512, 1)
@@ -45,13 +49,15 @@ class Work:
         self.head_weights = config["vocab_size"] * config["hidden_size"]
         tables = 1 if config.get("tie_word_embeddings") else 2
         self.layer_weights = weights - tables * self.head_weights
+        self.mlp_weights = 3 * config["hidden_size"] * config["intermediate_size"]  # Of one layer.
         self.token_bytes = 4 * layers * config.get("num_key_value_heads", heads) * head_dim
         self.flops_per_key = 4 * layers * heads * head_dim
 
     def per_token(self, case: Case) -> tuple[str, float]:
         """The limit that a case is held against, and a token's use of it."""
         if case is PREFILL:
-            return "flops", 2 * self.layer_weights + self.flops_per_key * case.prompt / 2
+            used = self.layer_weights - self.mlp_weights  # A prompt's rows skip the last MLP.
+            return "flops", 2 * used + self.flops_per_key * case.prompt / 2
         weights, keys = self.layer_weights + self.head_weights, case.prompt + case.output / 2
         if case is BATCH:
             return "flops", 2 * weights + self.flops_per_key * keys

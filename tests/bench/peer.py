@@ -49,8 +49,7 @@ CASES = {"decode": DECODE, "prefill": PREFILL, "streams": BATCH, "long": LONG}
 
 
 def cache_flags(case: Case) -> tuple[object, ...]:
-    """Room for two runs. By default, old prompts would stay until they took half of the memory."""
-    tokens = 2 * case.tokens()
+    tokens = case.cache_tokens()
     return ("--context", min(tokens, 8192), "--cache-tokens", tokens)
 
 

@@ -100,8 +100,7 @@ class Runs:
 def compare(
     link: DelayLine, model: Path, split: str, cases: list[Case], options: argparse.Namespace
 ) -> None:
-    # By default each of the two replicas would fill half of the memory with old prompts.
-    flags: list[object] = ["--cache-tokens", 2 * max(case.tokens() for case in cases)]
+    flags: list[object] = ["--cache-tokens", max(case.cache_tokens() for case in cases)]
     if options.quantize:
         flags += ["--quantize", options.quantize]
     with ExitStack() as stack:
