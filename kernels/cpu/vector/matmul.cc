@@ -28,6 +28,8 @@ constexpr size_t kRowBlockBytes = 256 << 10;
 // How many bytes ahead a lone row fetches, in each of several panels or in its only one.
 constexpr size_t kStreamsAhead = 1024;
 constexpr size_t kOneStreamAhead = 4096;
+// And how many at least the first of a block's tiles does, in one stream.
+constexpr size_t kFirstTileAhead = 16 << 10;
 
 template <class Arithmetic, int kPanels = kLoneRowPanels<Arithmetic>>
 void MultiplyLoneRow(const MatMulArgs& args, const typename Arithmetic::Input* in, const Tile& tile,
@@ -72,11 +74,15 @@ void RunTask(const MatMulArgs& args, const typename Arithmetic::Input* packed,
       kReadsOneStream<Arithmetic> ? 1 : hwy::DivCeil(Arithmetic::kStepBytes, kLineBytes);
   const size_t stream_bytes = panel_bytes / streams;
   const size_t gap = kReadsOneStream<Arithmetic> ? kLineBytes / tiles.size() : stream_bytes;
+  // One stream keeps only so far ahead that the first tile never catches up with it. A whole panel
+  // would crowd the caches.
+  const size_t lead = kReadsOneStream<Arithmetic>
+                          ? panel_bytes - panel_bytes / tiles.size() + kFirstTileAhead
+                          : panel_bytes;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     for (size_t i = 0; i < tiles.size(); ++i) {
-      // The tiles share the fetching of the next panel, so memory works for as long as they do.
-      const Lookahead share = {panel_bytes + stream_bytes * i / tiles.size(), gap,
-                               streams * tiles.size()};
+      // The tiles share the fetching of a panel's bytes, so memory works for as long as they do.
+      const Lookahead share = {lead + stream_bytes * i / tiles.size(), gap, streams * tiles.size()};
       PrefetchOutputs(args, tiles[i], panel);
       MultiplyAnyTile<Arithmetic>(args, packed + i * tile_inputs, tiles[i], panel, share);
     }
