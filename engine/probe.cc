@@ -55,13 +55,16 @@ absl::StatusOr<absl::crc32c_t> ProbePrefill(const std::shared_ptr<Backend>& back
   ASSIGN_OR_RETURN(const std::unique_ptr<SequenceState> state, engine->NewState());
   RowGroup prompt = {RowState::kShared, {state.get()}};
   for (int at = 0; at < rows; ++at) prompt.tokens.push_back(ProbeToken(*engine, at));
-  ASSIGN_OR_RETURN(const StepOutputs outputs, engine->Forward({{prompt}, {rows - 1}}));
+  // With logits at both ends, all rows go through the last MLP too.
+  const std::vector<int> ends = rows > 1 ? std::vector{0, rows - 1} : std::vector{0};
+  ASSIGN_OR_RETURN(const StepOutputs outputs, engine->Forward({{prompt}, ends}));
   if (!sizes.stage.is_last()) return hash;
 
+  const Tensor last = outputs.logits.Rows(outputs.logits.rows - 1, 1);
   const SamplingSettings settings;
   const RowJob job = {.settings = &settings};
-  RETURN_IF_ERROR(backend->ProcessLogits({&outputs.logits, 1}, {&job, 1}).status());
-  ASSIGN_OR_RETURN(const std::vector<float> logits, backend->Download(outputs.logits));
+  RETURN_IF_ERROR(backend->ProcessLogits({&last, 1}, {&job, 1}).status());
+  ASSIGN_OR_RETURN(const std::vector<float> logits, backend->Download(last));
   return ExtendByLogits(hash, logits);
 }
 
